@@ -1,0 +1,1 @@
+//! The MAC-learning core and batched poll loop of vuswitch.
