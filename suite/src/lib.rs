@@ -1,0 +1,24 @@
+//! The rig for black-box tests of the daemon.
+//!
+//! A test is a `fn(&Rig)` that panics on failure. A test binary sets `harness = false` and
+//! returns [`run`]`(`[`tests!`]`[...])` from `main`, which runs each test once for each strategy.
+//!
+//! | variable | meaning |
+//! |---|---|
+//! | `VUSWITCH` | the binary to test; by default cargo builds it from this workspace |
+//! | `VUSWITCH_STRATEGIES` | the strategies to test, joined by commas; by default [`STRATEGIES`] |
+
+mod binary;
+mod process;
+mod report;
+mod runner;
+mod switch;
+mod wait;
+
+pub use binary::binary;
+pub use process::Resources;
+pub use report::{FdbEntry, Port};
+pub use runner::{Rig, STRATEGIES, Test, run};
+pub use rustix::process::Signal;
+pub use switch::Switch;
+pub use wait::{PATIENCE, eventually, eventually_some, within};

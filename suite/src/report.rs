@@ -1,0 +1,42 @@
+//! What the daemon's commands print with `--json`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+/// One row of `vuswitch ports`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub state: String,
+    pub strategy: String,
+    pub workers: Vec<u32>,
+    pub rx_frames: u64,
+    pub tx_frames: u64,
+    pub rx_bytes: u64,
+    pub tx_bytes: u64,
+    pub drops: BTreeMap<String, u64>,
+    pub fault: Option<String>,
+    pub backlog_frames: u64,
+}
+
+impl Port {
+    /// Frames dropped for one reason.
+    pub fn dropped(&self, reason: &str) -> u64 {
+        self.drops.get(reason).copied().unwrap_or(0)
+    }
+
+    /// Frames dropped for any reason.
+    pub fn all_dropped(&self) -> u64 {
+        self.drops.values().sum()
+    }
+}
+
+/// One row of `vuswitch fdb`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct FdbEntry {
+    pub mac: String,
+    pub vlan: u16,
+    pub port: String,
+    pub age: f64,
+}

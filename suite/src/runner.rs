@@ -1,0 +1,67 @@
+//! Runs every test once for each strategy.
+
+use std::env;
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+use crate::{Switch, binary};
+
+/// Every strategy that the daemon has.
+pub const STRATEGIES: &[&str] = &["copy"];
+
+/// What one run of a test is about.
+#[derive(Clone, Debug)]
+pub struct Rig {
+    pub strategy: String,
+}
+
+impl Rig {
+    /// Starts a switch. Each port is a spec with a name in place of the path: `"a,mtu=1500"`.
+    pub fn switch(&self, ports: &[&str]) -> Switch {
+        let mut switch = self.unstarted_switch(ports);
+        switch.start();
+        switch
+    }
+
+    /// Prepares a switch and its folder, for [`Switch::start`].
+    pub fn unstarted_switch(&self, ports: &[&str]) -> Switch {
+        Switch::new(&self.strategy, ports)
+    }
+}
+
+/// A test's path and its body. [`tests!`](crate::tests) makes them.
+pub type Test = (String, fn(&Rig));
+
+/// Lists test functions, each under its module's name and its own.
+#[macro_export]
+macro_rules! tests {
+    ($($test:path),* $(,)?) => {
+        vec![$((
+            format!("{}::{}", module_path!(), stringify!($test)),
+            $test as fn(&$crate::Rig),
+        )),*]
+    };
+}
+
+/// Runs `tests` as `STRATEGY::MODULE::NAME`, taking the usual arguments of a test binary.
+pub fn run(tests: Vec<Test>) -> ExitCode {
+    let arguments = Arguments::from_args();
+    if !arguments.list {
+        // Build before any test's deadline starts.
+        binary();
+    }
+    let strategies = env::var("VUSWITCH_STRATEGIES").unwrap_or_else(|_| STRATEGIES.join(","));
+    let mut trials = Vec::new();
+    for strategy in strategies.split(',') {
+        for (path, body) in tests.iter().cloned() {
+            let name = path.split_once("::").map_or(&*path, |(_crate, rest)| rest);
+            let rig = Rig { strategy: strategy.to_owned() };
+            trials.push(Trial::test(format!("{strategy}::{name}"), move || {
+                body(&rig);
+                Ok(())
+            }));
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
