@@ -1,0 +1,72 @@
+//! What kind of guest to be.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::protocol::protocol_feature;
+use crate::{Mac, QueueConfig, Region, feature};
+
+/// A guest's NIC. The default is a modern one with mergeable buffers and one pair of split rings.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The features to negotiate. It is an error if the device lacks one.
+    pub features: u64,
+    /// More features, to negotiate where the device offers them.
+    pub optional_features: u64,
+    /// The protocol features to negotiate where the device offers them.
+    pub protocol_features: u64,
+    /// How many queue pairs to set up and enable.
+    pub pairs: usize,
+    pub rx: QueueConfig,
+    pub tx: QueueConfig,
+    /// Whether the guest keeps its receive rings full by itself.
+    pub refill: bool,
+    /// Whether the memory that the guest allocates is in huge pages.
+    pub huge_pages: bool,
+    /// Memory for the frame buffers, at a guest address of 1 GiB or more. By default it is allocated.
+    pub buffer_region: Option<Region>,
+    /// By default, an address that no other guest of this process has.
+    pub mac: Option<Mac>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            features: feature::VERSION_1 | feature::MRG_RXBUF,
+            optional_features: feature::PROTOCOL_FEATURES,
+            protocol_features: protocol_feature::ALL,
+            pairs: 1,
+            rx: QueueConfig::default(),
+            tx: QueueConfig::default(),
+            refill: true,
+            huge_pages: false,
+            buffer_region: None,
+            mac: None,
+        }
+    }
+}
+
+impl Config {
+    /// Also negotiates `features`.
+    pub fn with(self, features: u64) -> Self {
+        Self { features: self.features | features, ..self }
+    }
+
+    /// Does not negotiate `features`.
+    pub fn without(self, features: u64) -> Self {
+        Self { features: self.features & !features, optional_features: self.optional_features & !features, ..self }
+    }
+
+    /// Makes the transmit buffers long enough for frames of `frame_len` bytes.
+    pub fn sending(mut self, frame_len: usize) -> Self {
+        self.tx.buffer_len = frame_len + crate::Header::MAX_LEN;
+        self
+    }
+
+    pub(crate) fn mac_or_unique(&self) -> Mac {
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        self.mac.unwrap_or_else(|| {
+            let [a, b, c, d] = NEXT.fetch_add(1, Ordering::Relaxed).to_be_bytes();
+            [0x02, 0x76, a, b, c, d]
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! The other side of a switch port: a vhost-user front end and a virtio-net driver.
+//!
+//! **This crate is internal to vuswitch, and makes no promise of stability.** It serves the demo,
+//! tests, benchmarks and fuzzers. It shares no code with the switch, so that each checks the other.
+//!
+//! | layer | job | transport |
+//! |---|---|---|
+//! | [`Region`], [`Span`] | shared memory | any |
+//! | [`Ring`] | a split or packed virtqueue | any |
+//! | [`Rx`], [`Tx`] | frames in buffers on a ring | any |
+//! | [`traffic`] | numbered frames, verified byte by byte | any |
+//! | [`Connection`] | messages, well formed or not | vhost-user |
+//! | [`Guest`] | all of these, set up as a VMM would | vhost-user |
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use vuswitch_guest_driver::{Config, Guest, traffic};
+//!
+//! let mut a = Guest::connect("a.sock", Config::default())?;
+//! let mut b = Guest::connect("b.sock", Config::default())?;
+//! let report = traffic::exchange(&mut a, &mut b, 64, Duration::from_secs(1))?;
+//! assert_eq!((report.lost, report.corrupt), (0, 0));
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod buffers;
+mod config;
+mod connection;
+mod control;
+mod dirty_log;
+mod guest;
+mod header;
+mod memory;
+pub mod protocol;
+mod queue;
+mod ring;
+pub mod traffic;
+
+pub use buffers::QueueConfig;
+pub use config::Config;
+pub use connection::Connection;
+pub use dirty_log::DirtyLog;
+pub use guest::{Frame, Guest, Pair, Vring};
+pub use header::Header;
+pub use memory::{PAGE, Region, Span};
+pub use protocol::feature;
+pub use queue::{Rx, Tx};
+pub use ring::{Descriptor, Ring, Used};
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// The error for a device that breaks the specification.
+#[cold]
+fn violation(what: String) -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::InvalidData, what)
+}
