@@ -1,0 +1,52 @@
+//! `cargo xtask test` and `cargo xtask lint`.
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, command, root, target_dir};
+use crate::{fuzz, packages, race};
+
+pub fn everything() -> Result<()> {
+    packages::install(packages::FOR_TESTS)?;
+    packages::require_lists()?;
+    lint()?;
+    command("cargo test --workspace --no-fail-fast").run()?;
+    loom()
+}
+
+pub fn lint() -> Result<()> {
+    packages::rust_component("rustfmt", "fmt")?;
+    packages::rust_component("clippy", "clippy")?;
+    packages::install(&[packages::C_COMPILER, packages::SPARSE])?;
+
+    command("cargo fmt --all --check").run()?;
+    command("cargo clippy --workspace --all-targets -- -D warnings").run()?;
+    if root().join(fuzz::MANIFEST).exists() {
+        // libFuzzer's runtime is C++, and its build script runs under clippy too.
+        packages::install(&[packages::CXX_COMPILER])?;
+        command("cargo fmt --check --manifest-path").arg(fuzz::MANIFEST).run()?;
+        command("cargo clippy --all-targets --manifest-path")
+            .args([fuzz::MANIFEST, "--", "-D", "warnings"])
+            .env("CARGO_TARGET_DIR", target_dir())
+            .run()?;
+    }
+    for program in race::C_PROGRAMS {
+        let source = race::source_of(program);
+        command("cc -O2 -Wall -Wextra -Werror -c -o /dev/null").arg(&source).run()?;
+        // sparse does not find the C library's headers for this architecture unaided.
+        let architecture = command("cc -print-multiarch").read()?;
+        command("sparse -Wsparse-error -multiarch-dir").arg(architecture.trim()).arg(&source).run()?;
+    }
+    Ok(())
+}
+
+/// `--cfg loom` changes every crate's flags, so it builds in a folder of its own and spares the ordinary build.
+fn loom() -> Result<()> {
+    let loom = |arguments: &str| {
+        let mut cargo = command(&format!("cargo test -p vuswitch-virtio-net --lib loom {arguments}"));
+        cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", target_dir().join("loom"));
+        cargo
+    };
+    loom("").run()?;
+    ensure!(loom("-- --list").read()?.contains(": test"), "no test has `loom` in its name, so nothing was checked");
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! `cargo xtask fuzz`.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::packages;
+use crate::shell::{Run, command, root};
+
+pub const MANIFEST: &str = "fuzz/Cargo.toml";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How long each target runs
+    #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: u32,
+    /// The targets to run [default: all]
+    #[arg(value_name = "TARGET")]
+    targets: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    ensure!(root().join(MANIFEST).exists(), "there are no fuzz targets: {MANIFEST} is missing");
+    packages::install(&[packages::CXX_COMPILER])?;
+    if !command("rustup run nightly cargo --version").succeeds() {
+        command("rustup toolchain install nightly --profile minimal").run().context("fuzzing needs nightly Rust")?;
+    }
+    if !command("cargo fuzz --version").succeeds() {
+        command("cargo install --locked cargo-fuzz").run()?;
+    }
+
+    let listing = command("cargo fuzz list").read()?;
+    let known: Vec<_> = listing.lines().map(str::to_owned).collect();
+    let targets = if options.targets.is_empty() { &known } else { &options.targets };
+    ensure!(!targets.is_empty(), "{MANIFEST} has no targets");
+    for target in targets {
+        ensure!(known.contains(target), "there is no fuzz target {target:?}; choose from: {}", known.join(", "));
+    }
+    for target in targets {
+        // An input that takes ten seconds is a hang, which a guest could cause too.
+        command("rustup run nightly cargo fuzz run")
+            .args([target, "--", "-timeout=10", &format!("-max_total_time={}", options.seconds)])
+            .run()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Installs the distribution's packages that a task needs.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Run, command};
+
+/// A Debian package, and a program of it that shows its presence on any distribution.
+#[derive(Clone, Copy)]
+pub struct Package {
+    name: &'static str,
+    program: &'static str,
+}
+
+const fn package(name: &'static str, program: &'static str) -> Package {
+    Package { name, program }
+}
+
+pub const C_COMPILER: Package = package("gcc", "cc");
+pub const CXX_COMPILER: Package = package("g++", "c++");
+pub const SPARSE: Package = package("sparse", "sparse");
+/// It depends on all of DPDK's drivers.
+pub const TESTPMD: Package = package("dpdk-dev", "dpdk-testpmd");
+pub const OPEN_VSWITCH: Package =
+    package("openvswitch-switch-dpdk", "/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
+pub const FOR_TESTS: &[Package] = &[
+    C_COMPILER,
+    SPARSE,
+    TESTPMD,
+    package("qemu-system-x86", "qemu-system-x86_64"),
+    package("cpio", "cpio"),
+    package("iproute2", "ip"),
+    package("kmod", "depmod"),
+    package("make", "make"),
+    package("xz-utils", "xz"),
+];
+
+pub fn install(packages: &[Package]) -> Result<()> {
+    let missing: Vec<_> = packages.iter().filter(|package| !exists(package.program)).map(|p| p.name).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(exists("apt-get"), "install your distribution's equivalents of these Debian packages: {names}");
+    refresh_lists()
+        .and_then(|()| apt("install --yes --no-install-recommends").args(&missing).run())
+        .with_context(|| format!("install these packages as root, and try again: {names}"))
+}
+
+/// Tests download a guest's kernel, which takes package lists that name the current one. A fresh container has
+/// none, and an image's may be stale.
+pub fn require_lists() -> Result<()> {
+    ensure!(
+        exists("apt-get"),
+        "the tests build their guests from Debian's packages (linux-image-cloud-amd64, busybox-static, ethtool), \
+         which takes apt: run them in a Debian container"
+    );
+    let usable = std::env::var_os("CI").is_none() && command("apt-cache show linux-image-cloud-amd64").succeeds();
+    if usable { Ok(()) } else { refresh_lists() }
+}
+
+/// Adds a component to the Rust toolchain, unless its cargo subcommand works already.
+pub fn rust_component(component: &str, subcommand: &str) -> Result<()> {
+    if command("cargo").args([subcommand, "--version"]).succeeds() {
+        return Ok(());
+    }
+    command("rustup component add").arg(component).run()
+}
+
+fn refresh_lists() -> Result<()> {
+    apt("update").run()
+}
+
+fn apt(action: &str) -> Command {
+    let sudo = if rustix::process::geteuid().is_root() { "" } else { "sudo" };
+    command(&format!("{sudo} env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=600 {action}"))
+}
+
+fn exists(program: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(|dir| Path::new(dir).into()));
+    folders.any(|folder| folder.join(program).is_file())
+}

@@ -1,0 +1,131 @@
+//! The program that plays both guests, and keeps frames circling between them.
+
+use std::io::{BufRead, BufReader, PipeReader, Write};
+use std::process::{ChildStdin, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread::{self, sleep};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::contender::Lane;
+use super::process::{Group, pinned, wait_for};
+use super::{GUEST_CPU, GuestKind, Options, Programs};
+
+const MACS: [&str; 2] = ["02:00:00:00:00:01", "02:00:00:00:00:02"];
+const SLICE: Duration = Duration::from_millis(80);
+
+/// dpdk-testpmd on one CPU. Further arguments go to the application, not to DPDK's runtime.
+pub fn testpmd(cpu: usize, runtime: &[&str], devices: [String; 2], options: &Options) -> Command {
+    let mut command = Command::new("stdbuf");
+    command.args(["-oL", "dpdk-testpmd", "--lcores", &format!("0@{cpu},1@{cpu}")]);
+    command.args(["--in-memory", "--no-pci", "--no-telemetry"]).args(runtime);
+    command.args(devices.map(|device| format!("--vdev={device}")));
+    let buffer_size = (options.largest_size() + 64).max(2048) + 128;
+    command.args(["--", "--total-num-mbufs=4096", &format!("--mbuf-size={buffer_size}")]);
+    command
+}
+
+pub struct Guest {
+    kind: GuestKind,
+    window: u16,
+    input: ChildStdin,
+    lines: Receiver<String>,
+}
+
+impl Guest {
+    /// Returns once both of the guest's ports are set up.
+    pub fn start(lane: &mut Lane, options: &Options, programs: &Programs) -> Result<Self> {
+        let sockets = lane.sockets();
+        let mut command = match options.guest {
+            GuestKind::Blast => {
+                let mut command = pinned(GUEST_CPU);
+                command.arg(&programs.blast).args(&sockets);
+                command
+            }
+            GuestKind::Testpmd => {
+                let devices = [0, 1].map(|n| {
+                    format!("net_virtio_user{n},path={},mac={},{}", sockets[n].display(), MACS[n], options.virtio)
+                });
+                let mut command = testpmd(GUEST_CPU, &["--single-file-segments"], devices, options);
+                command.args(["-i", "--forward-mode=mac"]);
+                command.args([0, 1].map(|n| format!("--eth-peer={n},{}", MACS[1 - n])));
+                command
+            }
+        };
+        let (output, writer) = std::io::pipe()?;
+        let mut group = Group::spawn(command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer))?;
+        // It holds the pipe's writing end, and would hide the guest's exit.
+        drop(command);
+        let input = group.0.stdin.take().context("the guest has no input")?;
+        lane.processes.push(group);
+
+        let mut guest = Self { kind: options.guest, window: options.window, input, lines: lines_of(output) };
+        match guest.kind {
+            GuestKind::Blast => drop(guest.tell("", "ready", 1)?),
+            GuestKind::Testpmd => drop(guest.testpmd_rate()?),
+        }
+        Ok(guest)
+    }
+
+    /// Millions of frames a second, received by both ports together.
+    pub fn measure(&mut self, size: u16) -> Result<f64> {
+        match self.kind {
+            GuestKind::Blast => {
+                let answer = self.tell(&format!("{size} {} {}", SLICE.as_millis(), self.window), "", 1)?;
+                let [rate, lost, wrong] = answer.split_whitespace().collect::<Vec<_>>()[..] else {
+                    bail!("blast answered {answer:?}");
+                };
+                ensure!(lost == "0" && wrong == "0", "at {size} B, {lost} frames were lost and {wrong} wrong");
+                Ok(rate.parse()?)
+            }
+            GuestKind::Testpmd => {
+                self.tell(&format!("set txpkts {size}\nstart tx_first 4"), "TX RS bit", 2)?;
+                sleep(Duration::from_millis(30));
+                self.testpmd_rate()?;
+                sleep(SLICE);
+                let rate = self.testpmd_rate()?;
+                self.tell("stop", "Done.", 1)?;
+                // The switch finishes the frames in flight before it is frozen.
+                sleep(Duration::from_millis(5));
+                Ok(rate)
+            }
+        }
+    }
+
+    /// The rate since the last call.
+    fn testpmd_rate(&mut self) -> Result<f64> {
+        let statistics = self.tell("show port stats all", "Tx-pps", 2)?;
+        let rates = statistics.split("Rx-pps:").skip(1).filter_map(|rest| rest.split_whitespace().next());
+        Ok(rates.map(str::parse::<f64>).sum::<Result<f64, _>>()? / 1e6)
+    }
+
+    /// Sends a command, and returns the output up to the `times`th line that holds `until`.
+    fn tell(&mut self, command: &str, until: &str, mut times: usize) -> Result<String> {
+        // If the guest has ended, its last words below say more than a broken pipe would.
+        let _ = writeln!(self.input, "{command}");
+        let mut seen = String::new();
+        wait_for("the guest's answer", || {
+            match self.lines.recv_timeout(Duration::from_millis(200)) {
+                Ok(line) => {
+                    times -= usize::from(line.contains(until));
+                    seen += &line;
+                    seen.push('\n');
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => bail!("the guest ended:\n{seen}"),
+            }
+            Ok((times == 0).then_some(()))
+        })?;
+        Ok(seen)
+    }
+}
+
+fn lines_of(output: PipeReader) -> Receiver<String> {
+    let (sender, lines) = mpsc::channel();
+    thread::spawn(move || {
+        let mut lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
+        lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into_owned()))
+    });
+    lines
+}

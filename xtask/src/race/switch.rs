@@ -1,0 +1,108 @@
+//! How each switch is started, with two ports, on its one core.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::contender::Lane;
+use super::guest::testpmd;
+use super::process::pinned;
+use super::{Options, Programs, SWITCH_CPU};
+use crate::shell::{Run, command};
+
+#[derive(PartialEq)]
+pub enum Switch<'a> {
+    /// DPDK's vhost library as a bare wire: no lookup at all, so its best case.
+    Dpdk,
+    /// Open vSwitch on DPDK as a learning switch, with one polling thread.
+    OpenVswitch,
+    /// One bare copy with no checks: what the hardware allows.
+    Floor,
+    /// `keys` is empty or starts with a comma.
+    Vuswitch { strategy: &'a str, keys: &'a str },
+}
+
+impl<'a> Switch<'a> {
+    pub fn named(name: &'a str) -> Self {
+        match name {
+            "dpdk" => Self::Dpdk,
+            "ovs" => Self::OpenVswitch,
+            "floor" => Self::Floor,
+            _ => {
+                let (strategy, keys) = name.split_at(name.find(',').unwrap_or(name.len()));
+                Self::Vuswitch { strategy, keys }
+            }
+        }
+    }
+
+    /// Returns once both sockets exist.
+    pub fn start(&self, lane: &mut Lane, options: &Options, programs: &Programs) -> Result<()> {
+        let sockets = lane.sockets();
+        match self {
+            Self::Dpdk => {
+                let devices = [0, 1].map(|n| format!("net_vhost{n},iface={}", sockets[n].display()));
+                let mut wire = testpmd(SWITCH_CPU, &[], devices, options);
+                lane.spawn(wire.args(["--forward-mode=io", "--stats-period=1000"]))?;
+            }
+            Self::OpenVswitch => start_open_vswitch(lane, options)?,
+            Self::Floor => lane.spawn(pinned(SWITCH_CPU).arg(&programs.floor).args(&sockets))?,
+            Self::Vuswitch { strategy, keys } => {
+                let mut daemon = pinned(SWITCH_CPU);
+                daemon.arg(&programs.vuswitch).args(["run", "--strategy", strategy]);
+                daemon.arg("--control").arg(lane.folder().join("control"));
+                for socket in &sockets {
+                    daemon.arg("--port").arg(format!("{}{keys}", socket.display()));
+                }
+                lane.spawn(&mut daemon)?;
+            }
+        }
+        sockets.iter().try_for_each(|socket| lane.await_file(socket))
+    }
+
+    /// Open vSwitch picks up new queues once a second.
+    pub fn time_to_notice_queues(&self) -> Duration {
+        Duration::from_millis(if *self == Self::OpenVswitch { 1100 } else { 200 })
+    }
+}
+
+fn start_open_vswitch(lane: &mut Lane, options: &Options) -> Result<()> {
+    let folder = lane.folder().to_owned();
+    // These keep every tool away from an Open vSwitch that the host itself runs.
+    let tool = |words: &str| -> Command {
+        let mut tool = command(words);
+        tool.envs(["OVS_RUNDIR", "OVS_LOGDIR", "OVS_DBDIR", "OVS_SYSCONFDIR"].map(|name| (name, &folder)));
+        tool
+    };
+    let (database, socket) = (folder.join("db"), folder.join("db.sock"));
+
+    tool("ovsdb-tool create").arg(&database).arg("/usr/share/openvswitch/vswitch.ovsschema").read()?;
+    lane.spawn(tool("ovsdb-server").arg(&database).arg(format!("--remote=punix:{}", socket.display())))?;
+    lane.await_file(&socket)?;
+
+    tool("ovs-vsctl --timeout=20 --no-wait init -- set Open_vSwitch . other_config:dpdk-init=true")
+        .args(["pmd-cpu-mask", "dpdk-lcore-mask"].map(|mask| format!("other_config:{mask}={:x}", 1 << SWITCH_CPU)))
+        .arg("other_config:dpdk-extra=--no-pci --no-telemetry")
+        .read()?;
+    let mut daemon = tool("unshare --net /usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
+    lane.spawn(daemon.arg(format!("unix:{}", socket.display())))?;
+
+    let mtu = (options.largest_size() - 14).max(1500);
+    let [a, b] = ["a", "b"]
+        .map(|port| format!("-- add-port br0 {port} -- set Interface {port} type=dpdkvhostuser mtu_request={mtu}"));
+    tool(&format!("ovs-vsctl --timeout=20 add-br br0 -- set bridge br0 datapath_type=netdev {a} {b}")).read()?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Switch;
+
+    #[test]
+    fn a_contender_that_is_no_rival_is_a_strategy_with_keys_for_its_ports() {
+        assert!(Switch::named("copy") == Switch::Vuswitch { strategy: "copy", keys: "" });
+        assert!(
+            Switch::named("s2h,tenant=t,mtu=1500") == Switch::Vuswitch { strategy: "s2h", keys: ",tenant=t,mtu=1500" }
+        );
+    }
+}
