@@ -10,9 +10,11 @@
 
 mod binary;
 mod process;
+pub mod qemu;
 mod report;
 mod runner;
 mod switch;
+pub mod testpmd;
 mod wait;
 
 pub use binary::binary;

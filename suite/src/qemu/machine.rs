@@ -1,0 +1,125 @@
+//! A guest's hardware, as QEMU's command line.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::{Child, Guest, User, image};
+
+pub const MEMORY_BYTES: u64 = 192 << 20;
+/// `no_timer_check`: on a busy host the kernel's check of its timer fails, and it panics.
+const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests";
+
+/// A virtio NIC. Its number gives it its addresses.
+#[derive(Clone)]
+pub struct Nic {
+    socket: PathBuf,
+    number: u8,
+    pairs: u16,
+    properties: String,
+    listens: bool,
+}
+
+impl Nic {
+    pub fn new(socket: PathBuf, number: u8) -> Self {
+        Self { socket, number, pairs: 1, properties: String::new(), listens: false }
+    }
+
+    /// Sets properties of QEMU's `virtio-net-pci`, such as `packed=on,mrg_rxbuf=off`.
+    pub fn with(self, properties: &str) -> Self {
+        Self { properties: properties.to_owned(), ..self }
+    }
+
+    pub fn pairs(self, pairs: u16) -> Self {
+        Self { pairs, ..self }
+    }
+
+    /// QEMU makes the socket, for a port with `socket=connect`.
+    pub fn listening(self) -> Self {
+        Self { listens: true, ..self }
+    }
+
+    pub fn mac(&self) -> String {
+        format!("52:54:00:00:00:{:02x}", self.number)
+    }
+
+    pub fn ipv4(&self) -> String {
+        format!("192.0.2.{}", self.number)
+    }
+
+    pub fn ipv6(&self) -> String {
+        format!("2001:db8::{}", self.number)
+    }
+
+    fn add_to(&self, qemu: &mut Command, id: usize) {
+        let Self { socket, pairs, properties, .. } = self;
+        let role = if self.listens { "server=on,wait=off" } else { "reconnect=1" };
+        let multiqueue = if *pairs > 1 { "on" } else { "off" };
+        qemu.arg("-chardev").arg(format!("socket,id=c{id},path={},{role}", socket.display()));
+        qemu.arg("-netdev").arg(format!("vhost-user,id=n{id},chardev=c{id},queues={pairs}"));
+        // Without KVM, QEMU 7.2 crashes when a vhost-user NIC uses MSI-X.
+        let device = format!("virtio-net-pci,netdev=n{id},mac={},mq={multiqueue},vectors=0,romfile=", self.mac());
+        qemu.arg("-device").arg(format!("{device},{properties}").trim_end_matches(','));
+    }
+}
+
+/// A guest that has yet to start.
+pub struct Machine {
+    nics: Vec<Nic>,
+    user: User,
+    shares_memory: bool,
+    arguments: Vec<String>,
+}
+
+impl Machine {
+    /// The NICs become `eth0`, `eth1` and so on.
+    pub fn new(nics: impl IntoIterator<Item = Nic>) -> Self {
+        Self { nics: nics.into_iter().collect(), user: User::current(), shares_memory: true, arguments: Vec::new() }
+    }
+
+    pub fn run_by(self, user: User) -> Self {
+        Self { user, ..self }
+    }
+
+    pub fn with_private_memory(self) -> Self {
+        Self { shares_memory: false, ..self }
+    }
+
+    /// Adds to QEMU's command line.
+    pub fn arguments(self, arguments: &[&str]) -> Self {
+        Self { arguments: arguments.iter().map(|&argument| argument.to_owned()).collect(), ..self }
+    }
+
+    /// Starts QEMU, without waiting for the guest.
+    pub fn launch(self) -> Guest {
+        let folder = TempDir::with_prefix("vuswitch-guest-").expect("a temporary folder");
+        // Another user may be unable to reach the target folder.
+        for name in ["vmlinuz", "initramfs"] {
+            let copy = folder.path().join(name);
+            fs::copy(image::folder().join(name), &copy).expect("the image can be copied");
+            fs::set_permissions(copy, fs::Permissions::from_mode(0o644)).expect("the copy is ours");
+        }
+        self.user.take_over(folder.path());
+        let qemu = Child::spawn(&mut self.command(folder.path()), self.user);
+        Guest { qemu, folder, nics: self.nics }
+    }
+
+    fn command(&self, folder: &Path) -> Command {
+        let share = if self.shares_memory { "on" } else { "off" };
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.current_dir(folder).stderr(File::create(folder.join("qemu.log")).expect("the log opens"));
+        qemu.args(["-accel", "tcg", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+        qemu.args(["-machine", "pc,memory-backend=ram", "-m", &format!("{MEMORY_BYTES}B")]);
+        qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={MEMORY_BYTES},share={share}")]);
+        qemu.args(["-kernel", "vmlinuz", "-initrd", "initramfs", "-append", KERNEL_OPTIONS]);
+        qemu.args(["-serial", "file:kernel.log", "-serial", "stdio", "-qmp", "unix:monitor,server=on,wait=off"]);
+        for (id, nic) in self.nics.iter().enumerate() {
+            nic.add_to(&mut qemu, id);
+        }
+        qemu.args(&self.arguments);
+        qemu
+    }
+}

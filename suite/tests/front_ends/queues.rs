@@ -1,0 +1,68 @@
+//! Guests with several queue pairs.
+
+use vuswitch_suite::qemu::{GUEST_PATIENCE, Guest, Machine, Nic, Stream, boot};
+use vuswitch_suite::{Rig, Test, tests, within};
+
+use crate::feature::MQ;
+
+pub fn all() -> Vec<Test> {
+    tests![the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_switch]
+}
+
+const PAIRS: u16 = 4;
+
+fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_switch(rig: &Rig) {
+    let mut switch = rig.switch(&["a", "b"]);
+    let [a, b] =
+        boot([("a", 1), ("b", 2)].map(|(port, n)| Machine::new([Nic::new(switch.socket(port), n).pairs(PAIRS)])));
+    assert!(b.negotiated(0, MQ));
+    a.run(&format!("ethtool -L eth0 combined {PAIRS}"));
+    // With one CPU, Linux starts with one pair.
+    every_flow_arrives_on_enabled_queues(&a, &b, 1);
+
+    let stream = Stream::start(&a, &b, &b.nic(0).ipv4());
+    for pairs in [4, 1, 3, 2, 4] {
+        b.run(&format!("ethtool -L eth0 combined {pairs}"));
+        stream.await_progress();
+    }
+    stream.finish();
+    for pairs in [2, 1, PAIRS] {
+        b.run(&format!("ethtool -L eth0 combined {pairs}"));
+        every_flow_arrives_on_enabled_queues(&a, &b, pairs);
+    }
+
+    let stream = Stream::start(&a, &b, &b.nic(0).ipv4());
+    switch.restart();
+    stream.await_progress();
+    stream.finish();
+    for (from, to) in [(&a, &b), (&b, &a)] {
+        every_flow_arrives_on_enabled_queues(from, to, PAIRS);
+        to.assert_unharmed();
+    }
+}
+
+/// The sender uses all of its queues. Fewer frames than one ring holds are sent, so none has an excuse to be lost.
+#[track_caller]
+fn every_flow_arrives_on_enabled_queues(sender: &Guest, receiver: &Guest, pairs: u16) {
+    const FRAMES: u64 = 128;
+    // The flood's frames are the only ones for an address that is not the guest's.
+    let arrived = || {
+        let count = receiver.run("awk '/^Ip: [0-9]/ { print $6 }' /proc/net/snmp");
+        count.parse::<u64>().expect("InAddrErrors is a number")
+    };
+    sender.ping(receiver.nic(0));
+    let (arrived_before, before) = (arrived(), frames_by_queue(receiver));
+    sender.run(&format!("flood {} {FRAMES} 10000", receiver.nic(0).mac()));
+    within(GUEST_PATIENCE, "every frame arrives", || (arrived() >= arrived_before + FRAMES).then_some(()));
+    assert_eq!(arrived(), arrived_before + FRAMES);
+
+    let after = frames_by_queue(receiver);
+    assert_eq!(after.len(), usize::from(pairs));
+    assert!(after.iter().zip(&before).all(|(after, before)| after > before), "a queue is idle: {before:?}, {after:?}");
+}
+
+/// The driver lists its enabled queues alone.
+fn frames_by_queue(guest: &Guest) -> Vec<u64> {
+    let counts = guest.run("ethtool -S eth0 | awk '/rx_queue_[0-9]+_packets/ { print $2 }'");
+    counts.lines().map(|count| count.parse().expect("a count is a number")).collect()
+}
