@@ -6,6 +6,8 @@ mod packages;
 mod race;
 mod shell;
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
 #[derive(Parser)]
@@ -27,11 +29,12 @@ enum Task {
     Race(race::Options),
 }
 
-fn main() -> anyhow::Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
         Task::Test => check::everything(),
         Task::Lint => check::lint(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Race(options) => race::run(&options),
-    }
+    };
+    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -1,21 +1,30 @@
 //! Installs the distribution's packages that a task needs.
 
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, command};
 
-/// A Debian package, and a program of it that shows its presence on any distribution.
+/// A Debian package, and a file of it that shows its presence on other distributions.
 #[derive(Clone, Copy)]
 pub struct Package {
     name: &'static str,
-    program: &'static str,
+    file: &'static str,
 }
 
-const fn package(name: &'static str, program: &'static str) -> Package {
-    Package { name, program }
+const fn package(name: &'static str, file: &'static str) -> Package {
+    Package { name, file }
+}
+
+impl Package {
+    fn is_installed(&self) -> bool {
+        if !exists("dpkg-query") {
+            return exists(self.file);
+        }
+        let states = command("dpkg-query --show --showformat=${db:Status-Status}\\n").arg(self.name).read();
+        states.is_ok_and(|states| states.lines().any(|state| state == "installed"))
+    }
 }
 
 pub const C_COMPILER: Package = package("gcc", "cc");
@@ -30,15 +39,16 @@ pub const FOR_TESTS: &[Package] = &[
     SPARSE,
     TESTPMD,
     package("qemu-system-x86", "qemu-system-x86_64"),
+    package("busybox-static", "busybox"),
     package("cpio", "cpio"),
-    package("iproute2", "ip"),
-    package("kmod", "depmod"),
+    package("libc6-dev", "/usr/include/stdio.h"),
+    package("libelf1", "/usr/lib64/libelf.so.1"),
     package("make", "make"),
     package("xz-utils", "xz"),
 ];
 
 pub fn install(packages: &[Package]) -> Result<()> {
-    let missing: Vec<_> = packages.iter().filter(|package| !exists(package.program)).map(|p| p.name).collect();
+    let missing: Vec<_> = packages.iter().filter(|package| !package.is_installed()).map(|p| p.name).collect();
     if missing.is_empty() {
         return Ok(());
     }
@@ -78,8 +88,8 @@ fn apt(action: &str) -> Command {
     command(&format!("{sudo} env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=600 {action}"))
 }
 
-fn exists(program: &str) -> bool {
+/// `file` is an absolute path, or a program's name.
+fn exists(file: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let mut folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(|dir| Path::new(dir).into()));
-    folders.any(|folder| folder.join(program).is_file())
+    std::env::split_paths(&path).any(|folder| folder.join(file).is_file())
 }
