@@ -81,8 +81,13 @@ impl Switch {
         }
         command.envs(self.environment.iter().cloned()).process_group(0);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.expect("the log opens"));
-        // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        let prepare = || {
+            // The daemon has to choose its sockets' permissions itself.
+            rustix::process::umask(rustix::fs::Mode::empty());
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+        unsafe { command.pre_exec(prepare) };
         self.daemon = Some(command.spawn().expect("the daemon's binary runs"));
     }
 

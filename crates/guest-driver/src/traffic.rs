@@ -179,7 +179,7 @@ impl Flow {
     /// Receives, then sends a burst if the receiver has room for it. Returns how many arrived.
     pub fn pump(&mut self, tx: &mut Tx, rx: &mut Rx, keep_sending: bool) -> io::Result<usize> {
         let arrived = self.receive(rx)?;
-        let window = rx.capacity(self.frame_len);
+        let window = rx.capacity(self.frame_len).min(tx.buffers());
         if window == 0 || self.frame_len > tx.max_frame_len() {
             let message = format!("frames of {} bytes do not fit the guests' buffers", self.frame_len);
             return Err(io::Error::new(ErrorKind::InvalidInput, message));

@@ -1,0 +1,77 @@
+//! The daemon, seen from outside through the built-in guest driver.
+
+use std::process::ExitCode;
+
+/// Lists tests that take a guest's `Config`, once with split rings and once with packed ones.
+/// After `RUNNER:`, the names are cases to pass to that function.
+macro_rules! over_layouts {
+    ($runner:ident: $($case:ident),* $(,)?) => {
+        [$(over_layouts!(@both $case, |rig, config| $runner(rig, config, $case))),*].concat()
+    };
+    ($($test:ident),* $(,)?) => {
+        [$(over_layouts!(@both $test, $test)),*].concat()
+    };
+    (@both $name:ident, $body:expr) => {{
+        const BODY: fn(&vuswitch_suite::Rig, vuswitch_guest_driver::Config) = $body;
+        let name = |layout| format!("{}::{}::{layout}", module_path!(), stringify!($name));
+        let both: [vuswitch_suite::Test; 2] = [
+            (name("split"), |rig| BODY(rig, crate::support::split())),
+            (name("packed"), |rig| BODY(rig, crate::support::packed())),
+        ];
+        both
+    }};
+}
+
+/// Lists cases, each of which is a test once it is passed to `RUNNER`.
+macro_rules! cases {
+    ($runner:ident: $($case:ident),* $(,)?) => {
+        vec![$((
+            format!("{}::{}", module_path!(), stringify!($case)),
+            (|rig| $runner(rig, $case)) as fn(&vuswitch_suite::Rig),
+        )),*]
+    };
+}
+
+mod backlog;
+mod bad_files;
+mod bad_messages;
+mod bad_rings;
+mod features;
+mod layouts;
+mod lifecycle;
+mod memory;
+mod migration;
+mod multiqueue;
+mod offloads;
+mod packets;
+mod privacy;
+mod restart;
+mod scene;
+mod sleep;
+mod sockets;
+mod storms;
+mod support;
+mod switching;
+
+fn main() -> ExitCode {
+    let topics = [
+        backlog::tests(),
+        bad_files::tests(),
+        bad_messages::tests(),
+        bad_rings::tests(),
+        features::tests(),
+        layouts::tests(),
+        lifecycle::tests(),
+        memory::tests(),
+        migration::tests(),
+        multiqueue::tests(),
+        offloads::tests(),
+        privacy::tests(),
+        restart::tests(),
+        sleep::tests(),
+        sockets::tests(),
+        storms::tests(),
+        switching::tests(),
+    ];
+    vuswitch_suite::run(topics.concat())
+}

@@ -1,0 +1,160 @@
+//! Guest memory: where it lies, and how it changes.
+
+use vuswitch_guest_driver::protocol::{protocol_feature, request};
+use vuswitch_guest_driver::{Config, Descriptor, Guest, Header, PAGE, Region, Span, Tx};
+use vuswitch_suite::{PATIENCE, Rig, Test, eventually, tests};
+
+use crate::scene::Scene;
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    let both = over_layouts![
+        memory_is_plugged_and_unplugged_by_slot,
+        memory_is_plugged_and_unplugged_by_table,
+        memory_changes_under_traffic_lose_nothing,
+        a_buffer_may_straddle_adjacent_regions,
+    ];
+    let single = tests![
+        all_509_slots_work_and_one_more_is_refused,
+        a_region_may_start_anywhere_in_its_file,
+        memory_that_is_not_shared_is_named_in_the_log,
+    ];
+    [both, single].concat()
+}
+
+fn spare(slot: u64) -> Region {
+    Region::new(SPARE_ADDRESS + slot * PAGE as u64, PAGE).unwrap()
+}
+
+/// Sends a frame from `place`, and returns it.
+fn send_from(place: &Span, guest: &mut Guest, to: &Guest) -> Vec<u8> {
+    let sent = frame(to.mac, guest.mac, 200);
+    place.write(0, &[&Header::default().to_bytes()[..], &sent].concat());
+    guest.tx().reclaim().unwrap();
+    guest.tx().ring.add(&[Descriptor::of(&place.part(0, 212), 0)], Tx::FOREIGN);
+    guest.tx().ring.publish();
+    sent
+}
+
+/// Receives a frame of 200 bytes into `buffer`, on a ring with nothing else posted.
+fn receive_into(buffer: Descriptor, guest: &mut Guest, from: &mut Guest) -> Vec<u8> {
+    guest.rx().ring.add(&[buffer], 0);
+    guest.rx().ring.publish();
+    let sent = from.say(guest.mac, 200);
+    guest.wait_for_used(&[0], PATIENCE).unwrap();
+    assert_eq!(guest.rx().ring.pop().unwrap().unwrap().len, 212);
+    sent
+}
+
+fn plug_and_unplug(rig: &Rig, config: Config) {
+    let (switch, [mut a, mut b]) = strangers(rig, [Config { refill: false, ..config }, split()]);
+    let before = switch.resources().shared_mappings;
+    // Each region takes the address of the one before, which the switch must have forgotten.
+    for _ in 0..3 {
+        let region = spare(0);
+        a.plug(&region).unwrap();
+        let sent = send_from(&region.span(), &mut a, &b);
+        b.expect(&sent);
+        let sent = receive_into(Descriptor::of(&region.span(), Descriptor::WRITE), &mut a, &mut b);
+        assert_same(&region.span().part(12, 200).to_vec(), &sent);
+        a.unplug(&region).unwrap();
+    }
+    // The first frames may map something else once, but not once a round.
+    eventually("the regions are unmapped", || switch.resources().shared_mappings < before + 3);
+    send_from(&spare(0).span(), &mut a, &b);
+    switch.wait_for_state("a", "faulted");
+}
+
+pub fn memory_is_plugged_and_unplugged_by_slot(rig: &Rig, config: Config) {
+    plug_and_unplug(rig, config);
+}
+
+fn memory_is_plugged_and_unplugged_by_table(rig: &Rig, config: Config) {
+    let protocol_features = protocol_feature::ALL & !protocol_feature::CONFIGURE_MEM_SLOTS;
+    plug_and_unplug(rig, Config { protocol_features, ..config });
+}
+
+fn memory_changes_under_traffic_lose_nothing(rig: &Rig, config: Config) {
+    let (_switch, [mut a, mut b]) = network(rig, [config, split()]);
+    let mut flows =
+        [(a.mac, b.mac), (b.mac, a.mac)].map(|(from, to)| vuswitch_guest_driver::traffic::Flow::new(from, to, 1000));
+    for round in 0..60 {
+        flows[0].send(a.tx(), 200).unwrap();
+        flows[1].send(b.tx(), 200).unwrap();
+        match round % 3 {
+            0 => a.plug(&spare(0)).unwrap(),
+            1 => a.send_memory_table().unwrap(),
+            _ => a.unplug(&a.regions[2].clone()).unwrap(),
+        }
+        eventually("the frames arrive", || {
+            flows[0].receive(b.rx()).unwrap();
+            flows[1].receive(a.rx()).unwrap();
+            flows.iter().all(|flow| flow.under_way() == 0)
+        });
+    }
+    for flow in flows {
+        assert_eq!((flow.report().frames, flow.report().corrupt), (flow.sent(), 0));
+    }
+}
+
+/// A guest with two NUMA nodes or DIMMs sees one range, and may put a buffer across the seam.
+fn a_buffer_may_straddle_adjacent_regions(rig: &Rig, config: Config) {
+    let (_switch, [mut a, mut b]) = strangers(rig, [Config { refill: false, ..config }, split()]);
+    let (low, high) = (spare(0), spare(1));
+    a.plug(&high).unwrap();
+    a.plug(&low).unwrap();
+    let (front, back) = (low.span().part(PAGE - 20, 20), high.span().part(0, 192));
+    let across = |flags| Descriptor { len: 212, ..Descriptor::of(&front, flags) };
+
+    let sent = receive_into(across(Descriptor::WRITE), &mut a, &mut b);
+    assert_same(&[front.to_vec(), back.to_vec()].concat()[12..], &sent);
+
+    let sent = frame(b.mac, a.mac, 200);
+    front.write(0, &[&[0; 12], &sent[..8]].concat());
+    back.write(0, &sent[8..]);
+    a.tx().ring.add(&[across(0)], Tx::FOREIGN);
+    a.tx().ring.publish();
+    b.expect(&sent);
+}
+
+fn all_509_slots_work_and_one_more_is_refused(rig: &Rig) {
+    let mut scene = Scene::new(rig, split());
+    assert_eq!(scene.hostile.connection.get(request::GET_MAX_MEM_SLOTS).unwrap(), 509);
+    // Out of order, so that the switch cannot lean on the order of arrival.
+    for slot in (0..507).map(|index| index * 100 % 507) {
+        let region = spare(2 * slot);
+        scene.hostile.plug(&region).unwrap();
+        let sent = send_from(&region.span(), &mut scene.hostile, &scene.peer);
+        scene.peer.expect(&sent);
+        // This process need not keep so many descriptors.
+        scene.hostile.regions.pop();
+    }
+    scene.hostile.plug(&spare(2000)).unwrap_err();
+    scene.switch.wait_for_log(&["port a:", "509"]);
+    scene.recover_by_reconnection();
+    scene.finish();
+}
+
+fn a_region_may_start_anywhere_in_its_file(rig: &Rig) {
+    for offset in [3 * PAGE as u64, 0x1240] {
+        let file = Region::new(0, 4 << 20).unwrap().file().try_clone_to_owned().unwrap();
+        let buffer_region = Some(Region::map(file, offset, 1 << 40, (2 << 20) + 100).unwrap());
+        let (_switch, [mut a, mut b]) = network(rig, [Config { buffer_region, ..split() }, split()]);
+        exchange(&mut a, &mut b, 1514, 1000);
+    }
+}
+
+/// With `share=off` the guest works on private copies, so the switch sees kicks and empty rings.
+fn memory_that_is_not_shared_is_named_in_the_log(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    let mut healthy = join(&switch, "b", split());
+    let mut a = Guest::unstarted(dial(&switch, "a"), Config { refill: false, ..split() }).unwrap();
+    a.regions[0].span().fill(0);
+    a.start().unwrap();
+    eventually("the log names the remedy", || {
+        (0..2).for_each(|index| a.ring(index).kick());
+        healthy.say(BROADCAST, 60);
+        !switch.log_lines(&["port a:", "share=on"]).is_empty()
+    });
+    assert_eq!(switch.log_lines(&["port b:", "share=on"]), [""; 0]);
+}

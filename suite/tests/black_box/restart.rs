@@ -1,0 +1,123 @@
+//! Guests that outlive their switch.
+
+use vuswitch_guest_driver::{Config, Guest, feature};
+use vuswitch_suite::{Rig, Switch, Test, eventually_some, tests};
+
+use crate::multiqueue::expect_all_pairs_to_carry_traffic;
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        split_rings_carry_on_after_a_crash,
+        a_crash_under_traffic_corrupts_nothing,
+        all_four_pairs_carry_on_after_a_crash,
+        packed_rings_resume_from_a_known_position,
+        packed_rings_resume_after_a_crash_or_say_why_not,
+        a_fresh_packed_ring_may_start_as_dpdk_starts_it,
+    ]
+}
+
+fn rejoin(switch: &Switch, port: &str, guest: &mut Guest) {
+    guest.reconnect(dial(switch, port)).unwrap();
+    switch.wait_for_state(port, "up");
+}
+
+fn split_rings_carry_on_after_a_crash(rig: &Rig) {
+    for config in [split(), split().with(feature::EVENT_IDX | feature::IN_ORDER)] {
+        let (mut switch, [mut a, mut b]) = network(rig, [config.clone(), config]);
+        for _ in 0..2 {
+            exchange(&mut a, &mut b, 100, 1000);
+            a.wait_until_sent().unwrap();
+            b.wait_until_sent().unwrap();
+            switch.kill();
+            let meanwhile = a.say(b.mac, 60);
+            switch.start();
+            rejoin(&switch, "b", &mut b);
+            rejoin(&switch, "a", &mut a);
+            b.expect(&meanwhile);
+        }
+        converse(&mut a, &mut b);
+    }
+}
+
+/// The dead switch leaves kicks turned off, and may have delivered frames that it never gave back.
+fn a_crash_under_traffic_corrupts_nothing(rig: &Rig) {
+    for config in [split(), split().with(feature::EVENT_IDX)] {
+        let (mut switch, [mut a, mut b]) = network(rig, [config.clone(), config]);
+        for _ in 0..4 {
+            let sent: Vec<_> = (0..200).map(|_| a.say(b.mac, 1000)).collect();
+            switch.restart();
+            // Make room for the frames that come a second time.
+            let mut arrived: Vec<_> = std::iter::from_fn(|| b.try_receive().unwrap()).map(|got| got.bytes).collect();
+            rejoin(&switch, "b", &mut b);
+            rejoin(&switch, "a", &mut a);
+            let last = a.say(b.mac, 60);
+            arrived.extend(std::iter::repeat_with(|| b.next_frame().bytes).take_while(|bytes| *bytes != last));
+            assert!(arrived.iter().all(|bytes| sent.contains(bytes)), "a frame was changed");
+        }
+        converse(&mut a, &mut b);
+    }
+}
+
+fn all_four_pairs_carry_on_after_a_crash(rig: &Rig) {
+    let (mut switch, [mut a, mut b]) = network(rig, [Config { pairs: 4, ..split() }, split()]);
+    expect_all_pairs_to_carry_traffic(&mut a, &mut b);
+    a.wait_until_sent().unwrap();
+    b.wait_until_sent().unwrap();
+    switch.restart();
+    rejoin(&switch, "a", &mut a);
+    rejoin(&switch, "b", &mut b);
+    expect_all_pairs_to_carry_traffic(&mut a, &mut b);
+}
+
+fn packed_rings_resume_from_a_known_position(rig: &Rig) {
+    let (mut switch, [mut a, mut b]) = strangers(rig, [packed(), packed()]);
+    // The fourth stop is after two whole laps, where the base is that of a fresh ring.
+    for count in [100, 156, 100, 156, 1] {
+        (0..count).for_each(|_| converse(&mut a, &mut b));
+        a.stop().unwrap();
+        b.stop().unwrap();
+        switch.restart();
+        rejoin(&switch, "a", &mut a);
+        rejoin(&switch, "b", &mut b);
+    }
+    converse(&mut a, &mut b);
+}
+
+/// QEMU then sends the base with which it first started the ring.
+fn packed_rings_resume_after_a_crash_or_say_why_not(rig: &Rig) {
+    for (count, cuts) in [(0, 0), (1, 0), (100, 0), (256, 0), (300, 0), (512, 0), (600, 0), (100, 2), (300, 2)] {
+        let mut config = packed();
+        (config.rx.cuts, config.tx.cuts) = (vec![20; cuts], vec![20; cuts]);
+        let (mut switch, [mut a, mut b]) = strangers(rig, [config, split()]);
+        (0..count).for_each(|_| converse(&mut a, &mut b));
+        a.wait_until_sent().unwrap();
+        b.wait_until_sent().unwrap();
+        switch.restart();
+        rejoin(&switch, "b", &mut b);
+        a.reconnect(dial(&switch, "a")).unwrap();
+
+        let carries = |from: &mut Guest, to: &mut Guest| {
+            let sent = from.say(to.mac, 60);
+            eventually_some(&format!("after {count} frames, the port resumes or stops"), || {
+                let arrived = to.try_receive().unwrap().inspect(|got| assert_same(&got.bytes, &sent));
+                arrived.map(|_| true).or_else(|| switch.port("a").fault.map(|_| false))
+            })
+        };
+        if !(0..300).all(|_| carries(&mut a, &mut b) && carries(&mut b, &mut a)) {
+            assert!(count > 0, "a ring that was never used has a known position");
+            switch.wait_for_log(&["port a: stopped:", "position"]);
+            a.reset().unwrap();
+            a.reach(&mut b);
+            b.reach(&mut a);
+        }
+    }
+}
+
+fn a_fresh_packed_ring_may_start_as_dpdk_starts_it(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    let mut a = Guest::unstarted(dial(&switch, "a"), packed()).unwrap();
+    a.vrings.iter_mut().for_each(|vring| vring.base = 0x8000);
+    a.start().unwrap();
+    converse(&mut a, &mut join(&switch, "b", split()));
+}

@@ -1,0 +1,87 @@
+//! Sleeping, waking and interrupts.
+
+use std::time::{Duration, Instant};
+
+use vuswitch_guest_driver::feature::EVENT_IDX;
+use vuswitch_guest_driver::{Config, Guest};
+use vuswitch_suite::{PATIENCE, Rig, Switch, Test, eventually};
+
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    over_layouts![
+        no_frame_or_interrupt_is_lost_around_sleep_in_io_uring,
+        no_frame_or_interrupt_is_lost_around_sleep_in_epoll,
+        a_guest_that_wants_no_interrupts_gets_none,
+        an_interrupt_comes_at_the_event_index,
+    ]
+}
+
+fn no_frame_or_interrupt_is_lost_around_sleep_in_io_uring(rig: &Rig, config: Config) {
+    send_at_random_gaps(&rig.switch(&["a", "b"]), &config);
+}
+
+fn no_frame_or_interrupt_is_lost_around_sleep_in_epoll(rig: &Rig, config: Config) {
+    let mut switch = rig.unstarted_switch(&["a", "b"]);
+    switch.env("VUSWITCH_IO_URING", "off").start();
+    send_at_random_gaps(&switch, &config);
+}
+
+/// Both guests wait on their call eventfds, so a lost kick or interrupt is a timeout.
+fn send_at_random_gaps(switch: &Switch, config: &Config) {
+    let mut random = Random(3);
+    for features in [0, EVENT_IDX] {
+        let [mut a, mut b] = ["a", "b"].map(|port| join(switch, port, config.clone().with(features)));
+        for round in 0..1500 {
+            // From nothing to 2 ms, as often short as long, to straddle any polling time.
+            let longest = 1000 << random.below(12);
+            let until = Instant::now() + Duration::from_nanos(random.below(longest));
+            while Instant::now() < until {
+                std::hint::spin_loop();
+            }
+            if round % 500 == 0 {
+                eventually("the switch sleeps", || switch.is_asleep());
+            }
+            if random.below(4) == 0 {
+                std::mem::swap(&mut a, &mut b);
+            }
+            a.tell(&mut b, 60);
+            a.wait_until_sent().unwrap();
+        }
+    }
+}
+
+/// Sends a frame that `to` finds by polling, and counts the interrupts that it got meanwhile.
+fn interrupts_for_a_frame(switch: &Switch, from: &mut Guest, to: &mut Guest) -> u64 {
+    from.say(to.mac, 60);
+    eventually("the frame arrives", || to.try_receive().unwrap().is_some());
+    eventually("the switch sleeps", || switch.is_asleep());
+    to.take_interrupts(&[0], Duration::ZERO).unwrap()
+}
+
+fn a_guest_that_wants_no_interrupts_gets_none(rig: &Rig, config: Config) {
+    let (switch, [mut a, mut b]) = strangers(rig, [split(), config]);
+    // A device may interrupt once as it starts.
+    interrupts_for_a_frame(&switch, &mut a, &mut b);
+    for _ in 0..5 {
+        assert_eq!(interrupts_for_a_frame(&switch, &mut a, &mut b), 0);
+    }
+    assert!(b.rx().ring.enable_interrupts());
+    a.say(b.mac, 60);
+    assert_eq!(b.take_interrupts(&[0], PATIENCE).unwrap(), 1);
+}
+
+pub fn an_interrupt_comes_at_the_event_index(rig: &Rig, mut config: Config) {
+    config.rx.size = 8;
+    let (switch, [mut a, mut b]) = strangers(rig, [split(), config.with(EVENT_IDX)]);
+    interrupts_for_a_frame(&switch, &mut a, &mut b);
+    // Enough rounds that the index lies beyond the ring's end in some.
+    for _ in 0..4 {
+        b.rx().ring.interrupt_after(4);
+        for _ in 0..4 {
+            assert_eq!(interrupts_for_a_frame(&switch, &mut a, &mut b), 0);
+        }
+        let early = interrupts_for_a_frame(&switch, &mut a, &mut b);
+        assert_eq!(if early == 0 { b.take_interrupts(&[0], PATIENCE).unwrap() } else { early }, 1);
+    }
+}
