@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use super::{Child, Guest, User, image};
 
-pub const MEMORY_BYTES: u64 = 192 << 20;
+/// When memory is a multiple of 256 KiB, QEMU 7.2 loses an emulated CPU's own writes during a migration.
+pub const MEMORY_BYTES: u64 = (192 << 20) + 8192;
 /// `no_timer_check`: on a busy host the kernel's check of its timer fails, and it panics.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests";
 

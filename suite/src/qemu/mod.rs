@@ -128,7 +128,7 @@ impl Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         for log in ["qemu.log", "kernel.log"] {
-            show_on_failure(&format!("{log} of {}", self.nics[0].ipv4()), &self.folder().join(log));
+            show_on_failure(&format!("{log} of {:?}", self.nics.first().map(Nic::ipv4)), &self.folder().join(log));
         }
     }
 }

@@ -129,8 +129,11 @@ fn assert_same_memory(source: &Guest, target: &Guest) {
     });
     assert_eq!([sent.len() as u64, received.len() as u64], [MEMORY_BYTES; 2]);
     let pages = sent.chunks(PAGE).zip(received.chunks(PAGE)).enumerate();
-    let stale: Vec<_> = pages.filter(|(_, (sent, received))| sent != received).map(|(page, _)| page * PAGE).collect();
-    assert!(stale.is_empty(), "{} pages were left behind: {stale:x?}", stale.len());
+    let stale: Vec<_> = pages
+        .filter(|(_, (sent, received))| sent != received)
+        .map(|(page, (sent, received))| page * PAGE + sent.iter().zip(received).take_while(|(a, b)| a == b).count())
+        .collect();
+    assert!(stale.is_empty(), "pages were left behind, which first differ at {stale:x?}");
 }
 
 fn await_address(switch: &Switch, nic: &Nic, port: &str) {
