@@ -1,7 +1,7 @@
 //! Guests with several queue pairs.
 
 use vuswitch_suite::qemu::{GUEST_PATIENCE, Guest, Machine, Nic, Stream, boot};
-use vuswitch_suite::{Rig, Test, tests, within};
+use vuswitch_suite::{Rig, Switch, Test, eventually, tests, within};
 
 use crate::feature::MQ;
 
@@ -18,7 +18,7 @@ fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_s
     assert!(b.negotiated(0, MQ));
     a.run(&format!("ethtool -L eth0 combined {PAIRS}"));
     // With one CPU, Linux starts with one pair.
-    every_flow_arrives_on_enabled_queues(&a, &b, 1);
+    every_flow_arrives_on_enabled_queues(&switch, &a, &b, 1);
 
     let stream = Stream::start(&a, &b, &b.nic(0).ipv4());
     for pairs in [4, 1, 3, 2, 4] {
@@ -28,7 +28,7 @@ fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_s
     stream.finish();
     for pairs in [2, 1, PAIRS] {
         b.run(&format!("ethtool -L eth0 combined {pairs}"));
-        every_flow_arrives_on_enabled_queues(&a, &b, pairs);
+        every_flow_arrives_on_enabled_queues(&switch, &a, &b, pairs);
     }
 
     let stream = Stream::start(&a, &b, &b.nic(0).ipv4());
@@ -36,14 +36,14 @@ fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_s
     stream.await_progress();
     stream.finish();
     for (from, to) in [(&a, &b), (&b, &a)] {
-        every_flow_arrives_on_enabled_queues(from, to, PAIRS);
+        every_flow_arrives_on_enabled_queues(&switch, from, to, PAIRS);
         to.assert_unharmed();
     }
 }
 
 /// The sender uses all of its queues. Fewer frames than one ring holds are sent, so none has an excuse to be lost.
 #[track_caller]
-fn every_flow_arrives_on_enabled_queues(sender: &Guest, receiver: &Guest, pairs: u16) {
+fn every_flow_arrives_on_enabled_queues(switch: &Switch, sender: &Guest, receiver: &Guest, pairs: u16) {
     const FRAMES: u64 = 128;
     // The flood's frames are the only ones for an address that is not the guest's.
     let arrived = || {
@@ -51,6 +51,8 @@ fn every_flow_arrives_on_enabled_queues(sender: &Guest, receiver: &Guest, pairs:
         count.parse::<u64>().expect("InAddrErrors is a number")
     };
     sender.ping(receiver.nic(0));
+    // QEMU 7.2 enables queues without waiting for an answer.
+    eventually("the switch has read every message", || switch.is_asleep());
     let (arrived_before, before) = (arrived(), frames_by_queue(receiver));
     sender.run(&format!("flood {} {FRAMES} 10000", receiver.nic(0).mac()));
     within(GUEST_PATIENCE, "every frame arrives", || (arrived() >= arrived_before + FRAMES).then_some(()));
