@@ -1,1 +1,31 @@
-//! The MAC-learning core and batched poll loop of vuswitch.
+//! The core of vuswitch: frames, MAC learning, offload conversion, backlogs and the poll loop.
+//!
+//! It knows no delivery strategy and no socket. A port is any set of [`Source`]s and [`Sink`]s,
+//! handed to a [`Switch`] through the port's [`Queues`].
+//!
+//! This crate is internal to vuswitch and makes no promise of stability.
+
+pub mod bridge;
+mod counters;
+mod forward;
+mod frame;
+pub mod offload;
+mod port;
+mod queue;
+mod switch;
+mod time;
+mod worker;
+
+pub use counters::{DropReason, Drops, Mode, QueueReport, Traffic};
+pub use forward::{Forward, PortId, Presence, Routes};
+pub use frame::{BATCH, Batch, BatchStore, Budget, Frame, Group, MAX_FRAME, MacAddr, Room, Scatter, Span};
+pub use port::{DEFAULT_MTU, PortLog, PortSettings, Priority, Rate};
+pub use queue::{Delivered, Fault, Sink, Source, Wake};
+pub use switch::{MAX_PORTS, MtuTooLarge, Port, PortReport, PortState, Queues, Switch, SwitchError, WorkerReport};
+pub use time::Tick;
+pub use worker::{Bells, Stepper, WorkerId};
+
+/// Locks a mutex whose data every holder leaves consistent, so that a panic elsewhere does not spread.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,85 @@
+//! The decision of where frames go.
+
+use crate::{DropReason, Drops, Group, MAX_PORTS, Tick};
+
+/// A port's number within its switch. Numbers of removed ports are used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PortId(pub u16);
+
+impl PortId {
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+/// How far a port takes part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// Nothing of it runs: what was known about it no longer holds.
+    Absent,
+    /// It sends, but has no queue to receive with.
+    Sending,
+    Receiving,
+}
+
+/// Chooses destinations: the MAC-learning bridge, or a setter's wire.
+pub trait Forward: Send {
+    /// Sends each frame somewhere or drops it. Every frame is at least an Ethernet header long.
+    fn route(&mut self, from: PortId, frames: Group<'_>, now: Tick, to: &mut Routes);
+
+    /// Another handle on the same decisions, for another worker.
+    fn fork(&self) -> Box<dyn Forward>;
+
+    /// Tells all handles that a port came or went.
+    fn set_presence(&self, port: PortId, presence: Presence);
+}
+
+/// The destinations of one batch. Frames are named by sets, so a broadcast keeps its place among unicasts.
+pub struct Routes {
+    sets: Box<[u64; MAX_PORTS]>,
+    ports: Vec<PortId>,
+    drops: Option<Drops>,
+}
+
+impl Default for Routes {
+    fn default() -> Self {
+        Self { sets: Box::new([0; MAX_PORTS]), ports: Vec::new(), drops: None }
+    }
+}
+
+impl Routes {
+    #[inline(always)]
+    pub fn send(&mut self, set: u64, to: PortId) {
+        let known = &mut self.sets[to.index() % MAX_PORTS];
+        if *known == 0 && set != 0 {
+            self.ports.push(to);
+        }
+        *known |= set;
+    }
+
+    /// Counts frames as dropped at their sender.
+    #[cold]
+    pub fn discard(&mut self, set: u64, reason: DropReason) {
+        self.drops.get_or_insert_default().add(reason, set.count_ones().into());
+    }
+
+    /// Each destination with its frames.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (PortId, u64)> {
+        self.ports.iter().map(|&port| (port, self.sets[port.index() % MAX_PORTS]))
+    }
+
+    #[inline]
+    pub fn drops(&self) -> Option<&Drops> {
+        self.drops.as_ref()
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        for port in self.ports.drain(..) {
+            self.sets[port.index() % MAX_PORTS] = 0;
+        }
+        self.drops = None;
+    }
+}

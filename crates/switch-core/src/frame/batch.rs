@@ -1,0 +1,213 @@
+//! Up to 64 frames, taken from one source in one turn.
+
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::{Frame, Group, HEAD, Room, Scatter, Slot, Span};
+use crate::offload::Offload;
+
+/// The most frames in a batch. A set of them is one `u64`.
+pub const BATCH: usize = 64;
+
+/// When a batch is full. The frame that crosses a limit still joins, so that every frame can move.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub frames: usize,
+    pub bytes: usize,
+    pub descriptors: usize,
+}
+
+impl Budget {
+    pub const FULL: Self = Self { frames: BATCH, bytes: 96 << 10, descriptors: 1024 };
+}
+
+/// Frames whose memory stays mapped for `'m`.
+pub struct Batch<'m> {
+    slots: [Slot<'m>; BATCH],
+    spans: Vec<Span<'m>>,
+    len: usize,
+    bytes: usize,
+    descriptors: usize,
+    budget: Budget,
+    shortest: usize,
+    longest: usize,
+    /// The frames that ask for an offload.
+    offloaded: u64,
+}
+
+/// The storage of a batch, reused turn after turn.
+pub struct BatchStore(Box<Batch<'static>>);
+
+impl Default for BatchStore {
+    fn default() -> Self {
+        let slot = Slot {
+            head: [0; HEAD],
+            first: Span::EMPTY,
+            header: Span::EMPTY,
+            len: 0,
+            more: (0, 0),
+            offload: Offload::NONE,
+        };
+        Self(Box::new(Batch {
+            slots: [slot; BATCH],
+            spans: Vec::new(),
+            len: 0,
+            bytes: 0,
+            descriptors: 0,
+            budget: Budget::FULL,
+            shortest: 0,
+            longest: 0,
+            offloaded: 0,
+        }))
+    }
+}
+
+impl BatchStore {
+    /// An empty batch.
+    #[inline]
+    pub fn open<'m>(&'m mut self, budget: Budget) -> &'m mut Batch<'m> {
+        let batch = &mut *self.0;
+        batch.spans.clear();
+        (batch.len, batch.bytes, batch.descriptors) = (0, 0, 0);
+        batch.budget = Budget { frames: budget.frames.min(BATCH), ..budget };
+        // SAFETY: only the lifetime changes. Spans are reached through a batch that `open` returned and
+        // below its `len`, which is 0 now, so none from an earlier turn can be used.
+        unsafe { &mut *std::ptr::from_mut(batch).cast::<Batch<'m>>() }
+    }
+}
+
+impl<'m> Batch<'m> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The sum of the frames' lengths.
+    #[inline(always)]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline(always)]
+    pub(crate) fn descriptors(&self) -> usize {
+        self.descriptors
+    }
+
+    /// Whether the budget allows another frame.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.len < self.budget.frames && self.bytes < self.budget.bytes && self.descriptors < self.budget.descriptors
+    }
+
+    /// Adds a frame that lies in one piece. `header` is its virtio header, or empty for no offloads.
+    ///
+    /// # Panics
+    /// If the batch holds 64 frames.
+    #[inline(always)]
+    pub fn push(&mut self, header: Span<'m>, frame: Span<'m>) {
+        frame.prefetch();
+        if !header.is_empty() {
+            header.prefetch();
+        }
+        let slot = &mut self.slots[self.len];
+        (slot.first, slot.header, slot.more) = (frame, header, (0, 0));
+        (slot.len, slot.offload) = (frame.len().min(u32::MAX as usize) as u32, Offload::NONE);
+        self.len += 1;
+        self.bytes += frame.len();
+        self.descriptors += 1;
+    }
+
+    /// Adds a frame that lies in any number of pieces.
+    ///
+    /// # Panics
+    /// If the batch holds 64 frames.
+    pub fn push_pieces(&mut self, offload: Offload, pieces: impl IntoIterator<Item = Span<'m>>) {
+        let mut pieces = pieces.into_iter().filter(|piece| !piece.is_empty());
+        let first = pieces.next().unwrap_or(Span::EMPTY);
+        self.push(Span::EMPTY, first);
+        let start = self.spans.len();
+        self.spans.extend(pieces);
+        let more: usize = self.spans[start..].iter().map(|piece| piece.len()).sum();
+        let slot = &mut self.slots[self.len - 1];
+        slot.len = (first.len() + more).min(u32::MAX as usize) as u32;
+        (slot.more, slot.offload) = ((start as u32, self.spans.len() as u32), offload);
+        self.bytes += more;
+    }
+
+    /// Counts descriptors that were walked beyond the one that each frame is charged.
+    #[inline]
+    pub fn charge(&mut self, descriptors: usize) {
+        self.descriptors += descriptors;
+    }
+
+    /// Copies each frame's virtio header and first bytes to private memory, and returns all the frames.
+    #[inline]
+    pub fn snapshot(&mut self) -> Group<'_> {
+        let (mut shortest, mut longest, mut offloaded) = (u32::MAX, 0, 0);
+        for slot in &mut self.slots[..self.len] {
+            let head = Room::from(&mut slot.head[..]);
+            if slot.first.len() >= HEAD {
+                head.fill(slot.first.split_at(HEAD).0);
+            } else if slot.more.0 == slot.more.1 {
+                head.fill(slot.first);
+            } else {
+                gather(head, slot.first, &self.spans[slot.more.0 as usize..slot.more.1 as usize]);
+            }
+            if let Some(header) = slot.header.read() {
+                slot.offload = Offload::from_bytes(header);
+            }
+            (shortest, longest) = (shortest.min(slot.len), longest.max(slot.len));
+        }
+        // Stops the compiler from reading the sender's memory again in place of the snapshot.
+        compiler_fence(Ordering::SeqCst);
+        for (index, slot) in self.slots[..self.len].iter().enumerate() {
+            offloaded |= u64::from(slot.offload.is_requested()) << index;
+        }
+        (self.shortest, self.longest, self.offloaded) = (shortest as usize, longest as usize, offloaded);
+        self.group(self.all())
+    }
+
+    /// The set of all frames.
+    #[inline(always)]
+    pub(crate) fn all(&self) -> u64 {
+        u64::MAX.checked_shr((BATCH - self.len) as u32).unwrap_or(0)
+    }
+
+    /// The frames of a set. Only for a batch whose snapshot is taken.
+    #[inline(always)]
+    pub(crate) fn group(&self, set: u64) -> Group<'_> {
+        Group::new(self, set & self.all())
+    }
+
+    #[inline(always)]
+    pub(crate) fn frame(&self, index: usize) -> Frame<'_> {
+        Frame { slot: &self.slots[index % BATCH], spans: &self.spans }
+    }
+
+    /// The shortest and the longest frame's length.
+    #[inline(always)]
+    pub(crate) fn length_range(&self) -> (usize, usize) {
+        (self.shortest, self.longest)
+    }
+
+    #[inline(always)]
+    pub(crate) fn offloaded(&self) -> u64 {
+        self.offloaded
+    }
+
+    pub(crate) fn set_offload(&mut self, index: usize, offload: Offload) {
+        self.slots[index].offload = offload;
+    }
+}
+
+#[cold]
+fn gather(head: Room<'_>, first: Span<'_>, more: &[Span<'_>]) {
+    let rooms = [head];
+    let mut scatter = Scatter::new(&rooms);
+    scatter.write(first);
+    more.iter().take(HEAD).for_each(|&piece| scatter.write(piece));
+}

@@ -1,0 +1,110 @@
+//! Frames, as views of the memory where they lie.
+
+mod batch;
+pub(crate) mod ethernet;
+mod group;
+mod span;
+
+pub use batch::{BATCH, Batch, BatchStore, Budget};
+pub use ethernet::MacAddr;
+pub use group::Group;
+pub(crate) use span::prefetch;
+pub use span::{Room, Scatter, Span};
+
+use crate::offload::Offload;
+
+/// The longest frame: 64 KiB of IP payload, an IPv6 header, and an Ethernet header with two tags.
+pub const MAX_FRAME: usize = 65_535 + 40 + 22;
+
+/// How many bytes of each frame are copied to private memory before anything is decided.
+pub(crate) const HEAD: usize = 64;
+
+/// A batch's record of one frame.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Slot<'m> {
+    /// Bytes past the frame's end are left over from other ports' frames, and must never leave.
+    head: [u8; HEAD],
+    first: Span<'m>,
+    /// The virtio header, until the snapshot reads it into `offload`. Empty if there is none to read.
+    header: Span<'m>,
+    len: u32,
+    /// Where in the batch's list the spans after `first` lie.
+    more: (u32, u32),
+    offload: Offload,
+}
+
+/// One frame of a batch. Its first bytes come from a snapshot, because the sender can rewrite its
+/// buffer at any moment: what was checked is what is delivered.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    slot: &'a Slot<'a>,
+    spans: &'a [Span<'a>],
+}
+
+impl<'a> Frame<'a> {
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.slot.len as usize
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.slot.len == 0
+    }
+
+    #[inline(always)]
+    pub fn offload(self) -> &'a Offload {
+        &self.slot.offload
+    }
+
+    /// The snapshot of the first 64 bytes, or of all of a shorter frame.
+    #[inline(always)]
+    pub fn head(self) -> &'a [u8] {
+        &self.slot.head[..self.len().min(HEAD)]
+    }
+
+    /// Where the whole frame lies in the sender's memory, its first bytes included.
+    #[inline]
+    pub fn origin(self) -> impl Iterator<Item = Span<'a>> + Clone {
+        let (start, end) = self.slot.more;
+        std::iter::once(self.slot.first).chain(self.spans[start as usize..end as usize].iter().copied())
+    }
+
+    /// The frame's bytes in order: the snapshot, then the rest where it lies.
+    pub fn pieces(self) -> impl Iterator<Item = Span<'a>> + Clone {
+        let mut skip = self.head().len();
+        let rest = self.origin().filter_map(move |span| {
+            let (skipped, kept) = span.split_at(skip);
+            skip -= skipped.len();
+            (!kept.is_empty()).then_some(kept)
+        });
+        std::iter::once(Span::from(self.head())).chain(rest)
+    }
+
+    /// Copies as much of the frame as fits into one buffer.
+    #[inline(always)]
+    pub fn write_to(self, room: Room<'_>) {
+        if self.len() <= HEAD {
+            room.fill(self.head().into());
+        } else if self.slot.first.len() == self.len() {
+            let (head, rest) = room.split_at(HEAD);
+            head.fill(Span::from(&self.slot.head[..]));
+            rest.fill(self.slot.first.split_at(HEAD).1);
+        } else {
+            self.scatter(&mut Scatter::new(&[room]));
+        }
+    }
+
+    /// Copies as much of the frame as fits into a chain of buffers.
+    #[inline(never)]
+    pub fn scatter(self, into: &mut Scatter<'_, '_>) {
+        self.pieces().for_each(|piece| into.write(piece));
+    }
+
+    /// A private copy of the whole frame. Not for the data path.
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len()];
+        self.write_to(bytes.as_mut_slice().into());
+        bytes
+    }
+}

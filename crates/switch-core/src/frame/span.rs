@@ -1,0 +1,264 @@
+//! Views of bytes that another process may be changing. No Rust reference ever points at them.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+const CACHE_LINE: usize = 64;
+
+/// Readable bytes that stay mapped for `'m`. Two reads may disagree.
+#[derive(Clone, Copy)]
+pub struct Span<'m> {
+    start: *const u8,
+    len: usize,
+    memory: PhantomData<&'m [u8]>,
+}
+
+/// Writable bytes that stay mapped for `'m`.
+#[derive(Clone, Copy)]
+pub struct Room<'m>(Span<'m>);
+
+// SAFETY: a span is only an address; every access tolerates concurrent writers.
+unsafe impl Send for Span<'_> {}
+
+impl<'m> Span<'m> {
+    pub const EMPTY: Self = Self { start: ptr::dangling(), len: 0, memory: PhantomData };
+
+    /// # Safety
+    /// `len` bytes at `start` must stay readable for `'m`, with no `&mut` to them.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, memory: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(self) -> *const u8 {
+        self.start
+    }
+
+    /// The first `at` bytes, or all if there are fewer, and the rest.
+    #[inline(always)]
+    pub fn split_at(self, at: usize) -> (Self, Self) {
+        let at = at.min(self.len);
+        (Self { len: at, ..self }, Self { start: self.start.wrapping_add(at), len: self.len - at, ..self })
+    }
+
+    /// Asks for the cache line of the first byte.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch(self.start);
+    }
+
+    /// Asks for every cache line of the first `bytes` bytes.
+    #[inline(always)]
+    pub fn prefetch_up_to(self, bytes: usize) {
+        let end = self.start.addr() + bytes.min(self.len);
+        let mut line = self.start.map_addr(|address| address & !(CACHE_LINE - 1));
+        while line.addr() < end {
+            prefetch(line);
+            line = line.wrapping_add(CACHE_LINE);
+        }
+    }
+
+    /// The first `N` bytes, if there are as many.
+    #[inline(always)]
+    pub fn read<const N: usize>(self) -> Option<[u8; N]> {
+        // SAFETY: the `N` bytes are within the span, which is readable for `'m`.
+        (self.len >= N).then(|| unsafe { self.start.cast::<[u8; N]>().read_unaligned() })
+    }
+
+    /// The first two words, which the compiler may not read again: what is checked is what is used.
+    #[inline(always)]
+    pub fn read_once(self) -> Option<[u64; 2]> {
+        #[derive(Clone, Copy)]
+        #[repr(C, packed)]
+        struct Unaligned(u64);
+        // SAFETY: both words are within the span, which is readable, and their type needs no alignment.
+        (self.len >= 16)
+            .then(|| [0, 1].map(|word| unsafe { self.start.cast::<Unaligned>().add(word).read_volatile() }.0))
+    }
+}
+
+impl<'m> From<&'m [u8]> for Span<'m> {
+    #[inline(always)]
+    fn from(bytes: &'m [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+}
+
+impl<'m> Room<'m> {
+    pub const EMPTY: Self = Self(Span::EMPTY);
+
+    /// # Safety
+    /// `len` bytes at `start` must stay readable and writable for `'m`, with no reference to them.
+    #[inline(always)]
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self(Span { start, len, memory: PhantomData })
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.0.len == 0
+    }
+
+    #[inline(always)]
+    pub fn as_span(self) -> Span<'m> {
+        self.0
+    }
+
+    /// The first `at` bytes, or all if there are fewer, and the rest.
+    #[inline(always)]
+    pub fn split_at(self, at: usize) -> (Self, Self) {
+        let (before, after) = self.0.split_at(at);
+        (Self(before), Self(after))
+    }
+
+    /// Asks for the cache line of the first byte, to write to it.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch is a hint, which faults on no address. Every x86-64 processor with
+        // virtualisation extensions executes this one, at worst as a no-op.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self.0.start, options(nostack, readonly, preserves_flags));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        self.0.prefetch();
+    }
+
+    /// Copies as much of `from` as fits, and says how much that was.
+    #[inline(always)]
+    pub fn fill(self, from: Span<'_>) -> usize {
+        let len = self.0.len.min(from.len);
+        // SAFETY: both ranges hold `len` bytes, and a room's bytes are writable.
+        unsafe { copy(from.start, self.0.start.cast_mut(), len) };
+        len
+    }
+
+    /// Like `fill`, but leaves the cache line shared with its reader if the bytes are already there.
+    #[inline(always)]
+    pub fn update<const N: usize>(self, bytes: [u8; N]) {
+        if self.0.read() != Some(bytes) {
+            self.fill(Span::from(&bytes[..]));
+        }
+    }
+}
+
+impl<'m> From<&'m mut [u8]> for Room<'m> {
+    #[inline(always)]
+    fn from(bytes: &'m mut [u8]) -> Self {
+        Self(Span { start: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData })
+    }
+}
+
+/// Writes a stream of bytes across a list of rooms.
+pub struct Scatter<'a, 'm> {
+    current: Room<'m>,
+    later: &'a [Room<'m>],
+}
+
+impl<'a, 'm> Scatter<'a, 'm> {
+    #[inline]
+    pub fn new(rooms: &'a [Room<'m>]) -> Self {
+        Self { current: Room::EMPTY, later: rooms }
+    }
+
+    /// Appends as much of `from` as fits.
+    #[inline]
+    pub fn write(&mut self, mut from: Span<'_>) {
+        while !from.is_empty() {
+            if self.current.is_empty() {
+                let Some((next, later)) = self.later.split_first() else { return };
+                (self.current, self.later) = (*next, later);
+            }
+            let written = self.current.fill(from);
+            self.current = self.current.split_at(written).1;
+            from = from.split_at(written).1;
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, which faults on no address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint, which faults on no address.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}
+
+/// `memmove`, inline for short lengths, touching no byte past `len`.
+///
+/// # Safety
+/// `len` bytes must be readable at `from` and writable at `to`.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    /// # Safety
+    /// As for `copy`, and `N <= len <= 2 * N`.
+    #[inline(always)]
+    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the first and the last `N` bytes lie within `len`.
+        unsafe {
+            let first = from.cast::<[u8; N]>().read_unaligned();
+            let last = from.add(len - N).cast::<[u8; N]>().read_unaligned();
+            to.cast::<[u8; N]>().write_unaligned(first);
+            to.add(len - N).cast::<[u8; N]>().write_unaligned(last);
+        }
+    }
+    // SAFETY: the caller vouches for the ranges, and each arm's bounds are those of `both_ends`.
+    unsafe {
+        match len {
+            32..=64 => both_ends::<32>(from, to, len),
+            16..32 => both_ends::<16>(from, to, len),
+            8..16 => both_ends::<8>(from, to, len),
+            _ => ptr::copy(from, to, len),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_of_any_length_writes_those_bytes_and_no_others() {
+        let source: Vec<u8> = (1..=200).collect();
+        for len in 0..200 {
+            let mut target = [0; 200];
+            assert_eq!(Room::from(&mut target[..]).fill(source[..len].into()), len);
+            assert_eq!(target[..len], source[..len]);
+            assert!(target[len..].iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn scattering_fills_rooms_in_order_and_stops_at_their_end() {
+        let (mut one, mut two) = ([0; 3], [0; 2]);
+        let rooms = [Room::from(&mut one[..]), Room::EMPTY, Room::from(&mut two[..])];
+        let mut scatter = Scatter::new(&rooms);
+        scatter.write([1, 2][..].into());
+        scatter.write([3, 4, 5, 6][..].into());
+        assert_eq!((one, two), ([1, 2, 3], [4, 5]));
+    }
+}

@@ -1,0 +1,174 @@
+//! One receive queue: its sink, and the backlog in front of it.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::backlog::{Backlog, Pool};
+use crate::offload::Offloads;
+use crate::worker::cost;
+use crate::{BATCH, BatchStore, Bells, Budget, Delivered, DropReason, Fault, Group, QueueReport, Sink, Tick, WorkerId};
+
+/// How many batches of the backlog a sender's turn tries to clear before it adds to it.
+const CATCH_UP_BATCHES: usize = 4;
+
+/// What a worker brings to a delivery, and takes away from it.
+pub(crate) struct Delivery<'a> {
+    pub worker: WorkerId,
+    pub now: Tick,
+    pub store: &'a mut BatchStore,
+    /// Queues whose backlog this worker must drain from now on.
+    pub backlogged: &'a mut Vec<u16>,
+    /// The work that the sender caused.
+    pub cost: u64,
+    pub fault: Option<Fault>,
+}
+
+/// The state of a backlog after an attempt to drain it.
+pub(crate) enum Draining {
+    /// Empty, or another worker's business.
+    Done,
+    Moving,
+    Stuck,
+}
+
+pub(crate) struct Lane {
+    pub queue: u16,
+    pub outlet: Outlet,
+    pub backlog: Backlog,
+    pub drainer: Option<WorkerId>,
+}
+
+/// A sink and its accounts.
+#[derive(Default)]
+pub(crate) struct Outlet {
+    /// `None` while the queue is paused: frames wait in the backlog.
+    sink: Option<Box<dyn Sink>>,
+    pub accepts: Offloads,
+    /// The cost of descriptors walked beyond what the frames warranted. A receiver with long chains
+    /// pays for them by waiting, so that they do not eat into its senders' turns.
+    debt: u64,
+    has_published: bool,
+    pub report: QueueReport,
+}
+
+impl Lane {
+    pub fn new(queue: u16, pool: Arc<Pool>) -> Self {
+        Self { queue, outlet: Outlet::default(), backlog: Backlog::new(pool), drainer: None }
+    }
+
+    /// Delivers frames that the sink accepts as they are, behind any that already wait.
+    #[inline]
+    pub fn push(&mut self, mut frames: Group<'_>, held_elsewhere: usize, delivery: &mut Delivery<'_>) {
+        delivery.cost += cost::of_frames(frames.len(), frames.bytes());
+        if !self.backlog.is_empty() {
+            self.catch_up(CATCH_UP_BATCHES, delivery);
+        }
+        if self.backlog.is_empty() {
+            frames = frames.after(self.outlet.offer(frames, &mut delivery.fault));
+        }
+        if !frames.is_empty() {
+            self.hold(frames, held_elsewhere, delivery);
+        }
+    }
+
+    #[cold]
+    fn hold(&mut self, frames: Group<'_>, held_elsewhere: usize, delivery: &mut Delivery<'_>) {
+        self.outlet.report.times_full += 1;
+        let refused = self.backlog.hold(frames, held_elsewhere, delivery.now);
+        self.outlet.count_drops(DropReason::BacklogFull, refused);
+        if self.drainer.is_none() {
+            self.drainer = Some(delivery.worker);
+            delivery.backlogged.push(self.queue);
+        }
+    }
+
+    /// Moves frames from the backlog to the sink, and returns how many.
+    #[inline(never)]
+    fn catch_up(&mut self, batches: usize, delivery: &mut Delivery<'_>) -> usize {
+        let mut moved = 0;
+        // One frame first: most often the receiver is still full, and a whole batch would be wasted.
+        for frames in std::iter::once(1).chain(std::iter::repeat_n(BATCH, batches)) {
+            let batch = delivery.store.open(Budget { frames, ..Budget::FULL });
+            self.backlog.peek(batch);
+            let (shown, taken) = (batch.len(), self.outlet.offer(batch.snapshot(), &mut delivery.fault));
+            self.backlog.release(taken);
+            moved += taken;
+            if taken < shown || self.backlog.is_empty() {
+                break;
+            }
+        }
+        self.outlet.count_drops(DropReason::BacklogExpired, self.backlog.expire(delivery.now));
+        moved
+    }
+
+    /// The drainer's turn. `grant` pays off debt.
+    pub fn drain(&mut self, grant: u64, delivery: &mut Delivery<'_>) -> Draining {
+        self.outlet.debt = self.outlet.debt.saturating_sub(grant);
+        let moved = if self.backlog.is_empty() { 0 } else { self.catch_up(1, delivery) };
+        if self.backlog.is_empty() {
+            self.drainer = None;
+            Draining::Done
+        } else if moved > 0 || self.outlet.debt > 0 {
+            Draining::Moving
+        } else {
+            Draining::Stuck
+        }
+    }
+
+    pub fn discard_backlog(&mut self) {
+        self.outlet.count_drops(DropReason::ReceiverStopped, self.backlog.len());
+        self.backlog.release(self.backlog.len());
+    }
+}
+
+impl Outlet {
+    pub fn replace_sink(&mut self, sink: Option<Box<dyn Sink>>) -> Option<Box<dyn Sink>> {
+        self.accepts = sink.as_ref().map_or(self.accepts, |sink| sink.accepts());
+        std::mem::replace(&mut self.sink, sink)
+    }
+
+    /// Returns the length of the prefix that the sink dealt with.
+    #[inline]
+    fn offer(&mut self, frames: Group<'_>, fault: &mut Option<Fault>) -> usize {
+        let Some(sink) = self.sink.as_mut().filter(|_| self.debt < cost::SHORTEST_TURN && fault.is_none()) else {
+            return 0;
+        };
+        let mut done = Delivered::default();
+        *fault = sink.deliver(frames, &mut done).err();
+        self.debt += cost::of_descriptors(done.descriptors);
+        self.debt = self.debt.saturating_sub(cost::of_frames(done.frames, done.bytes));
+        self.has_published |= done.frames > 0;
+        self.report.batches += u64::from(done.frames > 0);
+        self.report.traffic.frames += done.frames as u64;
+        self.report.traffic.bytes += done.bytes as u64;
+        self.count_drops(DropReason::BufferTooSmall, done.too_big);
+        done.frames + done.too_big
+    }
+
+    #[inline]
+    pub fn count_drops(&mut self, reason: DropReason, frames: usize) {
+        if frames != 0 {
+            self.report.traffic.drops.add(reason, frames as u64);
+        }
+    }
+
+    pub fn kick(&self) -> Option<Arc<OwnedFd>> {
+        self.sink.as_ref().map(|sink| sink.kick())
+    }
+
+    /// Asks for a kick when there is room. `false`: there may be room already.
+    pub fn arm(&mut self) -> bool {
+        self.sink.as_mut().is_none_or(|sink| sink.arm())
+    }
+
+    pub fn disarm(&mut self) {
+        self.sink.iter_mut().for_each(|sink| sink.disarm());
+    }
+
+    #[inline]
+    pub fn notify(&mut self, bells: &mut Bells) {
+        if let (true, Some(sink)) = (std::mem::take(&mut self.has_published), &mut self.sink) {
+            self.report.interrupts += bells.count_added(|bells| sink.notify(bells));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Which of a port's receive queues a frame belongs to.
+
+use crate::Group;
+use crate::bridge::mix;
+use crate::frame::ethernet::{self, IPV4, IPV6, field};
+
+/// How many of a port's receive queues can get frames.
+const MAX_QUEUES: usize = 64;
+const BUCKETS: usize = 256;
+const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Maps flows to queues by rendezvous hashing: when the set of queues changes, only the flows of a
+/// queue that left, or those that a new queue takes over, move.
+pub(super) struct Steering([u8; BUCKETS]);
+
+impl Steering {
+    /// `queues` are the queue numbers; the result names them by index.
+    pub fn new(queues: impl Iterator<Item = u16> + Clone) -> Self {
+        Self(std::array::from_fn(|bucket| {
+            let weight = |queue: u16| mix(mix(((bucket as u64) << 16 | u64::from(queue)) ^ ODD, ODD), ODD);
+            let candidates = queues.clone().take(MAX_QUEUES).enumerate();
+            candidates.max_by_key(|&(_, queue)| weight(queue)).map_or(0, |(index, _)| index as u8)
+        }))
+    }
+
+    /// Each queue index that has frames, with its frames.
+    pub fn split<'a>(&self, frames: Group<'a>) -> impl Iterator<Item = (usize, Group<'a>)> + use<'a> {
+        let (mut sets, mut used) = ([0; MAX_QUEUES], 0u64);
+        for (bit, frame) in frames.with_bits() {
+            let index = usize::from(self.0[flow_hash(frame.head()) as usize % BUCKETS]);
+            sets[index] |= bit;
+            used |= 1 << index;
+        }
+        std::iter::from_fn(move || {
+            let index = used.trailing_zeros() as usize;
+            used &= used.wrapping_sub(1);
+            Some((index, frames.only(*sets.get(index)?)))
+        })
+    }
+}
+
+/// Hashes the IP addresses and the TCP or UDP ports where there are any, and else the MAC addresses.
+#[inline]
+fn flow_hash(head: &[u8]) -> u64 {
+    let (addresses, ports) = ip_flow(head).unwrap_or((&head[..head.len().min(ethernet::TYPE_AT)], &[]));
+    let words = addresses.as_chunks().0.iter().chain(ports.as_chunks().0);
+    mix(words.fold(ODD, |hash, word| mix(hash ^ u64::from(u32::from_le_bytes(*word)), ODD)), ODD)
+}
+
+#[inline]
+fn ip_flow(head: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (ether_type, start) = ethernet::payload(head)?;
+    let packet = head.get(start..)?;
+    let (addresses, protocol, transport) = match ether_type {
+        // Only a datagram's first fragment has ports, so no fragment's ports count.
+        IPV4 if field(packet, 6)? & 0x3fff != 0 => (packet.get(12..20)?, 0, 0),
+        IPV4 => (packet.get(12..20)?, packet[9], usize::from(packet[0] & 0xf) * 4),
+        IPV6 => (packet.get(8..40)?, packet[6], 40),
+        _ => return None,
+    };
+    let ports = packet.get(transport..transport + 4).filter(|_| matches!(protocol, 6 | 17));
+    Some((addresses, ports.unwrap_or_default()))
+}

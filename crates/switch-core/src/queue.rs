@@ -1,0 +1,59 @@
+//! What the poll loop needs from a queue, whatever lies behind it. Each call handles a whole batch.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crate::offload::Offloads;
+use crate::{Batch, Bells, Group};
+
+/// Why a port cannot go on. It stops until its queues are stopped and started again.
+pub type Fault = Box<dyn std::error::Error + Send + Sync>;
+
+/// Notifications, in both directions.
+pub trait Wake: Send {
+    /// The descriptor that signals new work. The worker watches its edges and never reads it.
+    fn kick(&self) -> Arc<OwnedFd>;
+
+    /// Enables kicks, fences and looks again. `false`: work is waiting, and kicks are off again.
+    fn arm(&mut self) -> bool;
+
+    /// Turns kicks off, because the worker polls from now on. A source sees this only after a kick.
+    fn disarm(&mut self);
+
+    /// Adds the other side's bell if it wants to hear of what was published since the last call.
+    /// The caller has issued a full fence since then.
+    fn notify(&mut self, bells: &mut Bells);
+}
+
+/// A queue that frames come from.
+pub trait Source: Wake {
+    /// The offloads that this source's frames may ask for.
+    fn requests(&self) -> Offloads;
+
+    /// Adds waiting frames while the batch has room. Frames added before a fault are still delivered.
+    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault>;
+
+    /// Returns the buffers of everything taken to their owner.
+    fn give_back(&mut self);
+}
+
+/// A queue that frames go to.
+pub trait Sink: Wake {
+    /// The offloads that may reach this sink unfinished. The core converts the rest.
+    fn accepts(&self) -> Offloads;
+
+    /// Writes and publishes as long a prefix of the group as there is room for, in whole frames.
+    /// It never waits, and stops early after about `Budget::FULL.descriptors` descriptors.
+    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault>;
+}
+
+/// What a sink did with a group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Delivered {
+    pub frames: usize,
+    pub bytes: usize,
+    /// Frames of the prefix that were dropped, because the receiver's buffers can never hold them.
+    pub too_big: usize,
+    /// How many descriptors the sink walked.
+    pub descriptors: usize,
+}

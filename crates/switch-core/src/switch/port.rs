@@ -1,0 +1,116 @@
+//! The owner's handle on a port.
+
+use std::sync::Arc;
+
+use super::{Queues, Switch, SwitchError};
+use crate::port::SharedPort;
+use crate::{PortId, PortLog, PortSettings, Presence, QueueReport, Traffic, WorkerId};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PortState {
+    /// Nobody is connected.
+    Waiting,
+    /// Somebody is, but no queue runs.
+    Connected,
+    Up,
+    /// Stopped for this cause, until its queues are stopped and started again.
+    Faulted(String),
+}
+
+/// A port's state, and its counters since it was added. They reflect every finished batch.
+#[derive(Clone, Debug)]
+pub struct PortReport {
+    pub state: PortState,
+    /// What was taken from the port, and which of that went nowhere.
+    pub received: Traffic,
+    /// What was delivered to the port, and what could not be.
+    pub sent: Traffic,
+    pub backlog_frames: usize,
+    /// The running sources: queue number, worker and counters.
+    pub sources: Vec<(u16, WorkerId, QueueReport)>,
+    pub sinks: Vec<(u16, QueueReport)>,
+}
+
+/// A port of a switch. Clones are the same port, which is removed with the last of them.
+#[derive(Clone)]
+pub struct Port(Arc<Owner>);
+
+struct Owner {
+    switch: Switch,
+    shared: Arc<SharedPort>,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.switch.control().remove_port(self.shared.id);
+    }
+}
+
+impl Port {
+    pub(super) fn new(switch: Switch, shared: Arc<SharedPort>) -> Self {
+        Self(Arc::new(Owner { switch, shared }))
+    }
+
+    pub(super) fn switch(&self) -> &Switch {
+        &self.0.switch
+    }
+
+    pub(super) fn shared(&self) -> &Arc<SharedPort> {
+        &self.0.shared
+    }
+
+    pub fn id(&self) -> PortId {
+        self.shared().id
+    }
+
+    pub fn log(&self) -> &PortLog {
+        &self.shared().log
+    }
+
+    /// The handle through which a new connection brings its queues. Drop the previous one first.
+    pub fn connect(&self) -> Queues {
+        self.switch().control().port(self.id()).is_connected = true;
+        Queues::new(self.clone())
+    }
+
+    pub fn settings(&self) -> PortSettings {
+        self.switch().control().port(self.id()).settings
+    }
+
+    /// Returns once the settings are in force.
+    pub fn configure(&self, settings: PortSettings) -> Result<(), SwitchError> {
+        let mut control = self.switch().control();
+        control.check_pin(&settings)?;
+        let record = control.port(self.id());
+        record.settings = settings;
+        record.shared.apply(&settings, record.announced_mtu);
+        if let Some(pin) = settings.worker {
+            let queues: Vec<_> = record.sources.keys().copied().collect();
+            queues.into_iter().for_each(|queue| control.move_source((self.id(), queue), pin));
+        }
+        control.wait_for_workers();
+        Ok(())
+    }
+
+    pub fn report(&self) -> PortReport {
+        let (sent, backlog_frames, sinks) = {
+            let receiver = self.shared().receiver();
+            (receiver.total(), receiver.backlog_frames(), receiver.reports())
+        };
+        let mut control = self.switch().control();
+        let record = control.port(self.id());
+        let (mut received, mut sources) = (Traffic::default(), Vec::new());
+        for (&queue, source) in &record.sources {
+            let report = source.counters.report();
+            received.add(&report.traffic);
+            sources.extend(source.worker.map(|worker| (queue, worker, report)));
+        }
+        let state = match record.shared.fault() {
+            Some(cause) => PortState::Faulted(cause),
+            None if record.presence != Presence::Absent => PortState::Up,
+            None if record.is_connected => PortState::Connected,
+            None => PortState::Waiting,
+        };
+        PortReport { state, received, sent, backlog_frames, sources, sinks }
+    }
+}

@@ -1,0 +1,188 @@
+//! A connection's handle on its port: how queues start and stop.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::Port;
+use crate::offload::Offloads;
+use crate::{Batch, Bells, Fault, PortLog, Presence, Sink, Source, Span, Wake};
+
+/// How long `flush` waits for a source that keeps filling, or is throttled.
+const LONGEST_FLUSH: Duration = Duration::from_millis(200);
+/// The queue number under which injected frames are counted.
+const INJECTED: u16 = u16::MAX;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the front end asks for an MTU of {asked}, but the port has mtu={allowed}; raise one or lower the other")]
+pub struct MtuTooLarge {
+    asked: u16,
+    allowed: u16,
+}
+
+/// Starts and stops the queues of one port. Sources and sinks share one range of queue numbers, and
+/// are always dropped on the caller's thread. Dropping the handle stops them all.
+pub struct Queues {
+    port: Port,
+    /// Running or paused.
+    present: BTreeSet<u16>,
+}
+
+impl Queues {
+    pub(super) fn new(port: Port) -> Self {
+        Self { port, present: BTreeSet::new() }
+    }
+
+    pub fn log(&self) -> &PortLog {
+        self.port.log()
+    }
+
+    /// Starts a source, in place of any that has its number.
+    pub fn start_source(&mut self, queue: u16, source: Box<dyn Source>) {
+        self.pause(queue);
+        self.present.insert(queue);
+        self.update_presence();
+        self.port.switch().control().start_source((self.port.id(), queue), source);
+    }
+
+    /// Starts a sink, in place of any that has its number. It gets what waited while that was paused.
+    pub fn start_sink(&mut self, queue: u16, sink: Box<dyn Sink>) {
+        self.pause(queue);
+        let sink = self.port.switch().control().notify(sink);
+        self.port.shared().receiver().start(queue, sink);
+        self.present.insert(queue);
+        self.update_presence();
+    }
+
+    /// Drops a queue's source or sink once every worker has let go of it. Addresses stay learned, and
+    /// frames for a sink wait in its backlog, until the queue is started again or stopped.
+    pub fn pause(&mut self, queue: u16) {
+        let source = self.port.switch().control().take_source((self.port.id(), queue));
+        let sink = self.port.shared().receiver().lane(queue).and_then(|lane| lane.outlet.replace_sink(None));
+        let sink = sink.map(|sink| self.port.switch().control().notify(sink));
+        drop((source, sink));
+    }
+
+    /// Ends a queue. A port with no queues left forgets its addresses and its fault.
+    pub fn stop(&mut self, queue: u16) {
+        self.pause(queue);
+        self.port.shared().receiver().remove(queue);
+        if let Some(source) = self.port.switch().control().port(self.port.id()).sources.get_mut(&queue) {
+            source.worker = None;
+        }
+        self.present.remove(&queue);
+        self.update_presence();
+    }
+
+    /// Waits, though not for ever, until what is in a source now has been sent on.
+    pub fn flush(&mut self, queue: u16) {
+        let (key, (sender, hang_up)) = ((self.port.id(), queue), mpsc::channel());
+        match self.port.switch().control().worker_of(key) {
+            Some(worker) => worker.send(move |worker| worker.tell_when_empty(key, sender)),
+            None => return,
+        }
+        let _ = hang_up.recv_timeout(LONGEST_FLUSH);
+    }
+
+    /// Sends one frame as if it came from the port.
+    pub fn inject(&mut self, frame: Vec<u8>) -> io::Result<()> {
+        let silent = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
+        let source = Box::new(OneFrame { frame, is_sent: false, silent });
+        self.port.switch().control().start_source((self.port.id(), INJECTED), source);
+        self.flush(INJECTED);
+        self.pause(INJECTED);
+        self.port.switch().control().port(self.port.id()).sources.entry(INJECTED).or_default().worker = None;
+        Ok(())
+    }
+
+    /// Stops the port for a cause found outside the data path.
+    pub fn fail(&mut self, cause: &Fault) {
+        self.port.shared().fail(cause, &*self.port.switch().control().forward);
+    }
+
+    pub fn is_faulted(&self) -> bool {
+        self.port.shared().is_faulted()
+    }
+
+    /// Applies the MTU that the front end gives its guest, until the connection ends.
+    pub fn announce_mtu(&mut self, asked: u16) -> Result<(), MtuTooLarge> {
+        let mut control = self.port.switch().control();
+        let record = control.port(self.port.id());
+        if let Some(allowed) = record.settings.mtu.filter(|&allowed| allowed < asked) {
+            return Err(MtuTooLarge { asked, allowed });
+        }
+        record.announced_mtu = Some(asked);
+        record.shared.apply(&record.settings, record.announced_mtu);
+        Ok(())
+    }
+
+    fn update_presence(&self) {
+        let shared = self.port.shared();
+        let presence = match shared.receiver().has_queues() {
+            true => Presence::Receiving,
+            false if self.present.is_empty() => Presence::Absent,
+            false => Presence::Sending,
+        };
+        let mut control = self.port.switch().control();
+        control.assign_drainers(shared);
+        if std::mem::replace(&mut control.port(shared.id).presence, presence) != presence
+            || presence == Presence::Absent
+        {
+            shared.set_presence(presence, &*control.forward);
+        }
+    }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        while let Some(&queue) = self.present.last() {
+            self.stop(queue);
+        }
+        self.update_presence();
+        let mut control = self.port.switch().control();
+        let record = control.port(self.port.id());
+        (record.is_connected, record.announced_mtu) = (false, None);
+        record.shared.apply(&record.settings, None);
+    }
+}
+
+struct OneFrame {
+    frame: Vec<u8>,
+    is_sent: bool,
+    silent: Arc<OwnedFd>,
+}
+
+impl Wake for OneFrame {
+    fn kick(&self) -> Arc<OwnedFd> {
+        self.silent.clone()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.is_sent
+    }
+
+    fn disarm(&mut self) {}
+
+    fn notify(&mut self, _: &mut Bells) {}
+}
+
+impl Source for OneFrame {
+    fn requests(&self) -> Offloads {
+        Offloads::NONE
+    }
+
+    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
+        if !self.is_sent {
+            into.push(Span::EMPTY, self.frame.as_slice().into());
+        }
+        Ok(())
+    }
+
+    fn give_back(&mut self) {
+        self.is_sent = true;
+    }
+}

@@ -1,0 +1,146 @@
+//! How control threads reach a worker: by message, between its batches.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+use super::sleeper::Sleeper;
+use super::{Ports, Target, Worker, WorkerCounters, WorkerId};
+use crate::{Forward, Tick, lock};
+
+type Job = Box<dyn FnOnce(&mut Worker) + Send>;
+
+/// Dropping it ends the worker.
+pub(crate) struct Handle {
+    runner: Runner,
+    pub counters: Arc<WorkerCounters>,
+    pub started: Tick,
+}
+
+enum Runner {
+    Thread { mailbox: Arc<Mailbox>, thread: Option<JoinHandle<()>> },
+    Caller(Arc<Mutex<Worker>>),
+}
+
+struct Mailbox {
+    has_mail: AtomicBool,
+    /// `None` ends the worker.
+    jobs: Mutex<Vec<Option<Job>>>,
+    bell: Arc<OwnedFd>,
+}
+
+impl Mailbox {
+    fn post(&self, job: Option<Job>) {
+        lock(&self.jobs).push(job);
+        self.has_mail.store(true, Ordering::SeqCst);
+        // The eventfd is ours alone, and 2^64 messages would be needed to fill it.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+}
+
+/// A worker without a thread, for a caller with a loop of its own.
+pub struct Stepper(Arc<Mutex<Worker>>);
+
+impl Stepper {
+    /// Serves every queue that is due once, and says whether any frame moved. It never sleeps.
+    pub fn step(&self, now: Tick) -> bool {
+        let mut worker = lock(&self.0);
+        worker.now = now;
+        worker.step()
+    }
+}
+
+impl Handle {
+    pub fn spawn(id: WorkerId, cpu: Option<usize>, forward: Box<dyn Forward>, ports: Arc<Ports>) -> io::Result<Self> {
+        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let mailbox = Arc::new(Mailbox { has_mail: false.into(), jobs: Mutex::default(), bell });
+        let (report, outcome) = mpsc::channel();
+        let inbox = mailbox.clone();
+        let thread = thread::Builder::new().name(format!("worker-{id}")).spawn(move || {
+            match prepare_thread(cpu, &inbox).map(|sleeper| Worker::new(id, forward, ports, sleeper)) {
+                Ok(worker) => {
+                    worker.counters.cpu.set(sched_getcpu() as u64);
+                    let _ = report.send(Ok(worker.counters.clone()));
+                    run(worker, &inbox);
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        })?;
+        let counters = outcome.recv().map_err(io::Error::other)??;
+        Ok(Self { runner: Runner::Thread { mailbox, thread: Some(thread) }, counters, started: Tick::now() })
+    }
+
+    pub fn stepped(id: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> io::Result<(Self, Stepper)> {
+        let worker = Worker::new(id, forward, ports, Sleeper::for_any_thread()?);
+        let (counters, worker) = (worker.counters.clone(), Arc::new(Mutex::new(worker)));
+        Ok((Self { runner: Runner::Caller(worker.clone()), counters, started: Tick::now() }, Stepper(worker)))
+    }
+
+    /// Has the worker do `job` before its next step.
+    pub fn send(&self, job: impl FnOnce(&mut Worker) + Send + 'static) {
+        match &self.runner {
+            Runner::Thread { mailbox, .. } => mailbox.post(Some(Box::new(job))),
+            Runner::Caller(worker) => job(&mut lock(worker)),
+        }
+    }
+
+    /// Like `send`, but waits for the result. The worker has then finished every earlier batch.
+    pub fn call<R: Send + 'static>(&self, job: impl FnOnce(&mut Worker) -> R + Send + 'static) -> R {
+        let (reply, result) = mpsc::sync_channel(1);
+        self.send(move |worker| drop(reply.send(job(worker))));
+        result.recv().expect("a worker runs until its handle is dropped")
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let Runner::Thread { mailbox, thread } = &mut self.runner {
+            mailbox.post(None);
+            thread.take().map(JoinHandle::join);
+        }
+    }
+}
+
+fn prepare_thread(cpu: Option<usize>, mailbox: &Mailbox) -> io::Result<Sleeper<Target>> {
+    if let Some(cpu) = cpu {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        sched_setaffinity(None, &only)?;
+    }
+    let mut sleeper = Sleeper::for_this_thread()?;
+    sleeper.watch(mailbox.bell.clone(), Target::Mailbox)?;
+    Ok(sleeper)
+}
+
+fn run(mut worker: Worker, mailbox: &Mailbox) {
+    let _abort_on_panic = AbortOnPanic;
+    let has_mail = || mailbox.has_mail.load(Ordering::Acquire);
+    loop {
+        if has_mail() {
+            mailbox.has_mail.store(false, Ordering::SeqCst);
+            worker.counters.cpu.set(sched_getcpu() as u64);
+            let jobs = std::mem::take(&mut *lock(&mailbox.jobs));
+            for job in jobs {
+                let Some(job) = job else { return };
+                job(&mut worker);
+            }
+        }
+        worker.step_or_sleep(has_mail);
+    }
+}
+
+/// A switch that lost a worker would look alive and carry nothing. One that is gone gets restarted.
+struct AbortOnPanic;
+
+impl Drop for AbortOnPanic {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            std::process::abort();
+        }
+    }
+}

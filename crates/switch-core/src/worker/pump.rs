@@ -1,0 +1,220 @@
+//! One batch, from a source to its sinks.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use arc_swap::{ArcSwap, Cache};
+
+use super::{Bells, WorkerId, cost};
+use crate::counters::SourceCounters;
+use crate::frame::ethernet;
+use crate::offload::{Converter, Offload, Offloads, payload_on_wire};
+use crate::port::{Delivery, Draining, Receiver, SharedPort};
+use crate::{Batch, BatchStore, Budget, DropReason, Forward, MAX_FRAME, Routes, Source, Tick, Wake};
+
+/// Every port of a switch, by number.
+pub(crate) type Ports = ArcSwap<PortList>;
+type PortList = Vec<Option<Arc<SharedPort>>>;
+
+/// A source, with what the core knows about it.
+pub(crate) struct Inlet {
+    pub port: Arc<SharedPort>,
+    pub queue: u16,
+    pub source: Box<dyn Source>,
+    pub counters: Arc<SourceCounters>,
+}
+
+/// What came of one batch.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Moved {
+    pub frames: usize,
+    pub cost: u64,
+    /// The budget ran out before the source did.
+    pub has_more: bool,
+}
+
+pub(super) struct Pump {
+    forward: Box<dyn Forward>,
+    ports: Cache<Arc<Ports>, Arc<PortList>>,
+    store: BatchStore,
+    routes: Routes,
+    courier: Courier,
+    bells: Bells,
+}
+
+/// The part of a pump that works under a receiver's lock.
+struct Courier {
+    worker: WorkerId,
+    converter: Converter,
+    store: BatchStore,
+    queues: Vec<u16>,
+    backlogged: Vec<(Arc<SharedPort>, u16)>,
+}
+
+impl Pump {
+    pub fn new(worker: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> Self {
+        let (converter, store, queues, backlogged) = Default::default();
+        Self {
+            forward,
+            ports: Cache::new(ports),
+            store: BatchStore::default(),
+            routes: Routes::default(),
+            courier: Courier { worker, converter, store, queues, backlogged },
+            bells: Bells::default(),
+        }
+    }
+
+    /// Takes one batch, routes it, delivers it and gives it back.
+    #[inline]
+    pub fn move_batch(&mut self, inlet: &mut Inlet, budget: Budget, now: Tick) -> Moved {
+        let Inlet { port, source, counters, .. } = inlet;
+        let requests = source.requests();
+        let batch = self.store.open(budget);
+        if let Err(fault) = source.take(batch) {
+            port.fail(&fault, &*self.forward);
+        }
+        if batch.is_empty() {
+            return Moved::default();
+        }
+        let mut moved =
+            Moved { frames: batch.len(), cost: cost::of_descriptors(batch.descriptors()), has_more: !batch.has_room() };
+
+        batch.snapshot();
+        let sound = inspect(batch, requests, port.mtu(), &mut self.routes);
+        self.forward.route(port.id, batch.group(sound), now, &mut self.routes);
+
+        // Before delivery, so that whoever has seen a frame finds it counted.
+        counters.frames.add(moved.frames as u64);
+        counters.bytes.add(batch.bytes() as u64);
+        if let Some(drops) = self.routes.drops() {
+            counters.add_drops(drops);
+        }
+        port.limiter.charge(moved.frames, batch.bytes(), now);
+
+        let ports = self.ports.load();
+        let destinations = || self.routes.iter().map(|(id, set)| (ports.get(id.index()).and_then(Option::as_ref), set));
+        for (to, set) in destinations() {
+            let frames = batch.group(set);
+            let Some(to) = to else {
+                counters.add_drop(DropReason::NoDestination, frames.len());
+                continue;
+            };
+            moved.cost += self.courier.visit(to, &*self.forward, now, |receiver, converter, delivery| {
+                if to.is_faulted() {
+                    receiver.refuse(frames, DropReason::ReceiverStopped);
+                } else {
+                    receiver.deliver(frames, to.mtu(), converter, delivery);
+                }
+                delivery.cost
+            });
+        }
+        source.give_back();
+
+        // Orders the stores that published the batch before the loads of the guests' interrupt
+        // wishes. Pairs with a driver's fence between asking for an interrupt and looking again.
+        fence(Ordering::SeqCst);
+        destinations().filter_map(|(to, _)| to).for_each(|to| to.receiver().notify(&mut self.bells));
+        counters.interrupts.add(self.bells.count_added(|bells| source.notify(bells)));
+        self.bells.ring();
+
+        self.routes.clear();
+        counters.batches.add(1);
+        counters.times_full.add(moved.has_more.into());
+        counters.cost.add(moved.cost);
+        moved
+    }
+
+    /// Moves one batch from a backlog to its sink.
+    pub fn drain(&mut self, port: &Arc<SharedPort>, queue: u16, grant: u64, now: Tick) -> Draining {
+        let state = self.courier.visit(port, &*self.forward, now, |receiver, _, delivery| {
+            let Some(lane) = receiver.lane(queue).filter(|lane| lane.drainer == Some(delivery.worker)) else {
+                return Draining::Done;
+            };
+            if port.is_faulted() {
+                lane.discard_backlog();
+            }
+            let state = lane.drain(grant, delivery);
+            // As in `move_batch`.
+            fence(Ordering::SeqCst);
+            receiver.notify(&mut self.bells);
+            state
+        });
+        self.bells.ring();
+        state
+    }
+
+    /// The backlogs that became this worker's since the last call.
+    #[inline]
+    pub fn new_backlog(&mut self) -> Option<(Arc<SharedPort>, u16)> {
+        self.courier.backlogged.pop()
+    }
+
+    /// Gives a queue that is on its way in or out the interrupt that it is owed.
+    pub fn notify(&mut self, queue: &mut dyn Wake) {
+        fence(Ordering::SeqCst);
+        queue.notify(&mut self.bells);
+        self.bells.ring();
+    }
+
+    pub fn forward(&self) -> &dyn Forward {
+        &*self.forward
+    }
+}
+
+impl Courier {
+    #[inline]
+    fn visit<R>(
+        &mut self,
+        port: &Arc<SharedPort>,
+        forward: &dyn Forward,
+        now: Tick,
+        work: impl FnOnce(&mut Receiver, &mut Converter, &mut Delivery<'_>) -> R,
+    ) -> R {
+        let (worker, store, backlogged) = (self.worker, &mut self.store, &mut self.queues);
+        let mut delivery = Delivery { worker, now, store, backlogged, cost: 0, fault: None };
+        let mut receiver = port.receiver();
+        let result = work(&mut receiver, &mut self.converter, &mut delivery);
+        if let Some(fault) = delivery.fault {
+            // Still under the lock, or the fault could land on the sink's successor.
+            port.fail(&fault, forward);
+        }
+        drop(receiver);
+        while let Some(queue) = self.queues.pop() {
+            self.backlogged.push((port.clone(), queue));
+        }
+        result
+    }
+}
+
+/// Drops the frames that no port may send, and returns the set of the others.
+#[inline]
+fn inspect(batch: &mut Batch<'_>, requests: Offloads, mtu: usize, routes: &mut Routes) -> u64 {
+    let (shortest, longest) = batch.length_range();
+    let lengths_are_fine = shortest >= ethernet::HEADER && longest <= mtu + ethernet::HEADER;
+    let (mut sound, mut doubtful) = (batch.all(), if lengths_are_fine { batch.offloaded() } else { batch.all() });
+    while doubtful != 0 {
+        let index = doubtful.trailing_zeros() as usize;
+        doubtful &= doubtful - 1;
+        if let Err(reason) = inspect_frame(batch, index, requests, mtu) {
+            routes.discard(1 << index, reason);
+            sound &= !(1 << index);
+        }
+    }
+    sound
+}
+
+#[inline(never)]
+fn inspect_frame(batch: &mut Batch<'_>, index: usize, requests: Offloads, mtu: usize) -> Result<(), DropReason> {
+    let frame = batch.frame(index);
+    if frame.len() < ethernet::HEADER {
+        return Err(DropReason::Runt);
+    }
+    if frame.len() > MAX_FRAME {
+        return Err(DropReason::Oversize);
+    }
+    if frame.offload().is_requested() {
+        let checked = Offload::checked(frame).filter(|offload| requests.contains(offload.needs()));
+        batch.set_offload(index, checked.ok_or(DropReason::BadOffload)?);
+    }
+    if payload_on_wire(batch.frame(index)) > mtu { Err(DropReason::Oversize) } else { Ok(()) }
+}

@@ -1,0 +1,230 @@
+//! Whose turn it is.
+//!
+//! A polled queue is *light* while one short batch empties it, and *busy* otherwise. Each step gives
+//! every light queue one batch, and then spends a slice on the busy ones, which take turns by deficit
+//! round robin. So a guest that waits for an answer waits for one slice, not for every busy neighbour.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use super::cost;
+use super::pump::{Inlet, Moved, Pump};
+use super::sleeper::WatchId;
+use crate::{Budget, Mode, PortId, Priority, Tick};
+
+/// How long an empty queue is polled before it waits for a kick. A queue whose kicks come soon after
+/// it gave up earns more, and one whose kicks come late earns less.
+const LEAST_PATIENCE: Duration = Duration::from_micros(10);
+const MOST_PATIENCE: Duration = Duration::from_micros(200);
+
+pub(crate) type QueueKey = (PortId, u16);
+
+pub(super) struct Entry {
+    pub inlet: Inlet,
+    pub watch: Option<WatchId>,
+    /// What is left of its turn; negative after an overdraft.
+    credit: i64,
+    last_frame: Tick,
+    patience: Duration,
+    throttled_until: Tick,
+    /// Hangs up once the queue is found empty.
+    on_empty: Option<Sender<()>>,
+}
+
+impl Entry {
+    fn key(&self) -> QueueKey {
+        (self.inlet.port.id, self.inlet.queue)
+    }
+
+    /// One batch, or `None` if the queue may not be read now.
+    #[inline]
+    fn serve(&mut self, budget: Budget, pump: &mut Pump, now: Tick) -> Option<Moved> {
+        if self.inlet.port.is_faulted() {
+            return None;
+        }
+        let budget = self.inlet.port.limiter.allow(budget, now).map_err(|until| self.throttled_until = until).ok()?;
+        let moved = pump.move_batch(&mut self.inlet, budget, now);
+        if moved.frames > 0 {
+            self.last_frame = now;
+        }
+        if !moved.has_more && self.on_empty.is_some() {
+            self.on_empty = None;
+        }
+        Some(moved)
+    }
+}
+
+#[derive(Default)]
+#[expect(clippy::vec_box, reason = "entries move between the lists often")]
+pub(super) struct Schedule {
+    /// In order of priority.
+    light: Vec<Box<Entry>>,
+    /// The first is the one whose turn it is.
+    busy: VecDeque<Box<Entry>>,
+    throttled: Vec<Box<Entry>>,
+    /// Waiting for a kick, or faulted.
+    resting: HashMap<QueueKey, Box<Entry>>,
+    /// The work done lately for queues that are not in debt. It is the pace at which debts are paid,
+    /// so that a queue with the longest legal chains gets as much as its neighbours and no more.
+    pace: u64,
+    /// When the first throttled queue may be read again.
+    pub deadline: Option<Tick>,
+}
+
+impl Schedule {
+    pub fn add(&mut self, inlet: Inlet, watch: Option<WatchId>, now: Tick) {
+        let (credit, patience, throttled_until) = (0, MOST_PATIENCE / 4, Tick(0));
+        let mut entry =
+            Box::new(Entry { inlet, watch, credit, last_frame: now, patience, throttled_until, on_empty: None });
+        if entry.inlet.source.arm() { self.rest(entry) } else { self.make_light(entry) }
+    }
+
+    pub fn remove(&mut self, key: QueueKey) -> Option<Box<Entry>> {
+        let is_it = |entry: &Entry| entry.key() == key;
+        self.resting
+            .remove(&key)
+            .or_else(|| self.light.extract_if(.., |entry| is_it(entry)).next())
+            .or_else(|| self.throttled.extract_if(.., |entry| is_it(entry)).next())
+            .or_else(|| self.busy.remove(self.busy.iter().position(|entry| is_it(entry))?))
+    }
+
+    /// Hangs `sender` up once the queue has been read to its end.
+    pub fn tell_when_empty(&mut self, key: QueueKey, sender: Sender<()>, now: Tick) {
+        if self.resting.get_mut(&key).is_some_and(|entry| !entry.inlet.source.arm()) {
+            self.kicked(key, now);
+        }
+        let mut active = self.light.iter_mut().chain(&mut self.busy).chain(&mut self.throttled);
+        if let Some(entry) = active.find(|entry| entry.key() == key) {
+            entry.on_empty = Some(sender);
+        }
+    }
+
+    pub fn kicked(&mut self, key: QueueKey, now: Tick) {
+        let Some(mut entry) = self.resting.remove(&key) else { return };
+        let came_soon = now - entry.last_frame < MOST_PATIENCE;
+        let patience = if came_soon { entry.patience * 2 } else { entry.patience / 2 };
+        (entry.patience, entry.last_frame) = (patience.clamp(LEAST_PATIENCE, MOST_PATIENCE), now);
+        entry.inlet.counters.kicks.add(1);
+        if entry.inlet.port.is_faulted() {
+            return self.rest(entry);
+        }
+        entry.inlet.source.disarm();
+        self.make_light(entry);
+    }
+
+    /// Brings back the throttled queues whose time has come.
+    pub fn unthrottle(&mut self, now: Tick) {
+        while let Some(index) = self.throttled.iter().position(|entry| entry.throttled_until <= now) {
+            let entry = self.throttled.swap_remove(index);
+            self.make_light(entry);
+        }
+        self.deadline = self.throttled.iter().map(|entry| entry.throttled_until).min();
+    }
+
+    #[inline]
+    pub fn is_polling(&self) -> bool {
+        !self.light.is_empty() || !self.busy.is_empty()
+    }
+
+    #[inline]
+    pub fn awaits_kicks(&self) -> bool {
+        !self.resting.is_empty()
+    }
+
+    /// Returns the work done.
+    #[inline]
+    pub fn step(&mut self, pump: &mut Pump, now: Tick) -> u64 {
+        let light = self.serve_light(pump, now);
+        let Some(current) = self.busy.front() else { return light };
+        if light > 0 && current.credit > 0 {
+            current.inlet.counters.turns_cut_short.add(1);
+        }
+        self.pace += light;
+        // However many light queues there are, the busy ones get half of the worker.
+        light + self.serve_busy(light.max(cost::SHORTEST_TURN), pump, now)
+    }
+
+    #[inline]
+    fn serve_light(&mut self, pump: &mut Pump, now: Tick) -> u64 {
+        let (mut index, mut spent) = (0, 0);
+        while let Some(entry) = self.light.get_mut(index) {
+            let Some(moved) = entry.serve(Budget::FULL, pump, now) else {
+                let entry = self.light.remove(index);
+                self.set_aside(entry);
+                continue;
+            };
+            spent += moved.cost;
+            if moved.has_more || moved.cost > cost::SHORTEST_TURN {
+                entry.credit = -(moved.cost as i64);
+                self.busy.push_back(self.light.remove(index));
+            } else if moved.frames == 0 && now - entry.last_frame > entry.patience && entry.inlet.source.arm() {
+                let entry = self.light.remove(index);
+                self.rest(entry);
+            } else {
+                index += 1;
+            }
+        }
+        spent
+    }
+
+    fn serve_busy(&mut self, slice: u64, pump: &mut Pump, now: Tick) -> u64 {
+        let (mut spent, mut skips_left) = (0, self.busy.len());
+        while spent < slice {
+            let Some(mut entry) = self.busy.pop_front() else { break };
+            let turn = cost::longest_turn(entry.inlet.port.priority());
+            if entry.credit <= 0 {
+                let is_deep_in_debt = entry.credit.unsigned_abs() > turn && !self.light.is_empty();
+                let grant = if is_deep_in_debt { std::mem::take(&mut self.pace) } else { turn };
+                entry.credit += grant.clamp(cost::IDLE_GRANT, turn) as i64;
+            }
+            if entry.credit <= 0 {
+                self.busy.push_back(entry);
+                skips_left = skips_left.saturating_sub(1);
+                if skips_left == 0 {
+                    break;
+                }
+                continue;
+            }
+            let bytes = (entry.credit as usize).clamp(cost::SHORTEST_TURN as usize, Budget::FULL.bytes);
+            let Some(moved) = entry.serve(Budget { bytes, ..Budget::FULL }, pump, now) else {
+                self.set_aside(entry);
+                continue;
+            };
+            entry.credit -= moved.cost as i64;
+            spent += moved.cost;
+            self.pace += if moved.cost <= 2 * turn { moved.cost } else { 0 };
+            if entry.credit <= 0 {
+                self.busy.push_back(entry);
+            } else if moved.has_more {
+                self.busy.push_front(entry);
+            } else {
+                self.make_light(entry);
+            }
+        }
+        spent
+    }
+
+    fn make_light(&mut self, entry: Box<Entry>) {
+        entry.inlet.counters.set_mode(Mode::Polling);
+        let priority: Priority = entry.inlet.port.priority();
+        let place = self.light.iter().rposition(|other| other.inlet.port.priority() <= priority);
+        self.light.insert(place.map_or(0, |before| before + 1), entry);
+    }
+
+    fn rest(&mut self, mut entry: Box<Entry>) {
+        entry.on_empty = None;
+        entry.inlet.counters.set_mode(Mode::Kicks);
+        self.resting.insert(entry.key(), entry);
+    }
+
+    #[cold]
+    fn set_aside(&mut self, entry: Box<Entry>) {
+        if entry.inlet.port.is_faulted() {
+            return self.rest(entry);
+        }
+        entry.inlet.counters.set_mode(Mode::Throttled);
+        self.deadline = Some(self.deadline.unwrap_or(Tick::NEVER).min(entry.throttled_until));
+        self.throttled.push(entry);
+    }
+}
