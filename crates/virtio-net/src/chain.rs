@@ -1,0 +1,115 @@
+//! The walk along a buffer's descriptors, direct and indirect, for both ring layouts.
+
+use vuswitch_core::Room;
+
+use crate::RingError;
+use crate::memory::Translator;
+use crate::ring::{Chain, DESCRIPTOR_LEN, Descriptor, INDIRECT, MAX_RING_SIZE, NEXT, Ring, WRITE};
+
+/// The most descriptors that one frame may take, over all its buffers: a ring's worth, and one for each byte.
+const MOST_DESCRIPTORS_A_FRAME: usize = 100_000;
+
+/// The walk over the buffers of one frame.
+pub(crate) struct Walk<'a, 'm> {
+    pub memory: &'a mut Translator<'m>,
+    pub allows_indirect: bool,
+    /// `WRITE` on a receive ring, and 0 on a transmit ring.
+    pub direction: u16,
+    /// How many more bytes are of interest. Descriptors beyond them are checked, but not visited.
+    pub wanted: usize,
+    pub descriptors: usize,
+}
+
+impl<'m> Walk<'_, 'm> {
+    /// Visits each piece of one buffer with its guest address.
+    pub fn buffer<R: Ring>(
+        &mut self,
+        ring: &mut R,
+        chain: &mut Chain,
+        mut descriptor: Descriptor,
+        mut visit: impl FnMut(u64, Room<'m>),
+    ) -> Result<(), RingError> {
+        loop {
+            if descriptor.flags & INDIRECT != 0 {
+                return self.table::<R>(descriptor, &mut visit);
+            }
+            self.check_direction(descriptor)?;
+            self.pieces(descriptor, &mut visit)?;
+            if descriptor.flags & NEXT == 0 {
+                return Ok(());
+            }
+            if chain.slots == ring.size() {
+                return Err(RingError::EndlessChain);
+            }
+            chain.slots += 1;
+            descriptor = ring.follow(chain, descriptor)?;
+        }
+    }
+
+    fn table<R: Ring>(&mut self, table: Descriptor, visit: &mut impl FnMut(u64, Room<'m>)) -> Result<(), RingError> {
+        let count = table.len / DESCRIPTOR_LEN as u32;
+        if !self.allows_indirect || table.flags & NEXT != 0 {
+            return Err(RingError::MisplacedIndirect);
+        }
+        if !(1..=MAX_RING_SIZE).contains(&count) || count * DESCRIPTOR_LEN as u32 != table.len {
+            return Err(RingError::BadIndirectTable(table.len));
+        }
+        let mut index = 0;
+        for _ in 0..count {
+            let address = table.address.checked_add(u64::from(index) * DESCRIPTOR_LEN);
+            let words = address.and_then(|address| self.memory.onward(address).as_span().read_once());
+            let [address, rest] = words.ok_or(RingError::OutsideMemory { address: table.address, len: table.len })?;
+            let entry = R::decode(address, rest);
+            if entry.flags & INDIRECT != 0 {
+                return Err(RingError::MisplacedIndirect);
+            }
+            // DPDK's driver leaves `WRITE` set in packed transmit tables, and reading such a buffer is harmless.
+            if !R::IS_PACKED || self.direction == WRITE {
+                self.check_direction(entry)?;
+            }
+            self.pieces(entry, visit)?;
+            let has_next = if R::IS_PACKED { u32::from(index) + 1 < count } else { entry.flags & NEXT != 0 };
+            if !has_next {
+                return Ok(());
+            }
+            index = if R::IS_PACKED { index + 1 } else { entry.link };
+            if u32::from(index) >= count {
+                return Err(RingError::IndexOutOfRange(index));
+            }
+        }
+        Err(RingError::EndlessChain)
+    }
+
+    #[inline]
+    fn check_direction(&self, descriptor: Descriptor) -> Result<(), RingError> {
+        match descriptor.flags & WRITE {
+            direction if direction == self.direction => Ok(()),
+            WRITE => Err(RingError::WritableTransmitBuffer),
+            _ => Err(RingError::ReadOnlyReceiveBuffer),
+        }
+    }
+
+    /// A descriptor has several pieces where it crosses from one memory region into the next.
+    #[inline]
+    fn pieces(&mut self, descriptor: Descriptor, visit: &mut impl FnMut(u64, Room<'m>)) -> Result<(), RingError> {
+        let outside = RingError::OutsideMemory { address: descriptor.address, len: descriptor.len };
+        let (mut address, mut left) = (descriptor.address, descriptor.len as usize);
+        loop {
+            self.descriptors += 1;
+            if self.descriptors > MOST_DESCRIPTORS_A_FRAME {
+                return Err(RingError::EndlessChain);
+            }
+            let piece = self.memory.onward(address).split_at(left).0;
+            let wanted = piece.split_at(self.wanted).0;
+            if !wanted.is_empty() {
+                self.wanted -= wanted.len();
+                visit(address, wanted);
+            }
+            left -= piece.len();
+            if left == 0 {
+                return Ok(());
+            }
+            address = address.checked_add(piece.len() as u64).filter(|_| !piece.is_empty()).ok_or(outside)?;
+        }
+    }
+}

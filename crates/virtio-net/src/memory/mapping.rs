@@ -1,0 +1,88 @@
+//! A shared mapping of part of a file that someone else controls.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{FileType, fstat, fstatfs};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use vuswitch_core::Room;
+
+use super::guard::Guard;
+
+pub struct Mapping {
+    /// The whole pages that are mapped.
+    pages: (NonNull<libc::c_void>, usize),
+    /// The part of them that was asked for.
+    start: *mut u8,
+    len: usize,
+    is_in_ram: bool,
+    guard: Option<Guard>,
+}
+
+// SAFETY: the mapping is only addresses, and every access to its bytes tolerates concurrent writers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps `len` bytes at `offset`, neither of which need be aligned.
+    pub fn new(file: BorrowedFd<'_>, offset: u64, len: u64) -> io::Result<Self> {
+        let (status, file_system) = (fstat(file)?, fstatfs(file)?);
+        let end = offset.checked_add(len).filter(|&end| len > 0 && end < 1 << 62);
+        let end =
+            end.ok_or_else(|| io::Error::other(format!("{len} bytes at offset {offset} is not a valid range")))?;
+        let is_regular = FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
+        if is_regular && (status.st_size as u64) < end {
+            return Err(io::Error::other(format!("its file has {} bytes, not the {end} named", status.st_size)));
+        }
+        let is_huge = file_system.f_type as u32 == libc::HUGETLBFS_MAGIC as u32;
+        let page = if is_huge { file_system.f_bsize as u64 } else { rustix::param::page_size() as u64 };
+        let first = offset - offset % page;
+        let mapped_len = (end.next_multiple_of(page) - first) as usize;
+
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let base =
+            unsafe { mmap(ptr::null_mut(), mapped_len, access, MapFlags::SHARED | MapFlags::NORESERVE, file, first) }?;
+        for advice in [Advice::LinuxDontDump, Advice::LinuxDontFork] {
+            // SAFETY: neither advice changes what the range holds. They keep guests' memory out of core
+            // dumps and children, where the kernel allows.
+            let _ = unsafe { madvise(base, mapped_len, advice) };
+        }
+        Ok(Self {
+            pages: (NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?, mapped_len),
+            start: base.cast::<u8>().wrapping_add((offset - first) as usize),
+            len: len as usize,
+            is_in_ram: !is_regular || is_huge || file_system.f_type as u32 == libc::TMPFS_MAGIC as u32,
+            guard: Some(Guard::new(base.addr(), mapped_len)),
+        })
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> Room<'_> {
+        // SAFETY: the range stays mapped and writable while `self` lives, if need be by the guard's
+        // replacement, and no reference points into it.
+        unsafe { Room::new(self.start, self.len) }
+    }
+
+    /// `false`: touching it can wait for a disk.
+    pub fn is_in_ram(&self) -> bool {
+        self.is_in_ram
+    }
+
+    /// Whether the file let us down, so that the mapping now holds private zeroes.
+    #[inline]
+    pub fn is_lost(&self) -> bool {
+        self.guard.as_ref().is_some_and(Guard::has_fired)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // First, because the addresses may be someone else's as soon as they are unmapped.
+        self.guard = None;
+        // SAFETY: these are the pages that `new` mapped, and every view of them borrowed `self`.
+        let _ = unsafe { munmap(self.pages.0.as_ptr(), self.pages.1) };
+    }
+}

@@ -1,0 +1,84 @@
+//! Guest memory, and the checked translation of guest addresses.
+
+mod dirty;
+mod guard;
+mod mapping;
+
+use std::sync::Arc;
+
+use vuswitch_core::Room;
+
+pub use dirty::DirtyLog;
+pub use guard::survive_shrinking_memory;
+pub use mapping::Mapping;
+
+/// A mapping, and the guest-physical address at which the guest sees it.
+#[derive(Clone)]
+pub struct Region {
+    pub address: u64,
+    pub mapping: Arc<Mapping>,
+}
+
+/// A guest's memory at one moment. A change makes a new one.
+#[derive(Default)]
+pub struct GuestMemory {
+    /// By address.
+    regions: Vec<Region>,
+}
+
+impl GuestMemory {
+    /// Where regions overlap, an address belongs to the one that starts nearest below it.
+    pub fn new(mut regions: Vec<Region>) -> Self {
+        regions.sort_by_key(|region| region.address);
+        Self { regions }
+    }
+
+    /// The `len` bytes at `address`, if one region holds them all.
+    pub fn bytes(&self, address: u64, len: usize) -> Option<Room<'_>> {
+        self.translator(0).contiguous(address, len)
+    }
+
+    /// `recent` is where the last translator ended up.
+    #[inline]
+    pub(crate) fn translator(&self, recent: usize) -> Translator<'_> {
+        let (start, bytes) = self.regions.get(recent).map_or((0, Room::EMPTY), |it| (it.address, it.mapping.bytes()));
+        Translator { memory: self, recent, start, bytes }
+    }
+
+    #[inline]
+    pub(crate) fn is_lost(&self, log: Option<&DirtyLog>) -> bool {
+        guard::any_has_fired()
+            && (self.regions.iter().any(|region| region.mapping.is_lost()) || log.is_some_and(DirtyLog::is_lost))
+    }
+}
+
+/// Translates addresses, and remembers the last region, where the next address most likely lies too.
+#[derive(Clone, Copy)]
+pub(crate) struct Translator<'m> {
+    memory: &'m GuestMemory,
+    pub recent: usize,
+    start: u64,
+    bytes: Room<'m>,
+}
+
+impl<'m> Translator<'m> {
+    /// The bytes from `address` to the end of its region; none if it lies in no region.
+    #[inline(always)]
+    pub fn onward(&mut self, address: u64) -> Room<'m> {
+        if address.wrapping_sub(self.start) >= self.bytes.len() as u64 {
+            *self = Self::for_address(self.memory, address);
+        }
+        self.bytes.split_at(address.wrapping_sub(self.start) as usize).1
+    }
+
+    #[inline(always)]
+    pub fn contiguous(&mut self, address: u64, len: usize) -> Option<Room<'m>> {
+        let onward = self.onward(address);
+        (len <= onward.len()).then(|| onward.split_at(len).0)
+    }
+
+    #[inline(never)]
+    fn for_address(memory: &'m GuestMemory, address: u64) -> Self {
+        memory.translator(memory.regions.partition_point(|region| region.address <= address).wrapping_sub(1))
+    }
+}

@@ -1,0 +1,152 @@
+//! What a transmit and a receive queue have in common, and how either is started.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
+use vuswitch_core::{Bells, Fault, Sink, Source};
+
+use crate::receive::Receive;
+use crate::ring::{Packed, Ring, Split, Used};
+use crate::transmit::Transmit;
+use crate::{Base, DirtyLog, Features, GuestMemory, Mover, RingError, RingLayout};
+
+/// Everything that a queue runs on. To change any of it, stop the queue and start another.
+#[derive(Clone)]
+pub struct QueueSetup {
+    /// For messages.
+    pub number: u16,
+    pub features: Features,
+    pub memory: Arc<GuestMemory>,
+    pub layout: RingLayout,
+    pub base: Base,
+    pub kick: Arc<OwnedFd>,
+    pub call: Option<Arc<OwnedFd>>,
+    /// While the guest migrates: the log, and the address under which the ring's device area is logged.
+    pub log: Option<(Arc<DirtyLog>, u64)>,
+}
+
+/// Where a queue stopped. It is up to date once the queue has been dropped.
+#[derive(Clone, Default)]
+pub struct Position(Arc<AtomicU16>);
+
+impl Position {
+    pub fn get(&self) -> u16 {
+        self.0.load(Relaxed)
+    }
+}
+
+impl QueueSetup {
+    fn is_packed(&self) -> bool {
+        self.features.has(Features::RING_PACKED)
+    }
+
+    /// Starts a queue that the guest transmits on.
+    pub fn into_source(self, position: &Position) -> Result<Box<dyn Source>, RingError> {
+        Ok(match self.is_packed() {
+            true => Box::new(Transmit::new(Queue::<Packed>::open(self, position)?)),
+            false => Box::new(Transmit::new(Queue::<Split>::open(self, position)?)),
+        })
+    }
+
+    /// Starts a queue that the guest receives on.
+    pub fn into_sink(self, mover: impl Mover, position: &Position) -> Result<Box<dyn Sink>, RingError> {
+        Ok(match self.is_packed() {
+            true => Box::new(Receive::new(Queue::<Packed>::open(self, position)?, mover)),
+            false => Box::new(Receive::new(Queue::<Split>::open(self, position)?, mover)),
+        })
+    }
+
+    /// Call when the front end has been told a stopped ring's position, to pass it on to another back end.
+    pub fn hand_over(&self) {
+        if self.is_packed() {
+            Packed::hand_over(&self.memory, self.layout);
+            self.log_ring();
+        }
+    }
+
+    /// Whether the driver has written nothing that we can see to the ring's first descriptor or index.
+    pub fn looks_unused(&self) -> bool {
+        let is_zero = |address, len| {
+            let mut copy = [0; 4];
+            self.memory.bytes(address, len).map(|bytes| vuswitch_core::Room::from(&mut copy[..]).fill(bytes.as_span()));
+            copy == [0; 4]
+        };
+        is_zero(self.layout.descriptors.wrapping_add(8), 4) && (self.is_packed() || is_zero(self.layout.driver, 4))
+    }
+
+    /// Logs all of the ring that a device writes. It is a page or two, and saves tracking each store.
+    #[inline]
+    fn log_ring(&self) {
+        if let Some((log, device_address)) = &self.log {
+            let [descriptors, _, device] = self.layout.areas(self.features);
+            log.mark(*device_address, device.end - device.start);
+            if self.is_packed() {
+                log.mark(descriptors.start, descriptors.end - descriptors.start);
+            }
+        }
+    }
+}
+
+pub(crate) struct Queue<R: Ring> {
+    pub ring: R,
+    pub setup: QueueSetup,
+    /// Finished with, but not yet published.
+    pub used: Vec<Used>,
+    pub recent_region: usize,
+    position: Position,
+}
+
+impl<R: Ring> Queue<R> {
+    fn open(setup: QueueSetup, position: &Position) -> Result<Self, RingError> {
+        let ring = R::open(&setup.memory, setup.layout, setup.features, setup.base)?;
+        setup.log_ring();
+        Ok(Self { ring, setup, used: Vec::new(), recent_region: 0, position: position.clone() })
+    }
+
+    #[inline]
+    pub fn publish(&mut self) {
+        if !self.used.is_empty() {
+            self.ring.publish(&self.used);
+            self.used.clear();
+            self.setup.log_ring();
+        }
+    }
+
+    pub fn arm(&mut self, cursor: u16) -> bool {
+        let may_sleep = self.ring.arm(cursor);
+        self.setup.log_ring();
+        may_sleep && !self.setup.is_lost()
+    }
+
+    pub fn disarm(&mut self) {
+        self.ring.request_kick(None);
+        self.setup.log_ring();
+    }
+
+    #[inline]
+    pub fn notify(&mut self, bells: &mut Bells) {
+        if let (true, Some(call)) = (self.ring.wants_interrupt(), &self.setup.call) {
+            bells.add(call);
+        }
+    }
+}
+
+impl QueueSetup {
+    #[inline]
+    fn is_lost(&self) -> bool {
+        self.memory.is_lost(self.log.as_ref().map(|(log, _)| &**log))
+    }
+
+    /// Lost memory reads as zeroes, so it explains any other error.
+    #[inline]
+    pub(crate) fn verdict(&self, outcome: Result<(), RingError>) -> Result<(), Fault> {
+        if self.is_lost() { Err(RingError::MemoryLost) } else { outcome }.map_err(|error| error.in_queue(self.number))
+    }
+}
+
+impl<R: Ring> Drop for Queue<R> {
+    fn drop(&mut self) {
+        self.position.0.store(self.ring.position(), Relaxed);
+    }
+}

@@ -1,0 +1,206 @@
+//! Packed rings (2.8).
+//!
+//! A packed ring has no index in memory, and QEMU's copy of its position is stale after the back end
+//! has crashed. So we make the ring describe itself: we set the `USED` bit of *every* slot that we
+//! pass to the lap's wrap counter, which leaves exactly one boundary in the ring, at the position.
+//! A mark in the device event area says that the ring is kept that way.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::words::{AtomicU32, AtomicU64, Words};
+use super::{Base, Chain, Descriptor, MAX_RING_SIZE, Ring, RingLayout, Used, WRITE, passed};
+use crate::{Features, GuestMemory, RingError};
+
+const AVAILABLE: u16 = 1 << 7;
+const USED: u16 = 1 << 15;
+/// The wrap counter's bit in a position.
+const WRAP: u16 = 1 << 15;
+
+const EVENTS_ON: u32 = 0;
+const EVENTS_OFF: u32 = 1;
+const EVENT_AT_DESCRIPTOR: u32 = 2;
+/// Goes in the offset field of the device event area, which drivers read only with `EVENT_AT_DESCRIPTOR`.
+const MARK: u32 = 0x7675;
+
+pub(crate) struct Packed {
+    descriptors: Words<AtomicU64>,
+    driver_events: Words<AtomicU32>,
+    device_events: Words<AtomicU32>,
+    has_event_index: bool,
+    size: u16,
+    next: u16,
+    published: u16,
+    /// Slots published since we last considered an interrupt. A predecessor may owe one for a whole lap.
+    unconsidered: u16,
+}
+
+impl Packed {
+    /// Says that the front end has been told the position, so that the next back end believes it.
+    pub fn hand_over(memory: &Arc<GuestMemory>, layout: RingLayout) {
+        if let Ok(events) = Words::<AtomicU32>::new(memory, layout.device, 1) {
+            events[0].store(EVENTS_ON << 16, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self, position: u16) -> &[AtomicU64; 2] {
+        &self.descriptors.as_chunks().0[usize::from(position & !WRAP)]
+    }
+
+    #[inline(always)]
+    fn after(&self, position: u16) -> u16 {
+        if (position & !WRAP) + 1 == self.size { !position & WRAP } else { position + 1 }
+    }
+
+    #[inline(always)]
+    fn is_available(flags: u16, position: u16) -> bool {
+        flags & (AVAILABLE | USED) == if position & WRAP != 0 { AVAILABLE } else { USED }
+    }
+
+    /// The wrap counter of the lap in which the device last passed a slot, as a position has it.
+    fn last_lap(&self, index: u16) -> u16 {
+        Self::decode(0, self.slot(index)[1].load(Relaxed)).flags & USED
+    }
+
+    /// `None`: the crash came in the middle of publishing a chain.
+    fn find_boundary(&self) -> Option<u16> {
+        let lap = self.last_lap(0);
+        let Some(boundary) = (0..self.size).find(|&index| self.last_lap(index) != lap) else { return Some(lap ^ WRAP) };
+        (boundary..self.size).all(|index| self.last_lap(index) != lap).then_some(boundary | lap)
+    }
+
+    #[inline(always)]
+    fn used_word(used: &Used, position: u16) -> u64 {
+        let lap = if position & WRAP != 0 { AVAILABLE | USED } else { 0 };
+        let flags = lap | if used.written > 0 { WRITE } else { 0 };
+        u64::from(used.written) | u64::from(used.chain.id) << 32 | u64::from(flags) << 48
+    }
+}
+
+impl Ring for Packed {
+    const IS_PACKED: bool = true;
+
+    fn open(memory: &Arc<GuestMemory>, layout: RingLayout, features: Features, base: Base) -> Result<Self, RingError> {
+        if !(1..=MAX_RING_SIZE).contains(&layout.size) {
+            return Err(RingError::BadSize(layout.size));
+        }
+        let mut ring = Self {
+            descriptors: Words::new(memory, layout.descriptors, 2 * layout.size as usize)?,
+            driver_events: Words::new(memory, layout.driver, 1)?,
+            device_events: Words::new(memory, layout.device, 1)?,
+            has_event_index: features.has(Features::EVENT_IDX),
+            size: layout.size as u16,
+            next: 0,
+            published: 0,
+            unconsidered: 0,
+        };
+        let is_ours = ring.device_events[0].load(Relaxed) & 0xffff == MARK;
+        let position = match base {
+            Base::Claimed(_) if is_ours => ring.find_boundary(),
+            _ if base.position() & !WRAP >= ring.size => {
+                return Err(RingError::IndexOutOfRange(base.position() & !WRAP));
+            }
+            Base::Claimed(position) => (ring.last_lap(position) != position & WRAP).then_some(position),
+            Base::Known(position) => Some(position),
+        };
+        let position = position.ok_or(RingError::UnknownPosition)?;
+        (ring.next, ring.published) = (position, position);
+        ring.unconsidered = if is_ours || position != WRAP { ring.size } else { 0 };
+        ring.request_kick(Some(position));
+        Ok(ring)
+    }
+
+    #[inline(always)]
+    fn size(&self) -> u16 {
+        self.size
+    }
+
+    #[inline(always)]
+    fn decode(address: u64, rest: u64) -> Descriptor {
+        Descriptor { address, len: rest as u32, link: (rest >> 32) as u16, flags: (rest >> 48) as u16 }
+    }
+
+    #[inline(always)]
+    fn cursor(&self) -> u16 {
+        self.next
+    }
+
+    fn rewind(&mut self, cursor: u16) {
+        self.next = cursor;
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError> {
+        let [address, rest] = self.slot(self.next);
+        // Acquire: pairs with the driver's write barrier before it stores a chain's first flags.
+        let first = Self::decode(0, rest.load(Acquire));
+        if !Self::is_available(first.flags, self.next) {
+            return Ok(None);
+        }
+        let first = Descriptor { address: address.load(Relaxed), ..first };
+        self.next = self.after(self.next);
+        Ok(Some((Chain { id: first.link, slots: 1 }, first)))
+    }
+
+    #[inline]
+    fn follow(&mut self, chain: &mut Chain, _: Descriptor) -> Result<Descriptor, RingError> {
+        let [address, rest] = self.slot(self.next);
+        let descriptor = Self::decode(address.load(Relaxed), rest.load(Relaxed));
+        self.next = self.after(self.next);
+        chain.id = descriptor.link;
+        Ok(descriptor)
+    }
+
+    #[inline]
+    fn publish(&mut self, used: &[Used]) {
+        let (mut position, mut slots) = (self.published, usize::from(self.unconsidered));
+        // A frame's first slot is stored last: the driver may read, and then reuse, all that follow it.
+        let mut held = None;
+        for used in used {
+            for _ in 0..used.chain.slots {
+                let store = (&self.slot(position)[1], Self::used_word(used, position));
+                match held {
+                    None => held = Some(store),
+                    Some(_) => store.0.store(store.1, Relaxed),
+                }
+                position = self.after(position);
+            }
+            if let Some((word, value)) = held.take_if(|_| !used.is_partial) {
+                // Release: pairs with the driver's read barrier after it has seen the flags.
+                word.store(value, Release);
+            }
+            slots += usize::from(used.chain.slots);
+        }
+        (self.published, self.unconsidered) = (position, slots.min(self.size.into()) as u16);
+    }
+
+    fn position(&self) -> u16 {
+        self.published
+    }
+
+    #[inline]
+    fn has_buffer_at(&self, cursor: u16) -> bool {
+        Self::is_available(Self::decode(0, self.slot(cursor)[1].load(Relaxed)).flags, cursor)
+    }
+
+    fn request_kick(&mut self, at: Option<u16>) {
+        self.device_events[0].store(MARK | if at.is_some() { EVENTS_ON } else { EVENTS_OFF } << 16, Relaxed);
+    }
+
+    #[inline]
+    fn wants_interrupt(&mut self) -> bool {
+        let count = std::mem::take(&mut self.unconsidered);
+        let events = self.driver_events[0].load(Relaxed);
+        match events >> 16 & 3 {
+            _ if count == 0 => false,
+            EVENTS_OFF => false,
+            EVENT_AT_DESCRIPTOR if self.has_event_index => {
+                let (event, new) = (events as u16, self.published & !WRAP);
+                let laps_behind = u16::from(event & WRAP != self.published & WRAP);
+                passed((event & !WRAP).wrapping_sub(laps_behind * self.size), new.wrapping_sub(count), new)
+            }
+            _ => true,
+        }
+    }
+}

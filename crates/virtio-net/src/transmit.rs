@@ -1,0 +1,126 @@
+//! A guest's transmit queue, as a source (5.1.6.2).
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use vuswitch_core::offload::{Offload, Offloads};
+use vuswitch_core::{Batch, Bells, Fault, MAX_FRAME, Room, Scatter, Source, Span, Wake};
+
+use crate::chain::Walk;
+use crate::memory::Translator;
+use crate::queue::Queue;
+use crate::ring::{Chain, Descriptor, INDIRECT, NEXT, Ring, Used, WRITE};
+use crate::{Features, RingError};
+
+pub(crate) struct Transmit<R: Ring> {
+    queue: Queue<R>,
+    format: Format,
+    requests: Offloads,
+}
+
+#[derive(Clone, Copy)]
+struct Format {
+    header_len: usize,
+    /// How much of the header to read. Without offloads none, which often saves a cache line.
+    header_read: usize,
+    allows_indirect: bool,
+}
+
+impl<R: Ring> Transmit<R> {
+    pub fn new(queue: Queue<R>) -> Self {
+        let features = queue.setup.features;
+        let format = Format {
+            header_len: features.header_len(),
+            header_read: if features.has(Features::CSUM) { Offload::LEN } else { 0 },
+            allows_indirect: features.has(Features::INDIRECT_DESC),
+        };
+        Self { queue, format, requests: features.sent_offloads() }
+    }
+}
+
+impl<R: Ring> Source for Transmit<R> {
+    fn requests(&self) -> Offloads {
+        self.requests
+    }
+
+    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
+        let Queue { ring, setup, used, recent_region, .. } = &mut self.queue;
+        let mut memory = setup.memory.translator(*recent_region);
+        let outcome = take_frames(ring, &mut memory, self.format, used, into);
+        *recent_region = memory.recent;
+        setup.verdict(outcome)
+    }
+
+    fn give_back(&mut self) {
+        self.queue.publish();
+    }
+}
+
+#[inline(always)]
+fn take_frames<'m, R: Ring>(
+    ring: &mut R,
+    memory: &mut Translator<'m>,
+    format: Format,
+    used: &mut Vec<Used>,
+    batch: &mut Batch<'m>,
+) -> Result<(), RingError> {
+    let mut pieces = Vec::new();
+    while batch.has_room() {
+        let Some((mut chain, first)) = ring.pop()? else { break };
+        let is_plain = first.flags & (NEXT | INDIRECT | WRITE) == 0 && first.len as usize >= format.header_len;
+        if is_plain && let Some(buffer) = memory.contiguous(first.address, first.len as usize) {
+            let (header, frame) = buffer.as_span().split_at(format.header_len);
+            batch.push(header.split_at(format.header_read).0, frame);
+        } else {
+            // A copy, so that the fast path's translator can stay in registers.
+            chain = take_chained(ring, *memory, format, (chain, first), &mut pieces, batch)?;
+        }
+        used.push(Used { chain, written: 0, is_partial: false });
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn take_chained<'m, R: Ring>(
+    ring: &mut R,
+    mut memory: Translator<'m>,
+    format: Format,
+    (mut chain, first): (Chain, Descriptor),
+    pieces: &mut Vec<Span<'m>>,
+    batch: &mut Batch<'m>,
+) -> Result<Chain, RingError> {
+    let mut header = [0; Offload::LEN];
+    let header_room = [Room::from(&mut header[..format.header_read])];
+    let (mut header_copy, mut header_left) = (Scatter::new(&header_room), format.header_len);
+    // One byte too many is enough for the core to count the frame as oversize.
+    let wanted = format.header_len + MAX_FRAME + 1;
+    let mut walk =
+        Walk { memory: &mut memory, allows_indirect: format.allows_indirect, direction: 0, wanted, descriptors: 0 };
+    walk.buffer(ring, &mut chain, first, |_, piece| {
+        let (of_header, of_frame) = piece.as_span().split_at(header_left);
+        header_copy.write(of_header);
+        header_left -= of_header.len();
+        pieces.push(of_frame);
+    })?;
+    batch.push_pieces(Offload::from_bytes(header), pieces.drain(..));
+    batch.charge(walk.descriptors.saturating_sub(1));
+    Ok(chain)
+}
+
+impl<R: Ring> Wake for Transmit<R> {
+    fn kick(&self) -> Arc<OwnedFd> {
+        self.queue.setup.kick.clone()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.queue.arm(self.queue.ring.cursor())
+    }
+
+    fn disarm(&mut self) {
+        self.queue.disarm();
+    }
+
+    fn notify(&mut self, bells: &mut Bells) {
+        self.queue.notify(bells);
+    }
+}
