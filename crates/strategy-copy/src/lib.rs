@@ -1,0 +1,33 @@
+//! The copy strategy: the switch maps each guest's memory, and copies a frame once, from the sender's
+//! buffer to the receiver's.
+//!
+//! This crate is internal to vuswitch and makes no promise of stability.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+
+use vuswitch_core::Queues;
+use vuswitch_vhost_port::{Connection, Link, Offer, Strategy};
+use vuswitch_virtio_net::{Landing, Mover};
+
+/// Serves a port's front ends in this process.
+pub struct CopyStrategy {
+    pub offer: Offer,
+}
+
+impl Strategy for CopyStrategy {
+    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+        Ok(Box::new(Connection::new(connection, queues, self.offer, Copier)))
+    }
+}
+
+/// Moves frames by copying them.
+#[derive(Clone, Copy)]
+pub struct Copier;
+
+impl Mover for Copier {
+    #[inline]
+    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
+        landings.for_each(|landing| landing.copy());
+    }
+}

@@ -1,0 +1,57 @@
+//! One vhost-user port: its socket, the messages of its front end, and the queues that they start.
+//!
+//! Each port has a thread of its own for all this. Whatever a front end can make slow (half a
+//! message, a huge mapping, a descriptor that blocks when closed) then holds up only that port.
+//!
+//! This crate is internal to vuswitch and makes no promise of stability.
+
+mod connection;
+mod device;
+mod error;
+mod memory;
+mod message;
+mod offer;
+mod rings;
+mod server;
+mod sharing;
+mod socket;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use vuswitch_core::{Fault, Queues};
+
+pub use connection::Connection;
+pub use offer::Offer;
+pub use server::{Endpoint, Server};
+pub use socket::{SocketError, SocketFile};
+
+/// The most queue pairs of one port.
+pub const MAX_QUEUE_PAIRS: usize = 64;
+
+/// Turns a port's guests into queues. Each port has one.
+pub trait Strategy: Send {
+    /// Takes a front end's connection, of which nothing has been read.
+    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>>;
+}
+
+/// One connection, as its port's thread drives it. Dropping it disconnects.
+pub trait Link: AsFd + Send {
+    /// Does a bounded amount of work, when the descriptor is readable. An error ends the connection.
+    fn advance(&mut self) -> Result<Progress, Fault>;
+
+    /// How long after the front end has closed the descriptor may take to show it. A second
+    /// connection waits this long before it is refused.
+    fn closing_time(&self) -> Duration {
+        // A front end that is starting a child process can briefly hold a second copy of its socket.
+        Duration::from_millis(20)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Open,
+    Closed,
+}

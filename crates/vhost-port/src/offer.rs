@@ -1,0 +1,72 @@
+//! The features that a port offers.
+
+use serde::{Deserialize, Serialize};
+use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
+use vuswitch_virtio_net::Features as F;
+
+const ECN: F = F::union(&[F::HOST_ECN, F::GUEST_ECN]);
+const TSO: F = F::union(&[F::HOST_TSO4, F::HOST_TSO6, F::GUEST_TSO4, F::GUEST_TSO6, ECN]);
+const USO: F = F::union(&[F::HOST_USO, F::GUEST_USO]);
+
+/// What `disable=` can withhold. Each name takes with it the features that depend on it.
+const OPTIONAL: [(&str, F); 12] = [
+    ("announce", F::GUEST_ANNOUNCE),
+    ("csum", F::union(&[F::CSUM, F::GUEST_CSUM, TSO, USO])),
+    ("ecn", ECN),
+    ("event-idx", F::EVENT_IDX),
+    ("in-order", F::IN_ORDER),
+    ("indirect", F::INDIRECT_DESC),
+    ("mergeable", F::MRG_RXBUF),
+    ("mq", F::MQ),
+    ("mtu", F::MTU),
+    ("packed", F::RING_PACKED),
+    ("tso", TSO),
+    ("uso", USO),
+];
+
+/// The VMM serves the control queue and the status field itself, but some offer them only if we do.
+const ALWAYS: F = F::union(&[F::STATUS, F::CTRL_VQ, F::LOG_ALL, F::ANY_LAYOUT, F::PROTOCOL_FEATURES, F::VERSION_1]);
+
+/// Bits that are the VMM's own business, and harmless if it passes them on: the MAC address, the
+/// control queue's commands and the link speed.
+const FRONT_ENDS_OWN: F = F(1 << 2 | 1 << 5 | 1 << 18 | 1 << 19 | 1 << 20 | 1 << 23 | 1 << 63);
+
+/// The features that a port offers: by default, all that work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    withheld: F,
+}
+
+impl Offer {
+    /// The names that `without` knows.
+    pub fn optional_features() -> impl Iterator<Item = &'static str> {
+        OPTIONAL.into_iter().map(|(name, _)| name)
+    }
+
+    /// `None`: no feature has that name.
+    pub fn without(self, name: &str) -> Option<Self> {
+        let (_, features) = OPTIONAL.into_iter().find(|&(known, _)| known == name)?;
+        Some(Self { withheld: self.withheld | features })
+    }
+
+    pub(crate) fn features(self) -> F {
+        OPTIONAL.into_iter().fold(ALWAYS, |all, (_, features)| all | features) & !self.withheld
+    }
+
+    /// The bits of `accepted` that the front end had no right to.
+    pub(crate) fn excess(self, accepted: F) -> F {
+        accepted & !(self.features() | FRONT_ENDS_OWN)
+    }
+
+    pub(crate) fn protocol_features(self) -> Protocol {
+        let mut protocol = Protocol::MQ
+            | Protocol::LOG_SHMFD
+            | Protocol::RARP
+            | Protocol::REPLY_ACK
+            | Protocol::RESET_DEVICE
+            | Protocol::CONFIGURE_MEM_SLOTS
+            | Protocol::STATUS;
+        protocol.set(Protocol::MTU, self.features().has(F::MTU));
+        protocol
+    }
+}

@@ -1,0 +1,187 @@
+//! Keeps a port's running queues in step with what its front end has said.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use vuswitch_core::{Fault, Queues};
+use vuswitch_virtio_net::{Base, DirtyLog, Features, Mover, Position, QueueSetup, RingLayout};
+
+use crate::error::MessageError;
+use crate::memory::MemoryTable;
+use crate::{MAX_QUEUE_PAIRS, sharing};
+
+/// What a front end has said, apart from its memory table and descriptors.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Negotiated {
+    pub features: Features,
+    pub protocol_features: u64,
+    pub status: u64,
+    pub rings: Vec<RingState>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RingState {
+    pub size: u32,
+    /// Descriptors, driver area and device area, in the front end's address space.
+    pub addresses: Option<[u64; 3]>,
+    pub log_address: Option<u64>,
+    pub base: Option<Base>,
+    pub is_started: bool,
+    pub is_enabled: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct RingHandles {
+    pub kick: Option<Arc<OwnedFd>>,
+    pub call: Option<Arc<OwnedFd>>,
+    /// While the core has the queue.
+    running: Option<Position>,
+    /// The core knows of the queue, or of its failure to start.
+    is_present: bool,
+}
+
+pub(crate) struct Rings<M> {
+    /// First, so that the queues stop before anything that they use is closed on this thread.
+    pub queues: Queues,
+    pub state: Negotiated,
+    pub memory: MemoryTable,
+    pub log: Option<Arc<DirtyLog>>,
+    handles: Vec<RingHandles>,
+    mover: M,
+}
+
+impl<M: Mover + Clone> Rings<M> {
+    pub fn new(queues: Queues, mover: M) -> Self {
+        let (state, memory, log, handles) = Default::default();
+        Self { queues, state, memory, log, handles, mover }
+    }
+
+    /// Checks a front end's ring number.
+    pub fn index(&mut self, number: u32) -> Result<usize, MessageError> {
+        let index = number as usize;
+        if index >= 2 * MAX_QUEUE_PAIRS {
+            return Err(MessageError::QueueOutOfRange(number));
+        }
+        if index >= self.handles.len() {
+            self.handles.resize_with(index + 1, RingHandles::default);
+            self.state.rings.resize_with(index + 1, RingState::default);
+        }
+        Ok(index)
+    }
+
+    pub fn is_running(&self, index: usize) -> bool {
+        self.handles[index].running.is_some()
+    }
+
+    /// Changes one ring while no worker has it, and then starts or stops it as its state demands.
+    pub fn change(&mut self, index: usize, change: impl FnOnce(&mut RingState, &mut RingHandles)) {
+        self.pause(index);
+        change(&mut self.state.rings[index], &mut self.handles[index]);
+        self.resume(index);
+    }
+
+    /// Moves every ring to the present memory, log and features.
+    pub fn refresh(&mut self) {
+        (0..self.handles.len()).for_each(|index| self.change(index, |_, _| {}));
+    }
+
+    /// Like `refresh`, but through a full stop, which also clears the port's fault and backlogs.
+    pub fn restart(&mut self) {
+        (0..self.handles.len()).for_each(|index| self.stop(index));
+        self.refresh();
+    }
+
+    /// Stops every ring, but keeps its position: QEMU may ask for that after a reset.
+    pub fn reset(&mut self) {
+        (0..self.handles.len()).for_each(|index| self.change(index, |ring, _| ring.is_started = false));
+    }
+
+    /// Stops a ring for good, and returns its position.
+    pub fn hand_over(&mut self, index: usize) -> u16 {
+        self.change(index, |ring, _| ring.is_started = false);
+        let base = self.state.rings[index].base;
+        if let (Some(Base::Known(_)), Ok(setup)) = (base, self.setup(index)) {
+            setup.hand_over();
+        }
+        base.map_or(0, Base::position)
+    }
+
+    fn pause(&mut self, index: usize) {
+        if let Some(position) = self.handles[index].running.take() {
+            self.queues.pause(index as u16);
+            self.state.rings[index].base = Some(Base::Known(position.get()));
+        }
+    }
+
+    fn stop(&mut self, index: usize) {
+        self.pause(index);
+        if std::mem::take(&mut self.handles[index].is_present) {
+            self.queues.stop(index as u16);
+        }
+    }
+
+    fn resume(&mut self, index: usize) {
+        let ring = &self.state.rings[index];
+        // Without protocol features there is no message to enable a ring.
+        let is_enabled = ring.is_enabled || !self.state.features.has(Features::PROTOCOL_FEATURES);
+        if !(ring.is_started && is_enabled && ring.size != 0 && ring.addresses.is_some()) {
+            return self.stop(index);
+        }
+        if !self.handles.iter().any(|ring| ring.is_present) {
+            self.memory.heal();
+        }
+        self.handles[index].is_present = true;
+        // Addresses and sizes come from the guest, so a bad one is a fault that its reset clears.
+        if let Err(cause) = self.start(index) {
+            self.queues.fail(&format!("queue {index}: {cause}").into());
+        }
+    }
+
+    fn start(&mut self, index: usize) -> Result<(), Fault> {
+        let (setup, position) = (self.setup(index)?, Position::default());
+        let others = (0..self.handles.len()).filter(|&other| self.is_running(other));
+        let layouts = others.filter_map(|other| self.layout(other).ok());
+        RingLayout::check_apart(layouts.chain([setup.layout]), setup.features)?;
+        if index.is_multiple_of(2) {
+            self.queues.start_sink(index as u16, setup.into_sink(self.mover.clone(), &position)?);
+        } else {
+            let mut source = setup.clone().into_source(&position)?;
+            if let (1, Ok(receive)) = (index, self.setup(0)) {
+                source = sharing::watch(source, [receive, setup], self.queues.log());
+            }
+            self.queues.start_source(index as u16, source);
+        }
+        self.handles[index].running = Some(position);
+        Ok(())
+    }
+
+    fn layout(&self, index: usize) -> Result<RingLayout, Fault> {
+        let ring = &self.state.rings[index];
+        let [descriptors, driver, device] = ring.addresses.ok_or("the ring has no address")?.map(|address| {
+            self.memory.guest_address(address).ok_or_else(|| {
+                format!(
+                    "the ring at address {address:#x} is outside the guest's shared memory; all of it needs share=on"
+                )
+            })
+        });
+        Ok(RingLayout { size: ring.size, descriptors: descriptors?, driver: driver?, device: device? })
+    }
+
+    fn setup(&self, index: usize) -> Result<QueueSetup, Fault> {
+        let (ring, handles, layout) = (&self.state.rings[index], &self.handles[index], self.layout(index)?);
+        let features = self.state.features;
+        let log = self.log.clone().filter(|_| features.has(Features::LOG_ALL));
+        let fresh = if features.has(Features::RING_PACKED) { 1 << 15 } else { 0 };
+        Ok(QueueSetup {
+            number: index as u16,
+            features,
+            memory: self.memory.current.clone(),
+            layout,
+            base: ring.base.unwrap_or(Base::Claimed(fresh)),
+            kick: handles.kick.clone().ok_or("the ring has no kick eventfd")?,
+            call: handles.call.clone(),
+            log: log.map(|log| (log, ring.log_address.unwrap_or(layout.device))),
+        })
+    }
+}

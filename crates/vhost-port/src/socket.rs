@@ -1,0 +1,91 @@
+//! Listening sockets in the file system.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, fchmod};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with};
+
+const LONGEST_PATH: usize = 107;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SocketError {
+    #[error("{0:?} is in use by a running program; stop that, or choose another path")]
+    InUse(PathBuf),
+    #[error("{0:?} exists and is not a socket; move it away, or choose another path")]
+    NotASocket(PathBuf),
+    #[error("{0:?} is longer than the {LONGEST_PATH} bytes that a socket's path may have; choose a shorter one")]
+    TooLong(PathBuf),
+    #[error("cannot create the socket {0:?}: {1}; its folder must exist, and this user must be able to write to it")]
+    Create(PathBuf, io::Error),
+    #[error("cannot give the socket {0:?} to its group: {1}; this user must be a member of that group")]
+    Group(PathBuf, io::Error),
+}
+
+/// A socket's file, which is removed on drop unless something else has taken its place.
+pub struct SocketFile {
+    path: PathBuf,
+    identity: (u64, u64),
+}
+
+impl SocketFile {
+    /// Listens at `path`, in place of a socket that a crash left there. Only this user may connect, and
+    /// the members of `group`. The listener does not block.
+    pub fn listen(path: &Path, group: Option<u32>) -> Result<(UnixListener, Self), SocketError> {
+        let address = address(path)?;
+        let cannot_create = |error: io::Error| SocketError::Create(path.to_owned(), error);
+        remove_if_stale(path)?;
+        let socket = stream_socket().map_err(cannot_create)?;
+        // The file takes its mode from the socket, so it is never open to others, whatever the umask.
+        let bound = fchmod(&socket, Mode::RUSR | Mode::WUSR).and_then(|()| bind(&socket, &address));
+        bound.and_then(|()| listen(&socket, 128)).map_err(|error| cannot_create(error.into()))?;
+        let file = Self { path: path.to_owned(), identity: identity(path).map_err(cannot_create)? };
+        if group.is_some() {
+            std::os::unix::fs::lchown(path, None, group)
+                .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o660)))
+                .map_err(|error| SocketError::Group(path.to_owned(), error))?;
+        }
+        Ok((socket.into(), file))
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if identity(&self.path).is_ok_and(|identity| identity == self.identity) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+pub(crate) fn address(path: &Path) -> Result<SocketAddrUnix, SocketError> {
+    if path.as_os_str().len() > LONGEST_PATH {
+        return Err(SocketError::TooLong(path.to_owned()));
+    }
+    SocketAddrUnix::new(path).map_err(|error| SocketError::Create(path.to_owned(), error.into()))
+}
+
+pub(crate) fn stream_socket() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+}
+
+fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|file| (file.dev(), file.ino()))
+}
+
+fn remove_if_stale(path: &Path) -> Result<(), SocketError> {
+    let Ok(file) = fs::symlink_metadata(path) else { return Ok(()) };
+    if !file.file_type().is_socket() {
+        return Err(SocketError::NotASocket(path.to_owned()));
+    }
+    // A live stream socket rejects a datagram socket for its type, and never hears of the attempt.
+    match UnixDatagram::unbound().and_then(|probe| probe.connect(path)) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path),
+        Err(error) if error.raw_os_error() != Some(libc::EPROTOTYPE) => Err(error),
+        _ => return Err(SocketError::InUse(path.to_owned())),
+    }
+    .map_err(|error| SocketError::Create(path.to_owned(), error))
+}
