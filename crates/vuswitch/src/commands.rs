@@ -1,0 +1,54 @@
+//! Carries out a command line.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::cli::{Cli, Command, Format, PortCommand, WorkersCommand};
+use crate::control::{self, Request};
+use crate::{daemon, demo, tables};
+
+pub fn run(Cli { control, command }: Cli) -> Result<()> {
+    let control = control.as_deref();
+    let change = |request| control::ask(control, &request).map(drop);
+    match command {
+        Command::Demo { strategy, format } => demo::run(strategy, format.json),
+        Command::Run(options) => daemon::run(&options, control),
+        Command::Ports(format) => show(control, &Request::Ports, &format, tables::ports),
+        Command::Fdb(format) => show(control, &Request::Fdb, &format, tables::addresses),
+        Command::Port(PortCommand::Add { spec }) => {
+            change(Request::PortAdd { spec, directory: std::env::current_dir().ok() })
+        }
+        Command::Port(PortCommand::Remove { name }) => change(Request::PortRemove { name }),
+        Command::Port(PortCommand::Set { name, settings }) => change(Request::PortSet { name, settings }),
+        Command::Workers { format, change: None } => show(control, &Request::Workers, &format, tables::workers),
+        Command::Workers { change: Some(WorkersCommand::Add { cpu }), .. } => {
+            print(&format!("added worker {}", control::ask(control, &Request::WorkersAdd { cpu })?["worker"]))
+        }
+        Command::Workers { change: Some(WorkersCommand::Remove { number }), .. } => {
+            change(Request::WorkersRemove { worker: number })
+        }
+    }
+}
+
+fn show<Row: DeserializeOwned>(
+    control: Option<&Path>,
+    request: &Request,
+    format: &Format,
+    table: fn(&[Row]) -> String,
+) -> Result<()> {
+    let rows: Value = control::ask(control, request)?;
+    if format.json {
+        return print(&serde_json::to_string_pretty(&rows)?);
+    }
+    let rows: Vec<Row> = serde_json::from_value(rows).context("the switch's answer is not understood; try --json")?;
+    print(&table(&rows))
+}
+
+/// Unlike `println!`, this survives a closed pipe.
+pub fn print(text: &str) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}

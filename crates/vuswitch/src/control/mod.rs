@@ -1,0 +1,11 @@
+//! The control socket: one line of JSON for each request, and one for its answer.
+
+mod client;
+mod paths;
+mod protocol;
+mod server;
+
+pub use client::ask;
+pub use paths::prepare_default_path;
+pub use protocol::{AddressRow, PortRow, QueueRow, Request, WorkerRow};
+pub use server::serve;

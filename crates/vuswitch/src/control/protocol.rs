@@ -1,0 +1,94 @@
+//! Requests and answers. Other programs rely on every name here.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use vuswitch_core::WorkerId;
+
+pub const VERSION: u64 = 1;
+pub const LONGEST_REQUEST: usize = 4 << 20;
+
+/// On the wire, a request also has `"version"`.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    Ports,
+    Fdb,
+    Workers,
+    PortAdd {
+        spec: String,
+        /// Where a relative path starts.
+        directory: Option<PathBuf>,
+    },
+    PortRemove {
+        name: String,
+    },
+    PortSet {
+        name: String,
+        settings: Vec<String>,
+    },
+    WorkersAdd {
+        cpu: Option<usize>,
+    },
+    WorkersRemove {
+        worker: WorkerId,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Result(Value),
+    Error(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PortRow {
+    pub name: String,
+    pub socket: String,
+    pub state: String,
+    pub fault: Option<String>,
+    pub strategy: String,
+    pub workers: Vec<WorkerId>,
+    pub rx_frames: u64,
+    pub rx_bytes: u64,
+    pub tx_frames: u64,
+    pub tx_bytes: u64,
+    pub backlog_frames: usize,
+    pub drops: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AddressRow {
+    pub mac: String,
+    pub vlan: u16,
+    pub port: String,
+    pub age: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WorkerRow {
+    pub worker: WorkerId,
+    pub cpu: usize,
+    pub busy_seconds: f64,
+    pub polling_seconds: f64,
+    pub asleep_seconds: f64,
+    pub queues: Vec<QueueRow>,
+}
+
+/// A queue pair: the transmit queue that a worker reads, and the receive queue beside it.
+#[derive(Serialize, Deserialize)]
+pub struct QueueRow {
+    pub port: String,
+    pub queue: u16,
+    pub mode: String,
+    pub frames: u64,
+    pub bytes: u64,
+    pub batch_size: f64,
+    pub kicks: u64,
+    pub interrupts: u64,
+    pub turns_cut_short: u64,
+    pub times_full: u64,
+}

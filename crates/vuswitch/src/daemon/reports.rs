@@ -1,0 +1,93 @@
+//! The daemon's state, in the control protocol's terms.
+
+use std::collections::{BTreeSet, HashMap};
+
+use vuswitch_core::bridge::Bridge;
+use vuswitch_core::{Mode, PortState, QueueReport, Switch, Tick};
+
+use super::ports::{Entry, Ports};
+use crate::control::{AddressRow, PortRow, QueueRow, WorkerRow};
+
+pub fn ports(ports: &Ports) -> Vec<PortRow> {
+    ports.iter().map(port).collect()
+}
+
+fn port(Entry { spec, port, .. }: &Entry) -> PortRow {
+    let report = port.report();
+    let (state, fault) = match report.state {
+        PortState::Waiting => ("waiting", None),
+        PortState::Connected => ("connected", None),
+        PortState::Up => ("up", None),
+        PortState::Faulted(cause) => ("faulted", Some(cause)),
+    };
+    let workers: BTreeSet<_> =
+        report.sources.iter().map(|&(_, worker, _)| worker).chain(spec.settings.worker).collect();
+    let mut both = report.received;
+    both.add(&report.sent);
+    PortRow {
+        name: spec.name.clone(),
+        socket: spec.attachment.path.to_string_lossy().into_owned(),
+        state: state.to_owned(),
+        fault,
+        strategy: spec.attachment.strategy.to_string(),
+        workers: workers.into_iter().collect(),
+        rx_frames: report.received.frames,
+        rx_bytes: report.received.bytes,
+        tx_frames: report.sent.frames,
+        tx_bytes: report.sent.bytes,
+        backlog_frames: report.backlog_frames,
+        drops: both.drops.iter().map(|(reason, frames)| (reason.name().to_owned(), frames)).collect(),
+    }
+}
+
+pub fn addresses(bridge: &Bridge, ports: &Ports) -> Vec<AddressRow> {
+    let names: HashMap<_, _> = ports.iter().map(|entry| (entry.port.id(), &entry.spec.name)).collect();
+    let mut learned = bridge.learned(Tick::now());
+    learned.sort_by_key(|it| (it.port, it.vlan, it.mac));
+    let rows = learned.into_iter().filter_map(|it| {
+        let port = names.get(&it.port)?.to_string();
+        Some(AddressRow { mac: it.mac.to_string(), vlan: it.vlan, port, age: it.age_seconds })
+    });
+    rows.collect()
+}
+
+pub fn workers(switch: &Switch, ports: &Ports) -> Vec<WorkerRow> {
+    let mut queues: HashMap<_, Vec<_>> = HashMap::new();
+    for Entry { spec, port, .. } in ports.iter() {
+        let report = port.report();
+        for (number, worker, source) in report.sources {
+            // Queues come in pairs: receive, then transmit.
+            let sink = report.sinks.iter().find(|(sink, _)| sink / 2 == number / 2).map(|&(_, sink)| sink);
+            queues.entry(worker).or_default().push(queue(&spec.name, number / 2, source, sink.unwrap_or_default()));
+        }
+    }
+    let rows = switch.workers().into_iter().map(|it| WorkerRow {
+        worker: it.id,
+        cpu: it.cpu,
+        busy_seconds: it.busy.as_secs_f64(),
+        polling_seconds: it.polling.as_secs_f64(),
+        asleep_seconds: it.asleep.as_secs_f64(),
+        queues: queues.remove(&it.id).unwrap_or_default(),
+    });
+    rows.collect()
+}
+
+fn queue(port: &str, pair: u16, source: QueueReport, sink: QueueReport) -> QueueRow {
+    let mode = match source.mode {
+        Mode::Polling => "polling",
+        Mode::Kicks => "kicks",
+        Mode::Throttled => "throttled",
+    };
+    QueueRow {
+        port: port.to_owned(),
+        queue: pair,
+        mode: mode.to_owned(),
+        frames: source.traffic.frames,
+        bytes: source.traffic.bytes,
+        batch_size: source.traffic.frames as f64 / source.batches.max(1) as f64,
+        kicks: source.kicks,
+        interrupts: source.interrupts + sink.interrupts,
+        turns_cut_short: source.turns_cut_short,
+        times_full: sink.times_full,
+    }
+}

@@ -1,0 +1,67 @@
+//! A switch and two built-in guests, over real vhost-user sockets.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tracing::Level;
+use vuswitch_core::bridge::DEFAULT_ADDRESSES_PER_PORT;
+use vuswitch_guest_driver::{Config, Guest, traffic};
+
+use crate::commands::print;
+use crate::daemon::Daemon;
+use crate::logging;
+use crate::spec::{PortSpec, StrategyName};
+
+const LONGEST_FRAME: usize = 9014;
+const FRAME_SIZES: [usize; 4] = [64, 512, 1514, LONGEST_FRAME];
+const TIME_A_SIZE: Duration = Duration::from_millis(500);
+
+pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
+    let _log = logging::start(Level::WARN)?;
+    let folder = tempfile::Builder::new().prefix("vuswitch-").tempdir().context("set TMPDIR to a writable folder")?;
+    let mut daemon = Daemon::new(strategy, DEFAULT_ADDRESSES_PER_PORT)?;
+    let mut connect = |name: &str| -> Result<Guest> {
+        daemon.ports.add(PortSpec::parse(name, Some(folder.path()), strategy)?)?;
+        Guest::connect(folder.path().join(name), Config::default().sending(LONGEST_FRAME))
+            .context("a built-in guest cannot connect")
+    };
+    let (mut a, mut b) = (connect("a.sock")?, connect("b.sock")?);
+
+    let say = |text: &str| if json { Ok(()) } else { print(text) };
+    say(&format!("Two built-in guests exchange frames through the {strategy} strategy, and check every byte.\n"))?;
+    let (mut frames, mut lost, mut corrupt) = (0, 0, 0);
+    for size in FRAME_SIZES {
+        let report = traffic::exchange(&mut a, &mut b, size, TIME_A_SIZE).context("a built-in guest failed")?;
+        let rate = report.frames_per_second();
+        say(&format!("{size:6} B  {:6.2} million frames/s  {:6.1} Gbit/s", rate / 1e6, rate * size as f64 * 8e-9))?;
+        (frames, lost, corrupt) =
+            (frames + report.frames, lost + report.lost, corrupt + report.corrupt + report.foreign);
+    }
+    if json {
+        print(&json!({ "frames": frames, "lost": lost, "corrupt": corrupt, "swapped": 0 }).to_string())?;
+    }
+    say(&format!("\n{frames} frames, {lost} lost, {corrupt} corrupt."))?;
+    ensure!(frames > 0 && lost == 0 && corrupt == 0, "the demo's frames did not all arrive intact");
+    say(&next_steps(strategy))
+}
+
+fn next_steps(strategy: StrategyName) -> String {
+    let qemu = |name: &str, number: u8| {
+        format!(
+            "  qemu-system-x86_64 -accel kvm -m 1G -drive file={name}.qcow2,if=virtio \\\n    \
+             -object memory-backend-memfd,id=ram,size=1G,share=on -machine memory-backend=ram \\\n    \
+             -chardev socket,id=sock,path={name}.sock,reconnect=1 -netdev vhost-user,id=net,chardev=sock \\\n    \
+             -device virtio-net-pci,netdev=net,mac=02:00:00:00:00:{number:02x}"
+        )
+    };
+    let choice = if strategy == StrategyName::default() { String::new() } else { format!(" --strategy {strategy}") };
+    format!(
+        "\nNext, run the switch:\n\n  vuswitch run{choice} --port a.sock --port b.sock\n\n\
+         Start a guest on each port, from the same folder and with disk images of yours:\n\n{}\n\n{}\n\n\
+         From QEMU 9.2 on, write reconnect-ms=1000 for reconnect=1. Without KVM, write -accel tcg and add\n\
+         vectors=0 to the device. Then watch with `vuswitch ports` and `vuswitch fdb`.",
+        qemu("a", 0x0a),
+        qemu("b", 0x0b)
+    )
+}

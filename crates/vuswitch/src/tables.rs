@@ -1,0 +1,73 @@
+//! The switch's answers, as tables for people.
+
+use comfy_table::{Table, presets};
+
+use crate::control::{AddressRow, PortRow, WorkerRow};
+
+fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(titles).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    Some(items.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty()).unwrap_or_else(|| "-".to_owned())
+}
+
+pub fn ports(ports: &[PortRow]) -> String {
+    let row = |port: &PortRow| {
+        [
+            port.name.clone(),
+            port.state.clone(),
+            port.strategy.clone(),
+            list(port.workers.iter().map(ToString::to_string)),
+            port.rx_frames.to_string(),
+            port.tx_frames.to_string(),
+            list(port.drops.iter().map(|(reason, frames)| format!("{frames} {reason}"))),
+        ]
+    };
+    let titles = ["NAME", "STATE", "STRATEGY", "WORKERS", "RX FRAMES", "TX FRAMES", "DROPS"];
+    let faults =
+        ports.iter().filter_map(|port| Some(format!("\nport {}: stopped: {}", port.name, port.fault.as_ref()?)));
+    table(titles, ports.iter().map(row)) + &faults.collect::<String>()
+}
+
+pub fn addresses(addresses: &[AddressRow]) -> String {
+    let row = |it: &AddressRow| [it.mac.clone(), it.vlan.to_string(), it.port.clone(), format!("{} s", it.age)];
+    table(["MAC", "VLAN", "PORT", "AGE"], addresses.iter().map(row))
+}
+
+pub fn workers(workers: &[WorkerRow]) -> String {
+    let worker_row = |it: &WorkerRow| {
+        let [busy, polling, asleep] =
+            [it.busy_seconds, it.polling_seconds, it.asleep_seconds].map(|seconds| format!("{seconds:.3} s"));
+        [it.worker.to_string(), it.cpu.to_string(), it.queues.len().to_string(), busy, polling, asleep]
+    };
+    let queue_rows = workers.iter().flat_map(|worker| {
+        worker.queues.iter().map(|it| {
+            let [worker, queue] = [worker.worker, it.queue].map(|number| number.to_string());
+            let [frames, bytes, kicks, interrupts, cut_short, full] =
+                [it.frames, it.bytes, it.kicks, it.interrupts, it.turns_cut_short, it.times_full]
+                    .map(|n| n.to_string());
+            let batch = format!("{:.1}", it.batch_size);
+            [worker, it.port.clone(), queue, it.mode.clone(), frames, bytes, batch, kicks, interrupts, cut_short, full]
+        })
+    });
+    let queue_titles = [
+        "WORKER",
+        "PORT",
+        "QUEUE",
+        "MODE",
+        "FRAMES",
+        "BYTES",
+        "BATCH",
+        "KICKS",
+        "INTERRUPTS",
+        "CUT SHORT",
+        "RING FULL",
+    ];
+    let worker_table =
+        table(["WORKER", "CPU", "QUEUES", "BUSY", "POLLING EMPTY", "ASLEEP"], workers.iter().map(worker_row));
+    format!("{worker_table}\n\n{}", table(queue_titles, queue_rows))
+}
