@@ -1,0 +1,27 @@
+//! An emulated Debian host that loads `kvm-helper` and runs KVM guests of its own.
+//!
+//! Nothing is installed or loaded on the real host, and its `/dev/kvm` is not used.
+//!
+//! ```no_run
+//! use vuswitch_kvm_bed::{Kernel, Machine, Series};
+//!
+//! # fn main() -> anyhow::Result<()> {
+//! let kernel = Kernel::fetch(Series::V6_12, "target/tmp".as_ref())?;
+//! let mut machine = Machine::new(&kernel)?;
+//! machine.add_program("/usr/bin/qemu-system-x86_64".as_ref())?;
+//! machine.step("version", "load_helper in_place=1; qemu-system-x86_64 --version");
+//! assert!(machine.run()?.passed("version")?.contains("QEMU"));
+//! # Ok(())
+//! # }
+//! ```
+
+mod host;
+mod kernel;
+mod machine;
+mod module;
+mod transcript;
+
+pub use kernel::{Kernel, Series};
+pub use machine::Machine;
+pub use module::helper_source;
+pub use transcript::Transcript;

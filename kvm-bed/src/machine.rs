@@ -1,0 +1,124 @@
+//! The emulated host: its files, its steps and its one boot.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::kernel::KVM_MODULES;
+use crate::{Kernel, Transcript, helper_source, host, module};
+
+/// Stall detectors are off because a busy real host trips them; the deadline catches real hangs.
+/// Debian zeroes every new page by default, which would hide a module that did not.
+const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 no_timer_check \
+     init_on_alloc=0";
+
+/// A two-processor host with busybox and KVM, which runs shell steps in order and powers off.
+///
+/// A step may call `load_helper [PARAMETER=VALUE]...` and `unload_helper`.
+pub struct Machine<'k> {
+    kernel: &'k Kernel,
+    dir: TempDir,
+    steps: Vec<(String, String)>,
+    deadline: Duration,
+}
+
+impl<'k> Machine<'k> {
+    /// Builds the helper for `kernel` if its source changed, with `-Werror` and sparse.
+    pub fn new(kernel: &'k Kernel) -> Result<Self> {
+        let dir = TempDir::new_in(&kernel.cache)?;
+        let machine = Machine { kernel, dir, steps: Vec::new(), deadline: Duration::from_secs(600) };
+
+        machine.add_with_libraries("/bin/busybox", Path::new("/bin/busybox"))?;
+        machine.add_script("/init", include_str!("init.sh"))?;
+        machine.add_script("/bin/load_helper", include_str!("load_helper.sh"))?;
+        machine.add_script("/bin/unload_helper", include_str!("unload_helper.sh"))?;
+
+        fs::write(machine.staged("/modules/order")?, KVM_MODULES.join("\n"))?;
+        let built = module::build(kernel)?;
+        let helpers = ["helper", "helper-without-flush"].map(|name| (&built, name));
+        for (dir, name) in KVM_MODULES.map(|name| (&kernel.dir, name)).into_iter().chain(helpers) {
+            machine.add_file(&format!("/modules/{name}.ko"), &dir.join(format!("{name}.ko")))?;
+        }
+        Ok(machine)
+    }
+
+    /// Copies `source` to the absolute `path` in the machine.
+    pub fn add_file(&self, path: &str, source: &Path) -> Result<()> {
+        fs::copy(source, self.staged(path)?).with_context(|| format!("cannot copy {}", source.display()))?;
+        Ok(())
+    }
+
+    /// Puts a program on the machine's `PATH`, with the shared libraries that it is linked to.
+    pub fn add_program(&self, program: &Path) -> Result<()> {
+        let name = program.file_name().context("a program needs a file name")?;
+        self.add_with_libraries(&format!("/usr/local/bin/{}", name.display()), program)
+    }
+
+    /// Compiles C sources into a program on the machine's `PATH`. They may include `<kvm_helper.h>`.
+    pub fn add_c_program(&self, name: &str, sources: &[impl AsRef<OsStr>]) -> Result<()> {
+        let mut gcc = Command::new("gcc");
+        gcc.args(["-static", "-pthread", "-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I"]);
+        gcc.arg(helper_source().join("uapi")).arg("-o").arg(self.staged(&format!("/usr/local/bin/{name}"))?);
+        host::run(gcc.args(sources)).map(drop)
+    }
+
+    /// Adds a script for `sh -e`. Later steps run even if it fails.
+    pub fn step(&mut self, name: &str, script: &str) {
+        self.steps.push((name.to_owned(), script.to_owned()));
+    }
+
+    /// Sets how long the machine may run; the default is ten minutes.
+    pub fn deadline(&mut self, deadline: Duration) {
+        self.deadline = deadline;
+    }
+
+    /// Boots and runs the steps. Machines take turns, as each keeps two processors busy.
+    pub fn run(self) -> Result<Transcript> {
+        for (index, (_, script)) in self.steps.iter().enumerate() {
+            self.add_script(&format!("/steps/{index:04}"), script)?;
+        }
+        let dir = self.dir.path();
+        host::script(dir, "cd root; find . | cpio --quiet -o -H newc -R 0:0 >../initramfs", &[])?;
+
+        let _turn = host::lock(&self.kernel.cache.join("machine.lock"))?;
+        // Through `timeout`, QEMU ends even if this process is killed.
+        let mut qemu = Command::new("timeout");
+        qemu.args(["--foreground", "--signal=KILL", &self.deadline.as_secs().max(1).to_string(), "qemu-system-x86_64"]);
+        qemu.args("-accel tcg -cpu max -smp 2 -m 1024 -nodefaults -display none -no-reboot".split(' '));
+        qemu.args("-serial file:console -serial file:output -initrd initramfs".split(' '));
+        qemu.args(["-append", COMMAND_LINE, "-kernel"]).arg(self.kernel.image()).current_dir(dir);
+        let ending = host::run(&mut qemu).err().map(|error| format!("{error:#}"));
+
+        let read = |name| String::from_utf8_lossy(&fs::read(dir.join(name)).unwrap_or_default()).replace('\r', "");
+        let names = self.steps.into_iter().map(|(name, _)| name);
+        Ok(Transcript::new(&self.kernel.release, names, &read("output"), read("console"), ending))
+    }
+
+    fn staged(&self, path: &str) -> Result<PathBuf> {
+        let staged = self.dir.path().join("root").join(path.trim_start_matches('/'));
+        fs::create_dir_all(staged.parent().context("a file needs a directory")?)?;
+        Ok(staged)
+    }
+
+    fn add_script(&self, path: &str, text: &str) -> Result<()> {
+        let staged = self.staged(path)?;
+        fs::write(&staged, text)?;
+        Ok(fs::set_permissions(staged, fs::Permissions::from_mode(0o755))?)
+    }
+
+    fn add_with_libraries(&self, path: &str, program: &Path) -> Result<()> {
+        self.add_file(path, program)?;
+        // ldd fails on a static program, and then lists nothing.
+        let listing = Command::new("ldd").arg(program).output().context("cannot run ldd")?.stdout;
+        String::from_utf8_lossy(&listing)
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+            .try_for_each(|library| self.add_file(library, Path::new(library)))
+    }
+}
