@@ -26,8 +26,11 @@ impl Strategy for CopyStrategy {
 pub struct Copier;
 
 impl Mover for Copier {
-    #[inline]
+    // Its own function, so that the loop has the registers to itself.
+    #[inline(never)]
     fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
-        landings.for_each(|landing| landing.copy());
+        for landing in landings {
+            landing.copy();
+        }
     }
 }

@@ -57,8 +57,9 @@ impl<'m> Walk<'_, 'm> {
         let mut index = 0;
         for _ in 0..count {
             let address = table.address.checked_add(u64::from(index) * DESCRIPTOR_LEN);
-            let words = address.and_then(|address| self.memory.onward(address).as_span().read_once());
-            let [address, rest] = words.ok_or(RingError::OutsideMemory { address: table.address, len: table.len })?;
+            let bytes = address.map_or(Room::EMPTY, |address| self.memory.onward(address)).as_span();
+            let words = bytes.read_once::<8>().zip(bytes.split_at(8).1.read_once::<8>());
+            let (address, rest) = words.ok_or(RingError::OutsideMemory { address: table.address, len: table.len })?;
             let entry = R::decode(address, rest);
             if entry.flags & INDIRECT != 0 {
                 return Err(RingError::MisplacedIndirect);

@@ -14,8 +14,10 @@ use vuswitch_core::{BATCH, Bells, Budget, Delivered, Fault, Frame, Group, Room, 
 use crate::chain::Walk;
 use crate::memory::Translator;
 use crate::queue::Queue;
-use crate::ring::{Chain, Descriptor, INDIRECT, NEXT, Ring, Used, WRITE};
+use crate::ring::{Descriptor, INDIRECT, NEXT, Ring, Used, WRITE};
 use crate::{Features, RingError};
+
+const HEADER_LEN: usize = Offload::LEN + 2;
 
 /// How frames get into a guest's buffers: the part of delivery that a strategy decides.
 pub trait Mover: Send + 'static {
@@ -35,27 +37,36 @@ pub struct Landing<'a> {
 
 impl Landing<'_> {
     /// The virtio header; legacy drivers get only the first `header_len` bytes.
+    pub fn header(&self) -> [u8; HEADER_LEN] {
+        let (start, end) = self.header_words();
+        std::array::from_fn(|index| if index < start.len() { start[index] } else { end[index - start.len()] })
+    }
+
     #[inline(always)]
-    pub fn header(&self) -> [u8; Offload::LEN + 2] {
-        let mut header = [0; Offload::LEN + 2];
-        header[..Offload::LEN].copy_from_slice(&self.frame.offload().to_bytes());
-        header[Offload::LEN..].copy_from_slice(&self.buffers.to_le_bytes());
-        header
+    fn header_words(&self) -> ([u8; 8], [u8; 4]) {
+        let (fields, checksum_offset) = self.frame.offload().to_words();
+        (fields.to_le_bytes(), (u32::from(checksum_offset) | u32::from(self.buffers) << 16).to_le_bytes())
     }
 
     /// Copies header and frame.
     #[inline(always)]
-    pub fn copy(&self) {
-        let header = self.header();
-        if let ([room], true) = (self.rooms, self.header_len == header.len()) {
-            let (before, rest) = room.split_at(header.len());
-            before.update(header);
-            self.frame.write_to(rest);
-        } else {
-            let mut rooms = Scatter::new(self.rooms);
-            rooms.write(header[..self.header_len].into());
-            self.frame.scatter(&mut rooms);
+    pub fn copy(self) {
+        match self.rooms {
+            [room] if self.header_len == HEADER_LEN && room.len() >= HEADER_LEN => {
+                let (start, end) = self.header_words();
+                room.update(start);
+                room.split_at(start.len()).1.update(end);
+                self.frame.write_to(room.split_at(HEADER_LEN).1);
+            }
+            _ => self.scatter(),
         }
+    }
+
+    #[inline(never)]
+    fn scatter(self) {
+        let mut rooms = Scatter::new(self.rooms);
+        rooms.write(self.header()[..self.header_len].into());
+        self.frame.scatter(&mut rooms);
     }
 }
 
@@ -108,54 +119,63 @@ impl<R: Ring> Reserver<'_, R> {
     #[inline(always)]
     fn reserve<'m>(
         &mut self,
-        group: Group<'_>,
+        mut rest: Group<'_>,
         memory: &mut Translator<'m>,
         reservation: &mut Reservation<'m>,
         done: &mut Delivered,
     ) -> Result<(), RingError> {
-        for (bit, frame) in group.with_bits() {
-            let (needed, start) = (self.header_len + frame.len(), self.ring.cursor());
-            let Some((chain, first)) = self.ring.pop()? else {
-                *self.starved = Some((start, 0));
-                break;
+        loop {
+            if !self.is_logging {
+                let (before, count) = (rest.set(), self.reserve_plain(&mut rest, memory, &mut reservation.places)?);
+                reservation.set |= before ^ rest.set();
+                done.descriptors += count;
+            }
+            let Some(frame) = rest.first().filter(|_| done.descriptors < Budget::FULL.descriptors) else {
+                return Ok(());
             };
-            let is_plain = first.flags & (NEXT | INDIRECT | WRITE) == WRITE && first.len as usize >= needed;
-            if is_plain
-                && !self.is_logging
-                && let Some(buffer) = memory.contiguous(first.address, first.len as usize)
-            {
-                let room = buffer.split_at(needed).0;
-                room.as_span().prefetch();
-                room.split_at(self.header_len).1.prefetch();
-                reservation.places.push(Place::Whole(room));
-                self.used.push(Used { chain, written: needed as u32, is_partial: false });
-                done.descriptors += 1;
+            let (spread, start) = (&mut reservation.spread, self.ring.cursor());
+            let (first_room, first_used) = (spread.rooms.len(), self.used.len());
+            let search = self.search(self.header_len + frame.len(), memory, spread, done);
+            if let Ok(Search::Found { buffers }) = search {
+                let rooms = first_room as u32..spread.rooms.len() as u32;
+                reservation.places.push(Place::Spread { rooms, buffers });
+                reservation.set |= rest.set() ^ rest.without_first().set();
             } else {
-                let spread = &mut reservation.spread;
-                let (first_room, first_used) = (spread.rooms.len(), self.used.len());
-                let search = self.search(needed, *memory, (chain, first), spread, done);
-                if let Ok(Search::Found { buffers }) = search {
-                    let rooms = first_room as u32..spread.rooms.len() as u32;
-                    reservation.places.push(Place::Spread { rooms, buffers });
-                } else {
-                    self.ring.rewind(start);
-                    self.used.truncate(first_used);
-                    spread.rooms.truncate(first_room);
-                    spread.addresses.truncate(first_room);
-                    let Search::NeverFits = search? else { break };
-                    done.too_big += 1;
-                    if done.descriptors >= Budget::FULL.descriptors {
-                        break;
-                    }
-                    continue;
-                }
+                self.ring.rewind(start);
+                self.used.truncate(first_used);
+                spread.rooms.truncate(first_room);
+                spread.addresses.truncate(first_room);
+                let Search::NeverFits = search? else { return Ok(()) };
+                done.too_big += 1;
             }
-            reservation.set |= bit;
-            if done.descriptors >= Budget::FULL.descriptors {
-                break;
-            }
+            rest = rest.without_first();
         }
-        Ok(())
+    }
+
+    /// Places the frames that fit in one descriptor each, takes them off `frames`, and returns how many.
+    #[inline(never)]
+    fn reserve_plain<'m>(
+        &mut self,
+        frames: &mut Group<'_>,
+        translator: &mut Translator<'m>,
+        places: &mut ArrayVec<Place<'m>, BATCH>,
+    ) -> Result<usize, RingError> {
+        let (mut rest, mut memory, header_len) = (*frames, *translator, self.header_len);
+        let count = self.ring.pop_plain(rest.len(), self.used, |Descriptor { address, len, flags, .. }| {
+            let needed = header_len + rest.first()?.len();
+            if flags & (NEXT | INDIRECT | WRITE) != WRITE {
+                return None;
+            }
+            let room = memory.contiguous(address, len as usize)?.part(0, needed)?;
+            // The header is only read, if it is right already.
+            room.as_span().prefetch();
+            room.split_at(header_len).1.prefetch();
+            places.try_push(Place::Whole(room)).ok()?;
+            rest = rest.without_first();
+            Some(needed)
+        })?;
+        (*frames, *translator) = (rest, memory);
+        Ok(count)
     }
 
     /// Collects `needed` bytes from a chain, and from further buffers if they are mergeable.
@@ -163,23 +183,26 @@ impl<R: Ring> Reserver<'_, R> {
     fn search<'m>(
         &mut self,
         needed: usize,
-        mut memory: Translator<'m>,
-        (mut chain, mut first): (Chain, Descriptor),
+        memory: &mut Translator<'m>,
         spread: &mut Spread<'m>,
         done: &mut Delivered,
     ) -> Result<Search, RingError> {
         let allows_indirect = self.features.has(Features::INDIRECT_DESC);
-        let mut walk = Walk { memory: &mut memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
+        let mut walk = Walk { memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
         let (mut buffers, mut slots) = (0, 0);
-        spread.rooms.reserve(BATCH);
         let search = loop {
             let before = walk.wanted;
+            let Some((mut chain, first)) = self.ring.pop()? else {
+                *self.starved = Some((self.ring.cursor(), needed - before));
+                break Search::Starved;
+            };
+            spread.rooms.reserve(BATCH);
             walk.buffer(self.ring, &mut chain, first, |address, room| {
                 room.prefetch();
                 spread.rooms.push(room);
                 spread.addresses.extend(self.is_logging.then_some(address));
             })?;
-            self.used.push(Used { chain, written: (before - walk.wanted) as u32, is_partial: walk.wanted > 0 });
+            self.used.push(Used::new(chain, before - walk.wanted, walk.wanted > 0));
             (buffers, slots) = (buffers + 1, slots + u32::from(chain.slots));
             if walk.wanted == 0 {
                 break Search::Found { buffers };
@@ -187,11 +210,6 @@ impl<R: Ring> Reserver<'_, R> {
             if !self.features.has(Features::MRG_RXBUF) || slots >= self.ring.size().into() {
                 break Search::NeverFits;
             }
-            let Some(next) = self.ring.pop()? else {
-                *self.starved = Some((self.ring.cursor(), needed - walk.wanted));
-                break Search::Starved;
-            };
-            (chain, first) = next;
         };
         done.descriptors += walk.descriptors;
         Ok(search)
@@ -209,7 +227,7 @@ impl<R: Ring, M: Mover> Receive<R, M> {
     fn is_still_starved(&self, group: Group<'_>) -> bool {
         self.starved.is_some_and(|(cursor, offered)| {
             let is_too_long = |frame: Frame<'_>| self.header_len + frame.len() > offered;
-            !self.queue.ring.has_buffer_at(cursor) && group.into_iter().next().is_some_and(is_too_long)
+            !self.queue.ring.has_buffer_at(cursor) && group.first().is_some_and(is_too_long)
         })
     }
 }

@@ -21,8 +21,8 @@ pub(crate) struct Transmit<R: Ring> {
 #[derive(Clone, Copy)]
 struct Format {
     header_len: usize,
-    /// How much of the header to read. Without offloads none, which often saves a cache line.
-    header_read: usize,
+    /// Without offloads the header is not read, which often saves a cache line.
+    has_offloads: bool,
     allows_indirect: bool,
 }
 
@@ -31,7 +31,7 @@ impl<R: Ring> Transmit<R> {
         let features = queue.setup.features;
         let format = Format {
             header_len: features.header_len(),
-            header_read: if features.has(Features::CSUM) { Offload::LEN } else { 0 },
+            has_offloads: features.has(Features::CSUM),
             allows_indirect: features.has(Features::INDIRECT_DESC),
         };
         Self { queue, format, requests: features.sent_offloads() }
@@ -66,43 +66,60 @@ fn take_frames<'m, R: Ring>(
 ) -> Result<(), RingError> {
     let mut pieces = Vec::new();
     while batch.has_room() {
-        let Some((mut chain, first)) = ring.pop()? else { break };
-        let is_plain = first.flags & (NEXT | INDIRECT | WRITE) == 0 && first.len as usize >= format.header_len;
-        if is_plain && let Some(buffer) = memory.contiguous(first.address, first.len as usize) {
-            let (header, frame) = buffer.as_span().split_at(format.header_len);
-            batch.push(header.split_at(format.header_read).0, frame);
-        } else {
-            // A copy, so that the fast path's translator can stay in registers.
-            chain = take_chained(ring, *memory, format, (chain, first), &mut pieces, batch)?;
+        take_plain(ring, memory, format, used, batch)?;
+        if !ring.has_more() || !batch.has_room() {
+            break;
         }
-        used.push(Used { chain, written: 0, is_partial: false });
+        let Some(first) = ring.pop()? else { break };
+        used.push(Used::new(take_chained(ring, memory, format, first, &mut pieces, batch)?, 0, false));
     }
+    Ok(())
+}
+
+/// Takes the frames that lie in one descriptor each, header and all.
+#[inline(never)]
+fn take_plain<'m, R: Ring>(
+    ring: &mut R,
+    translator: &mut Translator<'m>,
+    format: Format,
+    used: &mut Vec<Used>,
+    batch: &mut Batch<'m>,
+) -> Result<(), RingError> {
+    let (mut filler, mut memory) = (batch.filler(), *translator);
+    ring.pop_plain(filler.frames_left(), used, |Descriptor { address, len, flags, .. }| {
+        if flags & (NEXT | INDIRECT | WRITE) != 0 || (len as usize) < format.header_len || !filler.has_bytes_left() {
+            return None;
+        }
+        let (header, frame) = memory.contiguous(address, len as usize)?.as_span().split_at(format.header_len);
+        filler.push(if format.has_offloads { header } else { Span::EMPTY }, frame);
+        Some(0)
+    })?;
+    *translator = memory;
     Ok(())
 }
 
 #[inline(never)]
 fn take_chained<'m, R: Ring>(
     ring: &mut R,
-    mut memory: Translator<'m>,
+    memory: &mut Translator<'m>,
     format: Format,
     (mut chain, first): (Chain, Descriptor),
     pieces: &mut Vec<Span<'m>>,
     batch: &mut Batch<'m>,
 ) -> Result<Chain, RingError> {
     let mut header = [0; Offload::LEN];
-    let header_room = [Room::from(&mut header[..format.header_read])];
+    let header_room = [Room::from(&mut header[..if format.has_offloads { Offload::LEN } else { 0 }])];
     let (mut header_copy, mut header_left) = (Scatter::new(&header_room), format.header_len);
     // One byte too many is enough for the core to count the frame as oversize.
     let wanted = format.header_len + MAX_FRAME + 1;
-    let mut walk =
-        Walk { memory: &mut memory, allows_indirect: format.allows_indirect, direction: 0, wanted, descriptors: 0 };
+    let mut walk = Walk { memory, allows_indirect: format.allows_indirect, direction: 0, wanted, descriptors: 0 };
     walk.buffer(ring, &mut chain, first, |_, piece| {
         let (of_header, of_frame) = piece.as_span().split_at(header_left);
         header_copy.write(of_header);
         header_left -= of_header.len();
         pieces.push(of_frame);
     })?;
-    batch.push_pieces(Offload::from_bytes(header), pieces.drain(..));
+    batch.push_pieces(Offload::read(header[..].into()), pieces.drain(..));
     batch.charge(walk.descriptors.saturating_sub(1));
     Ok(chain)
 }

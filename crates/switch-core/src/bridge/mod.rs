@@ -65,16 +65,15 @@ impl Bridge {
     #[inline]
     fn find_runs(&mut self, frames: Group<'_>) -> usize {
         let slots = self.slots.load();
-        let (mut count, mut previous, mut members) = (0, None, 0);
-        for (bit, frame) in frames.with_bits() {
-            let start = first_bytes(frame);
-            if previous != Some(start) {
-                (previous, members) = (Some(start), 0);
-                self.runs[count % BATCH] = Run::starting_with(start, slots);
-                count += 1;
+        let (mut count, mut rest) = (0, frames);
+        while let Some(start) = rest.first().map(Frame::start) {
+            let before = rest.set();
+            rest = rest.without_first();
+            while rest.first().is_some_and(|frame| frame.start() == start) {
+                rest = rest.without_first();
             }
-            members |= bit;
-            self.runs[(count - 1) % BATCH].frames = members;
+            self.runs[count % BATCH] = Run::new(before ^ rest.set(), start, slots);
+            count += 1;
         }
         count
     }
@@ -88,19 +87,10 @@ impl Bridge {
     }
 }
 
-/// Both addresses, the type and a tag's VLAN, first byte lowest.
-#[inline(always)]
-fn first_bytes(frame: Frame<'_>) -> u128 {
-    u128::from_le_bytes(frame.head().first_chunk().copied().unwrap_or_else(|| {
-        let mut padded = [0; 16];
-        padded[..frame.len()].copy_from_slice(frame.head());
-        padded
-    }))
-}
-
 impl Run {
+    /// `start` has both addresses, the type and a tag's VLAN.
     #[inline(always)]
-    fn starting_with(start: u128, slots: &Slots) -> Self {
+    fn new(frames: u64, start: u128, slots: &Slots) -> Self {
         let (destination_mac, source_mac) = (start as u64 & ADDRESS, (start >> 48) as u64 & ADDRESS);
         let (ether_type, tag) = (((start >> 96) as u16).swap_bytes(), ((start >> 112) as u16).swap_bytes());
         let vlan = if ether_type == CUSTOMER_TAG { tag & 0xfff } else { 0 };
@@ -110,7 +100,7 @@ impl Run {
             slots.prefetch(hash);
             (key, hash)
         });
-        Self { frames: 0, source, destination, source_mac, destination_mac }
+        Self { frames, source, destination, source_mac, destination_mac }
     }
 
     #[inline(always)]

@@ -107,18 +107,16 @@ impl<'m> Batch<'m> {
     ///
     /// # Panics
     /// If the batch holds 64 frames.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, header: Span<'m>, frame: Span<'m>) {
-        frame.prefetch();
-        if !header.is_empty() {
-            header.prefetch();
-        }
-        let slot = &mut self.slots[self.len];
-        (slot.first, slot.header, slot.more) = (frame, header, (0, 0));
-        (slot.len, slot.offload) = (frame.len().min(u32::MAX as usize) as u32, Offload::NONE);
-        self.len += 1;
-        self.bytes += frame.len();
-        self.descriptors += 1;
+        assert!(self.len < BATCH);
+        self.filler().push(header, frame);
+    }
+
+    /// For adding many frames in a tight loop.
+    #[inline(always)]
+    pub fn filler(&mut self) -> Filler<'_, 'm> {
+        Filler { len: self.len, bytes: self.bytes, batch: self }
     }
 
     /// Adds a frame that lies in any number of pieces.
@@ -148,25 +146,22 @@ impl<'m> Batch<'m> {
     #[inline]
     pub fn snapshot(&mut self) -> Group<'_> {
         let (mut shortest, mut longest, mut offloaded) = (u32::MAX, 0, 0);
-        for slot in &mut self.slots[..self.len] {
-            let head = Room::from(&mut slot.head[..]);
-            if slot.first.len() >= HEAD {
-                head.fill(slot.first.split_at(HEAD).0);
-            } else if slot.more.0 == slot.more.1 {
-                head.fill(slot.first);
+        for (index, slot) in self.slots[..self.len].iter_mut().enumerate() {
+            if slot.first.len() >= 32 && slot.first.len() >= HEAD.min(slot.len as usize) {
+                Room::from(&mut slot.head[..]).fill(slot.first);
             } else {
-                gather(head, slot.first, &self.spans[slot.more.0 as usize..slot.more.1 as usize]);
+                gather(&mut slot.head, slot.first, &self.spans[slot.more.0 as usize..slot.more.1 as usize]);
             }
-            if let Some(header) = slot.header.read() {
-                slot.offload = Offload::from_bytes(header);
+            if !slot.header.is_empty() {
+                slot.offload = Offload::read(slot.header);
+            }
+            if slot.offload.is_requested() {
+                offloaded |= 1 << index;
             }
             (shortest, longest) = (shortest.min(slot.len), longest.max(slot.len));
         }
         // Stops the compiler from reading the sender's memory again in place of the snapshot.
         compiler_fence(Ordering::SeqCst);
-        for (index, slot) in self.slots[..self.len].iter().enumerate() {
-            offloaded |= u64::from(slot.offload.is_requested()) << index;
-        }
         (self.shortest, self.longest, self.offloaded) = (shortest as usize, longest as usize, offloaded);
         self.group(self.all())
     }
@@ -204,9 +199,52 @@ impl<'m> Batch<'m> {
     }
 }
 
+/// Adds frames to a batch, with the totals in registers until it is dropped.
+pub struct Filler<'b, 'm> {
+    batch: &'b mut Batch<'m>,
+    len: usize,
+    bytes: usize,
+}
+
+impl<'m> Filler<'_, 'm> {
+    /// How many more frames the budget allows, if their bytes fit too.
+    #[inline(always)]
+    pub fn frames_left(&self) -> usize {
+        self.batch.budget.frames.saturating_sub(self.len)
+    }
+
+    #[inline(always)]
+    pub fn has_bytes_left(&self) -> bool {
+        self.bytes < self.batch.budget.bytes
+    }
+
+    /// As [`Batch::push`], but a frame beyond the 64th is ignored.
+    #[inline(always)]
+    pub fn push(&mut self, header: Span<'m>, frame: Span<'m>) {
+        let Some(slot) = self.batch.slots.get_mut(self.len) else { return };
+        frame.prefetch();
+        if !header.is_empty() {
+            header.prefetch();
+        }
+        (slot.first, slot.header, slot.more) = (frame, header, (0, 0));
+        (slot.len, slot.offload) = (frame.len().min(u32::MAX as usize) as u32, Offload::NONE);
+        self.len += 1;
+        self.bytes += frame.len();
+    }
+}
+
+impl Drop for Filler<'_, '_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.batch.descriptors += self.len - self.batch.len;
+        (self.batch.len, self.batch.bytes) = (self.len, self.bytes);
+    }
+}
+
 #[cold]
-fn gather(head: Room<'_>, first: Span<'_>, more: &[Span<'_>]) {
-    let rooms = [head];
+fn gather(head: &mut [u8; HEAD], first: Span<'_>, more: &[Span<'_>]) {
+    head.fill(0);
+    let rooms = [Room::from(&mut head[..])];
     let mut scatter = Scatter::new(&rooms);
     scatter.write(first);
     more.iter().take(HEAD).for_each(|&piece| scatter.write(piece));

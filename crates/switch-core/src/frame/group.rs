@@ -42,6 +42,16 @@ impl<'a> Group<'a> {
         self.only(self.with_bits().filter(|&(_, frame)| keep(frame)).fold(0, |set, (bit, _)| set | bit))
     }
 
+    #[inline(always)]
+    pub fn first(self) -> Option<Frame<'a>> {
+        (self.set != 0).then(|| self.batch.frame(self.set.trailing_zeros() as usize))
+    }
+
+    #[inline(always)]
+    pub fn without_first(self) -> Self {
+        self.only(self.set.wrapping_sub(1))
+    }
+
     /// The members after the first `count`.
     #[inline]
     pub fn after(mut self, count: usize) -> Self {
@@ -49,7 +59,7 @@ impl<'a> Group<'a> {
             return self.only(0);
         }
         for _ in 0..count {
-            self.set &= self.set - 1;
+            self = self.without_first();
         }
         self
     }
@@ -93,10 +103,8 @@ impl<'a> Iterator for Frames<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Frame<'a>> {
-        let Group { batch, set } = self.0;
-        (set != 0).then(|| {
-            self.0.set = set & (set - 1);
-            batch.frame(set.trailing_zeros() as usize)
-        })
+        let first = self.0.first()?;
+        self.0 = self.0.without_first();
+        Some(first)
     }
 }

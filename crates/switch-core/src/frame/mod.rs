@@ -5,7 +5,7 @@ pub(crate) mod ethernet;
 mod group;
 mod span;
 
-pub use batch::{BATCH, Batch, BatchStore, Budget};
+pub use batch::{BATCH, Batch, BatchStore, Budget, Filler};
 pub use ethernet::MacAddr;
 pub use group::Group;
 pub(crate) use span::prefetch;
@@ -61,6 +61,12 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub fn head(self) -> &'a [u8] {
         &self.slot.head[..self.len().min(HEAD)]
+    }
+
+    /// The first 16 bytes, first byte lowest, padded with zeroes.
+    #[inline(always)]
+    pub(crate) fn start(self) -> u128 {
+        u128::from_le_bytes(self.slot.head.as_chunks().0[0])
     }
 
     /// Where the whole frame lies in the sender's memory, its first bytes included.

@@ -3,8 +3,6 @@
 use std::marker::PhantomData;
 use std::ptr;
 
-const CACHE_LINE: usize = 64;
-
 /// Readable bytes that stay mapped for `'m`. Two reads may disagree.
 #[derive(Clone, Copy)]
 pub struct Span<'m> {
@@ -58,17 +56,6 @@ impl<'m> Span<'m> {
         prefetch(self.start);
     }
 
-    /// Asks for every cache line of the first `bytes` bytes.
-    #[inline(always)]
-    pub fn prefetch_up_to(self, bytes: usize) {
-        let end = self.start.addr() + bytes.min(self.len);
-        let mut line = self.start.map_addr(|address| address & !(CACHE_LINE - 1));
-        while line.addr() < end {
-            prefetch(line);
-            line = line.wrapping_add(CACHE_LINE);
-        }
-    }
-
     /// The first `N` bytes, if there are as many.
     #[inline(always)]
     pub fn read<const N: usize>(self) -> Option<[u8; N]> {
@@ -76,15 +63,21 @@ impl<'m> Span<'m> {
         (self.len >= N).then(|| unsafe { self.start.cast::<[u8; N]>().read_unaligned() })
     }
 
-    /// The first two words, which the compiler may not read again: what is checked is what is used.
+    /// The first `N` bytes as a little-endian number, which the compiler may not read again: what is
+    /// checked is what is used. `N` is 2 or 8.
     #[inline(always)]
-    pub fn read_once(self) -> Option<[u64; 2]> {
+    pub fn read_once<const N: usize>(self) -> Option<u64> {
         #[derive(Clone, Copy)]
         #[repr(C, packed)]
-        struct Unaligned(u64);
-        // SAFETY: both words are within the span, which is readable, and their type needs no alignment.
-        (self.len >= 16)
-            .then(|| [0, 1].map(|word| unsafe { self.start.cast::<Unaligned>().add(word).read_volatile() }.0))
+        struct Unaligned<T>(T);
+        const { assert!(N == 2 || N == 8) };
+        // SAFETY: the `N` bytes are within the span, which is readable, and their type needs no alignment.
+        (self.len >= N).then(|| unsafe {
+            match N {
+                2 => u16::from_le(self.start.cast::<Unaligned<u16>>().read_volatile().0).into(),
+                _ => u64::from_le(self.start.cast::<Unaligned<u64>>().read_volatile().0),
+            }
+        })
     }
 }
 
@@ -125,6 +118,13 @@ impl<'m> Room<'m> {
     pub fn split_at(self, at: usize) -> (Self, Self) {
         let (before, after) = self.0.split_at(at);
         (Self(before), Self(after))
+    }
+
+    /// The `len` bytes at `offset`, if they are all there.
+    #[inline(always)]
+    pub fn part(self, offset: usize, len: usize) -> Option<Self> {
+        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.0.len);
+        is_inside.then(|| Self(Span { start: self.0.start.wrapping_add(offset), len, ..self.0 }))
     }
 
     /// Asks for the cache line of the first byte, to write to it.
@@ -215,27 +215,32 @@ pub(crate) fn prefetch<T>(address: *const T) {
 #[inline(always)]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     /// # Safety
-    /// As for `copy`, and `N <= len <= 2 * N`.
+    /// As for `copy`, and a `T` at each offset lies within `len`.
     #[inline(always)]
-    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: the first and the last `N` bytes lie within `len`.
-        unsafe {
-            let first = from.cast::<[u8; N]>().read_unaligned();
-            let last = from.add(len - N).cast::<[u8; N]>().read_unaligned();
-            to.cast::<[u8; N]>().write_unaligned(first);
-            to.add(len - N).cast::<[u8; N]>().write_unaligned(last);
+    unsafe fn words<T: Copy, const N: usize>(from: *const u8, to: *mut u8, offsets: [usize; N]) {
+        // SAFETY: the caller vouches for every offset.
+        let words = offsets.map(|offset| unsafe { from.add(offset).cast::<T>().read_unaligned() });
+        for (offset, word) in offsets.into_iter().zip(words) {
+            // SAFETY: as above.
+            unsafe { to.add(offset).cast::<T>().write_unaligned(word) };
         }
     }
-    // SAFETY: the caller vouches for the ranges, and each arm's bounds are those of `both_ends`.
+    // SAFETY: the caller vouches for the ranges, and each arm's words lie within its lengths.
     unsafe {
         match len {
-            32..=64 => both_ends::<32>(from, to, len),
-            16..32 => both_ends::<16>(from, to, len),
-            8..16 => both_ends::<8>(from, to, len),
+            32..=64 => words::<Vector, 4>(from, to, [0, 16, len - 32, len - 16]),
+            16..32 => words::<Vector, 2>(from, to, [0, len - 16]),
+            8..16 => words::<u64, 2>(from, to, [0, len - 8]),
             _ => ptr::copy(from, to, len),
         }
     }
 }
+
+/// Sixteen bytes in one register.
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Vector = u128;
 
 #[cfg(test)]
 mod tests {

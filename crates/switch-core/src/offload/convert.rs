@@ -137,7 +137,7 @@ impl<'a, I: Iterator<Item = Span<'a>>> Reader<'a, I> {
 fn finish_checksum<'a>(frame: Frame<'a>, out: &mut Output<'a, '_>) {
     let offload = frame.offload();
     let (mut reader, mut sum) = (Reader::new(frame.pieces()), Checksum::default());
-    reader.advance(offload.checksum_start.into(), |piece| out.parts.push(Part::Sent(piece)));
+    reader.advance(offload.checksum_start(), |piece| out.parts.push(Part::Sent(piece)));
     reader.pass_on(offload.checksum_offset.into(), &mut sum, out);
     // The field holds the pseudo-header's sum, which counts, and is then replaced.
     reader.advance(2, |piece| sum.add(piece));
@@ -149,7 +149,7 @@ fn finish_checksum<'a>(frame: Frame<'a>, out: &mut Output<'a, '_>) {
 }
 
 fn segment<'a>(frame: Frame<'a>, headers: &Headers, out: &mut Output<'a, '_>) {
-    let (size, total) = (usize::from(frame.offload().segment_size), frame.len() - headers.len());
+    let (size, total) = (frame.offload().segment_size(), frame.len() - headers.len());
     let count = total.div_ceil(size).max(1);
     let mut reader = Reader::new(frame.pieces());
     reader.advance(headers.len(), |_| {});

@@ -46,7 +46,7 @@ impl Headers {
     /// `None`: the frame is not what its virtio header says.
     pub fn of(frame: Frame<'_>) -> Option<Self> {
         let offload = frame.offload();
-        let transport = usize::from(offload.checksum_start);
+        let transport = offload.checksum_start();
         let mut bytes = [0; MAX_HEADERS];
         let copied = &mut bytes[..(transport + LONGEST_TCP_HEADER).min(frame.len()).min(MAX_HEADERS)];
         frame.write_to(Room::from(&mut *copied));
@@ -58,7 +58,7 @@ impl Headers {
             IPV6 => ipv6(packet)?,
             _ => return None,
         };
-        let kind = if ip.protocol == TCP { offload.segmentation & !GSO_ECN } else { offload.segmentation };
+        let kind = if ip.protocol == TCP { offload.segmentation() & !GSO_ECN } else { offload.segmentation() };
         let transport_len = match (kind, ether_type, ip.protocol, offload.checksum_offset) {
             (GSO_TCP4, IPV4, TCP, 16) | (GSO_TCP6, IPV6, TCP, 16) => {
                 Some(usize::from(copied.get(transport + 12)? >> 4) * 4).filter(|&len| len >= 20)?
@@ -67,7 +67,7 @@ impl Headers {
             _ => return None,
         };
         let len = transport + transport_len;
-        let (size, payload) = (usize::from(offload.segment_size), frame.len().checked_sub(len)?);
+        let (size, payload) = (offload.segment_size(), frame.len().checked_sub(len)?);
         let is_bounded = size >= SMALLEST_SEGMENT || (size > 0 && payload <= size * MOST_SMALL_SEGMENTS);
         let counted_from = if ether_type == IPV4 { network } else { network + 40 };
         let fits_length_field = len - counted_from + size.min(payload) <= 0xffff;

@@ -8,8 +8,8 @@ mod tests;
 
 pub use convert::Converter;
 
-use crate::Frame;
 use crate::frame::ethernet;
+use crate::{Frame, Span};
 use headers::Headers;
 
 const NEEDS_CHECKSUM: u8 = 1;
@@ -56,67 +56,73 @@ impl std::ops::BitOr for Offloads {
 
 /// The work that a frame leaves to the device: the first ten bytes of its virtio header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
 pub struct Offload {
-    flags: u8,
-    segmentation: u8,
-    header_len: u16,
-    segment_size: u16,
-    checksum_start: u16,
+    /// Flags, segmentation type, header length, segment size and checksum start. As one word, they
+    /// move in one load and one store.
+    fields: u64,
     checksum_offset: u16,
 }
 
 impl Offload {
     pub const LEN: usize = 10;
-    pub const NONE: Self = Self::from_bytes([0; Self::LEN]);
+    pub const NONE: Self = Self { fields: 0, checksum_offset: 0 };
 
+    /// Reads a virtio header. One that is too short or asks for nothing gives `NONE`, so that its
+    /// other fields carry nothing between guests.
     #[inline(always)]
-    pub const fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
-        Self {
-            flags: bytes[0],
-            segmentation: bytes[1],
-            header_len: u16::from_le_bytes([bytes[2], bytes[3]]),
-            segment_size: u16::from_le_bytes([bytes[4], bytes[5]]),
-            checksum_start: u16::from_le_bytes([bytes[6], bytes[7]]),
-            checksum_offset: u16::from_le_bytes([bytes[8], bytes[9]]),
+    pub fn read(header: Span<'_>) -> Self {
+        match (header.read_once::<8>(), header.split_at(8).1.read_once::<2>()) {
+            (Some(fields), Some(offset)) if fields & (0xff00 | u64::from(NEEDS_CHECKSUM)) != 0 => {
+                Self { fields, checksum_offset: offset as u16 }
+            }
+            _ => Self::NONE,
         }
     }
 
-    /// The header to hand on. Fields that mean nothing are zero, so they carry nothing between guests.
+    /// The header's first eight bytes and its last two, as little-endian numbers.
     #[inline(always)]
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
-        if self.is_requested() {
-            (bytes[0], bytes[1]) = (self.flags, self.segmentation);
-            bytes[2..4].copy_from_slice(&self.header_len.to_le_bytes());
-            bytes[4..6].copy_from_slice(&self.segment_size.to_le_bytes());
-            bytes[6..8].copy_from_slice(&self.checksum_start.to_le_bytes());
-            bytes[8..].copy_from_slice(&self.checksum_offset.to_le_bytes());
-        }
-        bytes
+    pub fn to_words(&self) -> (u64, u16) {
+        (self.fields, self.checksum_offset)
     }
 
     /// Whether the frame asks for anything.
     #[inline(always)]
     pub fn is_requested(&self) -> bool {
-        (self.flags & NEEDS_CHECKSUM) | self.segmentation != 0
+        self.fields != 0
+    }
+
+    #[inline]
+    fn segmentation(&self) -> u8 {
+        (self.fields >> 8) as u8
     }
 
     #[inline]
     fn is_segmented(&self) -> bool {
-        self.segmentation != 0
+        self.segmentation() != 0
+    }
+
+    fn header_len(&self) -> usize {
+        usize::from((self.fields >> 16) as u16)
+    }
+
+    fn segment_size(&self) -> usize {
+        usize::from((self.fields >> 32) as u16)
+    }
+
+    fn checksum_start(&self) -> usize {
+        usize::from((self.fields >> 48) as u16)
     }
 
     /// What a port must be able to handle, to send or receive the frame as it is.
     #[inline]
     pub fn needs(&self) -> Offloads {
-        let kind = match self.segmentation & !GSO_ECN {
+        let kind = match self.segmentation() & !GSO_ECN {
             GSO_TCP4 => Offloads::TSO4,
             GSO_TCP6 => Offloads::TSO6,
             GSO_UDP => Offloads::USO,
             _ => Offloads::NONE,
         };
-        let ecn = if self.segmentation & GSO_ECN == 0 { Offloads::NONE } else { Offloads::ECN };
+        let ecn = if self.segmentation() & GSO_ECN == 0 { Offloads::NONE } else { Offloads::ECN };
         if self.is_requested() { Offloads::CHECKSUM | kind | ecn } else { Offloads::NONE }
     }
 
@@ -125,22 +131,22 @@ impl Offload {
     pub fn checked(frame: Frame<'_>) -> Option<Self> {
         let asked = *frame.offload();
         let (_, network_start) = ethernet::payload(frame.head())?;
-        let start = usize::from(asked.checksum_start);
+        let start = asked.checksum_start();
         // A checksum written into the Ethernet header would change addresses after they were checked.
         let in_payload = start >= network_start && start + usize::from(asked.checksum_offset) + 2 <= frame.len();
-        if asked.flags & NEEDS_CHECKSUM == 0 || !in_payload {
+        if asked.fields as u8 & NEEDS_CHECKSUM == 0 || !in_payload {
             return None;
         }
-        let (header_len, segment_size) =
-            if asked.is_segmented() { (Headers::of(frame)?.len() as u16, asked.segment_size) } else { (0, 0) };
-        Some(Self { flags: NEEDS_CHECKSUM, header_len, segment_size, ..asked })
+        let sizes = if asked.is_segmented() { Headers::of(frame)?.len() | asked.segment_size() << 16 } else { 0 };
+        let kind = u16::from_le_bytes([NEEDS_CHECKSUM, asked.segmentation()]);
+        Some(Self { fields: u64::from(kind) | (sizes as u64) << 16 | (start as u64) << 48, ..asked })
     }
 }
 
 /// What an MTU limits: the longest Ethernet payload that a checked frame puts on a wire.
 pub(crate) fn payload_on_wire(frame: Frame<'_>) -> usize {
     let offload = frame.offload();
-    let segment = usize::from(offload.header_len) + usize::from(offload.segment_size);
+    let segment = offload.header_len() + offload.segment_size();
     let len = if offload.is_segmented() { segment.min(frame.len()) } else { frame.len() };
     len.saturating_sub(ethernet::payload(frame.head()).map_or(ethernet::HEADER, |(_, start)| start))
 }

@@ -73,11 +73,13 @@ impl<'m> Translator<'m> {
 
     #[inline(always)]
     pub fn contiguous(&mut self, address: u64, len: usize) -> Option<Room<'m>> {
-        let onward = self.onward(address);
-        (len <= onward.len()).then(|| onward.split_at(len).0)
+        self.bytes.part(address.wrapping_sub(self.start) as usize, len).or_else(|| {
+            *self = Self::for_address(self.memory, address);
+            self.bytes.part(address.wrapping_sub(self.start) as usize, len)
+        })
     }
 
-    #[inline(never)]
+    #[cold]
     fn for_address(memory: &'m GuestMemory, address: u64) -> Self {
         memory.translator(memory.regions.partition_point(|region| region.address <= address).wrapping_sub(1))
     }

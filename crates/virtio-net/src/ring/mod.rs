@@ -90,12 +90,37 @@ pub(crate) struct Chain {
     pub slots: u16,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Used {
-    pub chain: Chain,
-    pub written: u32,
-    /// The frame goes on in the next buffer, so the driver must not see this one before that.
-    pub is_partial: bool,
+/// A buffer that we are finished with. It is one word, because every frame writes and reads two.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Used(u64);
+
+impl Used {
+    /// `is_partial`: the frame goes on in the next buffer, so the driver must not see this one before that.
+    #[inline(always)]
+    pub fn new(chain: Chain, written: usize, is_partial: bool) -> Self {
+        let extent = u64::from(chain.slots - 1) | u64::from(is_partial) << 15;
+        Self(u64::from(written as u32) | u64::from(chain.id) << 32 | extent << 48)
+    }
+
+    #[inline(always)]
+    fn written(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline(always)]
+    fn id(self) -> u16 {
+        (self.0 >> 32) as u16
+    }
+
+    #[inline(always)]
+    fn slots(self) -> u16 {
+        (self.0 >> 48) as u16 % (1 << 15) + 1
+    }
+
+    #[inline(always)]
+    fn is_partial(self) -> bool {
+        self.0 >> 63 != 0
+    }
 }
 
 pub(crate) trait Ring: Sized + Send + 'static {
@@ -116,6 +141,43 @@ pub(crate) trait Ring: Sized + Send + 'static {
 
     /// The next buffer and its first descriptor.
     fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError>;
+
+    /// Finds out what the driver has offered, unless `wanted` buffers are known of already.
+    fn look_for(&mut self, wanted: usize) -> Result<(), RingError>;
+
+    /// Whether a buffer is known to be at the cursor.
+    fn has_more(&self) -> bool;
+
+    /// The known buffers' ids and first descriptors, taking each to have no other. It ends at a bad one.
+    fn peek(&self) -> impl Iterator<Item = (u16, Descriptor)>;
+
+    /// Moves the cursor past buffers of one descriptor each.
+    fn skip(&mut self, count: u16);
+
+    /// The fast path: takes up to `limit` buffers, for as long as `accept` finds a first descriptor to be
+    /// the whole buffer and says how much it writes there.
+    #[inline(always)]
+    fn pop_plain(
+        &mut self,
+        limit: usize,
+        used: &mut Vec<Used>,
+        mut accept: impl FnMut(Descriptor) -> Option<usize>,
+    ) -> Result<usize, RingError> {
+        self.look_for(limit)?;
+        if !self.has_more() {
+            return Ok(0);
+        }
+        let (before, mut count) = (used.len(), 0);
+        used.resize(before + limit, Used::default());
+        for (entry, (id, descriptor)) in used[before..].iter_mut().zip(self.peek()) {
+            let Some(written) = accept(descriptor) else { break };
+            *entry = Used::new(Chain { id, slots: 1 }, written, false);
+            count += 1;
+        }
+        used.truncate(before + count);
+        self.skip(count as u16);
+        Ok(count)
+    }
 
     /// The descriptor after `last`, which has the `NEXT` flag.
     fn follow(&mut self, chain: &mut Chain, last: Descriptor) -> Result<Descriptor, RingError>;

@@ -73,8 +73,8 @@ impl Packed {
     #[inline(always)]
     fn used_word(used: &Used, position: u16) -> u64 {
         let lap = if position & WRAP != 0 { AVAILABLE | USED } else { 0 };
-        let flags = lap | if used.written > 0 { WRITE } else { 0 };
-        u64::from(used.written) | u64::from(used.chain.id) << 32 | u64::from(flags) << 48
+        let flags = lap | if used.written() > 0 { WRITE } else { 0 };
+        u64::from(used.written()) | u64::from(used.id()) << 32 | u64::from(flags) << 48
     }
 }
 
@@ -132,15 +132,44 @@ impl Ring for Packed {
 
     #[inline(always)]
     fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError> {
-        let [address, rest] = self.slot(self.next);
-        // Acquire: pairs with the driver's write barrier before it stores a chain's first flags.
-        let first = Self::decode(0, rest.load(Acquire));
-        if !Self::is_available(first.flags, self.next) {
-            return Ok(None);
-        }
-        let first = Descriptor { address: address.load(Relaxed), ..first };
-        self.next = self.after(self.next);
-        Ok(Some((Chain { id: first.link, slots: 1 }, first)))
+        let first = self.peek().next();
+        self.skip(first.is_some().into());
+        Ok(first.map(|(id, descriptor)| (Chain { id, slots: 1 }, descriptor)))
+    }
+
+    /// Each descriptor says for itself whether it is offered.
+    #[inline(always)]
+    fn look_for(&mut self, _: usize) -> Result<(), RingError> {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn has_more(&self) -> bool {
+        self.has_buffer_at(self.next)
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> impl Iterator<Item = (u16, Descriptor)> {
+        let (slots, mut position) = (self.descriptors.as_chunks().0, self.next);
+        std::iter::from_fn(move || {
+            if usize::from(position & !WRAP) == slots.len() {
+                position = !position & WRAP;
+            }
+            let [address, rest] = slots.get(usize::from(position & !WRAP))?;
+            // Acquire: pairs with the driver's write barrier before it stores a chain's first flags.
+            let first =
+                Some(Self::decode(0, rest.load(Acquire))).filter(|it| Self::is_available(it.flags, position))?;
+            position = position.wrapping_add(1);
+            Some((first.link, Descriptor { address: address.load(Relaxed), ..first }))
+        })
+        .take(self.size.into())
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, count: u16) {
+        let (index, size) = (u32::from(self.next & !WRAP) + u32::from(count), u32::from(self.size));
+        self.next =
+            if index < size { self.next & WRAP | index as u16 } else { !self.next & WRAP | (index - size) as u16 };
     }
 
     #[inline]
@@ -158,7 +187,7 @@ impl Ring for Packed {
         // A frame's first slot is stored last: the driver may read, and then reuse, all that follow it.
         let mut held = None;
         for used in used {
-            for _ in 0..used.chain.slots {
+            for _ in 0..used.slots() {
                 let store = (&self.slot(position)[1], Self::used_word(used, position));
                 match held {
                     None => held = Some(store),
@@ -166,11 +195,11 @@ impl Ring for Packed {
                 }
                 position = self.after(position);
             }
-            if let Some((word, value)) = held.take_if(|_| !used.is_partial) {
+            if let Some((word, value)) = held.take_if(|_| !used.is_partial()) {
                 // Release: pairs with the driver's read barrier after it has seen the flags.
                 word.store(value, Release);
             }
-            slots += usize::from(used.chain.slots);
+            slots += usize::from(used.slots());
         }
         (self.published, self.unconsidered) = (position, slots.min(self.size.into()) as u16);
     }

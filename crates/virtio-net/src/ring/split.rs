@@ -106,15 +106,39 @@ impl Ring for Split {
 
     #[inline(always)]
     fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError> {
-        if self.next == self.offered {
-            self.read_index()?;
-            if self.next == self.offered {
-                return Ok(None);
-            }
+        self.look_for(1)?;
+        if !self.has_more() {
+            return Ok(None);
         }
         let id = self.available[usize::from(self.next & self.mask)].load(Relaxed);
         self.next = self.next.wrapping_add(1);
         Ok(Some((Chain { id, slots: 1 }, self.descriptor(id)?)))
+    }
+
+    #[inline(always)]
+    fn look_for(&mut self, wanted: usize) -> Result<(), RingError> {
+        if usize::from(self.offered.wrapping_sub(self.next)) < wanted { self.read_index() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn has_more(&self) -> bool {
+        self.next != self.offered
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> impl Iterator<Item = (u16, Descriptor)> {
+        let (available, descriptors) = (&*self.available, self.descriptors.as_chunks().0);
+        let (first, count) = (usize::from(self.next), usize::from(self.offered.wrapping_sub(self.next)));
+        (first..first + count).map_while(move |position| {
+            let id = available.get(position & available.len().wrapping_sub(1))?.load(Relaxed);
+            let [address, rest] = descriptors.get(usize::from(id))?;
+            Some((id, Self::decode(address.load(Relaxed), rest.load(Relaxed))))
+        })
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, count: u16) {
+        self.next = self.next.wrapping_add(count);
     }
 
     #[inline]
@@ -128,9 +152,9 @@ impl Ring for Split {
         for used in used {
             let [id, written] = &entries[usize::from(position & mask)];
             // An entry often holds these values from its last lap. Not storing them keeps its line shared.
-            if (id.load(Relaxed), written.load(Relaxed)) != (used.chain.id.into(), used.written) {
-                id.store(used.chain.id.into(), Relaxed);
-                written.store(used.written, Relaxed);
+            if (id.load(Relaxed), written.load(Relaxed)) != (used.id().into(), used.written()) {
+                id.store(used.id().into(), Relaxed);
+                written.store(used.written(), Relaxed);
             }
             position = position.wrapping_add(1);
         }
