@@ -42,6 +42,11 @@ pub trait Sink: Wake {
     /// The offloads that may reach this sink unfinished. The core converts the rest.
     fn accepts(&self) -> Offloads;
 
+    /// Whether a short frame would fit now. Flows are not steered to a queue that never had room.
+    fn has_room(&self) -> bool {
+        true
+    }
+
     /// Writes and publishes as long a prefix of the group as there is room for, in whole frames.
     /// It never waits, and stops early after about `Budget::FULL.descriptors` descriptors.
     fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault>;

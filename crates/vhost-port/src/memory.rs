@@ -63,20 +63,18 @@ impl MemoryTable {
     pub fn new(regions: impl Iterator<Item = (RegionSpec, OwnedFd)>) -> Result<Self, MessageError> {
         let mut table = Self::default();
         for (spec, file) in regions {
-            if table.slots.iter().any(|slot| slot.spec.overlaps(&spec)) {
-                return Err(MessageError::BadRegion(spec.guest_address));
-            }
             table.add(spec, file)?;
         }
         if table.slots.is_empty() { Err(MessageError::NoMemory) } else { Ok(table) }
     }
 
-    /// The region replaces any that it overlaps: some QEMUs repeat a region for each queue pair.
+    /// Some QEMUs repeat a region for each queue pair, so the same one may come again.
     pub fn add(&mut self, spec: RegionSpec, file: OwnedFd) -> Result<(), MessageError> {
-        if spec.guest_address.max(spec.front_end_address).checked_add(spec.len).is_none() {
+        self.slots.retain(|slot| slot.spec != spec);
+        let wraps = spec.guest_address.max(spec.front_end_address).checked_add(spec.len).is_none();
+        if wraps || self.slots.iter().any(|slot| slot.spec.overlaps(&spec)) {
             return Err(MessageError::BadRegion(spec.guest_address));
         }
-        self.slots.retain(|slot| !slot.spec.overlaps(&spec));
         let mapped: u64 = self.slots.iter().map(|slot| slot.spec.len).sum();
         if self.slots.len() == MAX_REGIONS || spec.len > MAX_BYTES - mapped {
             return Err(MessageError::TooMuchMemory);

@@ -104,6 +104,10 @@ impl<M: Mover + Clone> Rings<M> {
         if let (Some(Base::Known(_)), Ok(setup)) = (base, self.setup(index)) {
             setup.hand_over();
         }
+        // QEMU frees its log now. If the guest starts again within the migration, another log follows.
+        if self.state.features.has(Features::LOG_ALL) && !self.state.rings.iter().any(|ring| ring.is_started) {
+            self.log = None;
+        }
         base.map_or(0, Base::position)
     }
 
@@ -127,6 +131,10 @@ impl<M: Mover + Clone> Rings<M> {
         let is_enabled = ring.is_enabled || !self.state.features.has(Features::PROTOCOL_FEATURES);
         if !(ring.is_started && is_enabled && ring.size != 0 && ring.addresses.is_some()) {
             return self.stop(index);
+        }
+        // QEMU starts rings before it sends the log, and no write may go unlogged.
+        if ring.log_address.is_some() && self.state.features.has(Features::LOG_ALL) && self.log.is_none() {
+            return;
         }
         if !self.handles.iter().any(|ring| ring.is_present) {
             self.memory.heal();

@@ -32,6 +32,8 @@ pub enum RingError {
     BadIndirectTable(u32),
     #[error("the guest's memory file shrank, or ran out of pages, while it was mapped (SIGBUS)")]
     MemoryLost,
+    #[error("the dirty log is too short for the guest's memory, so this migration would lose pages; cancel it")]
+    LogTooShort,
 }
 
 impl RingError {

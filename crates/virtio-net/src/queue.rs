@@ -141,7 +141,12 @@ impl QueueSetup {
     /// Lost memory reads as zeroes, so it explains any other error.
     #[inline]
     pub(crate) fn verdict(&self, outcome: Result<(), RingError>) -> Result<(), Fault> {
-        if self.is_lost() { Err(RingError::MemoryLost) } else { outcome }.map_err(|error| error.in_queue(self.number))
+        match &self.log {
+            _ if self.is_lost() => Err(RingError::MemoryLost),
+            Some((log, _)) if log.has_missed_a_page() => Err(RingError::LogTooShort),
+            _ => outcome,
+        }
+        .map_err(|error| error.in_queue(self.number))
     }
 }
 

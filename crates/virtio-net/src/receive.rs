@@ -237,6 +237,10 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         self.queue.setup.features.received_offloads()
     }
 
+    fn has_room(&self) -> bool {
+        self.queue.ring.has_buffer_at(self.queue.ring.cursor())
+    }
+
     fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
         if self.is_still_starved(group) {
             return self.queue.setup.verdict(Ok(()));

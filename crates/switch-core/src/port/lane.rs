@@ -36,6 +36,8 @@ pub(crate) struct Lane {
     pub outlet: Outlet,
     pub backlog: Backlog,
     pub drainer: Option<WorkerId>,
+    /// Its sink has had room at some time. Some VMMs enable queues that their guest never uses.
+    pub is_in_use: bool,
 }
 
 /// A sink and its accounts.
@@ -53,7 +55,7 @@ pub(crate) struct Outlet {
 
 impl Lane {
     pub fn new(queue: u16, pool: Arc<Pool>) -> Self {
-        Self { queue, outlet: Outlet::default(), backlog: Backlog::new(pool), drainer: None }
+        Self { queue, outlet: Outlet::default(), backlog: Backlog::new(pool), drainer: None, is_in_use: false }
     }
 
     /// Delivers frames that the sink accepts as they are, behind any that already wait.
@@ -76,7 +78,11 @@ impl Lane {
         self.outlet.report.times_full += 1;
         let refused = self.backlog.hold(frames, held_elsewhere, delivery.now);
         self.outlet.count_drops(DropReason::BacklogFull, refused);
-        if self.drainer.is_none() {
+        self.find_drainer(delivery);
+    }
+
+    pub fn find_drainer(&mut self, delivery: &mut Delivery<'_>) {
+        if self.drainer.is_none() && !self.backlog.is_empty() {
             self.drainer = Some(delivery.worker);
             delivery.backlogged.push(self.queue);
         }
@@ -93,11 +99,14 @@ impl Lane {
             let (shown, taken) = (batch.len(), self.outlet.offer(batch.snapshot(), &mut delivery.fault));
             self.backlog.release(taken);
             moved += taken;
+            // Frames expire for want of buffers, not because the worker was late or is pacing itself.
+            if taken < shown && self.outlet.debt < cost::SHORTEST_TURN {
+                self.outlet.count_drops(DropReason::BacklogExpired, self.backlog.expire(delivery.now));
+            }
             if taken < shown || self.backlog.is_empty() {
                 break;
             }
         }
-        self.outlet.count_drops(DropReason::BacklogExpired, self.backlog.expire(delivery.now));
         moved
     }
 
@@ -150,6 +159,10 @@ impl Outlet {
         if frames != 0 {
             self.report.traffic.drops.add(reason, frames as u64);
         }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.sink.as_ref().is_some_and(|sink| sink.has_room())
     }
 
     pub fn kick(&self) -> Option<Arc<OwnedFd>> {

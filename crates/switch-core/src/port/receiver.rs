@@ -40,6 +40,14 @@ impl Receiver {
 
     #[inline(never)]
     fn spread(&mut self, frames: Group<'_>, converter: &mut Converter, delivery: &mut Delivery<'_>) {
+        let mut has_new_queue = false;
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.is_in_use && lane.outlet.has_room()) {
+            (lane.is_in_use, has_new_queue) = (true, true);
+        }
+        if has_new_queue {
+            self.steer_anew(None);
+            self.lanes.iter_mut().for_each(|lane| lane.find_drainer(delivery));
+        }
         let held: usize = self.lanes.iter().map(|lane| lane.backlog.bytes()).sum();
         for (index, share) in self.steering.split(frames) {
             let lane = &mut self.lanes[index];
@@ -86,7 +94,7 @@ impl Receiver {
     /// Moves waiting frames to the queue that their flow now belongs to, so that newer frames of the
     /// flow cannot overtake them.
     fn steer_anew(&mut self, leaving: Option<Lane>) {
-        self.steering = Steering::new(self.lanes.iter().map(|lane| lane.queue));
+        self.steering = Steering::new(self.lanes.iter().map(|lane| lane.is_in_use.then_some(lane.queue)));
         let emptied = self.lanes.iter_mut().map(|lane| lane.backlog.take());
         let backlogs: Vec<_> = emptied.chain(leaving.map(|lane| lane.backlog)).filter(|old| !old.is_empty()).collect();
         for mut old in backlogs {

@@ -14,12 +14,14 @@ const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 pub(super) struct Steering([u8; BUCKETS]);
 
 impl Steering {
-    /// `queues` are the queue numbers; the result names them by index.
-    pub fn new(queues: impl Iterator<Item = u16> + Clone) -> Self {
+    /// `queues` has the number of each queue that is in use. The result names them by index, and names
+    /// the first if none is.
+    pub fn new(queues: impl Iterator<Item = Option<u16>> + Clone) -> Self {
         Self(std::array::from_fn(|bucket| {
             let weight = |queue: u16| mix(mix(((bucket as u64) << 16 | u64::from(queue)) ^ ODD, ODD), ODD);
-            let candidates = queues.clone().take(MAX_QUEUES).enumerate();
-            candidates.max_by_key(|&(_, queue)| weight(queue)).map_or(0, |(index, _)| index as u8)
+            let candidates =
+                queues.clone().take(MAX_QUEUES).zip(0..).filter_map(|(queue, index)| Some((queue?, index)));
+            candidates.max_by_key(|&(queue, _)| weight(queue)).map_or(0, |(_, index)| index)
         }))
     }
 
