@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-/// The `vuswitch` binary: `$VUSWITCH`, or else built once from this workspace.
+/// The `vuswitch` binary: `$VUSWITCH`, or else built once from this workspace, optimised if this code is.
 pub fn binary() -> &'static Path {
     static BINARY: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("VUSWITCH").map_or_else(build, PathBuf::from));
     &BINARY
@@ -22,6 +22,7 @@ fn build() -> PathBuf {
     }
     let output = cargo
         .args(["build", "--quiet", "--package=vuswitch", "--bin=vuswitch"])
+        .args((!cfg!(debug_assertions)).then_some("--release"))
         .arg("--message-format=json-render-diagnostics")
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .stderr(Stdio::inherit())

@@ -24,6 +24,7 @@ pub struct Switch {
     strategy: String,
     ports: Vec<String>,
     environment: Vec<(String, String)>,
+    flags: Vec<String>,
     daemon: Option<Child>,
 }
 
@@ -34,6 +35,7 @@ impl Switch {
             strategy: strategy.to_owned(),
             ports: ports.iter().map(|&port| port.to_owned()).collect(),
             environment: Vec::new(),
+            flags: Vec::new(),
             daemon: None,
         }
     }
@@ -41,6 +43,12 @@ impl Switch {
     /// Sets an environment variable for later starts.
     pub fn env(&mut self, name: &str, value: &str) -> &mut Self {
         self.environment.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Sets further arguments of `vuswitch run`, for later starts.
+    pub fn flags(&mut self, flags: &[&str]) -> &mut Self {
+        self.flags = flags.iter().map(|&flag| flag.to_owned()).collect();
         self
     }
 
@@ -74,7 +82,7 @@ impl Switch {
         assert!(self.daemon.is_none(), "the daemon has been started already");
         let log = File::options().create(true).append(true).open(self.folder().join("log"));
         let mut command = Command::new(binary());
-        command.args(["run", "--strategy", &self.strategy, "--control"]).arg(self.control());
+        command.args(["run", "--strategy", &self.strategy, "--control"]).arg(self.control()).args(&self.flags);
         for port in &self.ports {
             let (name, keys) = port.split_at(port.find(',').unwrap_or(port.len()));
             command.arg("--port").arg(format!("{}{keys}", self.socket(name).display()));
@@ -133,13 +141,26 @@ impl Switch {
         command.output().expect("the daemon's binary runs")
     }
 
+    /// Runs a command that must succeed, and returns what it printed.
+    #[track_caller]
+    pub fn succeed(&self, arguments: &[&str]) -> String {
+        let output = self.command(arguments);
+        assert!(output.status.success(), "{arguments:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
+    /// Runs a command that must fail, and returns its complaint.
+    #[track_caller]
+    pub fn refuse(&self, arguments: &[&str]) -> String {
+        let output = self.command(arguments);
+        assert!(matches!(output.status.code(), Some(1 | 2)), "{arguments:?} ended with {}", output.status);
+        String::from_utf8_lossy(&output.stderr).into_owned()
+    }
+
     /// Runs `vuswitch SUBCOMMAND --json`, which must succeed.
     #[track_caller]
     pub fn json<T: DeserializeOwned>(&self, subcommand: &str) -> T {
-        let output = self.command(&[subcommand, "--json"]);
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success(), "`vuswitch {subcommand}` failed: {complaint}");
-        serde_json::from_slice(&output.stdout).expect("the JSON has the documented fields")
+        serde_json::from_str(&self.succeed(&[subcommand, "--json"])).expect("the JSON has the documented fields")
     }
 
     /// `vuswitch ports`.

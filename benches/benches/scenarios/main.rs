@@ -1,0 +1,36 @@
+//! Whole situations, each of which prints its figures. They need CPUs 0 and 1, otherwise idle.
+//!
+//! `cargo bench -p vuswitch-benches --bench scenarios [WORD...]` runs those whose names have a word.
+
+mod costs;
+mod fairness;
+mod scale;
+
+macro_rules! scenarios {
+    ($($scenario:path),* $(,)?) => { [$((stringify!($scenario), $scenario as fn())),*] };
+}
+
+fn main() {
+    let all = scenarios![
+        costs::large_frames,
+        costs::many_addresses,
+        costs::broadcast,
+        costs::two_workers,
+        fairness::equal_senders,
+        fairness::request_and_reply,
+        fairness::send_rate,
+        scale::idle,
+        scale::idle_neighbours,
+        scale::many_ports,
+    ];
+    let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let chosen: Vec<_> =
+        all.iter().filter(|(name, _)| words.is_empty() || words.iter().any(|it| name.contains(it))).collect();
+    assert!(!chosen.is_empty(), "no scenario matches; there are {:?}", all.map(|(name, _)| name));
+    // Before any scenario is bound to one core.
+    vuswitch_suite::binary();
+    for (name, scenario) in chosen {
+        println!("{name}");
+        scenario();
+    }
+}

@@ -1,0 +1,89 @@
+//! The real daemon on one core, and its guests in this thread on another.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use vuswitch_guest_driver::{Config, Guest};
+use vuswitch_suite::{Rig, Switch, binary, eventually};
+
+use crate::load::{Stream, ethernet, for_about};
+use crate::{GUEST_CPU, SWITCH_CPU, pin_to};
+
+pub fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("the soft limit can be raised");
+}
+
+/// Starts the daemon, and moves this thread to the guests' core. A port is a name, then any keys.
+pub fn start(strategy: &str, ports: &[String]) -> Switch {
+    binary();
+    raise_descriptor_limit();
+    pin_to(SWITCH_CPU);
+    let switch = Rig { strategy: strategy.to_owned() }.switch(&ports.iter().map(String::as_str).collect::<Vec<_>>());
+    pin_to(GUEST_CPU);
+    switch
+}
+
+/// `p0`, `p1` and so on.
+pub fn names(count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("p{number}")).collect()
+}
+
+/// Connects a polling guest to a port, and has the switch learn its address.
+pub fn join(switch: &Switch, port: &str, config: &Config) -> Guest {
+    let mut guest = Guest::connect(switch.socket(port), config.clone()).expect("the guest connects");
+    guest.rx().ring.disable_interrupts();
+    guest.tx().ring.disable_interrupts();
+    // A frame to itself goes nowhere.
+    guest.send(&ethernet(guest.mac, guest.mac)).expect("the frame is sent");
+    eventually("the switch takes a frame", || guest.tx().reclaim().expect("the ring is sound") == 0);
+    guest
+}
+
+/// One guest that sends to another as fast as it can.
+pub struct Flow {
+    pub stream: Stream,
+    guests: [Guest; 2],
+}
+
+impl Flow {
+    pub fn new(switch: &Switch, ports: [&str; 2], len: usize) -> Self {
+        let guests = ports.map(|port| join(switch, port, &Config::default()));
+        Self { stream: Stream::new(guests[0].mac, guests[1].mac, len), guests }
+    }
+
+    pub fn pump(&mut self) {
+        let [from, to] = &mut self.guests;
+        self.stream.pump(from.tx(), to.rx());
+    }
+}
+
+/// Runs the flows together, and returns each one's frames a second.
+pub fn rates(flows: &mut [Flow], time: Duration) -> Vec<f64> {
+    for_about(time / 8, || flows.iter_mut().for_each(Flow::pump));
+    let before: Vec<_> = flows.iter().map(|flow| flow.stream.arrived).collect();
+    let seconds = for_about(time, || flows.iter_mut().for_each(Flow::pump));
+    flows.iter().zip(before).map(|(flow, before)| (flow.stream.arrived - before) as f64 / seconds).collect()
+}
+
+/// The share of a core that a process uses over `time`.
+pub fn cpu_share(pid: i32, time: Duration) -> f64 {
+    let nanos = || -> f64 {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process runs").flatten();
+        let of_thread = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+        };
+        threads.map(|thread| of_thread(thread).expect("the kernel keeps schedstat")).sum()
+    };
+    let before = nanos();
+    std::thread::sleep(time);
+    (nanos() - before) / time.as_nanos() as f64
+}
+
+/// A field of `/proc/PID/status`, in KiB. `RssAnon` and `RssFile` leave out guests' memory.
+pub fn memory_kib(pid: i32, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process runs");
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    line.and_then(|line| line.split_whitespace().next()?.parse().ok()).expect("the field exists")
+}

@@ -1,0 +1,121 @@
+//! A switch and its guests in this process, with no socket between them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+use vuswitch_core::bridge::Bridge;
+use vuswitch_core::{PortSettings, Queues, Sink, Source, Stepper, Switch, Tick, WorkerId};
+use vuswitch_guest_driver::{Config, Header, Mac, Region, Ring, Rx, Tx};
+use vuswitch_strategy_copy::Copier;
+use vuswitch_virtio_net::{Base, Features, GuestMemory, Mapping, Position, QueueSetup, RingLayout};
+
+use crate::load::ethernet;
+
+/// The driver's side of a guest.
+pub struct Nic {
+    pub tx: Tx,
+    pub rx: Rx,
+    pub mac: Mac,
+}
+
+/// Address `number` of the guest `owner`.
+pub fn address(owner: u16, number: u32) -> Mac {
+    let ([a, b], [_, c, d, e]) = (owner.to_be_bytes(), number.to_be_bytes());
+    [0x02, a, b, c, d, e]
+}
+
+/// A guest, and the device's side of its two rings.
+pub fn nic(config: &Config, mac: Mac) -> (Nic, Box<dyn Source>, Box<dyn Sink>) {
+    let len = [&config.rx, &config.tx].iter().map(|queue| queue.ring_memory() + queue.buffer_memory()).sum();
+    let region = Region::new(0, len).expect("there is memory");
+    let mut buffers = region.span();
+    let mut rings = buffers.take(config.rx.ring_memory() + config.tx.ring_memory());
+    let mut rx = Rx::new(&config.rx, config.features, &mut rings, &mut buffers);
+    let mut tx = Tx::new(&config.tx, config.features, &mut rings, &mut buffers);
+
+    let mapping = Arc::new(Mapping::new(region.file(), 0, len as u64).expect("the memory maps"));
+    let memory = Arc::new(GuestMemory::new(vec![vuswitch_virtio_net::Region { address: 0, mapping }]));
+    let setup = |number, ring: &mut Ring| {
+        let kick = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).expect("there are descriptors"));
+        let doorbell = kick.clone();
+        ring.set_doorbell(move || _ = rustix::io::write(&doorbell, &1u64.to_ne_bytes()));
+        ring.disable_interrupts();
+        let [descriptors, driver, device] =
+            [ring.descriptor_area(), ring.driver_area(), ring.device_area()].map(|area| area.guest_address());
+        let layout = RingLayout { size: ring.size().into(), descriptors, driver, device };
+        let (features, base) = (Features(config.features), Base::Claimed(ring.fresh_base() as u16));
+        QueueSetup { number, features, memory: memory.clone(), layout, base, kick, call: None, log: None }
+    };
+    let sink = setup(0, &mut rx.ring).into_sink(Copier, &Position::default()).expect("the ring is sound");
+    let source = setup(1, &mut tx.ring).into_source(&Position::default()).expect("the ring is sound");
+    rx.refill();
+    (Nic { tx, rx, mac }, source, sink)
+}
+
+pub struct Network {
+    pub workers: Vec<Stepper>,
+    switch: Switch,
+    ports: Vec<Queues>,
+    /// It stands still while steps are timed, so that no queue gives up polling.
+    now: Tick,
+}
+
+impl Network {
+    pub fn new(workers: usize) -> Self {
+        let switch = Switch::new(Bridge::new(1 << 20));
+        let workers = (0..workers).map(|_| switch.add_stepper().expect("a worker starts")).collect();
+        Self { workers, switch, ports: Vec::new(), now: Tick::now() }
+    }
+
+    pub fn join(&mut self, config: &Config, worker: WorkerId) -> Nic {
+        let settings = PortSettings { worker: Some(worker), ..PortSettings::default() };
+        let (nic, source, sink) = nic(config, address(self.ports.len() as u16, 0));
+        let mut queues = self.switch.add_port("bench", settings).expect("there is room").connect();
+        queues.start_sink(0, sink);
+        queues.start_source(1, source);
+        self.ports.push(queues);
+        nic
+    }
+
+    /// Has the switch learn an address, with a frame to itself, which goes nowhere.
+    pub fn introduce(&mut self, nic: &mut Nic, mac: Mac) {
+        assert!(nic.tx.push(Header::default(), &ethernet(mac, mac)).expect("the ring is sound"));
+        self.run_until_sent(&mut nic.tx);
+    }
+
+    /// Two guests that the switch knows.
+    pub fn pair(&mut self, configs: [&Config; 2], worker: WorkerId) -> [Nic; 2] {
+        configs.map(|config| {
+            let mut nic = self.join(config, worker);
+            let mac = nic.mac;
+            self.introduce(&mut nic, mac);
+            nic
+        })
+    }
+
+    /// Publishes what was pushed, and returns the time that the switch took to move it.
+    pub fn run_until_sent(&mut self, tx: &mut Tx) -> Duration {
+        tx.ring.publish();
+        let mut spent = Duration::ZERO;
+        while tx.reclaim().expect("the ring is sound") > 0 {
+            let start = Instant::now();
+            if self.workers.iter().filter(|worker| worker.step(self.now)).count() > 0 {
+                spent += start.elapsed();
+            } else {
+                // The queue waits for its kick, which a worker collects only as time passes.
+                self.now = self.now + Duration::from_micros(5);
+            }
+        }
+        spent
+    }
+}
+
+impl Nic {
+    /// Throws away what has arrived, and returns how many buffers that was.
+    pub fn empty(&mut self) -> usize {
+        let buffers = self.rx.discard().expect("the ring is sound");
+        self.rx.refill();
+        buffers
+    }
+}
