@@ -66,7 +66,9 @@ impl Bells {
 }
 
 fn write_unless_full(eventfd: &OwnedFd) {
-    if poll(&mut [PollFd::new(eventfd, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1) {
+    let mut state = [PollFd::new(eventfd, PollFlags::OUT)];
+    // A counter that the kernel has overflowed is ready too, but with an error, and a write to it waits.
+    if poll(&mut state, Some(&Timespec::default())).is_ok() && state[0].revents().contains(PollFlags::OUT) {
         // A failure means that the counter is full, and so the signal already stands.
         let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
     }
