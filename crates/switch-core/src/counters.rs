@@ -80,6 +80,12 @@ impl Traffic {
         self.bytes = self.bytes.wrapping_add(other.bytes);
         other.drops.iter().for_each(|(reason, frames)| self.drops.add(reason, frames));
     }
+
+    /// What `add` would need to get from `earlier` to here.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let drops = Drops(std::array::from_fn(|reason| self.drops.0[reason].wrapping_sub(earlier.drops.0[reason])));
+        Self { frames: self.frames.wrapping_sub(earlier.frames), bytes: self.bytes.wrapping_sub(earlier.bytes), drops }
+    }
 }
 
 /// How a worker learns of a queue's work.

@@ -1,6 +1,8 @@
 //! The decision of where frames go.
 
-use crate::{DropReason, Drops, Group, MAX_PORTS, Tick};
+use std::sync::Arc;
+
+use crate::{Delegate, DropReason, Drops, Group, MAX_PORTS, Tick};
 
 /// A port's number within its switch. Numbers of removed ports are used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -33,6 +35,9 @@ pub trait Forward: Send {
 
     /// Tells all handles that a port came or went.
     fn set_presence(&self, port: PortId, presence: Presence);
+
+    /// Has the delegate revoke its routes whenever the port loses an address, before any frame follows.
+    fn set_delegate(&self, _port: PortId, _delegate: Option<Arc<dyn Delegate>>) {}
 }
 
 /// The destinations of one batch. Frames are named by sets, so a broadcast keeps its place among unicasts.
@@ -68,6 +73,12 @@ impl Routes {
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (PortId, u64)> {
         self.ports.iter().map(|&port| (port, self.sets[port.index() % MAX_PORTS]))
+    }
+
+    /// The frames that go to `port` alone, and arrive there as they were sent.
+    pub fn plainly_to(&self, port: PortId) -> u64 {
+        let elsewhere = self.iter().filter(|&(other, _)| other != port).fold(0, |all, (_, set)| all | set);
+        self.sets[port.index() % MAX_PORTS] & !elsewhere
     }
 
     #[inline]

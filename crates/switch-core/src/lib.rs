@@ -7,6 +7,7 @@
 
 pub mod bridge;
 mod counters;
+mod delegate;
 mod forward;
 mod frame;
 pub mod offload;
@@ -17,6 +18,7 @@ mod time;
 mod worker;
 
 pub use counters::{DropReason, Drops, Mode, QueueReport, Traffic};
+pub use delegate::{Delegate, LogOutlet, Observer, RouteWatcher};
 pub use forward::{Forward, PortId, Presence, Routes};
 pub use frame::{BATCH, Batch, BatchStore, Budget, Filler, Frame, Group, MAX_FRAME, MacAddr, Room, Scatter, Span};
 pub use port::{DEFAULT_MTU, PortLog, PortSettings, Priority, Rate};

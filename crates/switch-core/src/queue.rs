@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::offload::Offloads;
-use crate::{Batch, Bells, Group};
+use crate::{Batch, Bells, Group, RouteWatcher};
 
 /// Why a port cannot go on. It stops until its queues are stopped and started again.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -35,6 +35,11 @@ pub trait Source: Wake {
 
     /// Returns the buffers of everything taken to their owner.
     fn give_back(&mut self);
+
+    /// Asked once, when the source starts.
+    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
+        None
+    }
 }
 
 /// A queue that frames go to.
@@ -46,6 +51,9 @@ pub trait Sink: Wake {
     fn has_room(&self) -> bool {
         true
     }
+
+    /// Nothing that `deliver` had no room for waits any longer.
+    fn backlog_ended(&mut self) {}
 
     /// Writes and publishes as long a prefix of the group as there is room for, in whole frames.
     /// It never waits, and stops early after about `Budget::FULL.descriptors` descriptors.

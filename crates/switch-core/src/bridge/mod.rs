@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, Cache};
 
 use crate::frame::ethernet::CUSTOMER_TAG;
-use crate::{BATCH, DropReason, Forward, Frame, Group, PortId, Presence, Routes, Tick};
+use crate::{BATCH, Delegate, DropReason, Forward, Frame, Group, PortId, Presence, Routes, Tick};
 pub(crate) use table::mix;
 pub use table::{AGEING_SECONDS, Learned};
 use table::{Key, Slots, Table};
@@ -144,6 +144,10 @@ impl Forward for Bridge {
 
     fn fork(&self) -> Box<dyn Forward> {
         Box::new(self.clone())
+    }
+
+    fn set_delegate(&self, port: PortId, delegate: Option<Arc<dyn Delegate>>) {
+        self.table.writer().set_delegate(port, delegate);
     }
 
     fn set_presence(&self, port: PortId, presence: Presence) {

@@ -4,6 +4,7 @@
 //! are taken, the live ones move to a new table that replaces the old. So a reader can see a stale
 //! port for an address, but never another address's port.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
@@ -12,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use arc_swap::ArcSwap;
 
 use crate::frame::prefetch;
-use crate::{MacAddr, PortId, lock};
+use crate::{Delegate, MacAddr, PortId, lock};
 
 /// How long an address that sends nothing is remembered.
 pub const AGEING_SECONDS: u32 = 300;
@@ -138,6 +139,7 @@ impl Table {
             place_in_owned: vec![0; FEWEST_SLOTS],
             quota: addresses_per_port.max(1),
             hand: 0,
+            delegates: BTreeMap::new(),
         };
         Self { current, writer: Mutex::new(writer) }
     }
@@ -173,6 +175,7 @@ pub(super) struct Writer {
     place_in_owned: Vec<u32>,
     quota: usize,
     hand: usize,
+    delegates: BTreeMap<PortId, Arc<dyn Delegate>>,
 }
 
 impl Writer {
@@ -185,17 +188,32 @@ impl Writer {
         if self.table.slots[index].refresh(port, now) {
             return;
         }
+        let former = PortId(self.table.slots[index].port.load(Relaxed));
         self.disown(index);
         if self.owned.get(port.index()).is_some_and(|owned| owned.len() >= self.quota) {
             self.evict_from(port);
         }
         self.own(index, port, now);
+        self.report_loss(former);
+    }
+
+    pub fn set_delegate(&mut self, port: PortId, delegate: Option<Arc<dyn Delegate>>) {
+        match delegate {
+            Some(delegate) => self.delegates.insert(port, delegate),
+            None => self.delegates.remove(&port),
+        };
+    }
+
+    /// Call once the table shows the loss, so that no route granted afterwards can be the old one.
+    fn report_loss(&self, port: PortId) {
+        self.delegates.get(&port).into_iter().for_each(|delegate| delegate.revoke_routes());
     }
 
     pub fn forget(&mut self, port: PortId) {
         for index in self.owned.get_mut(port.index()).map(std::mem::take).unwrap_or_default() {
             self.table.slots[index as usize].port.store(NOBODY, Relaxed);
         }
+        self.report_loss(port);
     }
 
     fn claim(&mut self, key: Key) -> usize {
@@ -237,6 +255,7 @@ impl Writer {
         if let Some(oldest) = sample.min_by_key(|&index| self.table.slots[index].seen.load(Relaxed)) {
             self.disown(oldest);
             self.table.slots[oldest].port.store(NOBODY, Relaxed);
+            self.report_loss(port);
         }
     }
 

@@ -103,6 +103,12 @@ impl<'m> Batch<'m> {
         self.len < self.budget.frames && self.bytes < self.budget.bytes && self.descriptors < self.budget.descriptors
     }
 
+    /// Lowers the budget to at most this many frames and bytes.
+    #[inline]
+    pub fn narrow(&mut self, frames: usize, bytes: usize) {
+        (self.budget.frames, self.budget.bytes) = (self.budget.frames.min(frames), self.budget.bytes.min(bytes));
+    }
+
     /// Adds a frame that lies in one piece. `header` is its virtio header, or empty for no offloads.
     ///
     /// # Panics

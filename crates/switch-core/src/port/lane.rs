@@ -116,6 +116,7 @@ impl Lane {
         let moved = if self.backlog.is_empty() { 0 } else { self.catch_up(1, delivery) };
         if self.backlog.is_empty() {
             self.drainer = None;
+            self.outlet.sink.iter_mut().for_each(|sink| sink.backlog_ended());
             Draining::Done
         } else if moved > 0 || self.outlet.debt > 0 {
             Draining::Moving

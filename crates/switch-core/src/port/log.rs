@@ -1,10 +1,10 @@
 //! A port's log lines, limited so that one guest cannot flood the log.
 
 use std::fmt::Arguments;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use crate::{Tick, lock};
+use crate::{LogOutlet, Tick, lock};
 
 const BURST: u32 = 30;
 const REFILL: Duration = Duration::from_secs(2);
@@ -17,6 +17,7 @@ struct Inner {
     name: String,
     notes: Mutex<Allowance>,
     warnings: Mutex<Allowance>,
+    outlet: OnceLock<LogOutlet>,
 }
 
 #[derive(Default)]
@@ -42,7 +43,13 @@ impl Allowance {
 
 impl PortLog {
     pub fn new(name: &str) -> Self {
-        Self(Arc::new(Inner { name: name.to_owned(), notes: Mutex::default(), warnings: Mutex::default() }))
+        let (notes, warnings, outlet) = Default::default();
+        Self(Arc::new(Inner { name: name.to_owned(), notes, warnings, outlet }))
+    }
+
+    /// Sends all later lines to `outlet`, without the port's name. Only the first call counts.
+    pub fn divert(&self, outlet: LogOutlet) {
+        self.0.outlet.get_or_init(|| outlet);
     }
 
     pub fn name(&self) -> &str {
@@ -51,13 +58,19 @@ impl PortLog {
 
     pub fn info(&self, message: Arguments<'_>) {
         if let Some(suffix) = lock(&self.0.notes).spend(Tick::now()) {
-            tracing::info!("port {}: {message}{suffix}", self.0.name);
+            match self.0.outlet.get() {
+                Some(outlet) => outlet(false, &format!("{message}{suffix}")),
+                None => tracing::info!("port {}: {message}{suffix}", self.0.name),
+            }
         }
     }
 
     pub fn warn(&self, message: Arguments<'_>) {
         if let Some(suffix) = lock(&self.0.warnings).spend(Tick::now()) {
-            tracing::warn!("port {}: {message}{suffix}", self.0.name);
+            match self.0.outlet.get() {
+                Some(outlet) => outlet(true, &format!("{message}{suffix}")),
+                None => tracing::warn!("port {}: {message}{suffix}", self.0.name),
+            }
         }
     }
 }

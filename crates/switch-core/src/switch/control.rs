@@ -8,15 +8,19 @@ use super::{MAX_PORTS, MAX_WORKERS, SwitchError};
 use crate::counters::SourceCounters;
 use crate::port::{Pool, SharedPort};
 use crate::worker::{Handle, Inlet, Ports, QueueKey};
-use crate::{Forward, PortId, PortSettings, Presence, Sink, Source, WorkerId};
+use crate::{Delegate, Forward, PortId, PortSettings, Presence, Sink, Source, Traffic, WorkerId};
 
 pub(super) struct Control {
     pub forward: Box<dyn Forward>,
     pub workers: BTreeMap<WorkerId, Handle>,
     pub ports: BTreeMap<PortId, PortRecord>,
+    pub preparation: Option<Preparation>,
     published: Arc<Ports>,
     pool: Arc<Pool>,
 }
+
+/// Runs on a worker's thread.
+pub(super) type Preparation = fn() -> io::Result<()>;
 
 pub(super) struct PortRecord {
     pub shared: Arc<SharedPort>,
@@ -25,6 +29,9 @@ pub(super) struct PortRecord {
     pub announced_mtu: Option<u16>,
     pub is_connected: bool,
     pub presence: Presence,
+    pub delegate: Option<Arc<dyn Delegate>>,
+    /// What former delegates added to the frames received and sent.
+    pub delegated: [Traffic; 2],
     /// Every source that the port ever had, for their counters.
     pub sources: BTreeMap<u16, SourceRecord>,
 }
@@ -39,7 +46,7 @@ pub(super) struct SourceRecord {
 impl Control {
     pub fn new(forward: Box<dyn Forward>) -> Self {
         let (workers, ports, published, pool) = Default::default();
-        Self { forward, workers, ports, published, pool }
+        Self { forward, workers, ports, preparation: None, published, pool }
     }
 
     pub fn port(&mut self, id: PortId) -> &mut PortRecord {
@@ -51,11 +58,20 @@ impl Control {
         let id = PortId(lowest_free(self.ports.keys().map(|id| id.0), MAX_PORTS).ok_or(SwitchError::TooManyPorts)?);
         let shared = Arc::new(SharedPort::new(id, name, self.pool.clone()));
         shared.apply(&settings, None);
-        let (announced_mtu, is_connected, sources) = Default::default();
+        let (announced_mtu, is_connected, delegate, delegated, sources) = Default::default();
         let presence = Presence::Absent;
         self.ports.insert(
             id,
-            PortRecord { shared: shared.clone(), settings, announced_mtu, is_connected, presence, sources },
+            PortRecord {
+                shared: shared.clone(),
+                settings,
+                announced_mtu,
+                is_connected,
+                presence,
+                delegate,
+                delegated,
+                sources,
+            },
         );
         self.publish(id, Some(shared.clone()));
         Ok(shared)
@@ -81,6 +97,10 @@ impl Control {
             None if self.workers.is_empty() => Err(SwitchError::NoSuchWorker(0)),
             _ => Ok(()),
         }
+    }
+
+    pub fn revoke_routes(&self) {
+        self.ports.values().filter_map(|port| port.delegate.as_ref()).for_each(|delegate| delegate.revoke_routes());
     }
 
     /// Returns once every batch that was under way has ended.
@@ -144,7 +164,8 @@ impl Control {
     pub fn start_source(&mut self, (id, queue): QueueKey, source: Box<dyn Source>) {
         let port = self.port(id);
         let record = port.sources.entry(queue).or_default();
-        let inlet = Inlet { port: port.shared.clone(), queue, source, counters: record.counters.clone() };
+        let (counters, watcher) = (record.counters.clone(), source.route_watcher());
+        let inlet = Inlet { port: port.shared.clone(), queue, source, counters, watcher };
         let worker = port.settings.worker.or(record.worker).unwrap_or_else(|| self.least_crowded());
         self.place((id, queue), Some(inlet), worker);
     }

@@ -77,7 +77,23 @@ impl Switch {
         if let Some(cpu) = cpu.filter(|&cpu| cpu >= CpuSet::MAX_CPU || !allowed.is_set(cpu)) {
             return Err(SwitchError::ForeignCpu(cpu));
         }
-        self.control().add_worker(|id, forward, ports| Ok((Handle::spawn(id, cpu, forward, ports)?, id)))
+        let mut control = self.control();
+        let preparation = control.preparation;
+        control.add_worker(|id, forward, ports| {
+            let handle = Handle::spawn(id, cpu, forward, ports)?;
+            preparation.map_or(Ok(()), |prepare| handle.call(move |_| prepare()))?;
+            Ok((handle, id))
+        })
+    }
+
+    /// Has each worker thread that starts from now on call `prepare` before it gets a queue.
+    pub fn prepare_workers(&self, prepare: fn() -> io::Result<()>) {
+        self.control().preparation = Some(prepare);
+    }
+
+    /// Ends every cached route. Call it after any change to where frames go, other than `Port::configure`.
+    pub fn revoke_routes(&self) {
+        self.control().revoke_routes();
     }
 
     /// Adds a worker that runs only when the caller steps it.

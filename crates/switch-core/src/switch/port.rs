@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Queues, Switch, SwitchError};
 use crate::port::SharedPort;
-use crate::{PortId, PortLog, PortSettings, Presence, QueueReport, Traffic, WorkerId};
+use crate::{Delegate, PortId, PortLog, PortSettings, Presence, QueueReport, Traffic, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PortState {
@@ -89,17 +89,50 @@ impl Port {
             queues.into_iter().for_each(|queue| control.move_source((self.id(), queue), pin));
         }
         control.wait_for_workers();
+        control.revoke_routes();
+        drop(control);
+        self.delegate().into_iter().for_each(|delegate| delegate.configure(settings));
         Ok(())
     }
 
+    fn delegate(&self) -> Option<Arc<dyn Delegate>> {
+        self.switch().control().port(self.id()).delegate.clone()
+    }
+
+    /// Names who does part of the port's work from now on. What the last one counted stays counted.
+    pub fn set_delegate(&self, delegate: Option<Arc<dyn Delegate>>) {
+        let local = self.local_report();
+        let mut control = self.switch().control();
+        control.forward.set_delegate(self.id(), delegate.clone());
+        let record = control.port(self.id());
+        if let Some(former) = std::mem::replace(&mut record.delegate, delegate) {
+            let mut whole = local.clone();
+            former.amend(&mut whole);
+            record.delegated[0].add(&whole.received.since(&local.received));
+            record.delegated[1].add(&whole.sent.since(&local.sent));
+        }
+    }
+
+    /// It may wait for the port's delegate, and wake it.
     pub fn report(&self) -> PortReport {
-        let (sent, backlog_frames, sinks) = {
+        self.delegate().into_iter().for_each(|delegate| delegate.refresh());
+        self.report_with(|delegate, report| delegate.amend(report))
+    }
+
+    /// Like `report`, but without the word of the port's present delegate.
+    pub fn local_report(&self) -> PortReport {
+        self.report_with(|_, _| {})
+    }
+
+    fn report_with(&self, amend: impl FnOnce(&dyn Delegate, &mut PortReport)) -> PortReport {
+        let (mut sent, backlog_frames, sinks) = {
             let receiver = self.shared().receiver();
             (receiver.total(), receiver.backlog_frames(), receiver.reports())
         };
         let mut control = self.switch().control();
         let record = control.port(self.id());
-        let (mut received, mut sources) = (Traffic::default(), Vec::new());
+        let (mut received, mut sources) = (record.delegated[0], Vec::new());
+        sent.add(&record.delegated[1]);
         for (&queue, source) in &record.sources {
             let report = source.counters.report();
             received.add(&report.traffic);
@@ -111,6 +144,10 @@ impl Port {
             None if record.is_connected => PortState::Connected,
             None => PortState::Waiting,
         };
-        PortReport { state, received, sent, backlog_frames, sources, sinks }
+        let mut report = PortReport { state, received, sent, backlog_frames, sources, sinks };
+        if let Some(delegate) = &record.delegate {
+            amend(&**delegate, &mut report);
+        }
+        report
     }
 }

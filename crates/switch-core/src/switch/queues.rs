@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Port;
 use crate::offload::Offloads;
-use crate::{Batch, Bells, Fault, PortLog, Presence, Sink, Source, Span, Wake};
+use crate::{Batch, Bells, Fault, Observer, PortLog, Presence, Sink, Source, Span, Wake};
 
 /// How long `flush` waits for a source that keeps filling, or is throttled.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
@@ -30,11 +30,21 @@ pub struct Queues {
     port: Port,
     /// Running or paused.
     present: BTreeSet<u16>,
+    observer: Option<Box<dyn Observer>>,
 }
 
 impl Queues {
     pub(super) fn new(port: Port) -> Self {
-        Self { port, present: BTreeSet::new() }
+        Self { port, present: BTreeSet::new(), observer: None }
+    }
+
+    /// Call before any queue starts.
+    pub fn observe(&mut self, observer: impl Observer + 'static) {
+        self.observer = Some(Box::new(observer));
+    }
+
+    pub fn port(&self) -> &Port {
+        &self.port
     }
 
     pub fn log(&self) -> &PortLog {
@@ -46,6 +56,11 @@ impl Queues {
         self.pause(queue);
         self.present.insert(queue);
         self.update_presence();
+        self.run_source(queue, source);
+    }
+
+    fn run_source(&self, queue: u16, source: Box<dyn Source>) {
+        let source = self.observer.iter().fold(source, |source, observer| observer.wrap(source));
         self.port.switch().control().start_source((self.port.id(), queue), source);
     }
 
@@ -80,19 +95,26 @@ impl Queues {
 
     /// Waits, though not for ever, until what is in a source now has been sent on.
     pub fn flush(&mut self, queue: u16) {
-        let (key, (sender, hang_up)) = ((self.port.id(), queue), mpsc::channel());
-        match self.port.switch().control().worker_of(key) {
-            Some(worker) => worker.send(move |worker| worker.tell_when_empty(key, sender)),
-            None => return,
+        let (key, start) = ((self.port.id(), queue), Instant::now());
+        while let Some(time_left) = LONGEST_FLUSH.checked_sub(start.elapsed()) {
+            let (sender, hang_up) = mpsc::channel();
+            match self.port.switch().control().worker_of(key) {
+                Some(worker) => worker.send(move |worker| worker.tell_when_empty(key, sender)),
+                None => return,
+            }
+            let _ = hang_up.recv_timeout(time_left);
+            if !self.observer.as_ref().is_some_and(|observer| observer.is_holding_back()) {
+                return;
+            }
+            std::thread::sleep(Duration::from_micros(200));
         }
-        let _ = hang_up.recv_timeout(LONGEST_FLUSH);
     }
 
     /// Sends one frame as if it came from the port.
     pub fn inject(&mut self, frame: Vec<u8>) -> io::Result<()> {
         let silent = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let source = Box::new(OneFrame { frame, is_sent: false, silent });
-        self.port.switch().control().start_source((self.port.id(), INJECTED), source);
+        self.run_source(INJECTED, source);
         self.flush(INJECTED);
         self.pause(INJECTED);
         self.port.switch().control().port(self.port.id()).sources.entry(INJECTED).or_default().worker = None;
@@ -110,14 +132,27 @@ impl Queues {
 
     /// Applies the MTU that the front end gives its guest, until the connection ends.
     pub fn announce_mtu(&mut self, asked: u16) -> Result<(), MtuTooLarge> {
-        let mut control = self.port.switch().control();
-        let record = control.port(self.port.id());
-        if let Some(allowed) = record.settings.mtu.filter(|&allowed| allowed < asked) {
+        if let Some(allowed) = self.port.settings().mtu.filter(|&allowed| allowed < asked) {
             return Err(MtuTooLarge { asked, allowed });
         }
-        record.announced_mtu = Some(asked);
-        record.shared.apply(&record.settings, record.announced_mtu);
+        self.set_announced_mtu(Some(asked));
+        self.tell_observer();
         Ok(())
+    }
+
+    /// Like `announce_mtu`, unchecked: the lower of this and the port's own MTU holds.
+    pub fn set_announced_mtu(&mut self, mtu: Option<u16>) {
+        let mut control = self.port.switch().control();
+        let record = control.port(self.port.id());
+        record.announced_mtu = mtu;
+        record.shared.apply(&record.settings, mtu);
+    }
+
+    fn tell_observer(&self) {
+        if let Some(observer) = &self.observer {
+            let announced_mtu = self.port.switch().control().port(self.port.id()).announced_mtu;
+            observer.changed(announced_mtu);
+        }
     }
 
     fn update_presence(&self) {
@@ -134,6 +169,8 @@ impl Queues {
         {
             shared.set_presence(presence, &*control.forward);
         }
+        drop(control);
+        self.tell_observer();
     }
 }
 
@@ -142,11 +179,9 @@ impl Drop for Queues {
         while let Some(&queue) = self.present.last() {
             self.stop(queue);
         }
+        self.set_announced_mtu(None);
         self.update_presence();
-        let mut control = self.port.switch().control();
-        let record = control.port(self.port.id());
-        (record.is_connected, record.announced_mtu) = (false, None);
-        record.shared.apply(&record.settings, None);
+        self.port.switch().control().port(self.port.id()).is_connected = false;
     }
 }
 

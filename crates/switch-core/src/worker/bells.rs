@@ -11,13 +11,19 @@ use std::sync::{Arc, Once};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::Priority;
+
 /// Requests in flight. It counts against the host-wide `fs.aio-max-nr`.
 const DEPTH: usize = 32;
 
 /// The eventfds to signal at the end of a turn, outside all locks.
 pub struct Bells {
     pending: Vec<Arc<OwnedFd>>,
+    /// For peers with few frames, which can wait for the end of the round.
+    deferred: Vec<Arc<OwnedFd>>,
     aio: Option<Aio>,
+    pub(super) sharing: Option<Priority>,
+    pub(super) is_urged: bool,
 }
 
 impl Default for Bells {
@@ -31,11 +37,38 @@ impl Default for Bells {
                 );
             });
         });
-        Self { pending: Vec::new(), aio: aio.ok() }
+        Self::with(aio.ok())
     }
 }
 
 impl Bells {
+    fn with(aio: Option<Aio>) -> Self {
+        Self { pending: Vec::new(), deferred: Vec::new(), aio, sharing: None, is_urged: false }
+    }
+
+    /// Says that a queue's other end may need this worker's core. `class` is the worker's own among them.
+    #[inline]
+    pub fn share_core(&mut self, class: Priority) {
+        self.sharing = Some(class);
+    }
+
+    /// Has a worker that shares its core end its round now.
+    #[inline]
+    pub fn end_round(&mut self) {
+        self.is_urged = true;
+    }
+
+    /// Like `add`, but for the end of the round. Only with `share_core`.
+    pub fn defer(&mut self, eventfd: &Arc<OwnedFd>) {
+        self.deferred.push(eventfd.clone());
+    }
+
+    #[inline]
+    pub(super) fn ring_deferred(&mut self) {
+        self.pending.append(&mut self.deferred);
+        self.ring();
+    }
+
     #[inline]
     pub fn add(&mut self, eventfd: &Arc<OwnedFd>) {
         self.pending.push(eventfd.clone());
@@ -156,7 +189,7 @@ mod tests {
     fn a_full_blocking_eventfd_neither_hangs_the_ringer_nor_silences_other_bells() {
         let [full, honest] = [(); 2].map(|()| Arc::new(eventfd(0, EventfdFlags::CLOEXEC).unwrap()));
         rustix::io::write(&full, &(u64::MAX - 1).to_ne_bytes()).unwrap();
-        for mut bells in [Bells::default(), Bells { pending: Vec::new(), aio: None }] {
+        for mut bells in [Bells::default(), Bells::with(None)] {
             for _ in 0..1000 {
                 bells.add(&full);
                 bells.add(&honest);

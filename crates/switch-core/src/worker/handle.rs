@@ -51,7 +51,7 @@ impl Stepper {
     pub fn step(&self, now: Tick) -> bool {
         let mut worker = lock(&self.0);
         worker.now = now;
-        worker.step()
+        worker.step_alone()
     }
 }
 
@@ -126,7 +126,7 @@ fn run(mut worker: Worker, mailbox: &Mailbox) {
             worker.counters.cpu.set(sched_getcpu() as u64);
             let jobs = std::mem::take(&mut *lock(&mailbox.jobs));
             for job in jobs {
-                let Some(job) = job else { return };
+                let Some(job) = job else { return worker.pump.bells.ring_deferred() };
                 job(&mut worker);
             }
         }

@@ -4,6 +4,7 @@ mod bells;
 pub(crate) mod cost;
 mod drains;
 mod handle;
+mod pacer;
 mod pump;
 mod schedule;
 mod sleeper;
@@ -19,6 +20,7 @@ pub use bells::Bells;
 use drains::Drains;
 pub(crate) use handle::Handle;
 pub use handle::Stepper;
+use pacer::Pacer;
 use pump::Pump;
 pub(crate) use pump::{Inlet, Ports};
 pub(crate) use schedule::QueueKey;
@@ -52,6 +54,7 @@ pub(crate) struct Worker {
     pump: Pump,
     schedule: Schedule,
     drains: Drains,
+    pacer: Pacer,
     sleeper: Sleeper<Target>,
     fired: Vec<Target>,
     now: Tick,
@@ -65,6 +68,7 @@ impl Worker {
             pump: Pump::new(id, forward, ports),
             schedule: Schedule::default(),
             drains: Drains::default(),
+            pacer: Pacer::default(),
             sleeper,
             fired: Vec::new(),
             now: Tick::now(),
@@ -117,13 +121,28 @@ impl Worker {
         self.now = Tick::now();
         let account = if has_moved { &self.counters.busy } else { &self.counters.polling };
         account.add(self.now.nanos_since(start));
+        let is_polling = self.schedule.is_polling() || self.drains.is_polling();
+        let has_peers = self.pacer.is_engaged(&self.pump.bells, self.now);
+        if has_peers && is_polling {
+            self.now = self.pacer.after_step(&mut self.pump.bells, has_moved, self.now);
+        }
+        self.schedule.is_hasty = has_peers && self.pacer.is_hasty(self.now);
         // The step may have swallowed the mailbox's edge, so its flag is what counts.
-        if !self.schedule.is_polling() && !self.drains.is_polling() && !has_mail() {
+        if !is_polling && !has_mail() {
+            self.pump.bells.ring_deferred();
             let deadline = self.schedule.deadline.into_iter().chain(self.drains.deadline).min();
             self.sleeper.wait(deadline.map(|deadline| deadline - self.now), &mut self.fired);
             self.now = Tick::now();
+            self.pacer.woke(self.now);
             self.next_kick_check = self.now + KICK_CHECK_GAP;
         }
+    }
+
+    /// A step for a caller that decides by itself when to give way.
+    fn step_alone(&mut self) -> bool {
+        let has_moved = self.step();
+        self.pump.bells.ring_deferred();
+        has_moved
     }
 
     pub fn add_source(&mut self, mut inlet: Inlet) {

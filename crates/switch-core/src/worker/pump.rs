@@ -10,7 +10,7 @@ use crate::counters::SourceCounters;
 use crate::frame::ethernet;
 use crate::offload::{Converter, Offload, Offloads, payload_on_wire};
 use crate::port::{Delivery, Draining, Receiver, SharedPort};
-use crate::{Batch, BatchStore, Budget, DropReason, Forward, MAX_FRAME, Routes, Source, Tick, Wake};
+use crate::{Batch, BatchStore, Budget, DropReason, Forward, MAX_FRAME, RouteWatcher, Routes, Source, Tick, Wake};
 
 /// Every port of a switch, by number.
 pub(crate) type Ports = ArcSwap<PortList>;
@@ -22,6 +22,7 @@ pub(crate) struct Inlet {
     pub queue: u16,
     pub source: Box<dyn Source>,
     pub counters: Arc<SourceCounters>,
+    pub watcher: Option<Arc<dyn RouteWatcher>>,
 }
 
 /// What came of one batch.
@@ -39,7 +40,7 @@ pub(super) struct Pump {
     store: BatchStore,
     routes: Routes,
     courier: Courier,
-    bells: Bells,
+    pub bells: Bells,
 }
 
 /// The part of a pump that works under a receiver's lock.
@@ -67,7 +68,7 @@ impl Pump {
     /// Takes one batch, routes it, delivers it and gives it back.
     #[inline]
     pub fn move_batch(&mut self, inlet: &mut Inlet, budget: Budget, now: Tick) -> Moved {
-        let Inlet { port, source, counters, .. } = inlet;
+        let Inlet { port, source, counters, watcher, .. } = inlet;
         let requests = source.requests();
         let batch = self.store.open(budget);
         if let Err(fault) = source.take(batch) {
@@ -82,6 +83,9 @@ impl Pump {
         batch.snapshot();
         let sound = inspect(batch, requests, port.mtu(), &mut self.routes);
         self.forward.route(port.id, batch.group(sound), now, &mut self.routes);
+        if let Some(watcher) = watcher {
+            watcher.routed(batch.group(sound), &self.routes, now);
+        }
 
         // Before delivery, so that whoever has seen a frame finds it counted.
         counters.frames.add(moved.frames as u64);

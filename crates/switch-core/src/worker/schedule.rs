@@ -70,6 +70,8 @@ pub(super) struct Schedule {
     pace: u64,
     /// When the first throttled queue may be read again.
     pub deadline: Option<Tick>,
+    /// Empty queues wait for their kicks at once.
+    pub is_hasty: bool,
 }
 
 impl Schedule {
@@ -158,7 +160,10 @@ impl Schedule {
             if moved.has_more || moved.cost > cost::SHORTEST_TURN {
                 entry.credit = -(moved.cost as i64);
                 self.busy.push_back(self.light.remove(index));
-            } else if moved.frames == 0 && now - entry.last_frame > entry.patience && entry.inlet.source.arm() {
+            } else if moved.frames == 0
+                && (self.is_hasty || now - entry.last_frame > entry.patience)
+                && entry.inlet.source.arm()
+            {
                 let entry = self.light.remove(index);
                 self.rest(entry);
             } else {

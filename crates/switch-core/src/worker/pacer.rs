@@ -1,0 +1,101 @@
+//! Shares a core with the processes at the other end of a worker's queues, batch by batch.
+//!
+//! A worker that has such peers yields whenever it has done a round or has nothing to do, so a peer
+//! that is awake needs no signal. Where that would only feed a stranger, it sleeps instead.
+
+use std::time::Duration;
+
+use super::Bells;
+use crate::{Priority, Tick};
+
+/// The longest that a worker keeps the core from its peers.
+const ROUND: Duration = Duration::from_micros(50);
+/// How long after its last frame to or from a peer a worker still gives way. Longer than it polls.
+const MEMORY: Duration = Duration::from_millis(1);
+/// A yield that takes longer went to a process that keeps the core for its whole time slice.
+const LONG_YIELD: Duration = Duration::from_micros(1500);
+/// A long yield adds this much suspicion, and a short one takes 1 away.
+const SUSPICION: u32 = 48;
+const ENOUGH_SUSPICION: u32 = 4 * SUSPICION;
+const ABSTENTION: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Pacer {
+    has_peers_until: Tick,
+    last_yield: Tick,
+    suspicion: u32,
+    abstains_until: Tick,
+    class: Option<Priority>,
+    is_real_time: bool,
+}
+
+impl Pacer {
+    /// Whether `after_step` has anything to do.
+    #[inline]
+    pub fn is_engaged(&self, bells: &Bells, now: Tick) -> bool {
+        bells.sharing.is_some() || now < self.has_peers_until
+    }
+
+    /// Whether an empty queue should wait for its kick at once, because polling it would starve a peer.
+    pub fn is_hasty(&self, now: Tick) -> bool {
+        self.is_real_time || now < self.abstains_until
+    }
+
+    /// Gives way if it is time to, and returns the time afterwards.
+    pub fn after_step(&mut self, bells: &mut Bells, has_moved: bool, now: Tick) -> Tick {
+        if let Some(class) = bells.sharing.take() {
+            self.has_peers_until = now + MEMORY;
+            if self.class.replace(class) != Some(class) {
+                self.is_real_time = !request_time_slice(class);
+            }
+        }
+        let is_urged = std::mem::take(&mut bells.is_urged);
+        if has_moved && !is_urged && now - self.last_yield < ROUND {
+            return now;
+        }
+        bells.ring_deferred();
+        if now < self.abstains_until {
+            self.last_yield = now;
+            return now;
+        }
+        std::thread::yield_now();
+        self.last_yield = Tick::now();
+        self.suspicion = match self.last_yield - now > LONG_YIELD {
+            true => self.suspicion + SUSPICION,
+            false => self.suspicion.saturating_sub(1),
+        };
+        if self.suspicion >= ENOUGH_SUSPICION {
+            (self.suspicion, self.abstains_until) = (ENOUGH_SUSPICION / 2, self.last_yield + ABSTENTION);
+        }
+        self.has_peers_until = self.has_peers_until + (self.last_yield - now);
+        self.last_yield
+    }
+
+    /// Starts a round, after a sleep.
+    pub fn woke(&mut self, now: Tick) {
+        self.last_yield = now;
+    }
+}
+
+/// From Linux 6.12 on, a thread with a shorter slice runs sooner after it wakes or yields, and needs no
+/// privilege for that. Older kernels ignore the request. `false`: the thread has a real-time policy.
+fn request_time_slice(class: Priority) -> bool {
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: all zeroes are a valid `sched_attr`, and the kernel touches at most `size` bytes of it.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) != 0 {
+            return true;
+        }
+        if [libc::SCHED_FIFO, libc::SCHED_RR].contains(&(attributes.sched_policy as i32)) {
+            return false;
+        }
+        attributes.sched_runtime = match class {
+            Priority::High => 100_000,
+            Priority::Normal => 200_000,
+            Priority::Low => 400_000,
+        };
+        libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+    }
+    true
+}
