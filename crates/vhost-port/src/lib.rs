@@ -19,7 +19,6 @@ mod socket;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use vuswitch_core::{Fault, Queues};
 
@@ -42,11 +41,9 @@ pub trait Link: AsFd + Send {
     /// Does a bounded amount of work, when the descriptor is readable. An error ends the connection.
     fn advance(&mut self) -> Result<Progress, Fault>;
 
-    /// How long after the front end has closed the descriptor may take to show it. A second
-    /// connection waits this long before it is refused.
-    fn closing_time(&self) -> Duration {
-        // A front end that is starting a child process can briefly hold a second copy of its socket.
-        Duration::from_millis(20)
+    /// Like `advance`, but makes sure that the front end is still there, before a second one is refused.
+    fn confirm(&mut self) -> Result<Progress, Fault> {
+        Ok(Progress::Open)
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::net::SocketAddrUnix;
-use vuswitch_core::Port;
+use vuswitch_core::{Fault, Port};
 
 use crate::{Link, Progress, SocketError, SocketFile, Strategy, socket};
 
@@ -18,6 +18,9 @@ use crate::{Link, Progress, SocketError, SocketFile, Strategy, socket};
 const MESSAGE_TIME: Duration = Duration::from_micros(500);
 const BURST_TIME: Duration = Duration::from_secs(8);
 const CONNECTION_TIME: Duration = Duration::from_millis(2);
+/// A second connection waits this long before it is refused: a front end that is starting a child
+/// process can briefly hold a second copy of its socket.
+const CLOSING_TIME: Duration = Duration::from_millis(20);
 const RETRY_TIMES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 
 /// Where a port's front ends come from.
@@ -125,10 +128,14 @@ impl PortThread {
         let arrived = Instant::now();
         while let Some(link) = &self.link {
             let [has_message] =
-                self.wait([Some(link.as_fd())], Some(link.closing_time().saturating_sub(arrived.elapsed())))?;
+                self.wait([Some(link.as_fd())], Some(CLOSING_TIME.saturating_sub(arrived.elapsed())))?;
             if has_message {
                 self.advance()?;
-            } else if arrived.elapsed() >= link.closing_time() {
+            } else if arrived.elapsed() >= CLOSING_TIME {
+                self.drive(|link| link.confirm())?;
+                if self.link.is_none() {
+                    break;
+                }
                 self.port.log().warn(format_args!(
                     "refused a second connection, because a front end is connected already; give each NIC a port of its own"
                 ));
@@ -173,7 +180,11 @@ impl PortThread {
     }
 
     fn advance(&mut self) -> Result<(), Stopped> {
-        match self.link.as_mut().map_or(Ok(Progress::Open), |link| link.advance()) {
+        self.drive(|link| link.advance())
+    }
+
+    fn drive(&mut self, step: impl FnOnce(&mut dyn Link) -> Result<Progress, Fault>) -> Result<(), Stopped> {
+        match self.link.as_mut().map_or(Ok(Progress::Open), |link| step(&mut **link)) {
             Ok(Progress::Open) => return self.pay(MESSAGE_TIME),
             Ok(Progress::Closed) => self.port.log().info(format_args!("disconnected")),
             Err(cause) => self.port.log().warn(format_args!("stopped: {cause}; the connection is closed")),

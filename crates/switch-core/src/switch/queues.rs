@@ -118,6 +118,7 @@ impl Queues {
         self.flush(INJECTED);
         self.pause(INJECTED);
         self.port.switch().control().port(self.port.id()).sources.entry(INJECTED).or_default().worker = None;
+        self.tell_observer();
         Ok(())
     }
 
