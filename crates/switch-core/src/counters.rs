@@ -30,6 +30,14 @@ drop_reasons! {
     ReservedAddress = "reserved_address",
     /// Its virtio header does not match the frame, or asks for what was not negotiated.
     BadOffload = "bad_offload",
+    /// From an address that its port may not use.
+    SourceNotAllowed = "source_not_allowed",
+    /// Its tag, or lack of one, is not allowed on its port.
+    WrongVlan = "wrong_vlan",
+    /// From one isolated port to another.
+    Isolated = "isolated",
+    /// Its port's link, or that of the wire's other end, is down.
+    LinkDown = "link_down",
     /// It would go back to its sender, or no other port is up.
     NoDestination = "no_destination",
     /// The receiver's ring and backlog were full.

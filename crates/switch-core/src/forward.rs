@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::{Delegate, DropReason, Drops, Group, MAX_PORTS, Tick};
+use crate::frame::Retagging;
+use crate::{BATCH, Delegate, DropReason, Drops, Group, MAX_PORTS, Tick};
 
 /// A port's number within its switch. Numbers of removed ports are used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -45,11 +46,14 @@ pub struct Routes {
     sets: Box<[u64; MAX_PORTS]>,
     ports: Vec<PortId>,
     drops: Option<Drops>,
+    /// By port: the frames that lose their tag, and those that get one. Empty until a frame does either.
+    retagged: Vec<[u64; 2]>,
+    vlans: [u16; BATCH],
 }
 
 impl Default for Routes {
     fn default() -> Self {
-        Self { sets: Box::new([0; MAX_PORTS]), ports: Vec::new(), drops: None }
+        Self { sets: Box::new([0; MAX_PORTS]), ports: Vec::new(), drops: None, retagged: Vec::new(), vlans: [0; BATCH] }
     }
 }
 
@@ -61,6 +65,22 @@ impl Routes {
             self.ports.push(to);
         }
         *known |= set;
+    }
+
+    /// Has frames that are sent to a port get this VLAN's tag, or lose theirs.
+    pub(crate) fn retag(&mut self, mut set: u64, to: PortId, vlan: Option<u16>) {
+        self.retagged.resize(self.retagged.len().max(to.index() + 1), [0; 2]);
+        self.retagged[to.index()][usize::from(vlan.is_some())] |= set;
+        while let (Some(vlan), 1..) = (vlan, set) {
+            self.vlans[set.trailing_zeros() as usize] = vlan;
+            set &= set - 1;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn retagging(&self, to: PortId) -> Option<Retagging<'_>> {
+        let &[stripped, tagged] = self.retagged.get(to.index()).filter(|sets| **sets != [0; 2])?;
+        Some(Retagging { stripped, tagged, vlans: &self.vlans })
     }
 
     /// Counts frames as dropped at their sender.
@@ -78,7 +98,8 @@ impl Routes {
     /// The frames that go to `port` alone, and arrive there as they were sent.
     pub fn plainly_to(&self, port: PortId) -> u64 {
         let elsewhere = self.iter().filter(|&(other, _)| other != port).fold(0, |all, (_, set)| all | set);
-        self.sets[port.index() % MAX_PORTS] & !elsewhere
+        let retagged = self.retagging(port).map_or(0, |how| how.stripped | how.tagged);
+        self.sets[port.index() % MAX_PORTS] & !elsewhere & !retagged
     }
 
     #[inline]
@@ -91,6 +112,7 @@ impl Routes {
         for port in self.ports.drain(..) {
             self.sets[port.index() % MAX_PORTS] = 0;
         }
+        self.retagged.clear();
         self.drops = None;
     }
 }

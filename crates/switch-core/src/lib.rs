@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to vuswitch and makes no promise of stability.
 
+pub mod balance;
 pub mod bridge;
 mod counters;
 mod delegate;
@@ -14,6 +15,8 @@ pub mod offload;
 mod port;
 mod queue;
 mod switch;
+#[cfg(test)]
+mod testing;
 mod time;
 mod worker;
 

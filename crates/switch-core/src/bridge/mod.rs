@@ -1,5 +1,8 @@
 //! The MAC-learning bridge.
 
+mod members;
+mod policy;
+mod run;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -8,20 +11,16 @@ use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Cache};
 
-use crate::frame::ethernet::CUSTOMER_TAG;
 use crate::{BATCH, Delegate, DropReason, Forward, Frame, Group, PortId, Presence, Routes, Tick};
+use members::Members;
+pub use policy::{Policy, Vlans, Wire};
+use run::Run;
 pub(crate) use table::mix;
 pub use table::{AGEING_SECONDS, Learned};
-use table::{Key, Slots, Table};
+use table::{Slots, Table};
 
 /// How many addresses one port may have in the table, unless set otherwise.
 pub const DEFAULT_ADDRESSES_PER_PORT: usize = 8192;
-
-const ADDRESS: u64 = (1 << 48) - 1;
-/// 01:80:C2:00:00:00, first byte lowest. The fifteen addresses after it never cross a bridge; this one,
-/// spanning tree's, crosses a bridge that does not run the protocol itself.
-const SPANNING_TREE: u64 = 0x00c2_8001;
-const RESERVED_RANGE: u64 = 0x0f << 40;
 
 type Cached<T> = Cache<Arc<ArcSwap<T>>, Arc<T>>;
 
@@ -30,19 +29,8 @@ type Cached<T> = Cache<Arc<ArcSwap<T>>, Arc<T>>;
 pub struct Bridge {
     table: Arc<Table>,
     slots: Cached<Slots>,
-    /// The ports that floods go to.
-    receivers: Cached<Vec<PortId>>,
+    members: Cached<Members>,
     runs: Box<[Run; BATCH]>,
-}
-
-/// Consecutive frames with the same addresses and tag, which share one decision.
-#[derive(Clone, Copy, Default)]
-struct Run {
-    frames: u64,
-    source: (Key, usize),
-    destination: (Key, usize),
-    source_mac: u64,
-    destination_mac: u64,
 }
 
 impl Bridge {
@@ -51,7 +39,7 @@ impl Bridge {
         Self {
             slots: Cache::new(table.current.clone()),
             table,
-            receivers: Cache::new(Arc::default()),
+            members: Cache::new(Arc::default()),
             runs: Box::new([Run::default(); BATCH]),
         }
     }
@@ -61,85 +49,49 @@ impl Bridge {
         self.table.rows(now.seconds())
     }
 
-    /// Splits the frames into runs, and prefetches the slots that each run will need.
-    #[inline]
-    fn find_runs(&mut self, frames: Group<'_>) -> usize {
-        let slots = self.slots.load();
-        let (mut count, mut rest) = (0, frames);
-        while let Some(start) = rest.first().map(Frame::start) {
-            let before = rest.set();
-            rest = rest.without_first();
-            while rest.first().is_some_and(|frame| frame.start() == start) {
-                rest = rest.without_first();
-            }
-            self.runs[count % BATCH] = Run::new(before ^ rest.set(), start, slots);
-            count += 1;
+    /// Changes a port's policy, for the batches that start from now on, and says whether it was another.
+    /// If so, `forget` the port's addresses once the earlier batches have ended.
+    pub fn set_policy(&self, port: PortId, policy: &Policy) -> bool {
+        let is_new = self.members.arc_swap().load().policy(port) != policy;
+        if is_new {
+            self.members.arc_swap().rcu(|members| members.with_policy(port, policy));
         }
-        count
+        is_new
     }
 
-    fn flood(&mut self, frames: u64, from: PortId, to: &mut Routes) {
-        let mut others = self.receivers.load().iter().filter(|&&port| port != from).peekable();
-        if others.peek().is_none() {
-            to.discard(frames, DropReason::NoDestination);
-        }
-        others.for_each(|&port| to.send(frames, port));
-    }
-}
-
-impl Run {
-    /// `start` has both addresses, the type and a tag's VLAN.
-    #[inline(always)]
-    fn new(frames: u64, start: u128, slots: &Slots) -> Self {
-        let (destination_mac, source_mac) = (start as u64 & ADDRESS, (start >> 48) as u64 & ADDRESS);
-        let (ether_type, tag) = (((start >> 96) as u16).swap_bytes(), ((start >> 112) as u16).swap_bytes());
-        let vlan = if ether_type == CUSTOMER_TAG { tag & 0xfff } else { 0 };
-        let [source, destination] = [source_mac, destination_mac].map(|mac| {
-            let key = Key::new(mac, vlan);
-            let hash = slots.hash(key);
-            slots.prefetch(hash);
-            (key, hash)
-        });
-        Self { frames, source, destination, source_mac, destination_mac }
-    }
-
-    #[inline(always)]
-    fn refusal(&self) -> Option<DropReason> {
-        if self.source_mac & 1 == 1 || self.source_mac == 0 {
-            Some(DropReason::BadSource)
-        } else if self.destination_mac & !RESERVED_RANGE == SPANNING_TREE && self.destination_mac != SPANNING_TREE {
-            Some(DropReason::ReservedAddress)
-        } else {
-            None
-        }
+    pub fn forget(&self, port: PortId) {
+        self.table.writer().forget(port);
     }
 }
 
 impl Forward for Bridge {
     fn route(&mut self, from: PortId, frames: Group<'_>, now: Tick, to: &mut Routes) {
-        let (now, count) = (now.seconds(), self.find_runs(frames));
+        let (members, now) = (&**self.members.load(), now.seconds());
+        let sender = members.policy(from);
+        if !sender.is_bridged() {
+            return route_on_wire(members, sender, frames.set(), to);
+        }
         let mut slots = self.slots.load();
-        let (mut writer, mut flooded) = (None, 0);
-        for run in &self.runs[..count] {
-            if let Some(reason) = run.refusal() {
-                to.discard(run.frames, reason);
-                continue;
-            }
-            if !slots.find(run.source.0, run.source.1).is_some_and(|slot| slot.refresh(from, now)) {
-                writer.get_or_insert_with(|| self.table.writer()).learn(run.source.0, from, now);
+        let count = find_runs(frames, sender, slots, &mut self.runs, to);
+        let (mut writer, mut floods) = (None, 0);
+        for index in 0..count {
+            let run = &self.runs[index];
+            if !slots.find(run.source).is_some_and(|slot| slot.refresh(from, now)) {
+                writer.get_or_insert_with(|| self.table.writer()).learn(run.source, from, now);
                 slots = self.slots.load();
             }
             // Multicast addresses are never learned, so they are never found.
-            match slots.find(run.destination.0, run.destination.1).and_then(|slot| slot.port(now)) {
+            match slots.find(run.destination).and_then(|slot| slot.port(now)) {
                 Some(port) if port == from => to.discard(run.frames, DropReason::NoDestination),
-                Some(port) => to.send(run.frames, port),
-                None => flooded |= run.frames,
+                Some(port) => match members.policy(port).leaves_tagged(run.vlan, sender) {
+                    Ok(leaves_tagged) => run.send(port, leaves_tagged, to),
+                    Err(reason) => to.discard(run.frames, reason),
+                },
+                None => floods = add_flood(&mut self.runs, floods, index),
             }
         }
         drop(writer);
-        if flooded != 0 {
-            self.flood(flooded, from, to);
-        }
+        self.runs[..floods].iter().for_each(|run| flood(members, from, run, to));
     }
 
     fn fork(&self) -> Box<dyn Forward> {
@@ -151,12 +103,61 @@ impl Forward for Bridge {
     }
 
     fn set_presence(&self, port: PortId, presence: Presence) {
-        self.receivers.arc_swap().rcu(|receivers| {
-            let others = receivers.iter().copied().filter(|&other| other != port);
-            others.chain((presence == Presence::Receiving).then_some(port)).collect::<Vec<_>>()
-        });
+        self.members.arc_swap().rcu(|members| members.with_receiver(port, presence == Presence::Receiving));
         if presence == Presence::Absent {
-            self.table.writer().forget(port);
+            self.forget(port);
         }
+    }
+}
+
+/// Splits the frames into runs, drops those that the sender may not send, and returns how many are left.
+#[inline(always)]
+fn find_runs(mut rest: Group<'_>, sender: &Policy, slots: &Slots, runs: &mut [Run; BATCH], to: &mut Routes) -> usize {
+    let mut count = 0;
+    while let Some(start) = rest.first().map(Frame::start) {
+        let before = rest.set();
+        rest = rest.without_first();
+        while rest.first().is_some_and(|frame| frame.start() == start) {
+            rest = rest.without_first();
+        }
+        match Run::admit(before ^ rest.set(), start, sender, slots) {
+            Ok(run) => (runs[count % BATCH], count) = (run, count + 1),
+            Err(reason) => to.discard(before ^ rest.set(), reason),
+        }
+    }
+    count
+}
+
+/// Gathers the runs to be flooded at the front, one for each VLAN and tag, and returns how many there are.
+fn add_flood(runs: &mut [Run; BATCH], floods: usize, index: usize) -> usize {
+    let run = runs[index];
+    if let Some(alike) = runs[..floods].iter_mut().find(|other| other.tag == run.tag) {
+        alike.frames |= run.frames;
+        return floods;
+    }
+    runs[floods] = run;
+    floods + 1
+}
+
+fn flood(members: &Members, from: PortId, run: &Run, to: &mut Routes) {
+    let (sender, mut has_gone) = (members.policy(from), false);
+    for port in members.receivers(sender.network).filter(|&port| port != from) {
+        if let Ok(leaves_tagged) = members.policy(port).leaves_tagged(run.vlan, sender) {
+            run.send(port, leaves_tagged, to);
+            has_gone = true;
+        }
+    }
+    if !has_gone {
+        to.discard(run.frames, DropReason::NoDestination);
+    }
+}
+
+/// For a sender that is down or has a wire.
+fn route_on_wire(members: &Members, sender: &Policy, frames: u64, to: &mut Routes) {
+    match sender.wire {
+        _ if sender.is_down => to.discard(frames, DropReason::LinkDown),
+        Some(Wire::To(peer)) if members.policy(peer).is_down => to.discard(frames, DropReason::LinkDown),
+        Some(Wire::To(peer)) => to.send(frames, peer),
+        _ => to.discard(frames, DropReason::NoDestination),
     }
 }

@@ -23,16 +23,13 @@ const NOBODY: u16 = u16::MAX;
 /// How many of a full port's addresses are compared to find one to evict.
 const EVICTION_SAMPLE: usize = 8;
 
-/// An address in a VLAN. Never zero for a learned address, since the zero address is not learned.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Key(u64);
-
-impl Key {
-    /// `mac` holds the address in its low six bytes, first byte lowest.
-    #[inline(always)]
-    pub fn new(mac: u64, vlan: u16) -> Self {
-        Self(mac | u64::from(vlan) << 48)
-    }
+/// An address in a VLAN of a network, with its hash.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Key {
+    /// The address, first byte lowest, and above it the VLAN. Never zero if learned: the zero address is not.
+    word: u64,
+    hash: u32,
+    network: u16,
 }
 
 #[derive(Default)]
@@ -41,6 +38,8 @@ pub(super) struct Slot {
     key: AtomicU64,
     seen: AtomicU32,
     port: AtomicU16,
+    /// Part of the key.
+    network: AtomicU16,
 }
 
 impl Slot {
@@ -73,34 +72,33 @@ impl Slots {
         Self { slots: std::iter::repeat_with(Slot::default).take(len).collect(), seed }
     }
 
-    /// The same for every table of one switch, and unknown to its guests.
+    /// A key for any table of this switch, whose hash its guests cannot know. Its slot is prefetched.
     #[inline(always)]
-    pub fn hash(&self, key: Key) -> usize {
-        mix(mix(key.0 ^ self.seed[0], self.seed[1]), 0x9e37_79b9_7f4a_7c15) as usize
-    }
-
-    #[inline(always)]
-    pub fn prefetch(&self, hash: usize) {
-        prefetch(self.slots.as_ptr().wrapping_add(hash & (self.slots.len() - 1)));
+    pub fn prepare(&self, mac: u64, vlan: u16, network: u16) -> Key {
+        let word = mac | u64::from(vlan) << 48;
+        let hash = mix(mix(word ^ self.seed[0], self.seed[1]) ^ u64::from(network), 0x9e37_79b9_7f4a_7c15) as u32;
+        prefetch(self.slots.as_ptr().wrapping_add(hash as usize & self.slots.len().wrapping_sub(1)));
+        Key { word, hash, network }
     }
 
     /// The index of the key's slot, or else of the free one where it belongs.
     #[inline(always)]
-    fn probe(&self, key: Key, mut hash: usize) -> Result<usize, usize> {
+    fn probe(&self, key: Key) -> Result<usize, usize> {
+        let mut index = key.hash as usize;
         loop {
-            let index = hash & (self.slots.len() - 1);
+            index &= self.slots.len() - 1;
             // Acquire: pairs with the store of the key in `Writer::claim`.
             match self.slots[index].key.load(Acquire) {
                 0 => return Err(index),
-                found if found == key.0 => return Ok(index),
-                _ => hash = index + 1,
+                word if word == key.word && self.slots[index].network.load(Relaxed) == key.network => return Ok(index),
+                _ => index += 1,
             }
         }
     }
 
     #[inline(always)]
-    pub fn find(&self, key: Key, hash: usize) -> Option<&Slot> {
-        self.probe(key, hash).ok().map(|index| &self.slots[index])
+    pub fn find(&self, key: Key) -> Option<&Slot> {
+        self.probe(key).ok().map(|index| &self.slots[index])
     }
 }
 
@@ -217,11 +215,12 @@ impl Writer {
     }
 
     fn claim(&mut self, key: Key) -> usize {
-        self.table.probe(key, self.table.hash(key)).unwrap_or_else(|free| {
+        self.table.probe(key).unwrap_or_else(|free| {
             let slot = &self.table.slots[free];
             slot.port.store(NOBODY, Relaxed);
+            slot.network.store(key.network, Relaxed);
             // Release: a reader that finds the key must not see the port of an empty slot, which is 0.
-            slot.key.store(key.0, Release);
+            slot.key.store(key.word, Release);
             self.taken += 1;
             free
         })
@@ -268,7 +267,7 @@ impl Writer {
         self.place_in_owned = vec![0; len];
         self.owned.iter_mut().for_each(Vec::clear);
         for (slot, port) in live {
-            let index = self.claim(Key(slot.key.load(Relaxed)));
+            let index = self.claim(old.prepare(slot.key.load(Relaxed), 0, slot.network.load(Relaxed)));
             self.own(index, port, slot.seen.load(Relaxed));
         }
         self.published.store(self.table.clone());

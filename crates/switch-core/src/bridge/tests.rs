@@ -1,1 +1,159 @@
+use std::collections::HashMap;
+use std::time::Duration;
 
+use proptest::prelude::*;
+
+use super::*;
+use crate::MacAddr;
+use crate::testing::*;
+
+const NOWHERE: [usize; 0] = [];
+const TAG: u16 = 0x8100;
+
+#[test]
+fn an_address_is_forgotten_after_300_silent_seconds_and_not_before() {
+    let mut net = TestNet::with_ports(3);
+    net.reach(1, BROADCAST, mac(1));
+    net.now = net.now + Duration::from_secs(298);
+    assert_eq!(net.reach(0, mac(1), mac(0)), [1]);
+    net.now = net.now + Duration::from_secs(3);
+    assert_eq!(net.reach(0, mac(1), mac(0)), [1, 2]);
+    assert_eq!(net.bridge.learned(net.now).iter().map(|it| it.mac.0).collect::<Vec<_>>(), [mac(0)]);
+}
+
+#[test]
+fn a_port_that_invents_addresses_evicts_only_its_own() {
+    let mut net = TestNet::with_quota(3, 100);
+    (0..100).for_each(|number| drop(net.reach(1, BROADCAST, mac(number))));
+    net.queue(0, (1000..50_000).map(|number| frame(mac(0), mac(number), &[], &[])));
+    net.settle();
+    let learned = net.bridge.learned(net.now);
+    assert_eq!([0, 1].map(|port| learned.iter().filter(|it| it.port == PortId(port)).count()), [100, 100]);
+    assert!(learned.iter().any(|it| it.mac.0 == mac(49_999)));
+}
+
+#[test]
+fn each_switch_hashes_differently() {
+    let order = || {
+        let mut net = TestNet::with_ports(1);
+        (0..50).for_each(|number| drop(net.reach(0, BROADCAST, mac(number))));
+        net.bridge.learned(net.now).iter().map(|it| it.mac).collect::<Vec<_>>()
+    };
+    assert_ne!(order(), order());
+}
+
+#[test]
+fn readers_never_see_another_addresss_port_while_the_table_is_rebuilt() {
+    let table = Table::new(500);
+    let key = |number: u64| table.current.load().prepare(number << 8 | 2, 0, 0);
+    let owner = |number: u64| PortId(number as u16 % 7 + 1);
+    table.writer().learn(key(0), PortId(0), 0);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| (1..200_000).for_each(|it| table.writer().learn(key(it), owner(it), 0)));
+        while !writer.is_finished() {
+            let port = |number| table.current.load().find(key(number)).and_then(|slot| slot.port(0));
+            assert_eq!(port(0), Some(PortId(0)));
+            assert!((1..200_000).step_by(97).all(|it| port(it).is_none_or(|port| port == owner(it))));
+        }
+    });
+}
+
+fn vlans(untagged: Option<u16>, tagged: &[u16]) -> Policy {
+    let tagged = tagged.iter().map(|&vlan| vlan..=vlan).collect();
+    Policy { vlans: Some(Vlans { untagged, tagged }), ..Policy::default() }
+}
+
+#[test]
+fn each_receiver_gets_a_vlans_frame_in_its_own_form() {
+    let policies =
+        [vlans(Some(10), &[]), vlans(Some(10), &[20]), vlans(None, &[10]), vlans(Some(20), &[]), Policy::default()];
+    let mut net = TestNet::with_policies(&policies);
+    let form = |from, tags: &[u16]| frame(BROADCAST, mac(from), tags, &[7; 100]);
+    let (plain, tagged) = (form(0, &[]), form(0, &[TAG, 10]));
+    assert_eq!(net.carry(0, plain.clone()), [(1, plain.clone()), (2, tagged.clone()), (4, tagged)]);
+    let urgent = form(0, &[TAG, 0xe00a]);
+    assert_eq!(net.carry(0, form(0, &[TAG, 0xe000])), [(1, plain), (2, urgent.clone()), (4, urgent)]);
+    assert_eq!(net.carry(4, form(4, &[TAG, 20])), [(1, form(4, &[TAG, 20])), (3, form(4, &[]))]);
+    assert_eq!(net.carry(4, form(4, &[])), []);
+}
+
+#[test]
+fn one_address_is_learned_apart_in_each_vlan_and_network() {
+    let network = Policy { network: 1, ..Policy::default() };
+    let (ten, twenty) = (vlans(Some(10), &[]), vlans(Some(20), &[]));
+    let policies = [ten, twenty, network, Policy::default()].map(|policy| [policy.clone(), policy.clone(), policy]);
+    let mut net = TestNet::with_policies(policies.as_flattened());
+    [0, 3, 6, 9].into_iter().for_each(|first| drop(net.reach(first, BROADCAST, mac(1))));
+    assert!([0, 3, 6, 9].into_iter().all(|first| net.reach(first + 1, mac(1), mac(2)) == [first]));
+}
+
+#[test]
+fn a_wire_carries_what_a_bridge_would_not_and_nothing_else() {
+    let wire = |to| Policy { wire: Some(Wire::To(PortId(to))), ..Policy::default() };
+    let mut net = TestNet::with_policies(&[wire(1), wire(0), Policy::default()]);
+    assert_eq!(net.reach(0, [1, 0x80, 0xc2, 0, 0, 2], BROADCAST), [1]);
+    assert_eq!(net.reach(2, BROADCAST, mac(2)), NOWHERE);
+    net.bridge.set_policy(PortId(1), &Policy { is_down: true, ..wire(0) });
+    assert_eq!((net.reach(0, mac(1), mac(0)), net.reach(1, mac(0), mac(1))), (vec![], vec![]));
+    assert_eq!([0, 1].map(|port| net.dropped(port, DropReason::LinkDown)), [1, 1]);
+}
+
+#[test]
+fn isolated_ports_reach_only_the_others_and_only_from_allowed_addresses() {
+    let isolated = |own| Policy { is_isolated: true, allowed_sources: vec![MacAddr(mac(own))], ..Policy::default() };
+    let mut net = TestNet::with_policies(&[isolated(0), isolated(1), Policy::default()]);
+    assert_eq!(net.reach(1, BROADCAST, mac(1)), [2]);
+    assert_eq!((net.reach(0, mac(1), mac(0)), net.dropped(0, DropReason::Isolated)), (vec![], 1));
+    assert_eq!((net.reach(0, BROADCAST, mac(1)), net.dropped(0, DropReason::SourceNotAllowed)), (vec![], 1));
+    assert_eq!(net.reach(2, mac(1), mac(2)), [1]);
+}
+
+proptest! {
+    #![proptest_config(seeded(64))]
+
+    /// Each step is a batch from one port, or with no frames, a restart of that port.
+    #[test]
+    fn the_bridge_agrees_with_a_map(steps in prop::collection::vec((0..4usize, prop::collection::vec((0..9u32, 0..8u32), 0..80)), 1..30)) {
+        let (mut net, mut places) = (TestNet::with_ports(4), HashMap::new());
+        for (from, frames) in steps {
+            if frames.is_empty() {
+                let TestPort { queues, tx, rx, .. } = &mut net.ports[from];
+                [0, 1].into_iter().for_each(|queue| queues.stop(queue));
+                queues.start_sink(0, Box::new(rx.clone()));
+                queues.start_source(1, Box::new(tx.clone()));
+                places.retain(|_, port| *port != from);
+            }
+            let mut expected = vec![Vec::new(); 4];
+            for (number, (to, source)) in (0u8..).zip(frames) {
+                let bytes = frame(if to == 8 { BROADCAST } else { mac(to) }, mac(source), &[], &[0, 0, number]);
+                places.insert(source, from);
+                let receivers = (0..4).filter(|&port| port != from && places.get(&to).is_none_or(|&known| known == port));
+                receivers.for_each(|port| expected[port].push(bytes.clone()));
+                net.queue(from, [bytes]);
+            }
+            net.settle();
+            prop_assert_eq!(net.ports.iter().map(|port| port.rx.drain()).collect::<Vec<_>>(), expected);
+        }
+    }
+
+    #[test]
+    fn no_stack_of_tags_lets_a_frame_appear_in_another_vlan(
+        tags in prop::collection::vec((prop::sample::select(&[TAG, 0x88a8, 0x9100][..]), prop::sample::select(&[0, 10, 20, 0xe000, 0xfff][..])), 0..4),
+        from in 0..2usize,
+        cut in 14..40usize,
+    ) {
+        let policies = [vlans(Some(10), &[]), vlans(None, &[10]), vlans(Some(10), &[20]), vlans(Some(20), &[]), Policy::default()];
+        let mut net = TestNet::with_policies(&policies);
+        let words: Vec<_> = tags.into_iter().flat_map(|(kind, vlan)| [kind, vlan]).collect();
+        let mut bytes = frame(BROADCAST, mac(0), &words, &[0; 30]);
+        bytes.truncate(cut);
+        for (port, got) in net.carry(from, bytes) {
+            let word = |at: usize| u16::from_be_bytes([got[at], got[at + 1]]);
+            match port {
+                0 | 2 => prop_assert!(![TAG, 0x88a8, 0x9100].contains(&word(12))),
+                1 | 4 => prop_assert!(word(12) == TAG && word(14) & 0xfff == 10),
+                _ => prop_assert!(false, "it reached VLAN 20"),
+            }
+        }
+    }
+}

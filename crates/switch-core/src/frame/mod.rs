@@ -3,11 +3,13 @@
 mod batch;
 pub(crate) mod ethernet;
 mod group;
+mod retag;
 mod span;
 
 pub use batch::{BATCH, Batch, BatchStore, Budget, Filler};
 pub use ethernet::MacAddr;
 pub use group::Group;
+pub(crate) use retag::{Retagger, Retagging};
 pub(crate) use span::prefetch;
 pub use span::{Room, Scatter, Span};
 

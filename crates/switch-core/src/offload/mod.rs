@@ -126,6 +126,13 @@ impl Offload {
         if self.is_requested() { Offloads::CHECKSUM | kind | ecn } else { Offloads::NONE }
     }
 
+    /// For the same frame with this many bytes more before its IP header.
+    pub(crate) fn shifted(&self, by: i16) -> Self {
+        let moved = |field: usize| if field == 0 { 0 } else { u64::from((field as u16).saturating_add_signed(by)) };
+        let kept = self.fields & 0x0000_ffff_0000_ffff;
+        Self { fields: kept | moved(self.header_len()) << 16 | moved(self.checksum_start()) << 48, ..*self }
+    }
+
     /// Holds a requested offload against its frame, and returns it with only its meaningful fields.
     /// `None`: the header lies.
     pub fn checked(frame: Frame<'_>) -> Option<Self> {

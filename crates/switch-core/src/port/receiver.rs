@@ -29,10 +29,10 @@ impl Receiver {
         let mut frames = all;
         if frames.batch().length_range().1 > mtu + ethernet::HEADER {
             frames = frames.select(|frame| payload_on_wire(frame) <= mtu);
-            self.refuse(all.only(!frames.set()), DropReason::OverMtu);
+            self.refuse(all.len() - frames.len(), DropReason::OverMtu);
         }
         match self.lanes.len() {
-            0 => self.refuse(frames, DropReason::ReceiverStopped),
+            0 => self.refuse(frames.len(), DropReason::ReceiverStopped),
             1 => convert_for(&mut self.lanes[0], frames, 0, converter, delivery),
             _ => self.spread(frames, converter, delivery),
         }
@@ -55,8 +55,11 @@ impl Receiver {
         }
     }
 
-    pub fn refuse(&mut self, frames: Group<'_>, reason: DropReason) {
-        self.other.drops.add(reason, frames.len() as u64);
+    #[inline]
+    pub fn refuse(&mut self, frames: usize, reason: DropReason) {
+        if frames != 0 {
+            self.other.drops.add(reason, frames as u64);
+        }
     }
 
     /// Call after a full fence.

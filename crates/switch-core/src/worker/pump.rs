@@ -7,7 +7,7 @@ use arc_swap::{ArcSwap, Cache};
 
 use super::{Bells, WorkerId, cost};
 use crate::counters::SourceCounters;
-use crate::frame::ethernet;
+use crate::frame::{Retagger, ethernet};
 use crate::offload::{Converter, Offload, Offloads, payload_on_wire};
 use crate::port::{Delivery, Draining, Receiver, SharedPort};
 use crate::{Batch, BatchStore, Budget, DropReason, Forward, MAX_FRAME, RouteWatcher, Routes, Source, Tick, Wake};
@@ -39,6 +39,7 @@ pub(super) struct Pump {
     ports: Cache<Arc<Ports>, Arc<PortList>>,
     store: BatchStore,
     routes: Routes,
+    retagger: Retagger,
     courier: Courier,
     pub bells: Bells,
 }
@@ -60,6 +61,7 @@ impl Pump {
             ports: Cache::new(ports),
             store: BatchStore::default(),
             routes: Routes::default(),
+            retagger: Retagger::default(),
             courier: Courier { worker, converter, store, queues, backlogged },
             bells: Bells::default(),
         }
@@ -103,9 +105,12 @@ impl Pump {
                 counters.add_drop(DropReason::NoDestination, frames.len());
                 continue;
             };
+            let sent = frames.len();
+            let frames = self.routes.retagging(to.id).map_or(frames, |how| self.retagger.apply(frames, how));
             moved.cost += self.courier.visit(to, &*self.forward, now, |receiver, converter, delivery| {
+                receiver.refuse(sent - frames.len(), DropReason::WrongVlan);
                 if to.is_faulted() {
-                    receiver.refuse(frames, DropReason::ReceiverStopped);
+                    receiver.refuse(frames.len(), DropReason::ReceiverStopped);
                 } else {
                     receiver.deliver(frames, to.mtu(), converter, delivery);
                 }

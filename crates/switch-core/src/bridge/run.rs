@@ -1,0 +1,56 @@
+//! Consecutive frames with the same addresses and tag, which share one decision.
+
+use super::policy::{Policy, Tag};
+use super::table::{Key, Slots};
+use crate::{DropReason, MacAddr, PortId, Routes};
+
+const ADDRESS: u64 = (1 << 48) - 1;
+/// 01:80:C2:00:00:00, first byte lowest. The fifteen addresses after it never cross a bridge; this one,
+/// spanning tree's, crosses a bridge that does not run the protocol itself.
+const SPANNING_TREE: u64 = 0x00c2_8001;
+const RESERVED_RANGE: u64 = 0x0f << 40;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Run {
+    pub frames: u64,
+    pub source: Key,
+    pub destination: Key,
+    pub vlan: u16,
+    pub tag: Tag,
+}
+
+impl Run {
+    /// Applies the sender's policy to a frame's first 16 bytes, and prefetches what the lookups will need.
+    #[inline(always)]
+    pub fn admit(frames: u64, start: u128, sender: &Policy, slots: &Slots) -> Result<Self, DropReason> {
+        let (destination, source) = (start as u64 & ADDRESS, (start >> 48) as u64 & ADDRESS);
+        let [source_bytes @ .., _, _] = source.to_le_bytes();
+        if source & 1 == 1 || source == 0 {
+            return Err(DropReason::BadSource);
+        }
+        if destination & !RESERVED_RANGE == SPANNING_TREE && destination != SPANNING_TREE {
+            return Err(DropReason::ReservedAddress);
+        }
+        if !sender.allows_source(MacAddr(source_bytes)) {
+            return Err(DropReason::SourceNotAllowed);
+        }
+        let tag = Tag::new(((start >> 96) as u16).swap_bytes(), ((start >> 112) as u16).swap_bytes());
+        let vlan = sender.vlan_of(tag).ok_or(DropReason::WrongVlan)?;
+        let [source, destination] = [source, destination].map(|mac| slots.prepare(mac, vlan, sender.network));
+        Ok(Self { frames, source, destination, vlan, tag })
+    }
+
+    /// Sends the frames to a port, with or without their VLAN's tag.
+    #[inline(always)]
+    pub fn send(&self, port: PortId, leaves_tagged: bool, to: &mut Routes) {
+        let is_in_that_form = match self.tag {
+            Tag::Vlan(_) => leaves_tagged,
+            Tag::Priority => self.vlan == 0,
+            Tag::None | Tag::Foreign => !leaves_tagged,
+        };
+        to.send(self.frames, port);
+        if !is_in_that_form {
+            to.retag(self.frames, port, leaves_tagged.then_some(self.vlan));
+        }
+    }
+}

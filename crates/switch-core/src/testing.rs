@@ -1,0 +1,188 @@
+//! Ports made of plain queues, and a switch whose clock the test controls.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::bridge::{Bridge, Policy};
+use crate::offload::Offloads;
+use crate::*;
+
+pub const BROADCAST: [u8; 6] = [0xff; 6];
+
+pub fn mac(number: u32) -> [u8; 6] {
+    let [a, b, c, d] = number.to_be_bytes();
+    [2, 0, a, b, c, d]
+}
+
+/// `tags` are 16-bit words to put between the addresses and the type.
+pub fn frame(to: [u8; 6], from: [u8; 6], tags: &[u16], payload: &[u8]) -> Vec<u8> {
+    let words = tags.iter().chain(&[0x88b5]).flat_map(|word| word.to_be_bytes());
+    to.into_iter().chain(from).chain(words).chain(payload.iter().copied()).collect()
+}
+
+#[derive(Default)]
+pub struct Ring {
+    pub frames: VecDeque<Vec<u8>>,
+    /// How many more frames a sink takes.
+    pub room: usize,
+    /// How many descriptors each frame costs beyond its first.
+    pub chain: usize,
+}
+
+/// Either end of a ring. It never sleeps, so no test depends on a kick.
+#[derive(Clone)]
+pub struct End {
+    ring: Arc<Mutex<Ring>>,
+    taken: Vec<Vec<u8>>,
+    kick: Arc<OwnedFd>,
+}
+
+impl End {
+    pub fn new(room: usize) -> Self {
+        let (ring, kick) = (Ring { room, ..Ring::default() }, eventfd(0, EventfdFlags::CLOEXEC).unwrap());
+        Self { ring: Arc::new(Mutex::new(ring)), taken: Vec::new(), kick: Arc::new(kick) }
+    }
+
+    pub fn ring(&self) -> MutexGuard<'_, Ring> {
+        lock(&self.ring)
+    }
+
+    pub fn drain(&self) -> Vec<Vec<u8>> {
+        self.ring().frames.drain(..).collect()
+    }
+}
+
+impl Wake for End {
+    fn kick(&self) -> Arc<OwnedFd> {
+        self.kick.clone()
+    }
+
+    fn arm(&mut self) -> bool {
+        false
+    }
+
+    fn disarm(&mut self) {}
+
+    fn notify(&mut self, _: &mut Bells) {}
+}
+
+impl Source for End {
+    fn requests(&self) -> Offloads {
+        Offloads::NONE
+    }
+
+    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
+        let mut ring = lock(&self.ring);
+        self.taken = ring.frames.iter().take(BATCH).cloned().collect();
+        for frame in &self.taken {
+            if into.has_room() {
+                into.push(Span::EMPTY, frame[..].into());
+                into.charge(ring.chain);
+                ring.frames.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    fn give_back(&mut self) {}
+}
+
+impl Sink for End {
+    fn accepts(&self) -> Offloads {
+        Offloads::NONE
+    }
+
+    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+        let mut ring = self.ring();
+        for frame in group {
+            if ring.room > 0 && done.descriptors < Budget::FULL.descriptors {
+                ring.frames.push_back(frame.to_vec());
+                ring.room -= 1;
+                (done.frames, done.bytes) = (done.frames + 1, done.bytes + frame.len());
+                done.descriptors += 1 + ring.chain;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct TestPort {
+    pub queues: Queues,
+    pub port: Port,
+    pub tx: End,
+    pub rx: End,
+}
+
+pub struct TestNet {
+    pub ports: Vec<TestPort>,
+    pub bridge: Bridge,
+    pub switch: Switch,
+    pub workers: Vec<Stepper>,
+    pub now: Tick,
+}
+
+impl TestNet {
+    pub fn with_ports(count: usize) -> Self {
+        Self::with_quota(count, 8192)
+    }
+
+    pub fn with_quota(count: usize, addresses_per_port: usize) -> Self {
+        let bridge = Bridge::new(addresses_per_port);
+        let switch = Switch::new(bridge.clone());
+        let workers = vec![switch.add_stepper().unwrap()];
+        let port = |number: usize| {
+            let port = switch.add_port(&number.to_string(), PortSettings::default()).unwrap();
+            let (mut queues, tx, rx) = (port.connect(), End::new(0), End::new(usize::MAX));
+            queues.start_sink(0, Box::new(rx.clone()));
+            queues.start_source(1, Box::new(tx.clone()));
+            TestPort { queues, port, tx, rx }
+        };
+        Self { ports: (0..count).map(port).collect(), bridge, switch, workers, now: Tick::now() }
+    }
+
+    pub fn with_policies(policies: &[Policy]) -> Self {
+        let net = Self::with_ports(policies.len());
+        net.ports.iter().zip(policies).for_each(|(port, policy)| _ = net.bridge.set_policy(port.port.id(), policy));
+        net
+    }
+
+    pub fn step(&mut self) -> bool {
+        self.now = self.now + Duration::from_micros(1);
+        self.workers.iter().filter(|worker| worker.step(self.now)).count() > 0
+    }
+
+    pub fn settle(&mut self) {
+        while self.step() {}
+    }
+
+    pub fn queue(&self, from: usize, frames: impl IntoIterator<Item = Vec<u8>>) {
+        self.ports[from].tx.ring().frames.extend(frames);
+    }
+
+    /// Sends one frame, and returns each port that got something, with what it got.
+    pub fn carry(&mut self, from: usize, frame: Vec<u8>) -> Vec<(usize, Vec<u8>)> {
+        self.queue(from, [frame]);
+        self.settle();
+        let got = self.ports.iter().enumerate().map(|(to, port)| port.rx.drain().into_iter().map(move |it| (to, it)));
+        got.flatten().collect()
+    }
+
+    /// Sends an untagged frame, and returns the ports that got it.
+    pub fn reach(&mut self, from: usize, to: [u8; 6], source: [u8; 6]) -> Vec<usize> {
+        self.carry(from, frame(to, source, &[], b"hello")).into_iter().map(|(port, _)| port).collect()
+    }
+
+    pub fn dropped(&self, port: usize, reason: DropReason) -> u64 {
+        let report = self.ports[port].port.report();
+        report.received.drops.get(reason) + report.sent.drops.get(reason)
+    }
+}
+
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}
