@@ -147,14 +147,15 @@ impl<M: Mover + Clone> Device<M> {
     }
 
     fn set_log(&mut self, message: &mut Message) -> Answer {
-        let VhostUserLog { mmap_size, mmap_offset } = message.parse()?;
+        let log @ VhostUserLog { mmap_size, mmap_offset } = message.parse()?;
         if mmap_size > MAX_BYTES >> 10 {
             return Err(MessageError::BadValue(mmap_size));
         }
         let bitmap = Mapping::new(message.take_descriptor()?.as_fd(), mmap_offset, mmap_size);
         self.rings.log = Some(Arc::new(DirtyLog::new(bitmap.map_err(MessageError::Unmappable)?)));
         self.rings.refresh();
-        answer(0u64)
+        // QEMU takes any reply, but Cloud Hypervisor's `vhost` crate may wait for one of exactly this size.
+        answer(log)
     }
 
     fn set_ring_size(

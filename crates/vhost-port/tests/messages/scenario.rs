@@ -117,7 +117,7 @@ impl Scenario<'_> {
         match message.request {
             request if QUERIES.contains(&request) => assert_eq!(reply.as_ref().map(Vec::len), Some(8)),
             GET_VRING_BASE => assert_eq!(reply.as_ref().unwrap()[..4], message.body[..4]),
-            SET_LOG_BASE => assert!(reply.is_some()),
+            SET_LOG_BASE => assert_eq!(reply.as_ref(), Some(&message.body)),
             _ => {
                 let is_due = self.acknowledges && message.flags & message_flag::NEED_REPLY != 0;
                 assert_eq!(reply, is_due.then(|| words(&[0])), "{message:?}");
