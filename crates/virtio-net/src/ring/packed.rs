@@ -66,8 +66,12 @@ impl Packed {
     /// `None`: the crash came in the middle of publishing a chain.
     fn find_boundary(&self) -> Option<u16> {
         let lap = self.last_lap(0);
-        let Some(boundary) = (0..self.size).find(|&index| self.last_lap(index) != lap) else { return Some(lap ^ WRAP) };
-        (boundary..self.size).all(|index| self.last_lap(index) != lap).then_some(boundary | lap)
+        let boundary = (0..self.size).find(|&index| self.last_lap(index) != lap).unwrap_or(self.size);
+        let (last, position) = ((boundary - 1) | lap, self.after((boundary - 1) | lap));
+        // A chain as long as the ring, published but for its first slot, also leaves one boundary. It shows
+        // as a slot that is on offer again before the ones that lie ahead of it.
+        let is_torn = self.has_buffer_at(last ^ WRAP) && !self.has_buffer_at(position);
+        (!is_torn && (boundary..self.size).all(|index| self.last_lap(index) != lap)).then_some(position)
     }
 
     #[inline(always)]

@@ -45,6 +45,12 @@ impl Default for Machine {
     }
 }
 
+pub fn layout_of(ring: &driver::Ring) -> RingLayout {
+    let areas = [ring.descriptor_area(), ring.driver_area(), ring.device_area()];
+    let [descriptors, driver, device] = areas.map(|area| area.guest_address());
+    RingLayout { size: ring.size().into(), descriptors, driver, device }
+}
+
 /// Bytes in which a slip by any distance shows.
 pub fn pattern() -> &'static [u8] {
     static PATTERN: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| {

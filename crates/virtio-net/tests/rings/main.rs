@@ -1,6 +1,8 @@
 //! Seeded property tests of the rings, through the crate's public face.
 
 mod machine;
+mod oracle;
+mod recovery;
 mod scenario;
 
 use std::cell::RefCell;

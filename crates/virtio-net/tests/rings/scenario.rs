@@ -12,9 +12,9 @@ use arbitrary::Unstructured;
 use vuswitch_core::offload::Offload;
 use vuswitch_core::{Budget, Delivered, Fault, MAX_FRAME, Sink, Source, Span, Wake};
 use vuswitch_guest_driver::{Descriptor, Header, PAGE, Ring, Used, feature};
-use vuswitch_virtio_net::{Base, Position, RingLayout};
+use vuswitch_virtio_net::{Base, Position};
 
-use crate::machine::{BUFFERS_AT, Machine, REGION_LEN, RINGS_AT, pattern};
+use crate::machine::{BUFFERS_AT, Machine, REGION_LEN, RINGS_AT, layout_of, pattern};
 
 const LARGEST_RING: usize = 32;
 const LONGEST_CHAIN: usize = 8;
@@ -119,14 +119,11 @@ impl Scenario<'_> {
 
     /// Starts the queue, after a pause or with the stale base of a crash, and runs it for a while.
     fn serve(&mut self) -> Result<(), Fault> {
-        let areas = [self.ring.descriptor_area(), self.ring.driver_area(), self.ring.device_area()];
-        let [descriptors, driver, device] = areas.map(|area| area.guest_address());
-        let layout = RingLayout { size: self.ring.size().into(), descriptors, driver, device };
         let base = match self.next_token > 0 && self.below(2) == 0 {
             true => Base::Known(self.position.get()),
             false => Base::Claimed(self.ring.fresh_base() as u16),
         };
-        let setup = self.machine.setup(self.features, layout, base, self.is_logging);
+        let setup = self.machine.setup(self.features, layout_of(&self.ring), base, self.is_logging);
         let mut queue = self.watch_writes(|it| match it.kind.is_receiving {
             true => setup.into_sink(it.machine.mover(), &it.position).map(Queue::Sink),
             false => setup.into_source(&it.position).map(Queue::Source),
@@ -302,7 +299,7 @@ impl Scenario<'_> {
         let (mut room, mut slots) = (0, 0);
         self.offered.iter().zip(1..).find_map(|(buffer, count)| {
             (room, slots) = (room + buffer.len(), slots + buffer.slots);
-            let is_last = self.features & feature::MRG_RXBUF == 0 || slots == self.ring.size().into();
+            let is_last = self.features & feature::MRG_RXBUF == 0 || slots == usize::from(self.ring.size());
             (room >= Header::len_for(self.features) + frame.len()).then_some(count).or(is_last.then_some(0))
         })
     }

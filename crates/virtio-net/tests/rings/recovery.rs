@@ -1,0 +1,58 @@
+//! Where a packed ring stands, after a crash between any two of the device's stores.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use vuswitch_core::Budget;
+use vuswitch_guest_driver::{Descriptor, Ring, feature};
+use vuswitch_virtio_net::{Base, Position, RingError};
+
+use crate::for_all;
+use crate::machine::{BUFFERS_AT, Machine, layout_of};
+
+const FEATURES: u64 = feature::VERSION_1 | feature::RING_PACKED;
+const WRAP: u16 = 1 << 15;
+
+fn recover(machine: &Machine, ring: &Ring, stale: u16) -> Result<u16, RingError> {
+    let position = Position::default();
+    machine.setup(FEATURES, layout_of(ring), Base::Claimed(stale), false).into_source(&position)?;
+    Ok(position.get())
+}
+
+#[test]
+fn a_packed_ring_is_found_again_between_chains_and_never_guessed_within_one() {
+    // Each round offers some chains, and then has one used.
+    let rounds = vec((vec(prop_oneof![Just(1u16), 1..=8u16], 0..4), any::<u16>()), 1..30);
+    for_all(200, (1..=8u16, rounds), |machine, (size, rounds)| {
+        machine.reset();
+        let mut ring = Ring::new(&mut machine.regions[0].span(), size, FEATURES);
+        let setup = machine.setup(FEATURES, layout_of(&ring), Base::Claimed(WRAP), false);
+        let mut source = setup.into_source(&Position::default()).unwrap();
+        let position = |slots: u16| slots % size + if (slots / size).is_multiple_of(2) { WRAP } else { 0 };
+        let (table, mut passed) = (ring.descriptor_area().clone(), 0);
+        for (chains, stale) in rounds {
+            for len in chains.into_iter().map(|len| len.min(size)) {
+                if len <= ring.free() {
+                    ring.add(&vec![Descriptor { address: BUFFERS_AT, len: 60, flags: 0 }; len.into()], len.into());
+                }
+            }
+            ring.publish();
+            source.take(machine.store.open(Budget { frames: 1, ..Budget::FULL })).unwrap();
+            let before = table.to_vec();
+            source.give_back();
+            let after = table.to_vec();
+            let Some(len) = ring.pop().unwrap().map(|used| used.token as u16) else { continue };
+
+            // The stores again, one at a time. A chain's first slot comes last, or the driver would reuse the rest.
+            table.write(0, &before);
+            assert_eq!(recover(machine, &ring, stale), Ok(position(passed)));
+            for slot in passed + 1..passed + len {
+                let at = usize::from(slot % size) * Descriptor::SIZE;
+                table.write(at, &after[at..][..Descriptor::SIZE]);
+                assert_eq!(recover(machine, &ring, stale), Err(RingError::UnknownPosition));
+            }
+            table.write(0, &after);
+            passed += len;
+            assert_eq!(recover(machine, &ring, stale), Ok(position(passed)));
+        }
+    });
+}
