@@ -37,6 +37,7 @@ mod bad_files;
 mod bad_messages;
 mod bad_rings;
 mod features;
+mod huge_pages;
 mod layouts;
 mod lifecycle;
 mod memory;
@@ -60,6 +61,7 @@ fn main() -> ExitCode {
         bad_messages::tests(),
         bad_rings::tests(),
         features::tests(),
+        huge_pages::tests(),
         layouts::tests(),
         lifecycle::tests(),
         memory::tests(),

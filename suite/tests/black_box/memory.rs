@@ -27,7 +27,7 @@ fn spare(slot: u64) -> Region {
 }
 
 /// Sends a frame from `place`, and returns it.
-fn send_from(place: &Span, guest: &mut Guest, to: &Guest) -> Vec<u8> {
+pub fn send_from(place: &Span, guest: &mut Guest, to: &Guest) -> Vec<u8> {
     let sent = frame(to.mac, guest.mac, 200);
     place.write(0, &[&Header::default().to_bytes()[..], &sent].concat());
     guest.tx().reclaim().unwrap();

@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         every_frame_goes_to_an_enabled_queue,
         no_frame_is_lost_while_the_number_of_queues_changes,
         pairs_that_were_never_started_get_nothing,
+        an_enabled_pair_gets_nothing_until_it_has_had_a_buffer,
     ];
     [both, tests![sixty_four_pairs_are_offered_as_rings_and_work]].concat()
 }
@@ -109,6 +110,15 @@ fn pairs_that_were_never_started_get_nothing(rig: &Rig, config: Config) {
     (0..2).for_each(|index| a.start_ring(index).unwrap());
     switch.wait_for_state("a", "up");
     assert_eq!(pairs_that_receive(&mut join(&switch, "b", split()), &mut a), [0]);
+}
+
+/// Cloud Hypervisor enables every ring, whichever of them the driver then uses.
+fn an_enabled_pair_gets_nothing_until_it_has_had_a_buffer(rig: &Rig, config: Config) {
+    let (_switch, [mut a, mut b]) = strangers(rig, [Config { pairs: 4, refill: false, ..config }, split()]);
+    for in_use in [&[0][..], &[0, 2], &[0, 1, 2, 3]] {
+        in_use.iter().for_each(|&pair| a.pairs[pair].rx.refill());
+        assert_eq!(pairs_that_receive(&mut b, &mut a), in_use);
+    }
 }
 
 /// QEMU reads the answer as pairs, and Cloud Hypervisor as rings.
