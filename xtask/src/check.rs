@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, command, root, target_dir};
+use crate::shell::{Run, command, target_dir};
 use crate::{fuzz, packages, race};
 
 pub fn everything() -> Result<()> {
@@ -20,15 +20,12 @@ pub fn lint() -> Result<()> {
 
     command("cargo fmt --all --check").run()?;
     command("cargo clippy --workspace --all-targets -- -D warnings").run()?;
-    if root().join(fuzz::MANIFEST).exists() {
-        // libFuzzer's runtime is C++, and its build script runs under clippy too.
-        packages::install(&[packages::CXX_COMPILER])?;
-        command("cargo fmt --check --manifest-path").arg(fuzz::MANIFEST).run()?;
-        command("cargo clippy --all-targets --manifest-path")
-            .args([fuzz::MANIFEST, "--", "-D", "warnings"])
-            .env("CARGO_TARGET_DIR", target_dir())
-            .run()?;
-    }
+    command("cargo fmt --check --manifest-path").arg(fuzz::MANIFEST).run()?;
+    // The default feature builds libFuzzer, which takes a C++ compiler.
+    command("cargo clippy --all-targets --no-default-features --manifest-path")
+        .args([fuzz::MANIFEST, "--", "-D", "warnings"])
+        .env("CARGO_TARGET_DIR", target_dir())
+        .run()?;
     for program in race::C_PROGRAMS {
         let source = race::source_of(program);
         command("cc -O2 -Wall -Wextra -Werror -c -o /dev/null").arg(&source).run()?;
@@ -44,6 +41,8 @@ fn loom() -> Result<()> {
     let loom = |arguments: &str| {
         let mut cargo = command(&format!("cargo test -p vuswitch-virtio-net --lib loom {arguments}"));
         cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", target_dir().join("loom"));
+        // The models are tiny, so optimising would take longer than running them.
+        cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
         cargo
     };
     loom("").run()?;

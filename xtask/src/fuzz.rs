@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::packages;
-use crate::shell::{Run, command, root};
+use crate::shell::{Run, command};
 
 pub const MANIFEST: &str = "fuzz/Cargo.toml";
 
@@ -18,7 +18,6 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    ensure!(root().join(MANIFEST).exists(), "there are no fuzz targets: {MANIFEST} is missing");
     packages::install(&[packages::CXX_COMPILER])?;
     if !command("rustup run nightly cargo --version").succeeds() {
         command("rustup toolchain install nightly --profile minimal").run().context("fuzzing needs nightly Rust")?;
@@ -35,9 +34,11 @@ pub fn run(options: &Options) -> Result<()> {
         ensure!(known.contains(target), "there is no fuzz target {target:?}; choose from: {}", known.join(", "));
     }
     for target in targets {
-        // An input that takes ten seconds is a hang, which a guest could cause too.
+        // An input that takes ten seconds is a hang, which a guest could cause too. Inputs are long from the
+        // start, because a scenario takes hundreds of choices to get anywhere.
         command("rustup run nightly cargo fuzz run")
-            .args([target, "--", "-timeout=10", &format!("-max_total_time={}", options.seconds)])
+            .args([target, "--", "-timeout=10", "-len_control=0", "-max_len=1024"])
+            .arg(format!("-max_total_time={}", options.seconds))
             .run()?;
     }
     Ok(())
