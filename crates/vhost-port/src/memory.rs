@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::VhostUserMemoryRegion;
-use vuswitch_virtio_net::{GuestMemory, Mapping, Region};
+use vuswitch_virtio_net::{Backing, GuestMemory, Mapping, Region};
 
 use crate::error::MessageError;
 
@@ -110,6 +110,10 @@ impl MemoryTable {
             let offset = front_end_address.checked_sub(spec.front_end_address).filter(|&offset| offset < spec.len)?;
             Some(spec.guest_address + offset)
         })
+    }
+
+    pub fn backings(&self) -> impl Iterator<Item = Backing<'_>> {
+        self.slots.iter().map(|it| Backing { mapping: &it.mapping, file: it.file.as_fd(), offset: it.spec.file_offset })
     }
 
     pub fn is_all_in_ram(&self) -> bool {

@@ -151,10 +151,11 @@ impl<M: Mover + Clone> Rings<M> {
         let others = (0..self.handles.len()).filter(|&other| self.is_running(other));
         let layouts = others.filter_map(|other| self.layout(other).ok());
         RingLayout::check_apart(layouts.chain([setup.layout]), setup.features)?;
+        self.mover.prepare(&setup, self.memory.backings());
         if index.is_multiple_of(2) {
             self.queues.start_sink(index as u16, setup.into_sink(self.mover.clone(), &position)?);
         } else {
-            let mut source = setup.clone().into_source(&position)?;
+            let mut source = self.mover.adopt(setup.clone().into_source(&position)?);
             if let (1, Ok(receive)) = (index, self.setup(0)) {
                 source = sharing::watch(source, [receive, setup], self.queues.log());
             }

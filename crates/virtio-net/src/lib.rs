@@ -16,7 +16,7 @@ mod transmit;
 
 pub use error::RingError;
 pub use features::Features;
-pub use memory::{DirtyLog, GuestMemory, Mapping, Region, survive_shrinking_memory};
+pub use memory::{Backing, DirtyLog, GuestMemory, Mapping, Region, survive_shrinking_memory};
 pub use queue::{Position, QueueSetup};
 pub use receive::{Landing, Mover};
 pub use ring::{Base, MAX_RING_SIZE, RingLayout};

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use vuswitch_core::offload::{Offload, Offloads};
-use vuswitch_core::{BATCH, Bells, Budget, Delivered, Fault, Frame, Group, Room, Scatter, Sink, Wake};
+use vuswitch_core::{BATCH, Bells, Budget, Delivered, Fault, Frame, Group, Room, Scatter, Sink, Source, Wake};
 
 use crate::chain::Walk;
 use crate::memory::Translator;
 use crate::queue::Queue;
 use crate::ring::{Descriptor, INDIRECT, NEXT, Ring, Used, WRITE};
-use crate::{Features, RingError};
+use crate::{Backing, Features, QueueSetup, RingError};
 
 const HEADER_LEN: usize = Offload::LEN + 2;
 
@@ -23,6 +23,14 @@ const HEADER_LEN: usize = Offload::LEN + 2;
 pub trait Mover: Send + 'static {
     /// Puts each frame, behind its header, in its rooms.
     fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>);
+
+    /// Called before each queue starts, and so before the mover is cloned for it.
+    fn prepare<'a>(&mut self, _queue: &QueueSetup, _memory: impl Iterator<Item = Backing<'a>>) {}
+
+    /// Lets the mover stand between the core and a transmit queue of the same guest.
+    fn adopt(&self, source: Box<dyn Source>) -> Box<dyn Source> {
+        source
+    }
 }
 
 /// A frame, and the part of the guest's buffers that it goes to.

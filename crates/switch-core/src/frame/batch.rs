@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use super::loan::Loan;
 use super::{Frame, Group, HEAD, Room, Scatter, Slot, Span};
 use crate::offload::Offload;
 
@@ -22,8 +23,8 @@ impl Budget {
 
 /// Frames whose memory stays mapped for `'m`.
 pub struct Batch<'m> {
-    slots: [Slot<'m>; BATCH],
-    spans: Vec<Span<'m>>,
+    pub(super) slots: [Slot<'m>; BATCH],
+    pub(super) spans: Vec<Span<'m>>,
     len: usize,
     bytes: usize,
     descriptors: usize,
@@ -32,6 +33,7 @@ pub struct Batch<'m> {
     longest: usize,
     /// The frames that ask for an offload.
     offloaded: u64,
+    pub(super) loan: Option<Loan<'m>>,
 }
 
 /// The storage of a batch, reused turn after turn.
@@ -57,6 +59,7 @@ impl Default for BatchStore {
             shortest: 0,
             longest: 0,
             offloaded: 0,
+            loan: None,
         }))
     }
 }
@@ -67,6 +70,7 @@ impl BatchStore {
     pub fn open<'m>(&'m mut self, budget: Budget) -> &'m mut Batch<'m> {
         let batch = &mut *self.0;
         batch.spans.clear();
+        batch.loan = None;
         (batch.len, batch.bytes, batch.descriptors) = (0, 0, 0);
         batch.budget = Budget { frames: budget.frames.min(BATCH), ..budget };
         // SAFETY: only the lifetime changes. Spans are reached through a batch that `open` returned and
@@ -186,7 +190,7 @@ impl<'m> Batch<'m> {
 
     #[inline(always)]
     pub(crate) fn frame(&self, index: usize) -> Frame<'_> {
-        Frame { slot: &self.slots[index % BATCH], spans: &self.spans }
+        Frame { slot: &self.slots[index % BATCH], batch: self }
     }
 
     /// The shortest and the longest frame's length.

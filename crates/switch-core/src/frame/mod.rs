@@ -3,6 +3,7 @@
 mod batch;
 pub(crate) mod ethernet;
 mod group;
+mod loan;
 mod retag;
 mod span;
 
@@ -41,7 +42,7 @@ struct Slot<'m> {
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
     slot: &'a Slot<'a>,
-    spans: &'a [Span<'a>],
+    batch: &'a Batch<'a>,
 }
 
 impl<'a> Frame<'a> {
@@ -75,7 +76,7 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn origin(self) -> impl Iterator<Item = Span<'a>> + Clone {
         let (start, end) = self.slot.more;
-        std::iter::once(self.slot.first).chain(self.spans[start as usize..end as usize].iter().copied())
+        std::iter::once(self.slot.first).chain(self.batch.spans[start as usize..end as usize].iter().copied())
     }
 
     /// The frame's bytes in order: the snapshot, then the rest where it lies.

@@ -88,6 +88,7 @@ impl Pump {
         if let Some(watcher) = watcher {
             watcher.routed(batch.group(sound), &self.routes, now);
         }
+        batch.note_routes(&self.routes);
 
         // Before delivery, so that whoever has seen a frame finds it counted.
         counters.frames.add(moved.frames as u64);

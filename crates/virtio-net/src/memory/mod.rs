@@ -4,6 +4,7 @@ mod dirty;
 mod guard;
 mod mapping;
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use vuswitch_core::Room;
@@ -17,6 +18,14 @@ pub use mapping::Mapping;
 pub struct Region {
     pub address: u64,
     pub mapping: Arc<Mapping>,
+}
+
+/// A region's mapping, and the part of a file that it shows.
+#[derive(Clone, Copy)]
+pub struct Backing<'a> {
+    pub mapping: &'a Mapping,
+    pub file: BorrowedFd<'a>,
+    pub offset: u64,
 }
 
 /// A guest's memory at one moment. A change makes a new one.
