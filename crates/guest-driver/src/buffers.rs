@@ -33,6 +33,11 @@ impl Default for QueueConfig {
 }
 
 impl QueueConfig {
+    /// Buffers of whole pages that hold nothing else, as the remap strategy needs them.
+    pub fn paged(size: u16, buffer_len: usize) -> Self {
+        Self { size, buffer_len: buffer_len.next_multiple_of(PAGE), align: PAGE, headroom: 0, ..Self::default() }
+    }
+
     /// How many buffers the ring holds at once.
     pub fn buffers(&self) -> usize {
         usize::from(self.size) / (self.indirect_from.unwrap_or(usize::MAX).min(self.cuts.len()) + 1)

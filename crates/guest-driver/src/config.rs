@@ -1,9 +1,15 @@
 //! What kind of guest to be.
 
+use std::fs::File;
+use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use crate::guest::BUFFERS_AT;
 use crate::protocol::protocol_feature;
-use crate::{Mac, QueueConfig, Region, feature};
+use crate::{Mac, PAGE, QueueConfig, Region, feature};
+
+/// Each open of this is a swap area.
+pub const AREA_DEVICE: &str = "/dev/kvm-helper";
 
 /// A guest's NIC. The default is a modern one with mergeable buffers and one pair of split rings.
 #[derive(Clone, Debug)]
@@ -60,6 +66,22 @@ impl Config {
     pub fn sending(mut self, frame_len: usize) -> Self {
         self.tx.buffer_len = frame_len + crate::Header::MAX_LEN;
         self
+    }
+
+    /// Gives each buffer pages of its own, and sends frames of up to `frame_len` bytes.
+    pub fn paged(self, frame_len: usize) -> Self {
+        let tx = QueueConfig::paged(self.tx.size, frame_len + crate::Header::MAX_LEN);
+        Self { rx: QueueConfig::paged(self.rx.size, PAGE), tx, ..self }
+    }
+
+    /// Puts the buffers, as they are shaped now, in a new swap area.
+    pub fn in_swap_area(self) -> io::Result<Self> {
+        let device = File::options().read(true).write(true).open(AREA_DEVICE)?;
+        Ok(Self { buffer_region: Some(Region::map(device.into(), 0, BUFFERS_AT, self.buffer_memory())?), ..self })
+    }
+
+    pub(crate) fn buffer_memory(&self) -> usize {
+        self.pairs * (self.rx.buffer_memory() + self.tx.buffer_memory())
     }
 
     pub(crate) fn mac_or_unique(&self) -> Mac {

@@ -14,7 +14,7 @@ use crate::{Config, Connection, DirtyLog, Header, Mac, Region, Ring, Rx, Tx, fea
 
 /// Guest addresses, chosen to differ from file offsets and host addresses.
 const RINGS_AT: u64 = 1 << 20;
-const BUFFERS_AT: u64 = 1 << 30;
+pub(crate) const BUFFERS_AT: u64 = 1 << 30;
 const SEND_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A queue pair. Pair `n` has the rings `2n` (receive) and `2n + 1` (transmit).
@@ -76,7 +76,7 @@ impl Guest {
         let rings = allocate(RINGS_AT, config.pairs * (config.rx.ring_memory() + config.tx.ring_memory()))?;
         let buffers = match config.buffer_region.clone() {
             Some(region) => region,
-            None => allocate(BUFFERS_AT, config.pairs * (config.rx.buffer_memory() + config.tx.buffer_memory()))?,
+            None => allocate(BUFFERS_AT, config.buffer_memory())?,
         };
         let (mac, regions) = (config.mac_or_unique(), vec![rings, buffers]);
         let mut guest = Self { connection, config, mac, features, regions, pairs: vec![], vrings: vec![], log: None };

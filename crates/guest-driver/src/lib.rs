@@ -11,6 +11,7 @@
 //! | [`traffic`] | numbered frames, verified byte by byte | any |
 //! | [`Connection`] | messages, well formed or not | vhost-user |
 //! | [`Guest`] | all of these, set up as a VMM would | vhost-user |
+//! | [`pci`] | a NIC and a swap area, from user space in a Linux guest | PCI |
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -31,13 +32,14 @@ mod dirty_log;
 mod guest;
 mod header;
 mod memory;
+pub mod pci;
 pub mod protocol;
 mod queue;
 mod ring;
 pub mod traffic;
 
 pub use buffers::QueueConfig;
-pub use config::Config;
+pub use config::{AREA_DEVICE, Config};
 pub use connection::Connection;
 pub use dirty_log::DirtyLog;
 pub use guest::{Frame, Guest, Pair, Vring};

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
@@ -154,6 +154,7 @@ impl Span {
     }
 
     word_access! {
+        load8, store8, u8, AtomicU8;
         load16, store16, u16, AtomicU16;
         load32, store32, u32, AtomicU32;
         load64, store64, u64, AtomicU64;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 
 use crate::buffers::Buffers;
-use crate::{Descriptor, Header, QueueConfig, Ring, Span, Used, feature, violation};
+use crate::{Descriptor, Header, PAGE, QueueConfig, Ring, Span, Used, feature, violation};
 
 /// How many used receive buffers are prefetched together.
 const LOOK_AHEAD: usize = 32;
@@ -53,7 +53,12 @@ impl Tx {
         Ok(self.buffers.count - self.idle.len())
     }
 
-    /// Claims a buffer to write and submit. It still holds what it last sent.
+    /// Whether a buffer comes back as it was sent. One with pages of its own may come back with others.
+    pub fn keeps_contents(&self) -> bool {
+        self.buffers.config.align < PAGE
+    }
+
+    /// Claims a buffer to write and submit. See [`Tx::keeps_contents`] for what it holds.
     #[inline]
     pub fn claim(&mut self) -> io::Result<Option<u32>> {
         if self.idle.is_empty() {

@@ -119,7 +119,7 @@ impl Flow {
         while count < limit
             && let Some(buffer) = tx.claim()?
         {
-            let written = std::mem::replace(&mut self.written[buffer as usize], true);
+            let written = std::mem::replace(&mut self.written[buffer as usize], tx.keeps_contents());
             if !written {
                 tx.write_header(buffer, Header::default());
                 tx.write(buffer, 0, &self.ethernet);
