@@ -16,6 +16,8 @@ pub struct Port {
     pub rx_bytes: u64,
     pub tx_bytes: u64,
     pub drops: BTreeMap<String, u64>,
+    pub swapped: BTreeMap<String, u64>,
+    pub copied: BTreeMap<String, u64>,
     pub fault: Option<String>,
     pub backlog_frames: u64,
 }

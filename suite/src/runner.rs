@@ -8,7 +8,7 @@ use libtest_mimic::{Arguments, Trial};
 use crate::{Switch, binary};
 
 /// Every strategy that the daemon has.
-pub const STRATEGIES: &[&str] = &["copy"];
+pub const STRATEGIES: &[&str] = &["copy", "remap"];
 
 /// What one run of a test is about.
 #[derive(Clone, Debug)]

@@ -1,12 +1,13 @@
 //! A switch and two built-in guests, over real vhost-user sockets.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tracing::Level;
 use vuswitch_core::bridge::DEFAULT_ADDRESSES_PER_PORT;
-use vuswitch_guest_driver::{Config, Guest, traffic};
+use vuswitch_guest_driver::{AREA_DEVICE, Config, Guest, traffic};
 
 use crate::commands::print;
 use crate::daemon::Daemon;
@@ -23,8 +24,7 @@ pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
     let mut daemon = Daemon::new(strategy, DEFAULT_ADDRESSES_PER_PORT)?;
     let mut connect = |name: &str| -> Result<Guest> {
         daemon.ports.add(PortSpec::parse(name, Some(folder.path()), strategy)?)?;
-        Guest::connect(folder.path().join(name), Config::default().sending(LONGEST_FRAME))
-            .context("a built-in guest cannot connect")
+        Guest::connect(folder.path().join(name), guest_config(strategy)?).context("a built-in guest cannot connect")
     };
     let (mut a, mut b) = (connect("a.sock")?, connect("b.sock")?);
 
@@ -38,12 +38,30 @@ pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
         (frames, lost, corrupt) =
             (frames + report.frames, lost + report.lost, corrupt + report.corrupt + report.foreign);
     }
+    let swapped: u64 = daemon.ports.iter().flat_map(|entry| entry.tally.swapped()).map(|(_, frames)| frames).sum();
     if json {
-        print(&json!({ "frames": frames, "lost": lost, "corrupt": corrupt, "swapped": 0 }).to_string())?;
+        print(&json!({ "frames": frames, "lost": lost, "corrupt": corrupt, "swapped": swapped }).to_string())?;
     }
     say(&format!("\n{frames} frames, {lost} lost, {corrupt} corrupt."))?;
+    if strategy == StrategyName::Remap {
+        say(&match swapped {
+            0 => format!("All were copied: swapping needs the kvm-helper module, and access to {AREA_DEVICE}."),
+            _ => format!("{swapped} were delivered by swapping pages, and the rest copied."),
+        })?;
+    }
     ensure!(frames > 0 && lost == 0 && corrupt == 0, "the demo's frames did not all arrive intact");
     say(&next_steps(strategy))
+}
+
+fn guest_config(strategy: StrategyName) -> Result<Config> {
+    let plain = Config::default().sending(LONGEST_FRAME);
+    if strategy != StrategyName::Remap {
+        return Ok(plain);
+    }
+    match Config::default().paged(LONGEST_FRAME).in_swap_area() {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(plain),
+        config => config.with_context(|| format!("cannot get a swap area from {AREA_DEVICE}")),
+    }
 }
 
 fn next_steps(strategy: StrategyName) -> String {

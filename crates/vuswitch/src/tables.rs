@@ -1,5 +1,7 @@
 //! The switch's answers, as tables for people.
 
+use std::collections::BTreeMap;
+
 use comfy_table::{Table, presets};
 
 use crate::control::{AddressRow, PortRow, WorkerRow};
@@ -15,6 +17,21 @@ fn list(items: impl Iterator<Item = String>) -> String {
     Some(items.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty()).unwrap_or_else(|| "-".to_owned())
 }
 
+fn counts(frames: &BTreeMap<String, u64>) -> String {
+    list(frames.iter().map(|(name, frames)| format!("{frames} {name}")))
+}
+
+/// A second table, if any port has received frames through remap.
+fn swaps(ports: &[PortRow]) -> String {
+    let remapped = ports.iter().filter(|port| !port.swapped.is_empty() || !port.copied.is_empty());
+    let rows: Vec<_> = remapped.map(|port| [port.name.clone(), counts(&port.swapped), counts(&port.copied)]).collect();
+    if rows.is_empty() {
+        String::new()
+    } else {
+        format!("\n\n{}", table(["NAME", "SWAPPED", "COPIED"], rows.into_iter()))
+    }
+}
+
 pub fn ports(ports: &[PortRow]) -> String {
     let row = |port: &PortRow| {
         [
@@ -24,13 +41,13 @@ pub fn ports(ports: &[PortRow]) -> String {
             list(port.workers.iter().map(ToString::to_string)),
             port.rx_frames.to_string(),
             port.tx_frames.to_string(),
-            list(port.drops.iter().map(|(reason, frames)| format!("{frames} {reason}"))),
+            counts(&port.drops),
         ]
     };
     let titles = ["NAME", "STATE", "STRATEGY", "WORKERS", "RX FRAMES", "TX FRAMES", "DROPS"];
     let faults =
         ports.iter().filter_map(|port| Some(format!("\nport {}: stopped: {}", port.name, port.fault.as_ref()?)));
-    table(titles, ports.iter().map(row)) + &faults.collect::<String>()
+    table(titles, ports.iter().map(row)) + &swaps(ports) + &faults.collect::<String>()
 }
 
 pub fn addresses(addresses: &[AddressRow]) -> String {

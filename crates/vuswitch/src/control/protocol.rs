@@ -58,6 +58,10 @@ pub struct PortRow {
     pub tx_bytes: u64,
     pub backlog_frames: usize,
     pub drops: BTreeMap<String, u64>,
+    /// Frames that remap delivered to the port by a swap, by path.
+    pub swapped: BTreeMap<String, u64>,
+    /// Frames that remap had to copy to the port, by reason.
+    pub copied: BTreeMap<String, u64>,
 }
 
 #[derive(Serialize, Deserialize)]

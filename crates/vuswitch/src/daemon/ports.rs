@@ -1,12 +1,14 @@
 //! The daemon's ports, by name.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 use vuswitch_core::{Port, PortState, Switch};
 use vuswitch_strategy_copy::CopyStrategy;
+use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, RemapStrategy, Tally};
 use vuswitch_vhost_port::{Endpoint, Server, Strategy};
 
 use super::limits::descriptor_shortage;
@@ -18,6 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Entry {
     pub spec: PortSpec,
     pub port: Port,
+    pub tally: Arc<Tally>,
     server: Option<Server>,
 }
 
@@ -57,7 +60,8 @@ impl Ports {
         }
         let count = self.entries.len() + 1;
         let port = self.switch.add_port(&spec.name, spec.settings).with_context(|| format!("port {}", spec.name))?;
-        let server = serve(&port, &spec.attachment).with_context(|| match descriptor_shortage(count) {
+        let tally = Arc::default();
+        let server = serve(&port, &spec.attachment, &tally).with_context(|| match descriptor_shortage(count) {
             Some(shortage) => format!("port {} ({shortage})", spec.name),
             None => format!("port {}", spec.name),
         })?;
@@ -66,7 +70,7 @@ impl Ports {
         {
             warn!("{shortage}");
         }
-        self.entries.push(Entry { spec, port, server: Some(server) });
+        self.entries.push(Entry { spec, port, tally, server: Some(server) });
         Ok(())
     }
 
@@ -90,11 +94,11 @@ impl Ports {
         entry.port.configure(spec.settings)?;
         if needs_new_server {
             entry.stop();
-            match serve(&entry.port, &spec.attachment) {
+            match serve(&entry.port, &spec.attachment, &entry.tally) {
                 Ok(server) => entry.server = Some(server),
                 Err(error) => {
                     entry.port.configure(entry.spec.settings)?;
-                    entry.server = Some(serve(&entry.port, &entry.spec.attachment)?);
+                    entry.server = Some(serve(&entry.port, &entry.spec.attachment, &entry.tally)?);
                     return Err(error);
                 }
             }
@@ -119,7 +123,7 @@ impl Entry {
     }
 }
 
-fn serve(port: &Port, attachment: &Attachment) -> Result<Server> {
+fn serve(port: &Port, attachment: &Attachment, tally: &Arc<Tally>) -> Result<Server> {
     let path = shortest_form(&attachment.path);
     let endpoint = match attachment.role {
         SocketRole::Listen => Endpoint::listen(path, attachment.group)?,
@@ -127,6 +131,12 @@ fn serve(port: &Port, attachment: &Attachment) -> Result<Server> {
     };
     let strategy: Box<dyn Strategy> = match attachment.strategy {
         StrategyName::Copy => Box::new(CopyStrategy { offer: attachment.offer }),
+        StrategyName::Remap => Box::new(RemapStrategy {
+            offer: attachment.offer,
+            swap_from: attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM),
+            tenant: attachment.tenant.as_deref().map(Arc::from),
+            tally: tally.clone(),
+        }),
     };
     Server::start(port.clone(), endpoint, strategy).context("cannot start its thread")
 }

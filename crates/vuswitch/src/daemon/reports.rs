@@ -12,7 +12,7 @@ pub fn ports(ports: &Ports) -> Vec<PortRow> {
     ports.iter().map(port).collect()
 }
 
-fn port(Entry { spec, port, .. }: &Entry) -> PortRow {
+fn port(Entry { spec, port, tally, .. }: &Entry) -> PortRow {
     let report = port.report();
     let (state, fault) = match report.state {
         PortState::Waiting => ("waiting", None),
@@ -37,6 +37,8 @@ fn port(Entry { spec, port, .. }: &Entry) -> PortRow {
         tx_bytes: report.sent.bytes,
         backlog_frames: report.backlog_frames,
         drops: both.drops.iter().map(|(reason, frames)| (reason.name().to_owned(), frames)).collect(),
+        swapped: tally.swapped().map(|(path, frames)| (path.to_owned(), frames)).collect(),
+        copied: tally.copied().map(|(reason, frames)| (reason.to_owned(), frames)).collect(),
     }
 }
 

@@ -14,7 +14,9 @@ use vuswitch_vhost_port::Offer;
 pub const KEYS_HELP: &str = "\
 Keys:
   name=NAME                 default: the file name without .sock
-  strategy=copy             how frames reach this guest
+  strategy=copy|remap       how frames reach this guest
+  swap-from=BYTES           the shortest frame that remap swaps (default: 1024)
+  tenant=NAME               ports that trust each other
   socket=listen|connect     what the switch does (default: listen)
   group=GROUP               who else may connect to the socket
   mtu=BYTES|auto            default: what the VMM names, or else 9000
@@ -23,7 +25,7 @@ Keys:
   priority=high|normal|low  scheduling class
   worker=N|auto             the worker that reads the port";
 
-const KEYS: &str = "name, strategy, socket, group, mtu, disable, send-rate, priority, worker";
+const KEYS: &str = "name, strategy, swap-from, tenant, socket, group, mtu, disable, send-rate, priority, worker";
 const LONGEST_NAME: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -31,6 +33,8 @@ pub enum StrategyName {
     /// One copy, guest to guest
     #[default]
     Copy,
+    /// Swap pages through kvm-helper, and copy where that cannot be done
+    Remap,
 }
 
 impl std::fmt::Display for StrategyName {
@@ -61,6 +65,9 @@ pub struct Attachment {
     pub group: Option<u32>,
     pub strategy: StrategyName,
     pub offer: Offer,
+    pub tenant: Option<String>,
+    /// `None` for the default.
+    pub swap_from: Option<u16>,
 }
 
 impl PortSpec {
@@ -76,7 +83,15 @@ impl PortSpec {
         let file_name = Path::new(target).file_name().and_then(|name| name.to_str()).filter(|_| !target.ends_with('/'));
         let file_name = file_name.context("it must start with a socket's path, such as a.sock")?;
         let path = std::path::absolute(directory.unwrap_or(Path::new("")).join(target))?;
-        let attachment = Attachment { path, role: SocketRole::Listen, group: None, strategy, offer: Offer::default() };
+        let attachment = Attachment {
+            path,
+            role: SocketRole::Listen,
+            group: None,
+            strategy,
+            offer: Offer::default(),
+            tenant: None,
+            swap_from: None,
+        };
         let name = file_name.strip_suffix(".sock").unwrap_or(file_name).to_owned();
         Self { name, attachment, settings: PortSettings::default() }.with(settings)
     }
@@ -108,6 +123,8 @@ impl PortSpec {
         match key {
             "name" => value.clone_into(name),
             "strategy" => attachment.strategy = values::variant(value)?,
+            "swap-from" => attachment.swap_from = values::number_or_auto(value, 0..=u16::MAX)?,
+            "tenant" => attachment.tenant = Some(value.to_owned()).filter(|name| !name.is_empty()),
             "socket" => {
                 attachment.role =
                     values::choice(value, &[("listen", SocketRole::Listen), ("connect", SocketRole::Connect)])?;

@@ -1,0 +1,86 @@
+//! Finds a guest's area, and stands between the core and the guest's queues.
+
+use std::sync::{Arc, Weak};
+
+use vuswitch_core::{PortLog, Source};
+use vuswitch_virtio_net::{Backing, GuestMemory, Landing, Mover, QueueSetup};
+
+use crate::area::{Leases, Window};
+use crate::lender::{Lender, Party};
+use crate::tally::{Counts, Outcome};
+use crate::view::Device;
+use crate::{RemapStrategy, Tally, delivery};
+
+#[derive(Clone)]
+pub struct Swapper {
+    swap_from: usize,
+    tenant: Option<Arc<str>>,
+    tally: Arc<Tally>,
+    log: PortLog,
+    /// The memory that `window` was looked for in.
+    memory: Weak<GuestMemory>,
+    window: Option<Window>,
+    is_migrating: bool,
+}
+
+impl Swapper {
+    pub fn new(strategy: &RemapStrategy, log: PortLog) -> Self {
+        let (swap_from, tenant, tally) = (strategy.swap_from.into(), strategy.tenant.clone(), strategy.tally.clone());
+        Self { swap_from, tenant, tally, log, memory: Weak::new(), window: None, is_migrating: false }
+    }
+
+    fn party(&self) -> Option<Party> {
+        let leases = Leases::new(self.window.clone()?);
+        Some(Party { leases, tenant: self.tenant.clone(), is_migrating: self.is_migrating })
+    }
+
+    fn explain(&self, reason: Outcome, why: &str) {
+        if self.tally.should_explain(reason) {
+            self.log.info(format_args!("remap copies instead of swapping: {why}"));
+        }
+    }
+}
+
+/// A guest's further areas are ordinary memory.
+fn first_area<'a>(mut memory: impl Iterator<Item = Backing<'a>>) -> Result<Window, String> {
+    let device = Device::find().ok_or("the kvm-helper module is not loaded")?;
+    let (file, backing) = memory
+        .find_map(|backing| Some((device.area(backing.file)?, backing)))
+        .ok_or("the guest has no swap area; give it an ivshmem-plain device backed by /dev/kvm-helper")?;
+    Window::open(file, backing).map_err(|error| format!("the guest's swap area cannot be attached: {error}"))
+}
+
+impl Mover for Swapper {
+    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
+        let mut counts = Counts::default();
+        match self.party() {
+            Some(receiver) => delivery::deliver(landings, receiver, self.swap_from, &mut counts),
+            None => landings.for_each(|landing| {
+                landing.copy();
+                counts.add(Outcome::NoArea);
+            }),
+        }
+        self.tally.add(&counts);
+        if counts.has(Outcome::Layout) {
+            self.explain(Outcome::Layout, "a guest's driver does not keep each frame in area pages of its own");
+        }
+        if counts.has(Outcome::NotFromArea) {
+            self.explain(Outcome::NotFromArea, "a frame was not sent from an area, or had to be converted or to wait");
+        }
+    }
+
+    fn prepare<'a>(&mut self, queue: &QueueSetup, memory: impl Iterator<Item = Backing<'a>>) {
+        self.is_migrating = queue.log.is_some();
+        if self.memory.as_ptr() != Arc::as_ptr(&queue.memory) {
+            self.memory = Arc::downgrade(&queue.memory);
+            self.window = first_area(memory).inspect_err(|why| self.explain(Outcome::NoArea, why)).ok();
+        }
+    }
+
+    fn adopt(&self, source: Box<dyn Source>) -> Box<dyn Source> {
+        match self.party() {
+            Some(party) => Box::new(Lender { source, party }),
+            None => source,
+        }
+    }
+}
