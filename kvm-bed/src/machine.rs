@@ -68,6 +68,14 @@ impl<'k> Machine<'k> {
         host::run(gcc.args(sources)).map(drop)
     }
 
+    /// Builds the guests' firmware as `/guest.rom`.
+    pub fn add_guest_rom(&self) -> Result<()> {
+        const BUILD: &str = r#"gcc -m32 -O2 -Wall -Wextra -Werror -ffreestanding -fno-pic -fno-stack-protector \
+            -mgeneral-regs-only -nostdlib -static -Wl,-T,rom.ld,--oformat=binary,--build-id=none start.S guest.c -o "$1""#;
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("rom");
+        host::script(&source, BUILD, &[&self.staged("/guest.rom")?.to_string_lossy()]).map(drop)
+    }
+
     /// Adds a script for `sh -e`. Later steps run even if it fails.
     pub fn step(&mut self, name: &str, script: &str) {
         self.steps.push((name.to_owned(), script.to_owned()));

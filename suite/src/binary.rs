@@ -7,11 +7,17 @@ use std::sync::LazyLock;
 
 /// The `vuswitch` binary: `$VUSWITCH`, or else built once from this workspace, optimised if this code is.
 pub fn binary() -> &'static Path {
-    static BINARY: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("VUSWITCH").map_or_else(build, PathBuf::from));
+    static BINARY: LazyLock<PathBuf> =
+        LazyLock::new(|| env::var_os("VUSWITCH").map_or_else(|| build("vuswitch", "--bin=vuswitch"), PathBuf::from));
     &BINARY
 }
 
-fn build() -> PathBuf {
+/// Builds one of the guest driver's examples.
+pub fn example(name: &str) -> PathBuf {
+    build("vuswitch-guest-driver", &format!("--example={name}"))
+}
+
+fn build(package: &str, target: &str) -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
     // Build scripts watch the variables that cargo sets for a test, and would run again.
     for (name, _) in env::vars_os() {
@@ -21,14 +27,14 @@ fn build() -> PathBuf {
         }
     }
     let output = cargo
-        .args(["build", "--quiet", "--package=vuswitch", "--bin=vuswitch"])
+        .args(["build", "--quiet", "--package", package, target])
         .args((!cfg!(debug_assertions)).then_some("--release"))
         .arg("--message-format=json-render-diagnostics")
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .stderr(Stdio::inherit())
         .output()
         .expect("cargo runs");
-    assert!(output.status.success(), "cargo could not build vuswitch");
+    assert!(output.status.success(), "cargo could not build {package}");
     String::from_utf8_lossy(&output.stdout)
         .lines()
         .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok())

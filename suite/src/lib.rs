@@ -17,7 +17,7 @@ mod switch;
 pub mod testpmd;
 mod wait;
 
-pub use binary::binary;
+pub use binary::{binary, example};
 pub use process::Resources;
 pub use report::{FdbEntry, Port};
 pub use runner::{Rig, STRATEGIES, Test, run};

@@ -1,0 +1,202 @@
+//! Built-in guests with swap areas, which can misbehave in more ways than a ROM.
+
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+
+use vuswitch_guest_driver::traffic::exchange_while;
+use vuswitch_guest_driver::{Config, Descriptor, DirtyLog, Guest, Header, Mac, PAGE, QueueConfig, Span, Tx, feature};
+use vuswitch_suite::{PATIENCE, Rig, Switch, Test, tests};
+
+use crate::expect_outcomes;
+
+const RING: u16 = 32;
+const HEADER: usize = 12;
+
+pub fn all() -> Vec<Test> {
+    tests![
+        short_flooded_converted_and_backlogged_frames_are_copied,
+        nothing_is_swapped_while_either_guest_migrates,
+        a_page_that_is_posted_twice_stays_with_its_guest,
+        a_pinned_page_is_copied_and_the_rest_of_its_frame_swapped,
+        other_drivers_and_strategies_get_copies_and_the_log_says_so_once,
+        two_nics_share_an_area_and_swapping_resumes_after_a_restart,
+        several_workers_swap_with_one_area_at_once,
+    ]
+}
+
+fn paged() -> Config {
+    let (rx, tx) = (QueueConfig::paged(RING, PAGE), QueueConfig::paged(RING, 3 * PAGE));
+    Config { rx, tx, ..Config::default() }
+}
+
+fn in_area(config: Config) -> Config {
+    config.in_swap_area().expect("the helper is loaded")
+}
+
+fn join(switch: &Switch, port: &str, config: Config) -> Guest {
+    let guest = Guest::connect(switch.socket(port), config).expect("the guest starts");
+    switch.wait_for_state(port, "up");
+    guest
+}
+
+fn pair(switch: &Switch) -> [Guest; 2] {
+    ["a", "b"].map(|port| join(switch, port, in_area(paged())))
+}
+
+fn frame(to: Mac, from: Mac, len: usize) -> Vec<u8> {
+    to.into_iter().chain(from).chain((0..).map(|at: usize| ((at + len) % 251) as u8)).take(len).collect()
+}
+
+#[track_caller]
+fn expect(guest: &mut Guest, bytes: &[u8]) {
+    assert!(guest.receive(PATIENCE).expect("a frame arrives").bytes == bytes, "the frame differs");
+}
+
+#[track_caller]
+fn tell(from: &mut Guest, to: &mut Guest, len: usize) {
+    let bytes = frame(to.mac, from.mac, len);
+    from.send(&bytes).expect("the frame is sent");
+    expect(to, &bytes);
+}
+
+/// The first transmit buffer.
+fn first_buffer(guest: &Guest) -> Span {
+    guest.regions[1].span().part(guest.config.rx.buffer_memory(), 3 * PAGE)
+}
+
+fn short_flooded_converted_and_backlogged_frames_are_copied(rig: &Rig) {
+    let switch = rig.switch(&["a", "b,swap-from=500", "c"]);
+    let mut a = join(&switch, "a", in_area(paged().with(feature::CSUM)));
+    let mut b = join(&switch, "b", in_area(Config { refill: false, ..paged() }));
+    let mut c = join(&switch, "c", in_area(paged()));
+    b.rx().post(4);
+
+    let flooded = frame([0xff; 6], a.mac, 1514);
+    a.send(&flooded).expect("the frame is sent");
+    [&mut b, &mut c].into_iter().for_each(|guest| expect(guest, &flooded));
+    tell(&mut b, &mut a, 1023);
+    tell(&mut a, &mut b, 499);
+    tell(&mut a, &mut b, 500);
+
+    let unsummed = frame(b.mac, a.mac, 1514);
+    let header = Header { flags: Header::NEEDS_CSUM, csum_start: 34, csum_offset: 16, ..Header::default() };
+    a.send_on(0, header, &unsummed).expect("the frame is sent");
+    assert!(b.receive(PATIENCE).expect("a frame arrives").bytes[52..] == unsummed[52..]);
+    expect_outcomes(&switch, "b", &[("flooded", 1), ("small", 1), ("portable", 1), ("not_from_area", 1)]);
+
+    // The receiver has no buffer left. On a busy host its frame may expire before it posts more.
+    let waiting = frame(b.mac, a.mac, 1514);
+    a.send(&waiting).and_then(|()| a.wait_until_sent()).expect("the frame is taken");
+    b.rx().refill();
+    switch.wait_for_port("b", "has no backlog", |row| row.backlog_frames == 0);
+    let expired = switch.port("b").dropped("backlog_expired");
+    if expired == 0 {
+        expect(&mut b, &waiting);
+    }
+    expect_outcomes(&switch, "b", &[("flooded", 1), ("small", 1), ("portable", 1), ("not_from_area", 2 - expired)]);
+    expect_outcomes(&switch, "a", &[("small", 1)]);
+}
+
+fn nothing_is_swapped_while_either_guest_migrates(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    let [mut a, mut b] = pair(&switch);
+    let log = DirtyLog::new(a.memory_end()).expect("a log");
+    for log in [Some(&log), None] {
+        a.set_log(log).expect("the switch takes the log");
+        tell(&mut a, &mut b, 1514);
+        tell(&mut b, &mut a, 1514);
+    }
+    ["a", "b"].iter().for_each(|port| expect_outcomes(&switch, port, &[("migrating", 1), ("portable", 1)]));
+}
+
+fn a_page_that_is_posted_twice_stays_with_its_guest(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    let mut a = join(&switch, "a", in_area(paged()));
+    let mut b = join(&switch, "b", in_area(Config { refill: false, ..paged() }));
+    let (bytes, sent) = (frame(b.mac, a.mac, 1514), first_buffer(&a).part(0, HEADER + 1514));
+    sent.write(HEADER, &bytes);
+    b.rx().post(2);
+    (0..2).for_each(|_| a.tx().ring.add(&[Descriptor::of(&sent, 0)], Tx::FOREIGN));
+    a.tx().ring.publish();
+    (0..2).for_each(|_| expect(&mut b, &bytes));
+    assert!(sent.to_vec()[HEADER..] == bytes);
+
+    let room = b.regions[1].span().part(0, PAGE);
+    (0..2).for_each(|_| b.rx().ring.add(&[Descriptor::of(&room, Descriptor::WRITE)], 0));
+    b.rx().ring.publish();
+    (0..2).for_each(|_| assert!(a.tx().push(Header::default(), &bytes).expect("the ring is sound")));
+    a.tx().ring.publish();
+    (0..2).for_each(|_| expect(&mut b, &bytes));
+    expect_outcomes(&switch, "b", &[("page_in_use", 4)]);
+}
+
+fn a_pinned_page_is_copied_and_the_rest_of_its_frame_swapped(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    let [mut a, mut b] = pair(&switch);
+    let (buffer, (_reader, pipe)) = (first_buffer(&a), std::io::pipe().expect("a pipe"));
+    let middle = libc::iovec { iov_base: (buffer.host_address() as usize + PAGE) as *mut _, iov_len: 1 };
+    // SAFETY: the byte is mapped, and the pipe only keeps a reference to its page.
+    assert_eq!(unsafe { libc::vmsplice(pipe.as_raw_fd(), &middle, 1, 0) }, 1);
+    tell(&mut a, &mut b, 9014);
+    let is_cleared = [0, 1, 2].map(|page| buffer.part(page * PAGE, PAGE).to_vec() == [0; PAGE]);
+    assert_eq!(is_cleared, [true, false, true]);
+    expect_outcomes(&switch, "b", &[("refused", 1)]);
+}
+
+fn other_drivers_and_strategies_get_copies_and_the_log_says_so_once(rig: &Rig) {
+    let switch = rig.switch(&["a", "dense", "stock", "copy,strategy=copy"]);
+    let mut a = join(&switch, "a", in_area(paged()));
+    for (port, config) in [("dense", in_area(Config::default())), ("stock", paged()), ("copy", in_area(paged()))] {
+        let mut other = join(&switch, port, config);
+        for _ in 0..2 {
+            tell(&mut other, &mut a, 1514);
+            tell(&mut a, &mut other, 1514);
+        }
+        drop(other);
+        switch.wait_for_state(port, "waiting");
+    }
+    expect_outcomes(&switch, "a", &[("layout", 2), ("not_from_area", 4)]);
+    expect_outcomes(&switch, "dense", &[("layout", 2)]);
+    expect_outcomes(&switch, "stock", &[("no_area", 2)]);
+    expect_outcomes(&switch, "copy", &[]);
+    for (port, words) in [("port dense:", "driver"), ("port stock:", "no swap area")] {
+        switch.wait_for_log(&[port, words]);
+        assert_eq!(switch.log_lines(&[port, "copies"]).len(), 1);
+    }
+}
+
+/// The second NIC only receives, so that the two can lay their buffers over each other.
+fn two_nics_share_an_area_and_swapping_resumes_after_a_restart(rig: &Rig) {
+    let mut switch = rig.switch(&["a", "b", "twin"]);
+    let [mut a, mut b] = pair(&switch);
+    tell(&mut a, &mut b, 9014);
+    switch.restart();
+    let mut twin = join(&switch, "twin", a.config.clone());
+    let dial = |port| UnixStream::connect(switch.socket(port)).expect("the port listens");
+    a.reconnect(dial("a")).expect("the guest reconnects");
+    switch.wait_for_state("a", "up");
+    tell(&mut a, &mut twin, 1514);
+    expect_outcomes(&switch, "twin", &[("same_area", 1)]);
+
+    drop(twin);
+    switch.wait_for_state("twin", "waiting");
+    b.reconnect(dial("b")).expect("the guest reconnects");
+    switch.wait_for_state("b", "up");
+    tell(&mut a, &mut b, 9014);
+    expect_outcomes(&switch, "b", &[("portable", 1)]);
+}
+
+fn several_workers_swap_with_one_area_at_once(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    for command in [&["workers", "add"][..], &["port", "set", "a", "worker=0"], &["port", "set", "b", "worker=1"]] {
+        assert!(switch.command(command).status.success(), "{command:?} failed");
+    }
+    let [mut a, mut b] = pair(&switch);
+    for len in [1514, 9014] {
+        let report = exchange_while(&mut a, &mut b, len, |report| report.frames < 500).expect("the rings are sound");
+        assert!(report.frames >= 500 && report.lost + report.corrupt + report.foreign == 0, "{report:?}");
+    }
+    for row in switch.ports() {
+        assert_eq!((row.swapped.values().sum::<u64>(), row.copied.len()), (row.tx_frames, 0), "{row:?}");
+    }
+}
