@@ -38,9 +38,11 @@ impl Guest {
     pub fn start(lane: &mut Lane, options: &Options, programs: &Programs) -> Result<Self> {
         let sockets = lane.sockets();
         let mut command = match options.guest {
-            GuestKind::Blast => {
+            kind @ (GuestKind::Blast | GuestKind::Paged) => {
                 let mut command = pinned(GUEST_CPU);
-                command.arg(&programs.blast).args(&sockets);
+                command
+                    .arg(if kind == GuestKind::Blast { &programs.blast } else { &programs.paged_blast })
+                    .args(&sockets);
                 command
             }
             GuestKind::Testpmd => {
@@ -62,7 +64,7 @@ impl Guest {
 
         let mut guest = Self { kind: options.guest, window: options.window, input, lines: lines_of(output) };
         match guest.kind {
-            GuestKind::Blast => drop(guest.tell("", "ready", 1)?),
+            GuestKind::Blast | GuestKind::Paged => drop(guest.tell("", "ready", 1)?),
             GuestKind::Testpmd => drop(guest.testpmd_rate()?),
         }
         Ok(guest)
@@ -71,7 +73,7 @@ impl Guest {
     /// Millions of frames a second, received by both ports together.
     pub fn measure(&mut self, size: u16) -> Result<f64> {
         match self.kind {
-            GuestKind::Blast => {
+            GuestKind::Blast | GuestKind::Paged => {
                 let answer = self.tell(&format!("{size} {} {}", SLICE.as_millis(), self.window), "", 1)?;
                 let [rate, lost, wrong] = answer.split_whitespace().collect::<Vec<_>>()[..] else {
                     bail!("blast answered {answer:?}");

@@ -23,6 +23,8 @@ const DEFAULT_WINDOW: u16 = 128;
 /// blast has 2 KiB buffers, each of which starts with a virtio header.
 const LARGEST_BLAST_FRAME: u16 = 2048 - 12;
 const PROBE_SIZE: u16 = 64;
+const DEFAULT_FIELD: [&str; 4] = ["dpdk", "ovs", "copy", "floor"];
+const HELPER: &str = "/dev/kvm-helper";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum GuestKind {
@@ -30,13 +32,15 @@ enum GuestKind {
     Testpmd,
     /// A driver so light that the switch is the bottleneck
     Blast,
+    /// The built-in driver, with one frame to a page in swap areas; it needs kvm-helper
+    Paged,
 }
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
     /// dpdk, ovs, floor, or a strategy with keys for both ports, such as copy or s2h,tenant=t.
-    /// The first is the baseline of every ratio
-    #[arg(value_name = "CONTENDER", default_values = ["dpdk", "ovs", "copy", "floor"])]
+    /// The first is the baseline of every ratio. Where kvm-helper is loaded, races of remap follow the default one
+    #[arg(value_name = "CONTENDER", default_values = DEFAULT_FIELD)]
     contenders: Vec<String>,
     /// Frame sizes in bytes
     #[arg(long, value_delimiter = ',', default_value = "64,512,1514")]
@@ -48,7 +52,7 @@ pub struct Options {
     /// What sends and receives the frames
     #[arg(long, value_enum, default_value_t = GuestKind::Testpmd)]
     guest: GuestKind,
-    /// blast's frames in flight each way; 1 measures latency
+    /// blast's frames in flight each way, of which 1 measures latency; or paged's frames in a batch
     #[arg(long, default_value_t = DEFAULT_WINDOW, value_parser = clap::value_parser!(u16).range(1..=256))]
     window: u16,
     /// testpmd's virtio-user options, such as packed_vq=1,in_order=0
@@ -67,6 +71,7 @@ struct Programs {
     vuswitch: PathBuf,
     blast: PathBuf,
     floor: PathBuf,
+    paged_blast: PathBuf,
 }
 
 pub fn source_of(program: &str) -> PathBuf {
@@ -79,17 +84,35 @@ pub fn run(options: &Options) -> Result<()> {
         "blast sends at most {LARGEST_BLAST_FRAME} bytes a frame: use --guest testpmd for larger ones"
     );
     host::require_cores()?;
-    let programs = prepare(options)?;
+    let races = with_remap(options, Path::new(HELPER).exists());
+    let programs = prepare(options, races.iter().any(|race| race.guest == GuestKind::Paged))?;
 
     // From here on a signal only makes the next wait fail, so that everything below is dropped in order.
     process::catch_signals()?;
     let _huge_pages = host::HugePages::reserve()?;
+    races.iter().try_for_each(|options| race(options, &programs))
+}
+
+/// The race that was asked for, and after the default one, a race of remap for each size of batch.
+fn with_remap(options: &Options, has_helper: bool) -> Vec<Options> {
+    let batches: &[u16] = if has_helper && options.contenders == DEFAULT_FIELD { &[1, 8, 32, 64] } else { &[] };
+    let remap = batches.iter().map(|&window| Options {
+        contenders: ["copy", "remap", "remap,tenant=t"].map(String::from).into(),
+        sizes: vec![1514, 4000, 9014],
+        guest: GuestKind::Paged,
+        window,
+        ..options.clone()
+    });
+    std::iter::once(options.clone()).chain(remap).collect()
+}
+
+fn race(options: &Options, programs: &Programs) -> Result<()> {
     let mut field = (options.contenders.iter())
-        .map(|name| Contender::start(name, options, &programs))
+        .map(|name| Contender::start(name, options, programs))
         .collect::<Result<Vec<_>>>()?;
     // The floor's rate depends on little but the distance between the cores, which can change at any moment.
     let probing = Options { guest: GuestKind::Blast, window: DEFAULT_WINDOW, ..options.clone() };
-    let mut probe = Contender::start("floor", &probing, &programs)?;
+    let mut probe = Contender::start("floor", &probing, programs)?;
     let _spinners = host::keep_cores_awake()?;
 
     let mut results = report::Results::new(options);
@@ -102,11 +125,11 @@ pub fn run(options: &Options) -> Result<()> {
             }
         }
     }
-    print!("{results}");
+    println!("{results}");
     Ok(())
 }
 
-fn prepare(options: &Options) -> Result<Programs> {
+fn prepare(options: &Options, has_paged_guests: bool) -> Result<Programs> {
     let field: Vec<_> = options.contenders.iter().map(|name| Switch::named(name)).collect();
     let mut needed = vec![packages::C_COMPILER];
     if options.guest == GuestKind::Testpmd || field.contains(&Switch::Dpdk) {
@@ -121,12 +144,17 @@ fn prepare(options: &Options) -> Result<Programs> {
     if given.is_none() && field.iter().any(|switch| matches!(switch, Switch::Vuswitch { .. })) {
         command("cargo build --release -p vuswitch").env("CARGO_TARGET_DIR", target_dir()).run()?;
     }
+    if has_paged_guests {
+        let build = "cargo build --release -p vuswitch-guest-driver --example paged-blast";
+        command(build).env("CARGO_TARGET_DIR", target_dir()).run()?;
+    }
     let folder = target_dir().join("race");
     std::fs::create_dir_all(&folder)?;
     Ok(Programs {
         vuswitch: given.unwrap_or_else(|| target_dir().join("release/vuswitch")),
         blast: compile("blast", &folder)?,
         floor: compile("floor", &folder)?,
+        paged_blast: target_dir().join("release/examples/paged-blast"),
     })
 }
 
@@ -134,4 +162,24 @@ fn compile(program: &str, folder: &Path) -> Result<PathBuf> {
     let binary = folder.join(program);
     command("cc -O3 -march=native -o").arg(&binary).arg(source_of(program)).run()?;
     Ok(binary)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+
+    use super::*;
+
+    fn races(words: &[&str], has_helper: bool) -> Vec<Options> {
+        let matches = Options::augment_args(clap::Command::new("race")).get_matches_from([&["race"], words].concat());
+        with_remap(&Options::from_arg_matches(&matches).unwrap(), has_helper)
+    }
+
+    #[test]
+    fn remap_follows_the_default_race_by_size_of_batch_where_the_helper_is_loaded() {
+        let remap = &races(&[], true)[1..];
+        assert_eq!(remap.iter().map(|race| race.window).collect::<Vec<_>>(), [1, 8, 32, 64]);
+        assert!(remap.iter().all(|race| race.guest == GuestKind::Paged && race.contenders[1] == "remap"));
+        assert_eq!((races(&[], false).len(), races(&["copy"], true).len()), (1, 1));
+    }
 }

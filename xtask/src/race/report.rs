@@ -35,6 +35,7 @@ impl fmt::Display for Results<'_> {
         }
         match guest {
             GuestKind::Blast => write!(f, "\nGuest: blast, window {window}.")?,
+            GuestKind::Paged => write!(f, "\nGuest: paged, batches of {window}.")?,
             GuestKind::Testpmd => write!(f, "\nGuest: testpmd, `{virtio}`.")?,
         }
         writeln!(f, " Rounds: {rounds}. A ratio is the median of the rounds' own ratios.")?;
