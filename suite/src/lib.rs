@@ -20,7 +20,7 @@ mod wait;
 pub use binary::{binary, example};
 pub use process::Resources;
 pub use report::{FdbEntry, Port};
-pub use runner::{Rig, STRATEGIES, Test, run};
+pub use runner::{Rig, STRATEGIES, Test, run, run_where};
 pub use rustix::process::Signal;
 pub use switch::Switch;
 pub use wait::{PATIENCE, eventually, eventually_some, within};

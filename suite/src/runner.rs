@@ -46,6 +46,11 @@ macro_rules! tests {
 
 /// Runs `tests` as `STRATEGY::MODULE::NAME`, taking the usual arguments of a test binary.
 pub fn run(tests: Vec<Test>) -> ExitCode {
+    run_where(tests, |_, _| true)
+}
+
+/// Like [`run`], for the pairs of a strategy and a test's `MODULE::NAME` that `applies` accepts.
+pub fn run_where(tests: Vec<Test>, applies: fn(&str, &str) -> bool) -> ExitCode {
     let arguments = Arguments::from_args();
     if !arguments.list {
         // Build before any test's deadline starts.
@@ -56,6 +61,9 @@ pub fn run(tests: Vec<Test>) -> ExitCode {
     for strategy in strategies.split(',') {
         for (path, body) in tests.iter().cloned() {
             let name = path.split_once("::").map_or(&*path, |(_crate, rest)| rest);
+            if !applies(strategy, name) {
+                continue;
+            }
             let rig = Rig { strategy: strategy.to_owned() };
             trials.push(Trial::test(format!("{strategy}::{name}"), move || {
                 body(&rig);

@@ -20,6 +20,18 @@ pub fn folder() -> &'static Path {
     FOLDER.as_ref().unwrap_or_else(|complaint| panic!("cannot build the guest image:\n{complaint}"))
 }
 
+/// Appends a program, and the one library that the image lacks for it, to the `initramfs` in `folder`.
+pub fn add_program(folder: &Path, program: &Path) {
+    const APPEND: &str = r#"
+        mkdir -p more/bin more/lib
+        cp "$1" more/bin
+        cp "$(cc -print-file-name=libgcc_s.so.1)" more/lib
+        cd more
+        find bin lib | cpio --quiet -o -H newc -R 0:0 >>../initramfs"#;
+    let status = Command::new("sh").args(["-ec", APPEND, "sh"]).arg(program).current_dir(folder).status();
+    assert!(status.expect("sh runs").success(), "cannot add {} to the guest", program.display());
+}
+
 fn cached() -> Result<PathBuf, String> {
     let test_binary = std::env::current_exe().expect("the test knows its path");
     let cache = test_binary.ancestors().nth(3).expect("a test lies in TARGET/PROFILE/deps").join("guest-image");

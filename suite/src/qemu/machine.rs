@@ -73,12 +73,19 @@ pub struct Machine {
     user: User,
     shares_memory: bool,
     arguments: Vec<String>,
+    program: Option<PathBuf>,
 }
 
 impl Machine {
     /// The NICs become `eth0`, `eth1` and so on.
     pub fn new(nics: impl IntoIterator<Item = Nic>) -> Self {
-        Self { nics: nics.into_iter().collect(), user: User::current(), shares_memory: true, arguments: Vec::new() }
+        Self {
+            nics: nics.into_iter().collect(),
+            user: User::current(),
+            shares_memory: true,
+            arguments: Vec::new(),
+            program: None,
+        }
     }
 
     pub fn run_by(self, user: User) -> Self {
@@ -94,6 +101,11 @@ impl Machine {
         Self { arguments: arguments.iter().map(|&argument| argument.to_owned()).collect(), ..self }
     }
 
+    /// Puts a Rust program of this workspace on the guest's `PATH`.
+    pub fn with_program(self, program: PathBuf) -> Self {
+        Self { program: Some(program), ..self }
+    }
+
     /// Starts QEMU, without waiting for the guest.
     pub fn launch(self) -> Guest {
         let folder = TempDir::with_prefix("vuswitch-guest-").expect("a temporary folder");
@@ -103,6 +115,7 @@ impl Machine {
             fs::copy(image::folder().join(name), &copy).expect("the image can be copied");
             fs::set_permissions(copy, fs::Permissions::from_mode(0o644)).expect("the copy is ours");
         }
+        self.program.iter().for_each(|program| image::add_program(folder.path(), program));
         self.user.take_over(folder.path());
         let qemu = Child::spawn(&mut self.command(folder.path()), self.user);
         Guest { qemu, folder, nics: self.nics }

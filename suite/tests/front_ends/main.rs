@@ -5,12 +5,13 @@ mod lifecycle;
 mod memory;
 mod nics;
 mod queues;
+mod remap;
 mod users;
 
 use std::process::ExitCode;
 
 use vuswitch_suite::qemu::{Machine, Nic};
-use vuswitch_suite::{Switch, run};
+use vuswitch_suite::{Switch, run_where};
 
 /// Bit numbers from the virtio specification.
 mod feature {
@@ -39,6 +40,10 @@ fn plain(switch: &Switch, port: &str, number: u8) -> Machine {
 }
 
 fn main() -> ExitCode {
-    let modules = [nics::all, lifecycle::all, memory::all, queues::all, users::all, dpdk::all];
-    run(modules.iter().flat_map(|tests| tests()).collect())
+    let modules = [nics::all, lifecycle::all, memory::all, queues::all, users::all, dpdk::all, remap::all];
+    // To a guest without an area remap is copy, so it repeats only the tests of set-up and of memory.
+    run_where(modules.iter().flat_map(|tests| tests()).collect(), |strategy, test| match strategy {
+        "remap" => ["remap::", "memory::", "users::two_guests"].iter().any(|start| test.starts_with(start)),
+        _ => !test.starts_with("remap::"),
+    })
 }
