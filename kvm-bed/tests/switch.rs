@@ -25,7 +25,7 @@ scenes! {
     kvm_guests_swap_portably_at_a_fault_a_page_and_see_only_frames: "", "strangers_swap_portably", 1;
     kvm_guests_swap_in_place_at_one_flush_a_batch_and_see_only_frames: "in_place=1", "strangers_swap_in_place", 1;
     one_tenants_pages_arrive_whole_and_uncopied: "in_place=1", "one_tenants_pages_move_whole", 1;
-    what_must_not_be_swapped_is_copied_and_counted: "", "drivers::", 7;
+    what_must_not_be_swapped_is_copied_and_counted: "", "drivers::", 8;
 }
 
 const RACE: &str = "

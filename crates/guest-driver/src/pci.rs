@@ -74,8 +74,8 @@ impl Function {
     /// Maps the memory of an `ivshmem-plain` device.
     pub fn map_area(&self) -> io::Result<Span> {
         self.enable()?;
-        // Write-combining is the fastest kind of mapping that sysfs has.
-        self.map(2, "_wc")
+        // Uncached: the write-combining mapping that sysfs also has would reorder the rings' stores.
+        self.map(2)
     }
 
     /// Takes the function from its kernel driver, and turns it on.
@@ -89,12 +89,12 @@ impl Function {
         config.write_all_at(&command.to_le_bytes(), COMMAND)
     }
 
-    fn map(&self, bar: u8, suffix: &str) -> io::Result<Span> {
+    fn map(&self, bar: u8) -> io::Result<Span> {
         let resources = fs::read_to_string(self.0.join("resource"))?;
         let start = resources.lines().nth(bar.into()).and_then(|line| line.split(' ').next()?.strip_prefix("0x"));
         let start = start.and_then(|digits| u64::from_str_radix(digits, 16).ok());
         let start = start.ok_or_else(|| violation(format!("{} has no BAR {bar}", self.0.display())))?;
-        let file = open(&self.0.join(format!("resource{bar}{suffix}")))?;
+        let file = open(&self.0.join(format!("resource{bar}")))?;
         let len = file.metadata()?.len() as usize;
         Ok(Region::map(file.into(), 0, start, len)?.span())
     }
@@ -109,7 +109,7 @@ impl Function {
         let mut list = list.take(64).take_while(|&at| at != 0);
         let at = list.find(|&at| config[at] == VENDOR_CAPABILITY && config[at + 3] == kind);
         let at = at.ok_or_else(|| violation(format!("{} is not a modern virtio device", self.0.display())))?;
-        Ok((self.map(config[at + 4], "")?.part(word(at + 8), word(at + 12)), word(at + 16)))
+        Ok((self.map(config[at + 4])?.part(word(at + 8), word(at + 12)), word(at + 16)))
     }
 }
 

@@ -42,6 +42,7 @@ mod layouts;
 mod lifecycle;
 mod memory;
 mod migration;
+mod mixing;
 mod multiqueue;
 mod offloads;
 mod packets;
@@ -66,6 +67,7 @@ fn main() -> ExitCode {
         lifecycle::tests(),
         memory::tests(),
         migration::tests(),
+        mixing::tests(),
         multiqueue::tests(),
         offloads::tests(),
         privacy::tests(),

@@ -4,7 +4,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use vuswitch_guest_driver::traffic::exchange_while;
-use vuswitch_guest_driver::{Config, Descriptor, DirtyLog, Guest, Header, Mac, PAGE, QueueConfig, Span, Tx, feature};
+use vuswitch_guest_driver::{
+    Config, Descriptor, DirtyLog, Guest, Header, Mac, PAGE, QueueConfig, Rx, Span, Tx, feature,
+};
 use vuswitch_suite::{PATIENCE, Rig, Switch, Test, tests};
 
 use crate::expect_outcomes;
@@ -17,6 +19,7 @@ pub fn all() -> Vec<Test> {
         short_flooded_converted_and_backlogged_frames_are_copied,
         nothing_is_swapped_while_either_guest_migrates,
         a_page_that_is_posted_twice_stays_with_its_guest,
+        a_ring_in_the_area_follows_its_guest_and_not_its_page,
         a_pinned_page_is_copied_and_the_rest_of_its_frame_swapped,
         other_drivers_and_strategies_get_copies_and_the_log_says_so_once,
         two_nics_share_an_area_and_swapping_resumes_after_a_restart,
@@ -128,6 +131,30 @@ fn a_page_that_is_posted_twice_stays_with_its_guest(rig: &Rig) {
     a.tx().ring.publish();
     (0..2).for_each(|_| expect(&mut b, &bytes));
     expect_outcomes(&switch, "b", &[("page_in_use", 4)]);
+}
+
+fn a_ring_in_the_area_follows_its_guest_and_not_its_page(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    let mut a = join(&switch, "a", in_area(paged()));
+    let stream = UnixStream::connect(switch.socket("b")).expect("the port listens");
+    let mut b = Guest::unstarted(stream, in_area(Config { refill: false, ..paged() })).expect("the switch answers");
+    // The receive ring takes the place of the transmit buffers.
+    let (mut rings, mut buffers) =
+        (b.regions[1].span().part(b.config.rx.buffer_memory(), 3 * PAGE), b.regions[1].span());
+    *b.rx() = Rx::new(&b.config.rx, b.features, &mut rings, &mut buffers);
+    b.rx().post(1);
+    let used_ring = b.rx().ring.device_area().guest_address();
+    b.rx().ring.add(&[Descriptor { address: used_ring, len: PAGE as u32, flags: Descriptor::WRITE }], 0);
+    b.rx().ring.publish();
+    b.start().expect("the guest starts");
+    switch.wait_for_state("b", "up");
+    tell(&mut a, &mut b, 1514);
+
+    a.send(&frame(b.mac, a.mac, 1514)).and_then(|()| a.wait_until_sent()).expect("the frame is taken");
+    expect_outcomes(&switch, "b", &[("portable", 2)]);
+    assert_eq!(b.rx().ring.base_in_memory(), Some(2));
+    let given_away = a.regions[1].span().part(a.config.rx.buffer_memory() + 3 * PAGE, PAGE);
+    assert!(given_away.to_vec() == [0; PAGE], "the switch wrote to the ring's old page");
 }
 
 fn a_pinned_page_is_copied_and_the_rest_of_its_frame_swapped(rig: &Rig) {
