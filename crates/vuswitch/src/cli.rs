@@ -45,6 +45,9 @@ pub enum Command {
         #[command(subcommand)]
         change: Option<WorkersCommand>,
     },
+    /// Serve one guest of an s2h port, as another user than the switch
+    #[command(after_help = crate::setter::EXAMPLE)]
+    Setter(crate::setter::Options),
 }
 
 #[derive(Args)]

@@ -17,6 +17,7 @@ pub fn run(Cli { control, command }: Cli) -> Result<()> {
     match command {
         Command::Demo { strategy, format } => demo::run(strategy, format.json),
         Command::Run(options) => daemon::run(&options, control),
+        Command::Setter(options) => crate::setter::run(options),
         Command::Ports(format) => show(control, &Request::Ports, &format, tables::ports),
         Command::Fdb(format) => show(control, &Request::Fdb, &format, tables::addresses),
         Command::Port(PortCommand::Add { spec }) => {

@@ -6,6 +6,7 @@ mod control;
 mod daemon;
 mod demo;
 mod logging;
+mod setter;
 mod spec;
 mod tables;
 

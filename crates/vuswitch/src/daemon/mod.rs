@@ -34,6 +34,7 @@ impl Daemon {
         vuswitch_virtio_net::survive_shrinking_memory();
         let bridge = Bridge::new(addresses_per_port);
         let switch = Switch::new(bridge.clone());
+        switch.prepare_workers(confine_worker);
         switch.add_worker(None)?;
         Ok(Self { ports: Ports::new(switch.clone()), switch, bridge, strategy })
     }
@@ -60,6 +61,14 @@ impl Daemon {
         }
         Ok(Value::Null)
     }
+}
+
+fn confine_worker() -> std::io::Result<()> {
+    static WARNING: std::sync::Once = std::sync::Once::new();
+    if let Err(gap) = vuswitch_sandbox::confine_worker() {
+        WARNING.call_once(|| tracing::warn!("{gap}"));
+    }
+    Ok(())
 }
 
 /// Runs until a signal ends it, and then removes its sockets.

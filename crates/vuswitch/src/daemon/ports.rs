@@ -137,6 +137,7 @@ fn serve(port: &Port, attachment: &Attachment, tally: &Arc<Tally>) -> Result<Ser
             tenant: attachment.tenant.as_deref().map(Arc::from),
             tally: tally.clone(),
         }),
+        StrategyName::S2h => Box::new(crate::setter::strategy(attachment)),
     };
     Server::start(port.clone(), endpoint, strategy).context("cannot start its thread")
 }

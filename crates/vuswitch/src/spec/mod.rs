@@ -11,12 +11,15 @@ use clap::ValueEnum;
 use vuswitch_core::{PortSettings, Priority};
 use vuswitch_vhost_port::Offer;
 
+pub use values::group as parse_group;
+
 pub const KEYS_HELP: &str = "\
 Keys:
   name=NAME                 default: the file name without .sock
-  strategy=copy|remap       how frames reach this guest
+  strategy=copy|remap|s2h   how frames reach this guest
   swap-from=BYTES           the shortest frame that remap swaps (default: 1024)
   tenant=NAME               ports that trust each other
+  setter=fifo|external      where s2h runs the guest's setter (default: child)
   socket=listen|connect     what the switch does (default: listen)
   group=GROUP               who else may connect to the socket
   mtu=BYTES|auto            default: what the VMM names, or else 9000
@@ -25,7 +28,7 @@ Keys:
   priority=high|normal|low  scheduling class
   worker=N|auto             the worker that reads the port";
 
-const KEYS: &str = "name, strategy, swap-from, tenant, socket, group, mtu, disable, send-rate, priority, worker";
+const KEYS: &str = "name, strategy, swap-from, tenant, setter, socket, group, mtu, disable, send-rate, priority, worker";
 const LONGEST_NAME: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -35,6 +38,8 @@ pub enum StrategyName {
     Copy,
     /// Swap pages through kvm-helper, and copy where that cannot be done
     Remap,
+    /// A setter beside each guest; the switch maps no guest memory
+    S2h,
 }
 
 impl std::fmt::Display for StrategyName {
@@ -47,6 +52,15 @@ impl std::fmt::Display for StrategyName {
 pub enum SocketRole {
     Listen,
     Connect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetterHome {
+    Child,
+    /// A child under `SCHED_FIFO`.
+    Fifo,
+    /// The setter connects to the port's socket, in place of the VMM.
+    External,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +78,7 @@ pub struct Attachment {
     pub role: SocketRole,
     pub group: Option<u32>,
     pub strategy: StrategyName,
+    pub setter: SetterHome,
     pub offer: Offer,
     pub tenant: Option<String>,
     /// `None` for the default.
@@ -88,6 +103,7 @@ impl PortSpec {
             role: SocketRole::Listen,
             group: None,
             strategy,
+            setter: SetterHome::Child,
             offer: Offer::default(),
             tenant: None,
             swap_from: None,
@@ -115,6 +131,12 @@ impl PortSpec {
             is_ours || spec.attachment.group.is_none(),
             "with socket=connect the VMM owns the socket; leave out group="
         );
+        let Attachment { strategy, setter, tenant, .. } = &spec.attachment;
+        ensure!(*setter == SetterHome::Child || *strategy == StrategyName::S2h, "setter= needs strategy=s2h");
+        ensure!(
+            *setter != SetterHome::External || is_ours && tenant.is_none(),
+            "an external setter connects to the switch, and serves one port; leave out socket=connect and tenant="
+        );
         Ok(spec)
     }
 
@@ -125,6 +147,10 @@ impl PortSpec {
             "strategy" => attachment.strategy = values::variant(value)?,
             "swap-from" => attachment.swap_from = values::number_or_auto(value, 0..=u16::MAX)?,
             "tenant" => attachment.tenant = Some(value.to_owned()).filter(|name| !name.is_empty()),
+            "setter" => {
+                use SetterHome::{Child, External, Fifo};
+                attachment.setter = values::choice(value, &[("child", Child), ("fifo", Fifo), ("external", External)])?;
+            }
             "socket" => {
                 attachment.role =
                     values::choice(value, &[("listen", SocketRole::Listen), ("connect", SocketRole::Connect)])?;

@@ -1,0 +1,134 @@
+//! What a switch shares with the setter of one port: a sealed memory file and three eventfds.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
+use vuswitch_core::Room;
+use vuswitch_virtio_net::Mapping;
+
+/// The most records in a ring.
+pub const SLOTS: usize = 1024;
+/// Where each ring's arena starts, and where the last ends. A ring starts over whenever it is empty,
+/// so only a reader that lags makes it touch more than the first pages.
+const ARENAS: [usize; 4] = [32 << 10, 352 << 10, 992 << 10, 996 << 10];
+pub const SIZE: usize = ARENAS[3];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// Frames from the setter to the switch.
+    Up,
+    Down,
+    /// Routes from the switch, for a tenant's setter.
+    Grants,
+}
+
+/// The words that one end of a ring writes.
+#[repr(C, align(128))]
+pub struct Side {
+    /// How many records it has produced or consumed.
+    pub position: AtomicU32,
+    /// 0 while it polls; else a new number each time that it wants a signal.
+    pub ticket: AtomicU32,
+    /// The producer alone: not 0 while it keeps frames that found no room.
+    pub has_backlog: AtomicU32,
+}
+
+#[repr(C)]
+pub struct Ring {
+    pub producer: Side,
+    pub consumer: Side,
+    pub descriptors: [AtomicU64; SLOTS],
+}
+
+#[repr(C)]
+struct Header {
+    rings: [Ring; 3],
+    epoch: AtomicU32,
+}
+
+const _: () = assert!(size_of::<Header>() <= ARENAS[0]);
+
+impl Ring {
+    /// How many records are unconsumed, if both ends are honest.
+    pub fn waiting(&self) -> usize {
+        (self.producer.position.load(Relaxed).wrapping_sub(self.consumer.position.load(Relaxed)) as usize).min(SLOTS)
+    }
+}
+
+pub struct Channel {
+    mapping: Mapping,
+    file: OwnedFd,
+    /// The setter's, the switch's for frames, and the switch's for room.
+    bells: [Arc<OwnedFd>; 3],
+    last_ticket: AtomicU32,
+}
+
+impl Channel {
+    pub fn create() -> io::Result<Arc<Self>> {
+        let file = memfd_create("vuswitch-channel", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&file, SIZE as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Self::open(vec![file, bell()?, bell()?, bell()?])
+    }
+
+    /// From what `descriptors` gave, in this process or another.
+    pub fn open(descriptors: Vec<OwnedFd>) -> io::Result<Arc<Self>> {
+        let [file, bells @ ..]: [OwnedFd; 4] =
+            descriptors.try_into().map_err(|_| io::Error::other("a channel has four descriptors"))?;
+        let mapping = Mapping::new(file.as_fd(), 0, SIZE as u64)?;
+        let cannot_shrink = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        // A hole in huge pages can raise `SIGBUS` too.
+        let is_plain = rustix::fs::fstatfs(&file)?.f_type as u32 == libc::TMPFS_MAGIC as u32;
+        if !cannot_shrink || !is_plain || rustix::fs::fstat(&file)?.st_size as usize != SIZE {
+            return Err(io::Error::other("a channel's memory must be a sealed memfd of the agreed size"));
+        }
+        Ok(Arc::new(Self { mapping, file, bells: bells.map(Arc::new), last_ticket: AtomicU32::new(0) }))
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 4] {
+        [self.file.as_fd(), self.bells[0].as_fd(), self.bells[1].as_fd(), self.bells[2].as_fd()]
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping is page-aligned, longer than a header, cannot shrink, and lives as long as
+        // `self`. A header is all atomics, so any bytes and any other writer are valid.
+        unsafe { &*self.mapping.bytes().as_span().as_ptr().cast() }
+    }
+
+    #[inline]
+    pub fn ring(&self, way: Way) -> &Ring {
+        &self.header().rings[way as usize]
+    }
+
+    #[inline]
+    pub fn arena(&self, way: Way) -> Room<'_> {
+        self.mapping.bytes().split_at(ARENAS[way as usize + 1]).0.split_at(ARENAS[way as usize]).1
+    }
+
+    /// The switch changes it to revoke every route.
+    #[inline]
+    pub fn epoch(&self) -> &AtomicU32 {
+        &self.header().epoch
+    }
+
+    /// Wakes a ring's consumer.
+    pub fn frames_bell(&self, way: Way) -> &Arc<OwnedFd> {
+        &self.bells[usize::from(way == Way::Up)]
+    }
+
+    /// Wakes a ring's producer.
+    pub fn room_bell(&self, way: Way) -> &Arc<OwnedFd> {
+        &self.bells[if way == Way::Up { 0 } else { 2 }]
+    }
+
+    /// Never 0, and not one that the other side has answered lately.
+    pub(crate) fn new_ticket(&self) -> u32 {
+        self.last_ticket.fetch_add(2, Relaxed) | 1
+    }
+}

@@ -1,0 +1,201 @@
+//! The ends of a ring as a source and a sink. Switch and setter use the same two.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use vuswitch_core::offload::Offloads;
+use vuswitch_core::{Batch, Bells, Delivered, Fault, Group, Priority, RouteWatcher, Sink, Source, Wake};
+
+use crate::channel::{Channel, Side, Way};
+use crate::ring::{Consumer, Corrupt, Producer};
+
+/// With this many frames waiting, a sleeper is woken at once, and not at the end of the round.
+const ENOUGH_FRAMES: usize = 32;
+
+/// What a source needs from the side that it runs on.
+pub trait End: Send {
+    /// The class in which this side shares its core.
+    fn class(&self) -> Priority;
+
+    /// Called before each batch, and before sleep.
+    fn attend(&mut self) {}
+
+    fn corrupted(&self, _cause: Corrupt) {}
+
+    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
+        None
+    }
+}
+
+/// Asks the other end for a signal. The fence pairs with the one before that end's `notify`.
+fn ask_for_signal(channel: &Channel, side: &Side) {
+    side.ticket.store(channel.new_ticket(), Relaxed);
+    fence(SeqCst);
+}
+
+/// The other end's ticket, unless it polls or `answered` is that ticket.
+#[inline]
+fn unanswered(side: &Side, answered: u32) -> Option<u32> {
+    Some(side.ticket.load(Relaxed)).filter(|&ticket| ticket != 0 && ticket != answered)
+}
+
+pub struct RingSource<E> {
+    consumer: Consumer,
+    end: E,
+    answered: u32,
+}
+
+impl<E: End> RingSource<E> {
+    pub fn new(channel: Arc<Channel>, way: Way, end: E) -> Self {
+        Self { consumer: Consumer::new(channel, way), end, answered: 0 }
+    }
+
+    fn side(&self) -> &Side {
+        &self.consumer.channel.ring(self.consumer.way).consumer
+    }
+}
+
+impl<E: End> Wake for RingSource<E> {
+    fn kick(&self) -> Arc<OwnedFd> {
+        self.consumer.channel.frames_bell(self.consumer.way).clone()
+    }
+
+    fn arm(&mut self) -> bool {
+        ask_for_signal(&self.consumer.channel, self.side());
+        self.end.attend();
+        let is_empty = self.consumer.is_empty();
+        if !is_empty {
+            self.disarm();
+        }
+        is_empty
+    }
+
+    fn disarm(&mut self) {
+        self.side().ticket.store(0, Relaxed);
+    }
+
+    fn notify(&mut self, bells: &mut Bells) {
+        let Consumer { channel, way, .. } = &self.consumer;
+        bells.share_core(self.end.class());
+        if let Some(ticket) = unanswered(&channel.ring(*way).producer, self.answered) {
+            self.answered = ticket;
+            bells.defer(channel.room_bell(*way));
+        }
+    }
+}
+
+impl<E: End> Source for RingSource<E> {
+    fn requests(&self) -> Offloads {
+        Offloads::ALL
+    }
+
+    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
+        self.end.attend();
+        let mut filler = into.filler();
+        let outcome = self.consumer.consume(|header, frame| {
+            let has_room = filler.frames_left() > 0 && filler.has_bytes_left();
+            if has_room {
+                filler.push(header, frame);
+            }
+            has_room
+        });
+        Ok(outcome.inspect_err(|&cause| self.end.corrupted(cause))?)
+    }
+
+    fn give_back(&mut self) {
+        self.consumer.release();
+    }
+
+    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
+        self.end.route_watcher()
+    }
+}
+
+pub struct RingSink {
+    pub(crate) producer: Producer,
+    answered: u32,
+    /// The ticket whose answer waits for the end of the round.
+    deferred: u32,
+}
+
+impl RingSink {
+    pub fn new(channel: Arc<Channel>, way: Way) -> Self {
+        channel.ring(way).producer.has_backlog.store(0, Release);
+        Self { producer: Producer::new(channel, way), answered: 0, deferred: 0 }
+    }
+
+    fn side(&self) -> &Side {
+        &self.producer.channel.ring(self.producer.way).producer
+    }
+
+    pub(crate) fn notify_as(&mut self, class: Priority, bells: &mut Bells) {
+        let Producer { channel, way, .. } = &self.producer;
+        bells.share_core(class);
+        if self.producer.is_half_full() {
+            bells.end_round();
+        }
+        let Some(ticket) = unanswered(&channel.ring(*way).consumer, self.answered) else { return };
+        match self.producer.waiting() {
+            0 => {}
+            ENOUGH_FRAMES.. => {
+                self.answered = ticket;
+                bells.add(channel.frames_bell(*way));
+            }
+            _ if std::mem::replace(&mut self.deferred, ticket) != ticket => bells.defer(channel.frames_bell(*way)),
+            _ => {}
+        }
+    }
+}
+
+impl Wake for RingSink {
+    fn kick(&self) -> Arc<OwnedFd> {
+        self.producer.channel.room_bell(self.producer.way).clone()
+    }
+
+    fn arm(&mut self) -> bool {
+        ask_for_signal(&self.producer.channel, self.side());
+        let is_stuck = self.producer.look() == Ok(false) && self.producer.waiting() > 0;
+        if !is_stuck {
+            self.disarm();
+        }
+        is_stuck
+    }
+
+    fn disarm(&mut self) {
+        self.side().ticket.store(0, Relaxed);
+    }
+
+    /// The switch's class is the highest, because every frame waits for it.
+    fn notify(&mut self, bells: &mut Bells) {
+        self.notify_as(Priority::High, bells);
+    }
+}
+
+impl Sink for RingSink {
+    fn accepts(&self) -> Offloads {
+        Offloads::ALL
+    }
+
+    fn backlog_ended(&mut self) {
+        // Release: whoever sees this also sees the position after the backlog's last frame.
+        self.side().has_backlog.store(0, Release);
+    }
+
+    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+        let (mut frames, mut bytes) = (0, 0);
+        self.producer.produce(|writer| {
+            for frame in group {
+                let Some(room) = writer.add(frame.len(), frame.offload()) else { break };
+                frame.write_to(room);
+                (frames, bytes) = (frames + 1, bytes + frame.len());
+            }
+        })?;
+        (done.frames, done.bytes) = (frames, bytes);
+        if frames < group.len() {
+            self.side().has_backlog.store(1, Relaxed);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! One guest's routes to others of its tenant.
+//!
+//! A frame on a route would overtake those that went by way of the switch. So before a route starts,
+//! the guest is not read until they have left the ring to the switch, and then the rings to its peers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+use vuswitch_core::{Group, PortId, Routes, Tick};
+
+use super::wire::Board;
+use crate::channel::{Channel, Way};
+use crate::grant::{Flow, Grant, LEASE, flow_of, is_group};
+use crate::lock;
+use crate::ring::Consumer;
+
+const MOST_ROUTES: usize = 1024;
+const LONGEST_HOLD: Duration = Duration::from_millis(1);
+/// The least time from one hold to the next, so that holds cost a guest little.
+const RESPITE: Duration = Duration::from_millis(5);
+
+struct Route {
+    to: PortId,
+    until: Tick,
+    has_started: bool,
+}
+
+enum Hold {
+    /// Earlier frames are on their way to the switch.
+    Up,
+    /// They are before these positions in the peers' rings.
+    Down(Vec<u32>),
+}
+
+pub(super) struct RouteCache {
+    grants: Consumer,
+    epoch: u32,
+    routes: BTreeMap<Flow, Route>,
+    /// The channels of the routes' destinations.
+    peers: BTreeMap<PortId, Arc<Channel>>,
+    has_started_routes: bool,
+    has_new_routes: bool,
+    hold: Option<(Hold, Tick)>,
+    next_hold: Tick,
+}
+
+impl RouteCache {
+    pub fn new(channel: Arc<Channel>) -> Self {
+        let (epoch, routes, peers, has_started_routes, has_new_routes, hold, next_hold) = Default::default();
+        let grants = Consumer::new(channel, Way::Grants);
+        Self { grants, epoch, routes, peers, has_started_routes, has_new_routes, hold, next_hold }
+    }
+
+    /// Sends the frames that have a route, and returns their set.
+    #[inline]
+    pub fn route(&mut self, frames: Group<'_>, now: Tick, to: &mut Routes) -> u64 {
+        self.heed_revocation();
+        let (mut rest, mut routed) = (frames, 0);
+        while let Some(first) = rest.first().filter(|_| self.has_started_routes) {
+            let (before, flow) = (rest.set(), flow_of(first));
+            rest = rest.without_first();
+            let Some(flow) = flow else {
+                // Later frames must not overtake a broadcast either.
+                if is_group(first) {
+                    self.routes.values_mut().for_each(|route| route.has_started = false);
+                    (self.has_started_routes, self.has_new_routes) = (false, true);
+                }
+                continue;
+            };
+            while rest.first().is_some_and(|next| flow_of(next) == Some(flow)) {
+                rest = rest.without_first();
+            }
+            match self.routes.get(&flow) {
+                Some(route) if route.until <= now => drop(self.routes.remove(&flow)),
+                Some(route) if route.has_started => {
+                    to.send(before ^ rest.set(), route.to);
+                    routed |= before ^ rest.set();
+                }
+                _ => {}
+            }
+        }
+        routed
+    }
+
+    /// Takes in new routes, and says whether the guest must not be read now, for one of them to start.
+    #[inline]
+    pub fn must_wait(&mut self, is_ring_empty: bool, board: &Board) -> bool {
+        (self.has_new_routes || !self.grants.is_empty()) && self.start_routes(is_ring_empty, board, Tick::now())
+    }
+
+    fn start_routes(&mut self, is_ring_empty: bool, board: &Board, now: Tick) -> bool {
+        self.heed_revocation();
+        if !matches!(self.hold, Some((Hold::Down(_), _))) {
+            self.read_grants(board, now);
+        }
+        if !self.has_new_routes || now < self.next_hold {
+            return false;
+        }
+        let (hold, since) = self.hold.get_or_insert((Hold::Up, now));
+        let rings = || self.peers.values().map(|channel| channel.ring(Way::Down));
+        // What is in the switch's backlog has no position yet.
+        if matches!(hold, Hold::Up) && is_ring_empty && rings().all(|it| it.producer.has_backlog.load(Acquire) == 0) {
+            *hold = Hold::Down(rings().map(|ring| ring.producer.position.load(Acquire)).collect());
+        }
+        let has_passed = |(ring, &mark): (&crate::channel::Ring, &u32)| {
+            ring.consumer.position.load(Acquire).wrapping_sub(mark) as i32 >= 0
+        };
+        if matches!(hold, Hold::Down(marks) if rings().zip(&*marks).all(has_passed)) {
+            self.routes.values_mut().for_each(|route| route.has_started = true);
+            (self.has_started_routes, self.has_new_routes) = (true, false);
+        } else if now - *since < LONGEST_HOLD {
+            return true;
+        }
+        (self.hold, self.next_hold) = (None, now + RESPITE);
+        false
+    }
+
+    fn read_grants(&mut self, board: &Board, now: Tick) {
+        if self.routes.len() >= MOST_ROUTES {
+            self.routes.retain(|_, route| route.until > now);
+        }
+        let peers = lock(&board.peers);
+        // A switch that garbles this ring only grants nothing.
+        let _ = self.grants.consume(|_, record| {
+            let grant = record.read().map(Grant::from_bytes).filter(|it| it.epoch == self.epoch && it.until > now);
+            if let Some((grant, peer)) = grant.and_then(|grant| Some((grant, peers.get(&grant.to)?)))
+                && self.routes.len() < MOST_ROUTES
+                && self.routes.get(&grant.flow).is_none_or(|route| !route.has_started)
+            {
+                let until = grant.until.min(now + LEASE);
+                self.routes.insert(grant.flow, Route { to: peer.port, until, has_started: false });
+                self.peers.insert(peer.port, peer.channel.clone());
+                self.has_new_routes = true;
+            }
+            true
+        });
+        self.grants.release();
+    }
+
+    #[inline]
+    fn heed_revocation(&mut self) {
+        let epoch = self.grants.channel.epoch().load(Acquire);
+        if std::mem::replace(&mut self.epoch, epoch) != epoch {
+            (self.routes, self.peers, self.has_started_routes, self.has_new_routes, self.hold) = Default::default();
+        }
+    }
+}

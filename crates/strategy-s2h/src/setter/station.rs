@@ -1,0 +1,119 @@
+//! One port of a setter. Front ends and switches come and go, each without regard to the other.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use vuswitch_core::{Fault, Port, PortSettings, Queues, Traffic};
+use vuswitch_strategy_copy::Copier;
+use vuswitch_vhost_port::{Connection, Link, Offer, Progress, Strategy};
+
+use super::Setter;
+use super::gate::{Gate, Gatekeeper};
+use super::wire::{Board, Role};
+use crate::lock;
+use crate::protocol::Report;
+
+pub(super) struct Station {
+    pub number: u32,
+    pub guest: Port,
+    pub uplink: Port,
+    pub gate: Arc<Gate>,
+    pub board: Arc<Board>,
+    /// As the last switch named it.
+    pub offer: Mutex<Offer>,
+    /// Held by the session that runs.
+    pub turn: Mutex<()>,
+    /// The guest's frames received and sent when the last session began.
+    before: Mutex<[Traffic; 2]>,
+    /// A copy of the connection that the setter was handed, while that lasts.
+    handed: Mutex<Option<UnixStream>>,
+}
+
+impl Station {
+    pub fn new(Setter { switch, board }: &Setter, number: u32) -> io::Result<Arc<Self>> {
+        // The guest's own port applies the MTU.
+        let unlimited = PortSettings { mtu: Some(u16::MAX), ..PortSettings::default() };
+        let guest = switch.add_port("guest", PortSettings::default()).map_err(io::Error::other)?;
+        let uplink = switch.add_port("uplink", unlimited).map_err(io::Error::other)?;
+        let gate = Arc::new(Gate::new(board.clone()));
+        let for_log = gate.clone();
+        guest.log().divert(Arc::new(move |is_warning, text| for_log.line.log(is_warning, text)));
+        // The gate has said why an uplink stops.
+        uplink.log().divert(Arc::new(|_, _| {}));
+        lock(&board.roles).extend([
+            (guest.id(), Role::Guest { gate: gate.clone(), uplink: uplink.id() }),
+            (uplink.id(), Role::Uplink { guest: guest.id() }),
+        ]);
+        let (offer, turn, before, handed) = Default::default();
+        Ok(Arc::new(Self { number, guest, uplink, gate, board: board.clone(), offer, turn, before, handed }))
+    }
+
+    pub fn count_afresh(&self) {
+        let report = self.guest.report();
+        *lock(&self.before) = [report.received, report.sent];
+    }
+
+    pub fn report(&self) -> Report {
+        let (report, [received, sent]) = (self.guest.report(), *lock(&self.before));
+        Report {
+            state: report.state,
+            is_leaving: false,
+            received: report.received.since(&received).into(),
+            sent: report.sent.since(&sent).into(),
+            backlog_frames: report.backlog_frames as u32,
+        }
+    }
+
+    fn connect(&self, socket: UnixStream, mut queues: Queues) -> Connection<Copier> {
+        queues.observe(Gatekeeper(self.gate.clone()));
+        Connection::new(socket, queues, *lock(&self.offer), Copier)
+    }
+
+    /// Takes on a connection. The result serves it to its end, and says what the front end did wrong.
+    pub fn hand(self: &Arc<Self>, socket: UnixStream) -> io::Result<impl FnOnce() -> Result<(), Fault> + use<>> {
+        *lock(&self.handed) = Some(socket.try_clone()?);
+        let (station, queues) = (self.clone(), self.guest.connect());
+        Ok(move || {
+            let outcome = serve(station.connect(socket, queues));
+            *lock(&station.handed) = None;
+            outcome
+        })
+    }
+
+    /// Makes the connection that was handed end, as if its front end had hung up.
+    pub fn dismiss(&self) {
+        lock(&self.handed).iter().for_each(|socket| drop(socket.shutdown(Shutdown::Read)));
+    }
+
+    /// Whether the connection that was handed is ending, or has ended.
+    pub fn is_leaving(&self) -> bool {
+        let has_hung_up = |socket| poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default()));
+        lock(&self.handed).as_ref().is_none_or(|socket| has_hung_up(socket) == Ok(1))
+    }
+}
+
+fn serve(mut connection: Connection<Copier>) -> Result<(), Fault> {
+    while connection.advance()? == Progress::Open {
+        // After a signal there is nothing to read, and the loop waits again.
+        let _ = poll(&mut [PollFd::new(&connection, PollFlags::IN)], None);
+    }
+    Ok(())
+}
+
+impl Drop for Station {
+    fn drop(&mut self) {
+        lock(&self.board.roles).retain(|&port, _| port != self.guest.id() && port != self.uplink.id());
+    }
+}
+
+/// Serves the front ends that come to a socket of the setter's own.
+pub(super) struct Host(pub Arc<Station>);
+
+impl Strategy for Host {
+    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+        Ok(Box::new(self.0.connect(connection, queues)))
+    }
+}

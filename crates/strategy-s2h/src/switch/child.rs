@@ -1,0 +1,96 @@
+//! Setters that run as children of the switch.
+//!
+//! A child starts with its first guest and ends with its last, so one that was broken into never sees
+//! a later guest of the port. One that died is replaced when a front end connects again.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::tenancy::Tenancy;
+use crate::protocol::{Serve, send};
+use crate::{lock, spawn};
+
+/// Starts setters, and knows each tenant's. Clones are the same.
+#[derive(Clone)]
+pub struct Children {
+    command: fn(bool) -> Command,
+    tenants: Arc<Mutex<HashMap<String, Weak<Process>>>>,
+}
+
+/// A guest's place in a child.
+pub(super) struct Seat {
+    pub process: Arc<Process>,
+    pub number: u32,
+}
+
+pub(super) struct Process {
+    child: Option<Child>,
+    socket: UnixStream,
+    next_number: AtomicU32,
+    pub tenancy: Option<Arc<Tenancy>>,
+}
+
+impl Children {
+    /// `command` must run [`crate::setter::run_child`], with the argument that it is given.
+    pub fn new(command: fn(bool) -> Command) -> Self {
+        Self { command, tenants: Arc::default() }
+    }
+
+    /// Gives a connection away unread, and returns the socket of its session.
+    pub(super) fn serve(
+        &self,
+        connection: UnixStream,
+        tenant: Option<&str>,
+        is_real_time: bool,
+    ) -> io::Result<(UnixStream, Seat)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let seat = |process: Arc<Process>| {
+            let number = process.next_number.fetch_add(1, Relaxed);
+            send(&process.socket, &Serve { number }, &[theirs.as_fd(), connection.as_fd()])?;
+            Ok::<_, io::Error>(Seat { process, number })
+        };
+        let Some(tenant) = tenant else { return Ok((ours, seat(self.start(None, is_real_time)?)?)) };
+        let mut tenants = lock(&self.tenants);
+        tenants.retain(|_, process| process.strong_count() > 0);
+        let seat = match tenants.get(tenant).and_then(Weak::upgrade).map(seat) {
+            Some(Ok(seat)) => seat,
+            _ => seat(self.start(Some(Arc::default()), is_real_time)?)?,
+        };
+        tenants.insert(tenant.to_owned(), Arc::downgrade(&seat.process));
+        Ok((ours, seat))
+    }
+
+    fn start(&self, tenancy: Option<Arc<Tenancy>>, is_real_time: bool) -> io::Result<Arc<Process>> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let mut command = (self.command)(is_real_time);
+        // It gets no way to write to the switch's log, and none of the secrets that an environment may hold.
+        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "VUSWITCH_IO_URING"));
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        let child = command.spawn().map_err(|error| {
+            io::Error::other(format!("cannot start its setter: {error}; check `ulimit -u`, and that /proc is mounted"))
+        })?;
+        Ok(Arc::new(Process { child: Some(child), socket, next_number: AtomicU32::new(0), tenancy }))
+    }
+}
+
+impl Process {
+    pub fn id(&self) -> u32 {
+        self.child.as_ref().map_or(0, Child::id)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let Some(mut child) = self.child.take() else { return };
+        let _ = child.kill();
+        // The kernel takes tens of milliseconds to end a process that has an AIO context.
+        if let Err(error) = spawn("reaper", move || drop(child.wait())) {
+            tracing::warn!("cannot wait for a setter that has ended: {error}");
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One session with a setter, on its port's thread.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use vuswitch_core::{DropReason, Fault, Presence, Priority, Queues, RouteWatcher};
+use vuswitch_vhost_port::{Link, Offer, Progress};
+
+use super::child::Seat;
+use super::session::{PATIENCE, Session};
+use super::tenancy::Member;
+use crate::channel::{Channel, Way};
+use crate::protocol::{Descriptors, Inbox, ProtocolError, ToSetter, ToSwitch, plain, send};
+use crate::queues::{End, RingSink, RingSource};
+use crate::ring::Consumer;
+
+/// The channel's queue numbers, which make a pair as a guest's do.
+const SINK: u16 = 0;
+const SOURCE: u16 = 1;
+/// A child may be slow to start on a busy host.
+const CHILD_PATIENCE: Duration = Duration::from_secs(20);
+
+pub(super) struct SetterLink {
+    queues: Queues,
+    inbox: Inbox,
+    session: Arc<Session>,
+    channel: Arc<Channel>,
+    presence: Presence,
+    has_last_report: bool,
+    seat: Option<Seat>,
+}
+
+impl SetterLink {
+    pub fn open(socket: UnixStream, queues: Queues, offer: Offer, seat: Option<Seat>) -> Result<Self, ProtocolError> {
+        let mut inbox = Inbox::new(socket, Descriptors::Refuse);
+        inbox.greet(Some(Instant::now() + if seat.is_some() { CHILD_PATIENCE } else { PATIENCE }))?;
+        let (channel, port) = (Channel::create()?, queues.port().clone());
+        let settings = port.settings();
+        let welcome = ToSetter::Welcome { offer, settings: (&settings).into() };
+        send(&inbox.socket, &welcome, &channel.descriptors())?;
+
+        let join = |seat: &Seat| Some(Member::join(seat.process.tenancy.clone()?, port.id(), seat.number, &channel));
+        let session = Arc::new(Session::new(inbox.socket.clone(), seat.as_ref().and_then(join), port.local_report()));
+        session.member.iter().for_each(|member| member.is_limited.store(settings.send_rate.is_some(), Relaxed));
+        port.set_delegate(Some(session.clone()));
+        // A change before the delegate was in place reached nobody.
+        let latest = port.settings();
+        if latest != settings {
+            session.member.iter().for_each(|member| member.is_limited.store(latest.send_rate.is_some(), Relaxed));
+            session.ask(&ToSetter::Configure { settings: (&latest).into() });
+        }
+        Ok(Self { queues, inbox, session, channel, presence: Presence::Absent, has_last_report: false, seat })
+    }
+
+    fn handle(&mut self, message: ToSwitch) -> Result<Progress, Fault> {
+        match message {
+            ToSwitch::Presence { presence } => self.set_presence(presence),
+            ToSwitch::Sync { mtu } => {
+                self.queues.set_announced_mtu(mtu);
+                self.drain();
+                // A failure hangs up, as the next read shows.
+                let _ = send(&self.inbox.socket, &ToSetter::Synced, &[]);
+            }
+            ToSwitch::Report { report } => self.session.record(&report),
+            ToSwitch::Log { is_warning: true, text } => self.queues.log().warn(format_args!("{}", plain(&text))),
+            ToSwitch::Log { is_warning: false, text } => self.queues.log().info(format_args!("{}", plain(&text))),
+            ToSwitch::Closed { report, cause } => {
+                self.session.record(&report);
+                self.has_last_report = true;
+                return cause.map_or(Ok(Progress::Closed), |cause| Err(plain(&cause).into()));
+            }
+        }
+        Ok(Progress::Open)
+    }
+
+    fn set_presence(&mut self, presence: Presence) {
+        let before = std::mem::replace(&mut self.presence, presence);
+        if before == Presence::Absent && presence != Presence::Absent {
+            self.start_source();
+        }
+        match (before == Presence::Receiving, presence == Presence::Receiving) {
+            (false, true) => self.queues.start_sink(SINK, Box::new(RingSink::new(self.channel.clone(), Way::Down))),
+            (true, false) => self.queues.stop(SINK),
+            _ => {}
+        }
+        if before != Presence::Absent && presence == Presence::Absent {
+            self.stop_source();
+        }
+    }
+
+    fn start_source(&mut self) {
+        let source = RingSource::new(self.channel.clone(), Way::Up, SwitchEnd(self.session.member.clone()));
+        self.queues.start_source(SOURCE, Box::new(source));
+    }
+
+    /// Forwards what is in the ring, and counts what a rate limit or a fault kept there too long.
+    fn stop_source(&mut self) {
+        self.queues.flush(SOURCE);
+        self.queues.stop(SOURCE);
+        let (mut rest, mut frames) = (Consumer::new(self.channel.clone(), Way::Up), 0);
+        let _ = rest.consume(|_, _| {
+            frames += 1;
+            true
+        });
+        rest.release();
+        self.session.ledger().abandoned.add(DropReason::NoDestination, frames);
+    }
+
+    fn drain(&mut self) {
+        match self.presence {
+            _ if self.channel.ring(Way::Up).waiting() == 0 => {}
+            // A front end may announce a guest whose rings do not run yet.
+            Presence::Absent => {
+                self.start_source();
+                self.stop_source();
+            }
+            _ => self.queues.flush(SOURCE),
+        }
+    }
+
+    /// Handles messages until `is_done`, the end of the session, or the end of our patience.
+    fn listen_until(&mut self, is_done: impl Fn(&Session) -> bool) -> Result<Progress, Fault> {
+        let deadline = Instant::now() + PATIENCE;
+        while !is_done(&self.session) {
+            match self.inbox.receive(Some(deadline)) {
+                Err(ProtocolError::Silent) => break,
+                Err(error) => return Err(self.explain(error)),
+                Ok(message) if matches!(message, ToSwitch::Closed { .. }) => return self.handle(message),
+                Ok(message) => self.handle(message)?,
+            };
+        }
+        Ok(Progress::Open)
+    }
+
+    fn explain(&self, error: ProtocolError) -> Fault {
+        match (&self.seat, error) {
+            (Some(seat), ProtocolError::HungUp) => {
+                format!(
+                    "its setter, process {}, died; a new one starts when the front end reconnects",
+                    seat.process.id()
+                )
+            }
+            (None, ProtocolError::HungUp) => "its setter hung up".to_owned(),
+            (_, error) => format!("its setter failed: {error}"),
+        }
+        .into()
+    }
+}
+
+impl AsFd for SetterLink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inbox.socket.as_fd()
+    }
+}
+
+impl Link for SetterLink {
+    fn advance(&mut self) -> Result<Progress, Fault> {
+        let message = self.inbox.try_receive().map_err(|error| self.explain(error))?;
+        message.map_or(Ok(Progress::Open), |message| self.handle(message))
+    }
+
+    fn confirm(&mut self) -> Result<Progress, Fault> {
+        self.session.ask(&ToSetter::Query);
+        self.listen_until(|session| {
+            let ledger = session.ledger();
+            ledger.is_answered() && !ledger.is_leaving
+        })
+    }
+}
+
+impl Drop for SetterLink {
+    fn drop(&mut self) {
+        if !self.has_last_report {
+            let _ = send(&self.inbox.socket, &ToSetter::Bye, &[]);
+            let _ = self.listen_until(|_| false);
+        }
+        self.set_presence(Presence::Absent);
+        self.session.member.iter().for_each(|member| member.leave());
+        let (port, stranded) = (self.queues.port(), self.channel.ring(Way::Down).waiting());
+        self.session.close(&port.local_report(), stranded as u64, self.has_last_report);
+        port.set_delegate(None);
+    }
+}
+
+struct SwitchEnd(Option<Arc<Member>>);
+
+impl End for SwitchEnd {
+    fn class(&self) -> Priority {
+        Priority::High
+    }
+
+    fn attend(&mut self) {
+        self.0.iter().for_each(|member| member.note_epoch());
+    }
+
+    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
+        Some(self.0.clone()?)
+    }
+}

@@ -1,0 +1,42 @@
+//! The switch's side: it finds each connection a setter, and runs a channel as that port's queues.
+
+mod child;
+mod link;
+mod session;
+mod tenancy;
+
+use std::io;
+use std::os::unix::net::UnixStream;
+
+use vuswitch_core::Queues;
+use vuswitch_vhost_port::{Link, Offer, Strategy};
+
+pub use child::Children;
+use link::SetterLink;
+
+/// Where a port's setter runs.
+#[derive(Clone)]
+pub enum Home {
+    /// In a child of this process, which gets each connection. Ports of one tenant share it.
+    Child { children: Children, tenant: Option<String>, is_real_time: bool },
+    /// Elsewhere: what connects to the port is the setter.
+    External,
+}
+
+pub struct S2hStrategy {
+    pub offer: Offer,
+    pub home: Home,
+}
+
+impl Strategy for S2hStrategy {
+    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+        let (socket, seat) = match &self.home {
+            Home::External => (connection, None),
+            Home::Child { children, tenant, is_real_time } => {
+                let (socket, seat) = children.serve(connection, tenant.as_deref(), *is_real_time)?;
+                (socket, Some(seat))
+            }
+        };
+        Ok(Box::new(SetterLink::open(socket, queues, self.offer, seat).map_err(io::Error::other)?))
+    }
+}

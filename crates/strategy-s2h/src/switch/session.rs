@@ -1,0 +1,139 @@
+//! A setter, as the rest of the switch sees it. Nothing that it reports counts for any port but its own.
+
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
+
+use vuswitch_core::{Delegate, DropReason, Drops, PortReport, PortSettings, PortState, Traffic};
+
+use super::tenancy::Member;
+use crate::lock;
+use crate::protocol::{Report, ToSetter, plain, send};
+
+/// How long a command waits for a setter. One that has not answered is not waited for again until it has.
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Session {
+    socket: Arc<UnixStream>,
+    pub member: Option<Arc<Member>>,
+    /// The port's counters when the session began.
+    before: PortReport,
+    ledger: Mutex<Ledger>,
+    has_news: Condvar,
+}
+
+/// The setter's last word.
+#[derive(Default)]
+pub(super) struct Ledger {
+    asked: u64,
+    answered: u64,
+    is_slow: bool,
+    is_over: bool,
+    state: Option<PortState>,
+    pub is_leaving: bool,
+    received: Traffic,
+    sent: Traffic,
+    /// Frames that the switch did not read before their sender stopped.
+    pub abandoned: Drops,
+    backlog_frames: usize,
+}
+
+impl Ledger {
+    pub fn is_answered(&self) -> bool {
+        self.answered == self.asked
+    }
+}
+
+impl Session {
+    pub fn new(socket: Arc<UnixStream>, member: Option<Arc<Member>>, before: PortReport) -> Self {
+        Self { socket, member, before, ledger: Mutex::default(), has_news: Condvar::new() }
+    }
+
+    pub fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {
+        lock(&self.ledger)
+    }
+
+    /// Sends a message that is answered with a report, and returns its number.
+    pub fn ask(&self, question: &ToSetter) -> u64 {
+        let mut ledger = self.ledger();
+        // A failure hangs up, which ends the session.
+        ledger.asked += u64::from(send(&self.socket, question, &[]).is_ok());
+        ledger.asked
+    }
+
+    fn wait_for_answer(&self, number: u64) {
+        let is_open = |ledger: &mut Ledger| ledger.answered < number && !ledger.is_over && !ledger.is_slow;
+        if let Ok((mut ledger, wait)) = self.has_news.wait_timeout_while(self.ledger(), PATIENCE, is_open) {
+            ledger.is_slow |= wait.timed_out();
+        }
+    }
+
+    pub fn record(&self, report: &Report) {
+        let mut ledger = self.ledger();
+        ledger.answered = ledger.asked.min(ledger.answered + 1);
+        ledger.is_slow &= !ledger.is_answered();
+        ledger.state = Some(match &report.state {
+            PortState::Faulted(cause) => PortState::Faulted(plain(cause)),
+            state => state.clone(),
+        });
+        (ledger.received, ledger.sent) = ((&report.received).into(), (&report.sent).into());
+        (ledger.is_leaving, ledger.backlog_frames) = (report.is_leaving, report.backlog_frames as usize);
+        self.has_news.notify_all();
+    }
+
+    /// Closes the books. `stranded` frames never left the ring. Without a last report, the others that
+    /// went down it count as delivered.
+    pub fn close(&self, local: &PortReport, stranded: u64, has_last_report: bool) {
+        let mut ledger = self.ledger();
+        let seen = local.sent.since(&self.before.sent);
+        let dropped: u64 = ledger.sent.drops.iter().map(|(_, frames)| frames).fold(stranded, u64::saturating_add);
+        let delivered = seen.frames.saturating_sub(dropped);
+        if !has_last_report && delivered > ledger.sent.frames {
+            (ledger.sent.frames, ledger.sent.bytes) = (delivered, seen.bytes.max(ledger.sent.bytes));
+        }
+        ledger.sent.drops.add(DropReason::ReceiverStopped, stranded);
+        (ledger.is_over, ledger.backlog_frames) = (true, 0);
+        self.has_news.notify_all();
+    }
+}
+
+impl Delegate for Session {
+    fn refresh(&self) {
+        if !self.ledger().is_slow {
+            self.wait_for_answer(self.ask(&ToSetter::Query));
+        }
+    }
+
+    fn amend(&self, report: &mut PortReport) {
+        let ledger = self.ledger();
+        // The setter cannot have taken less from its guest than it gave the switch.
+        let seen = report.received.since(&self.before.received);
+        report.received.add(&Traffic {
+            frames: ledger.received.frames.saturating_sub(seen.frames),
+            bytes: ledger.received.bytes.saturating_sub(seen.bytes),
+            drops: ledger.received.drops,
+        });
+        report.received.add(&Traffic { drops: ledger.abandoned, ..Traffic::default() });
+        (report.sent.frames, report.sent.bytes) = (self.before.sent.frames, self.before.sent.bytes);
+        report.sent.add(&ledger.sent);
+        report.backlog_frames += ledger.backlog_frames;
+        // A port is up only once the switch runs its queues too.
+        report.state = match (&report.state, &ledger.state) {
+            (PortState::Faulted(_), _) | (_, None | Some(PortState::Up)) => return,
+            (_, Some(state)) => state.clone(),
+        };
+    }
+
+    fn configure(&self, settings: PortSettings) {
+        if let Some(member) = &self.member {
+            member.is_limited.store(settings.send_rate.is_some(), Relaxed);
+            member.tenancy.revoke();
+        }
+        self.wait_for_answer(self.ask(&ToSetter::Configure { settings: (&settings).into() }));
+    }
+
+    fn revoke_routes(&self) {
+        self.member.iter().for_each(|member| member.tenancy.revoke());
+    }
+}

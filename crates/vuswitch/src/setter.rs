@@ -1,0 +1,71 @@
+//! `vuswitch setter`, and how the daemon starts it as a child.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use tracing::Level;
+use vuswitch_strategy_s2h::setter::{run_child, run_external};
+use vuswitch_strategy_s2h::{Children, Home, S2hStrategy};
+use vuswitch_vhost_port::Endpoint;
+
+use crate::logging;
+use crate::spec::{Attachment, SetterHome, parse_group};
+
+pub const EXAMPLE: &str = "\
+Example:
+  vuswitch run --port /run/vuswitch/a.sock,strategy=s2h,setter=external,group=vms
+  vuswitch setter --switch /run/vuswitch/a.sock --socket vm.sock    # as the VM's user; QEMU connects to vm.sock";
+
+#[derive(Args)]
+pub struct Options {
+    /// The socket of a port that has setter=external
+    #[arg(long, value_name = "PATH", required_unless_present = "child")]
+    switch: Option<PathBuf>,
+    /// The vhost-user socket, for the VMM
+    #[arg(long, value_name = "PATH", required_unless_present = "child")]
+    socket: Option<PathBuf>,
+    /// Connect to the VMM's socket, instead of listening
+    #[arg(long, conflicts_with = "group")]
+    connect: bool,
+    /// Who else may connect to the socket
+    #[arg(long, value_parser = parse_group)]
+    group: Option<u32>,
+    /// Move frames under SCHED_FIFO
+    #[arg(long)]
+    fifo: bool,
+    #[arg(long, hide = true, conflicts_with_all = ["switch", "socket"])]
+    child: bool,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let (Some(switch), Some(socket)) = (options.switch, options.socket) else {
+        return run_child(options.fifo).context("the setter failed");
+    };
+    let endpoint =
+        if options.connect { Endpoint::connect(&socket)? } else { Endpoint::listen(&socket, options.group)? };
+    run_external(&switch, endpoint, options.fifo, || logging::start(Level::INFO)).context("the setter failed")
+}
+
+pub fn strategy(attachment: &Attachment) -> S2hStrategy {
+    static CHILDREN: LazyLock<Children> = LazyLock::new(|| Children::new(child_command));
+    let home = match attachment.setter {
+        SetterHome::External => Home::External,
+        home => Home::Child {
+            children: CHILDREN.clone(),
+            tenant: attachment.tenant.clone(),
+            is_real_time: home == SetterHome::Fifo,
+        },
+    };
+    S2hStrategy { offer: attachment.offer, home }
+}
+
+/// The running binary, even if its file has been replaced.
+fn child_command(is_real_time: bool) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("vuswitch").args(["setter", "--child"]).args(is_real_time.then_some("--fifo"));
+    command
+}
