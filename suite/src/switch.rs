@@ -213,6 +213,12 @@ impl Switch {
         Resources::of_group(self.pid())
     }
 
+    /// The process ids of the daemon's living children.
+    pub fn children(&self) -> Vec<u32> {
+        let daemon = self.pid().as_raw_pid().unsigned_abs();
+        process::members(self.pid()).into_iter().filter(|&pid| pid != daemon).collect()
+    }
+
     /// Whether every thread of the daemon and its children is blocked at this moment.
     pub fn is_asleep(&self) -> bool {
         process::all_asleep(self.pid())

@@ -122,7 +122,12 @@ fn the_longest_chains_cannot_starve_another_port(rig: &Rig, config: Config) {
     const SHORT: usize = 512;
     let (mut greedy, mut modest, mut roomy) = (config.with(INDIRECT_DESC), split(), split());
     (greedy.tx.size, modest.tx.size, roomy.rx.size) = (8192, 512, 4096);
-    let (switch, [mut a, mut b, mut c]) = network(rig, [greedy, modest, roomy]);
+    // As one tenant, they share a poll loop under s2h too. Between setters, the kernel gives the turns.
+    let switch = rig.switch(&["a,tenant=t", "b,tenant=t", "c,tenant=t"]);
+    let [mut a, mut b, mut c] = [("a", greedy), ("b", modest), ("c", roomy)].map(|(port, it)| join(&switch, port, it));
+    let hello = c.say(BROADCAST, 60);
+    a.expect(&hello);
+    b.expect(&hello);
 
     let region = Region::new(SPARE_ADDRESS, 1 << 20).unwrap();
     a.plug(&region).unwrap();

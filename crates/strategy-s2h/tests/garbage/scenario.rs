@@ -65,7 +65,8 @@ fn read(span: Span<'_>) -> Vec<u8> {
 /// Both ends of one ring. Until something is overwritten, it must behave as a queue.
 pub fn ring(choices: &[u8], may_lie: bool) {
     let channel = Channel::create().expect("a channel can be made");
-    let (mut producer, mut consumer) = (Producer::new(channel.clone(), Way::Up), Consumer::new(channel.clone(), Way::Up));
+    let (mut producer, mut consumer) =
+        (Producer::new(channel.clone(), Way::Up), Consumer::new(channel.clone(), Way::Up));
     let (mut model, mut is_honest, mut mark) = (VecDeque::new(), true, 0u8);
     let mut step = |choices: &mut Unstructured<'_>| -> Result<()> {
         let count = choices.int_in_range(1..=64)?;
@@ -97,7 +98,10 @@ pub fn ring(choices: &[u8], may_lie: bool) {
                 assert!(!is_honest || outcome.is_ok() && (left == 0 || model.is_empty()));
                 consumer.release();
             }
-            14 => (producer, consumer) = (Producer::new(channel.clone(), Way::Up), Consumer::new(channel.clone(), Way::Up)),
+            14 => {
+                (producer, consumer) =
+                    (Producer::new(channel.clone(), Way::Up), Consumer::new(channel.clone(), Way::Up))
+            }
             _ if may_lie => {
                 is_honest = false;
                 scribble(choices, &channel)?;
@@ -114,7 +118,8 @@ pub fn messages_to_a_setter(choices: &[u8]) {
     let (mut switch, socket) = UnixStream::pair().expect("there are descriptors");
     let (mut inbox, mut choices) = (Inbox::new(socket, Descriptors::Keep), Unstructured::new(choices));
     while let (false, Ok(bytes)) = (choices.is_empty(), message(&mut choices, &TO_SETTER)) {
-        let is_intact = TO_SETTER.iter().any(|text| bytes == [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat());
+        let is_intact =
+            TO_SETTER.iter().any(|text| bytes == [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat());
         let (first, last) = bytes.split_at(choices.choose_index(bytes.len()).unwrap_or(0));
         switch.write_all(first).expect("the socket has room");
         let early = inbox.try_receive::<ToSetter>();
@@ -146,7 +151,10 @@ pub fn hostile_setter(Bench(ports): &Bench, choices: &[u8]) {
         let mut strategy = S2hStrategy { offer: Offer::default(), home: Home::External };
         let link = strategy.attach(theirs, port.connect()).expect("the setter attaches");
         let mut inbox = Inbox::new(ours, Descriptors::Keep);
-        assert!(matches!((inbox.try_receive(), inbox.try_receive()), (Ok(Some(Hello { .. })), Ok(Some(ToSetter::Welcome { .. })))));
+        assert!(matches!(
+            (inbox.try_receive(), inbox.try_receive()),
+            (Ok(Some(Hello { .. })), Ok(Some(ToSetter::Welcome { .. })))
+        ));
         let channel = Channel::open(std::mem::take(&mut inbox.descriptors)).expect("the channel is sound");
         (inbox, link, Producer::new(channel.clone(), Way::Up), channel)
     });

@@ -28,7 +28,8 @@ Keys:
   priority=high|normal|low  scheduling class
   worker=N|auto             the worker that reads the port";
 
-const KEYS: &str = "name, strategy, swap-from, tenant, setter, socket, group, mtu, disable, send-rate, priority, worker";
+const KEYS: &str =
+    "name, strategy, swap-from, tenant, setter, socket, group, mtu, disable, send-rate, priority, worker";
 const LONGEST_NAME: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
