@@ -5,6 +5,7 @@
 mod costs;
 mod fairness;
 mod scale;
+mod setters;
 
 macro_rules! scenarios {
     ($($scenario:path),* $(,)?) => { [$((stringify!($scenario), $scenario as fn())),*] };
@@ -22,6 +23,10 @@ fn main() {
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,
+        setters::busy_guests,
+        setters::one_frame,
+        setters::high_priority,
+        setters::idle_setter,
     ];
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let chosen: Vec<_> =

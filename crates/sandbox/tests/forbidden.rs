@@ -5,21 +5,23 @@ use std::io;
 use std::net::UdpSocket;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
-use std::sync::mpsc;
+use std::sync::{LazyLock, mpsc};
 use std::thread;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
-use rustix::process::{getppid, test_kill_process};
+use rustix::process::{Pid, getppid, test_kill_process};
 use vuswitch_sandbox::{Sockets, confine_setter, confine_worker};
 
 type Attempt = (&'static str, fn() -> io::Result<()>);
+
+static PARENT: LazyLock<Pid> = LazyLock::new(|| getppid().expect("there is a parent"));
 
 const FORBIDDEN: [Attempt; 6] = [
     ("open a file", open_a_file),
     ("make an IP socket", || UdpSocket::bind("127.0.0.1:0").map(drop)),
     ("make a Unix socket", || UnixDatagram::unbound().map(drop)),
     ("run a program", || Command::new("true").status().map(drop)),
-    ("signal another process", || Ok(test_kill_process(getppid().expect("there is a parent"))?)),
+    ("signal another process", || Ok(test_kill_process(*PARENT)?)),
     ("map executable memory", || {
         let access = ProtFlags::READ | ProtFlags::EXEC;
         // SAFETY: the kernel chooses the address, and the page is never used.
