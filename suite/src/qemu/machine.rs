@@ -11,8 +11,10 @@ use super::{Child, Guest, User, image};
 
 /// When memory is a multiple of 256 KiB, QEMU 7.2 loses an emulated CPU's own writes during a migration.
 pub const MEMORY_BYTES: u64 = (192 << 20) + 8192;
-/// `no_timer_check`: on a busy host the kernel's check of its timer fails, and it panics.
-const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests";
+/// On a busy host the kernel fails the check of its timer and panics, measures its TSC's rate several times too low,
+/// and takes being descheduled for a lockup.
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 quiet panic=-1 no_timer_check tsc=unstable nosoftlockup mitigations=off cryptomgr.notests";
 
 /// A virtio NIC. Its number gives it its addresses.
 #[derive(Clone)]
