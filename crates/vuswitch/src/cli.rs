@@ -48,6 +48,18 @@ pub enum Command {
     /// Serve one guest of an s2h port, as another user than the switch
     #[command(after_help = crate::setter::EXAMPLE)]
     Setter(crate::setter::Options),
+    /// Watch rates, drops and worker load
+    #[command(after_help = crate::top::EXAMPLES)]
+    Top,
+    /// Add and remove a libvirt domain's ports; libvirt calls this
+    #[command(after_help = crate::libvirt_hook::EXAMPLES)]
+    LibvirtHook(crate::libvirt_hook::Hook),
+    /// Print a shell's completion script
+    #[command(after_help = crate::manual::COMPLETIONS_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    #[command(after_help = crate::manual::MAN_EXAMPLES)]
+    Man,
 }
 
 #[derive(Args)]
@@ -93,6 +105,9 @@ pub enum PortCommand {
     /// Add a port; it is no error if it exists with the same settings
     #[command(after_help = format!("Example:\n  vuswitch port add d.sock,priority=high\n\n{KEYS_HELP}"))]
     Add { spec: String },
+    /// Show a port's settings and counters, or what to paste into a VMM
+    #[command(after_help = crate::show::EXAMPLES)]
+    Show(crate::show::Show),
     /// Disconnect a port and remove it
     Remove { name: String },
     /// Change a port's keys

@@ -32,6 +32,11 @@ pub fn run(Cli { control, command }: Cli) -> Result<()> {
         Command::Workers { change: Some(WorkersCommand::Remove { number }), .. } => {
             change(Request::WorkersRemove { worker: number })
         }
+        Command::Port(PortCommand::Show(options)) => crate::show::run(control, &options),
+        Command::Top => crate::top::run(control),
+        Command::LibvirtHook(hook) => crate::libvirt_hook::run(control, &hook),
+        Command::Completions { shell } => crate::manual::completions(shell),
+        Command::Man => crate::manual::man(),
     }
 }
 

@@ -12,6 +12,7 @@ use vuswitch_guest_driver::{AREA_DEVICE, Config, Guest, traffic};
 use crate::commands::print;
 use crate::daemon::Daemon;
 use crate::logging;
+use crate::show::{self, Nic};
 use crate::spec::{PortSpec, StrategyName};
 
 const LONGEST_FRAME: usize = 9014;
@@ -50,7 +51,7 @@ pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
         })?;
     }
     ensure!(frames > 0 && lost == 0 && corrupt == 0, "the demo's frames did not all arrive intact");
-    say(&next_steps(strategy))
+    if json { Ok(()) } else { print(&next_steps(strategy)?) }
 }
 
 fn guest_config(strategy: StrategyName) -> Result<Config> {
@@ -64,22 +65,18 @@ fn guest_config(strategy: StrategyName) -> Result<Config> {
     }
 }
 
-fn next_steps(strategy: StrategyName) -> String {
-    let qemu = |name: &str, number: u8| {
-        format!(
-            "  qemu-system-x86_64 -accel kvm -m 1G -drive file={name}.qcow2,if=virtio \\\n    \
-             -object memory-backend-memfd,id=ram,size=1G,share=on -machine memory-backend=ram \\\n    \
-             -chardev socket,id=sock,path={name}.sock,reconnect=1 -netdev vhost-user,id=net,chardev=sock \\\n    \
-             -device virtio-net-pci,netdev=net,mac=02:00:00:00:00:{number:02x}"
-        )
+fn next_steps(strategy: StrategyName) -> Result<String> {
+    let qemu = |name: &str| -> Result<String> {
+        let flags = show::qemu(&Nic::at(&format!("{name}.sock"))?)?.join(" \\\n    ");
+        Ok(format!("  qemu-system-x86_64 -accel kvm -drive file={name}.qcow2,if=virtio \\\n    {flags}"))
     };
     let choice = if strategy == StrategyName::default() { String::new() } else { format!(" --strategy {strategy}") };
-    format!(
+    Ok(format!(
         "\nNext, run the switch:\n\n  vuswitch run{choice} --port a.sock --port b.sock\n\n\
          Start a guest on each port, from the same folder and with disk images of yours:\n\n{}\n\n{}\n\n\
-         From QEMU 9.2 on, write reconnect-ms=1000 for reconnect=1. Without KVM, write -accel tcg and add\n\
-         vectors=0 to the device. Then watch with `vuswitch ports` and `vuswitch fdb`.",
-        qemu("a", 0x0a),
-        qemu("b", 0x0b)
-    )
+         Without KVM, write -accel tcg and add vectors=0 to the device. `vuswitch port show a --for qemu`\n\
+         prints these flags again. Then watch with `vuswitch top` and `vuswitch fdb`.",
+        qemu("a")?,
+        qemu("b")?
+    ))
 }

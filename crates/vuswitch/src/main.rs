@@ -5,10 +5,14 @@ mod commands;
 mod control;
 mod daemon;
 mod demo;
+mod libvirt_hook;
 mod logging;
+mod manual;
 mod setter;
+mod show;
 mod spec;
 mod tables;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -1,0 +1,45 @@
+//! Shell completions and the man page, both made from the command line's definition.
+
+use anyhow::Result;
+use clap::{Command, CommandFactory};
+use clap_complete::Shell;
+use clap_mangen::Man;
+
+use crate::cli::Cli;
+use crate::commands::print;
+
+pub const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  source <(vuswitch completions bash)
+  vuswitch completions fish >~/.config/fish/completions/vuswitch.fish";
+
+pub const MAN_EXAMPLES: &str = "Example:\n  vuswitch man | man -l -";
+
+pub fn completions(shell: Shell) -> Result<()> {
+    // The generator panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "vuswitch", &mut script);
+    print(String::from_utf8(script)?.trim_end())
+}
+
+/// One page for all the commands.
+pub fn man() -> Result<()> {
+    let mut command = Cli::command().disable_help_subcommand(true);
+    command.build();
+    let (man, mut page) = (Man::new(command.clone()), Vec::new());
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    man.render_synopsis_section(&mut page)?;
+    man.render_options_section(&mut page)?;
+    print((String::from_utf8(page)? + ".SH COMMANDS\n" + &subsections(&command)).trim_end())
+}
+
+fn subsections(parent: &Command) -> String {
+    let subsection = |command: &Command| {
+        let help = command.clone().render_help().to_string().replace('\\', "\\e").replace('-', "\\-");
+        // `\&` keeps a leading dot or apostrophe from being a request.
+        let lines: String = help.lines().map(|line| format!("\\&{line}\n")).collect();
+        format!(".SS {}\n.nf\n{lines}.fi\n{}", command.get_bin_name().unwrap_or_default(), subsections(command))
+    };
+    parent.get_subcommands().filter(|command| !command.is_hide_set()).map(subsection).collect()
+}

@@ -1,0 +1,112 @@
+//! Turns the switch's counters into rates, and remembers the recent ones.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Instant;
+
+use serde::Deserialize;
+use vuswitch_core::WorkerId;
+
+/// Enough to fill a wide terminal.
+const SAMPLES_KEPT: usize = 256;
+
+pub struct Sample {
+    pub ports: Vec<Port>,
+    pub workers: Vec<Worker>,
+    pub taken: Instant,
+}
+
+#[derive(Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub state: String,
+    rx_frames: u64,
+    rx_bytes: u64,
+    tx_frames: u64,
+    tx_bytes: u64,
+    drops: BTreeMap<String, u64>,
+}
+
+#[derive(Deserialize)]
+pub struct Worker {
+    pub worker: WorkerId,
+    pub cpu: usize,
+    busy_seconds: f64,
+    polling_seconds: f64,
+}
+
+/// Amounts a second.
+#[derive(Default)]
+pub struct Rates {
+    pub rx_frames: f64,
+    pub rx_bits: f64,
+    pub tx_frames: f64,
+    pub tx_bits: f64,
+    pub drops: f64,
+    pub commonest_drop: String,
+    /// Frames in both directions, oldest first.
+    pub trend: VecDeque<f64>,
+}
+
+/// Shares of the time.
+#[derive(Default)]
+pub struct Load {
+    pub busy: f64,
+    pub polling: f64,
+    /// Of `busy`, oldest first.
+    pub trend: VecDeque<f64>,
+}
+
+pub struct History {
+    pub latest: Sample,
+    pub rates: HashMap<String, Rates>,
+    pub loads: HashMap<WorkerId, Load>,
+}
+
+impl History {
+    pub fn new(latest: Sample) -> Self {
+        Self { latest, rates: HashMap::new(), loads: HashMap::new() }
+    }
+
+    /// Counters that went back, as those of a port that was made anew do, give a rate of zero.
+    pub fn add(&mut self, sample: Sample) {
+        let seconds = sample.taken.duration_since(self.latest.taken).as_secs_f64();
+        let rate = |now: u64, before: u64| now.saturating_sub(before) as f64 / seconds;
+        let share = |now: f64, before: f64| ((now - before) / seconds).clamp(0.0, 1.0);
+
+        let earlier: HashMap<_, _> = self.latest.ports.iter().map(|port| (&port.name, port)).collect();
+        let rates = sample.ports.iter().filter_map(|now| {
+            let before = earlier.get(&now.name)?;
+            let (rx_frames, tx_frames) = (rate(now.rx_frames, before.rx_frames), rate(now.tx_frames, before.tx_frames));
+            let drops = now.drops.iter().map(|(why, &count)| (why, rate(count, *before.drops.get(why).unwrap_or(&0))));
+            let commonest = drops.clone().filter(|&(_, rate)| rate > 0.0).max_by(|a, b| a.1.total_cmp(&b.1));
+            let rates = Rates {
+                rx_frames,
+                rx_bits: 8.0 * rate(now.rx_bytes, before.rx_bytes),
+                tx_frames,
+                tx_bits: 8.0 * rate(now.tx_bytes, before.tx_bytes),
+                drops: drops.fold(0.0, |sum, (_, rate)| sum + rate),
+                commonest_drop: commonest.map(|(why, _)| why.clone()).unwrap_or_default(),
+                trend: extended(self.rates.remove(&now.name).unwrap_or_default().trend, rx_frames + tx_frames),
+            };
+            Some((now.name.clone(), rates))
+        });
+        self.rates = rates.collect();
+
+        let loads = sample.workers.iter().filter_map(|now| {
+            let before = self.latest.workers.iter().find(|it| it.worker == now.worker)?;
+            let busy = share(now.busy_seconds, before.busy_seconds);
+            let trend = extended(self.loads.remove(&now.worker).unwrap_or_default().trend, busy);
+            Some((now.worker, Load { busy, polling: share(now.polling_seconds, before.polling_seconds), trend }))
+        });
+        self.loads = loads.collect();
+        self.latest = sample;
+    }
+}
+
+fn extended(mut trend: VecDeque<f64>, value: f64) -> VecDeque<f64> {
+    if trend.len() == SAMPLES_KEPT {
+        trend.pop_front();
+    }
+    trend.push_back(value);
+    trend
+}
