@@ -43,6 +43,12 @@ pub const FOR_TESTS: &[Package] = &[
     package("cpio", "cpio"),
     package("libc6-dev", "/usr/include/stdio.h"),
     package("libelf1", "/usr/lib64/libelf.so.1"),
+    package("libvirt-clients", "virsh"),
+    package("libvirt-daemon", "/usr/sbin/libvirtd"),
+    package("libxml2-utils", "xmllint"),
+    package("groff-base", "groff"),
+    package("systemd", "systemd-analyze"),
+    package("tmux", "tmux"),
     package("make", "make"),
     package("xz-utils", "xz"),
 ];

@@ -73,7 +73,8 @@ impl Nic {
 pub struct Machine {
     nics: Vec<Nic>,
     user: User,
-    shares_memory: bool,
+    /// `None` if the arguments set up the memory.
+    shares_memory: Option<bool>,
     arguments: Vec<String>,
     program: Option<PathBuf>,
 }
@@ -84,10 +85,15 @@ impl Machine {
         Self {
             nics: nics.into_iter().collect(),
             user: User::current(),
-            shares_memory: true,
+            shares_memory: Some(true),
             arguments: Vec::new(),
             program: None,
         }
+    }
+
+    /// A machine whose memory and NICs come from these arguments alone.
+    pub fn described_by(arguments: &[&str]) -> Self {
+        Self { shares_memory: None, ..Self::new([]).arguments(arguments) }
     }
 
     pub fn run_by(self, user: User) -> Self {
@@ -95,7 +101,7 @@ impl Machine {
     }
 
     pub fn with_private_memory(self) -> Self {
-        Self { shares_memory: false, ..self }
+        Self { shares_memory: Some(false), ..self }
     }
 
     /// Adds to QEMU's command line.
@@ -124,12 +130,14 @@ impl Machine {
     }
 
     fn command(&self, folder: &Path) -> Command {
-        let share = if self.shares_memory { "on" } else { "off" };
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.current_dir(folder).stderr(File::create(folder.join("qemu.log")).expect("the log opens"));
         qemu.args(["-accel", "tcg", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-        qemu.args(["-machine", "pc,memory-backend=ram", "-m", &format!("{MEMORY_BYTES}B")]);
-        qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={MEMORY_BYTES},share={share}")]);
+        if let Some(shares) = self.shares_memory {
+            let share = if shares { "on" } else { "off" };
+            qemu.args(["-machine", "pc,memory-backend=ram", "-m", &format!("{MEMORY_BYTES}B")]);
+            qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={MEMORY_BYTES},share={share}")]);
+        }
         qemu.args(["-kernel", "vmlinuz", "-initrd", "initramfs", "-append", KERNEL_OPTIONS]);
         qemu.args(["-serial", "file:kernel.log", "-serial", "stdio", "-qmp", "unix:monitor,server=on,wait=off"]);
         for (id, nic) in self.nics.iter().enumerate() {

@@ -11,8 +11,7 @@ use std::path::Path;
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub(crate) use child::show_on_failure;
-pub use child::{Child, GUEST_PATIENCE, User};
+pub use child::{Child, GUEST_PATIENCE, User, show_on_failure};
 pub use machine::{MEMORY_BYTES, Machine, Nic};
 pub use stream::Stream;
 
@@ -23,7 +22,9 @@ pub fn boot<const N: usize>(machines: [Machine; N]) -> [Guest; N] {
     let guests = machines.map(Machine::launch);
     for guest in &guests {
         guest.answer();
-        guest.bring_up(0);
+        if !guest.nics.is_empty() {
+            guest.bring_up(0);
+        }
     }
     guests
 }

@@ -1,0 +1,73 @@
+//! The systemd unit, the completions and the man page.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use vuswitch_suite::{Rig, Test, binary, tests};
+
+use crate::{dist, succeed};
+
+pub fn all() -> Vec<Test> {
+    tests![
+        systemd_accepts_the_unit_and_finds_it_well_confined,
+        the_units_filter_allows_what_workers_setters_and_upgrades_call,
+        bash_completes_a_subcommand,
+        the_man_page_formats_cleanly_and_covers_nested_commands,
+        a_closed_pipe_ends_the_generators_quietly,
+    ]
+}
+
+fn unit() -> String {
+    fs::read_to_string(dist("vuswitch.service")).unwrap()
+}
+
+fn systemd_accepts_the_unit_and_finds_it_well_confined(_: &Rig) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("vuswitch.service");
+    let installed = unit().replace("/usr/local/bin/vuswitch", binary().to_str().unwrap());
+    fs::write(&file, installed).unwrap();
+    let verdict = Command::new("systemd-analyze").args(["verify", "--man=no"]).arg(&file).output().unwrap();
+    // An unknown key is only a warning.
+    let warnings = String::from_utf8_lossy(&verdict.stderr);
+    assert!(verdict.status.success() && !warnings.contains("vuswitch.service"), "{warnings}");
+    succeed(Command::new("systemd-analyze").args(["security", "--offline=yes", "--threshold=25"]).arg(&file));
+}
+
+fn the_units_filter_allows_what_workers_setters_and_upgrades_call(_: &Rig) {
+    let unit = unit();
+    let filters = unit.lines().filter_map(|line| line.strip_prefix("SystemCallFilter="));
+    let mut allowed: Vec<_> = filters.flat_map(str::split_whitespace).map(str::to_owned).collect();
+    while let Some(position) = allowed.iter().position(|name| name.starts_with('@')) {
+        let listing = succeed(Command::new("systemd-analyze").arg("syscall-filter").arg(allowed.remove(position)));
+        allowed.extend(listing.lines().skip(1).map(|line| line.trim().to_owned()));
+    }
+    let needed = "io_uring_setup io_uring_enter io_uring_register io_setup io_submit sched_setaffinity memfd_create \
+                  lchown seccomp landlock_restrict_self prctl capset execve";
+    for call in needed.split(' ') {
+        assert!(allowed.iter().any(|name| name == call), "the unit forbids {call}");
+    }
+}
+
+fn bash_completes_a_subcommand(_: &Rig) {
+    let script = r#"
+        eval "$("$0" completions bash)"
+        COMP_WORDS=(vuswitch port sh) COMP_CWORD=2
+        _vuswitch vuswitch sh port
+        echo "${COMPREPLY[@]}""#;
+    assert_eq!(succeed(Command::new("bash").args(["-c", script]).arg(binary())), "show\n");
+}
+
+fn the_man_page_formats_cleanly_and_covers_nested_commands(_: &Rig) {
+    let script = r#""$0" man | groff -man -Tutf8 -P-cbou -ww 2>&1"#;
+    let page = succeed(Command::new("sh").args(["-c", script]).arg(binary()));
+    assert!(page.contains("vuswitch port show") && page.contains("libvirt"), "{page}");
+    assert!(!page.contains("troff:"), "{page}");
+}
+
+fn a_closed_pipe_ends_the_generators_quietly(_: &Rig) {
+    for arguments in [&["man"][..], &["completions", "zsh"]] {
+        let (_, writer) = std::io::pipe().unwrap();
+        let output = Command::new(binary()).args(arguments).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    }
+}
