@@ -8,7 +8,7 @@ use libtest_mimic::{Arguments, Trial};
 use crate::{Switch, binary};
 
 /// Every strategy that the daemon has.
-pub const STRATEGIES: &[&str] = &["copy", "remap"];
+pub const STRATEGIES: &[&str] = &["copy", "remap", "s2h"];
 
 /// What one run of a test is about.
 #[derive(Clone, Debug)]

@@ -1,7 +1,6 @@
 //! A real switch under a mock setter that turns hostile, and the other way round.
 
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
@@ -9,34 +8,12 @@ use serde_json::{Value, json};
 use vuswitch::Setter;
 use vuswitch_guest_driver::Guest;
 use vuswitch_strategy_s2h::channel::{Channel, SIZE, Way};
-use vuswitch_strategy_s2h::protocol::{Descriptors, Inbox, ProtocolError, send};
-use vuswitch_suite::{PATIENCE, Switch, eventually};
+use vuswitch_strategy_s2h::protocol::send;
+use vuswitch_suite::{PATIENCE, eventually};
 
+use crate::mocks::{MockSetter, MockSwitch};
 use crate::support::*;
 use crate::switch;
-
-pub struct MockSetter {
-    pub inbox: Inbox,
-    channel: Arc<Channel>,
-}
-
-fn greeted(socket: UnixStream) -> Inbox {
-    let mut inbox = Inbox::new(socket, Descriptors::Keep);
-    inbox.greet(Some(Instant::now() + PATIENCE)).unwrap();
-    inbox
-}
-
-impl MockSetter {
-    pub fn attach(switch: &Switch, port: &str) -> Self {
-        let mut inbox = greeted(dial(switch, port));
-        inbox.receive::<Value>(Some(Instant::now() + PATIENCE)).unwrap();
-        Self { channel: Channel::open(std::mem::take(&mut inbox.descriptors)).unwrap(), inbox }
-    }
-
-    fn say(&self, message: &Value) {
-        send(&self.inbox.socket, message, &[]).unwrap();
-    }
-}
 
 fn ring(channel: &Channel, way: Way) {
     rustix::io::write(channel.frames_bell(way), &1u64.to_ne_bytes()).unwrap();
@@ -108,27 +85,15 @@ fn a_setter_leaves_a_switch_that_writes_garbage_and_keeps_its_guest() {
     let guest = std::thread::spawn(|| Guest::over(connection, split()).unwrap());
     let (mut starting, mut guest) = (Some(guest), None);
     for spoil in SPOILERS {
-        let (mut inbox, channel) = (greeted(listener.accept().unwrap().0), Channel::create().unwrap());
-        let settings = json!({ "mtu": null, "priority": "normal", "send_rate": null });
-        let welcome = json!({ "type": "welcome", "offer": { "withheld": 0 }, "settings": settings });
-        send(&inbox.socket, &welcome, &channel.descriptors()).unwrap();
-        // `false`: the setter has hung up.
-        let mut answer = || loop {
-            match inbox.try_receive::<Value>() {
-                Ok(Some(it)) if it["type"] == "sync" => drop(send(&inbox.socket, &json!({ "type": "synced" }), &[])),
-                Ok(Some(_)) => {}
-                outcome => return !matches!(outcome, Err(ProtocolError::HungUp)),
-            }
-        };
-        eventually("the guest starts", || answer() && starting.as_ref().is_none_or(|it| it.is_finished()));
+        let mut mock = MockSwitch::welcome(listener.accept().unwrap().0);
+        eventually("the guest starts", || mock.answer() && starting.as_ref().is_none_or(|it| it.is_finished()));
         let guest: &mut Guest = guest.get_or_insert_with(|| starting.take().unwrap().join().unwrap());
-        guest.say(BROADCAST, 60);
-        eventually("a frame comes up", || answer() && channel.ring(Way::Up).waiting() > 0);
+        mock.expect_a_frame_from(guest);
 
-        spoil(&channel, Way::Down, Way::Up);
-        ring(&channel, Way::Down);
+        spoil(&mock.channel, Way::Down, Way::Up);
+        ring(&mock.channel, Way::Down);
         guest.say(BROADCAST, 60);
-        eventually("the setter hangs up", || !answer());
+        eventually("the setter hangs up", || !mock.answer());
     }
     drop(listener);
     let spec = format!("{},setter=external", switch.socket("a").display());

@@ -91,6 +91,24 @@ fn setters_and_workers_run_in_their_sandboxes() {
     assert_eq!(switch.log_lines(&["Landlock"]), [""; 0]);
 }
 
+#[test]
+fn the_log_names_each_mechanism_that_the_kernel_lacks() {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+    // The daemon inherits this thread's filter.
+    let on_an_old_kernel = std::thread::spawn(|| {
+        let missing = [libc::SYS_seccomp, libc::SYS_landlock_create_ruleset].map(|call| (call, Vec::new())).into();
+        let (absent, machine) = (SeccompAction::Errno(libc::ENOSYS as u32), std::env::consts::ARCH.try_into().unwrap());
+        let filter = SeccompFilter::new(missing, SeccompAction::Allow, absent, machine).unwrap();
+        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+        let switch = switch(&["a", "b"]);
+        converse(&mut join(&switch, "a", split()), &mut join(&switch, "b", split()));
+        switch.wait_for_log(&["seccomp is not available", "workers"]);
+        switch.wait_for_log(&["port a:", "seccomp is not available"]);
+        switch.wait_for_log(&["port a:", "Landlock is not available"]);
+    });
+    on_an_old_kernel.join().unwrap();
+}
+
 /// Whether the unprivileged user can list a process's descriptors, read its mappings, and open its memory.
 fn shows_in_proc(pid: u32) -> [bool; 3] {
     let User { uid, gid } = User::unprivileged();

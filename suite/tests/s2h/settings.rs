@@ -68,7 +68,7 @@ fn a_new_mtu_and_rate_reach_a_running_setter() {
 fn a_new_priority_reaches_a_running_setter() {
     use vuswitch_strategy_s2h::protocol::ToSetter;
     let switch = switch(&["a,setter=external"]);
-    let mut setter = crate::garbage::MockSetter::attach(&switch, "a");
+    let mut setter = crate::mocks::MockSetter::attach(&switch, "a");
     set(&switch, "a", "priority=high");
     eventually("the setter is told", || match setter.inbox.try_receive().unwrap() {
         Some(ToSetter::Configure { settings }) => serde_json::to_value(settings).unwrap()["priority"] == "high",
