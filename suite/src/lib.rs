@@ -9,6 +9,7 @@
 //! | `VUSWITCH_STRATEGIES` | the strategies to test, joined by commas; by default [`STRATEGIES`] |
 
 mod binary;
+mod downloads;
 mod process;
 pub mod qemu;
 mod report;
@@ -18,6 +19,7 @@ pub mod testpmd;
 mod wait;
 
 pub use binary::{binary, example};
+pub use downloads::promtool;
 pub use process::Resources;
 pub use report::{FdbEntry, Port};
 pub use runner::{Rig, STRATEGIES, Test, run, run_where};

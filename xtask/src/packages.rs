@@ -50,6 +50,7 @@ pub const FOR_TESTS: &[Package] = &[
     package("systemd", "systemd-analyze"),
     package("tmux", "tmux"),
     package("make", "make"),
+    package("tshark", "tshark"),
     package("xz-utils", "xz"),
 ];
 

@@ -6,8 +6,9 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 
+use serde_json::Value;
 use vuswitch_core::Queues;
-use vuswitch_vhost_port::{Connection, Link, Offer, Strategy};
+use vuswitch_vhost_port::{Connection, Inherited, Link, Offer, Strategy};
 use vuswitch_virtio_net::{Landing, Mover};
 
 /// Serves a port's front ends in this process.
@@ -18,6 +19,10 @@ pub struct CopyStrategy {
 impl Strategy for CopyStrategy {
     fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
         Ok(Box::new(Connection::new(connection, queues, self.offer, Copier)))
+    }
+
+    fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
+        Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, Copier)?))
     }
 }
 

@@ -19,8 +19,9 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use serde_json::Value;
 use vuswitch_core::Queues;
-use vuswitch_vhost_port::{Connection, Link, Offer, Strategy};
+use vuswitch_vhost_port::{Connection, Inherited, Link, Offer, Strategy};
 
 use mover::Swapper;
 pub use tally::Tally;
@@ -45,4 +46,13 @@ impl Strategy for RemapStrategy {
         let swapper = Swapper::new(self, queues.log().clone());
         Ok(Box::new(Connection::new(connection, queues, self.offer, swapper)))
     }
+
+    fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
+        let swapper = Swapper::new(self, queues.log().clone());
+        Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, swapper)?))
+    }
+}
+
+pub fn is_helper_loaded() -> bool {
+    view::Device::find().is_some()
 }

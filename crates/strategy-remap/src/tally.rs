@@ -65,6 +65,11 @@ impl Tally {
         self.named().skip(PATHS).filter(|&(_, frames)| frames != 0)
     }
 
+    /// Adds frames that were counted before an upgrade, under their path or reason.
+    pub fn import(&self, name: &str, frames: u64) {
+        NAMES.iter().position(|&known| known == name).map(|index| self.frames[index].fetch_add(frames, Relaxed));
+    }
+
     fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
         NAMES.into_iter().zip(self.frames.iter().map(|frames| frames.load(Relaxed)))
     }

@@ -64,7 +64,7 @@ pub struct Channel {
     file: OwnedFd,
     /// The setter's, the switch's for frames, and the switch's for room.
     bells: [Arc<OwnedFd>; 3],
-    last_ticket: AtomicU32,
+    pub(crate) last_ticket: AtomicU32,
 }
 
 impl Channel {

@@ -1,8 +1,10 @@
 //! A front end's connection, served in this process.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use serde_json::Value;
 use vhost::vhost_user::message::FrontendReq as Request;
 use vuswitch_core::{Fault, Queues};
 use vuswitch_virtio_net::Mover;
@@ -10,7 +12,8 @@ use vuswitch_virtio_net::Mover;
 use crate::device::Device;
 use crate::error::MessageError;
 use crate::message::{Channel, Message, Received};
-use crate::{Link, Offer, Progress};
+use crate::saved::SavedConnection;
+use crate::{Inherited, Keeper, Link, Offer, Progress};
 
 /// Maps a guest's memory and runs its rings. `M` is how frames get into its buffers.
 pub struct Connection<M> {
@@ -22,6 +25,14 @@ pub struct Connection<M> {
 impl<M: Mover + Clone> Connection<M> {
     pub fn new(socket: UnixStream, queues: Queues, offer: Offer, mover: M) -> Self {
         Self { device: Device::new(queues, offer, mover), channel: Channel::new(socket) }
+    }
+
+    /// Takes over from what `save` returned.
+    pub fn resume(saved: Value, inherited: &mut Inherited, queues: Queues, offer: Offer, mover: M) -> io::Result<Self> {
+        let SavedConnection { channel, rings } = serde_json::from_value(saved)?;
+        let mut it = Self { device: Device::new(queues, offer, mover), channel: Channel::resume(channel, inherited)? };
+        it.device.rings.restore(rings, inherited).map_err(io::Error::other)?;
+        Ok(it)
     }
 
     fn serve(&mut self, mut message: Message) -> Result<(), Fault> {
@@ -49,6 +60,11 @@ impl<M> AsFd for Connection<M> {
 }
 
 impl<M: Mover + Clone> Link for Connection<M> {
+    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+        let saved = SavedConnection { channel: self.channel.save(keeper), rings: self.device.rings.save(keeper) };
+        Ok(serde_json::to_value(saved)?)
+    }
+
     fn advance(&mut self) -> Result<Progress, Fault> {
         match self.channel.receive()? {
             Received::Message(message) => self.serve(message)?,

@@ -2,7 +2,6 @@
 //!
 //! QEMU repeats many requests for each queue pair, on running rings, so every handler is idempotent.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use vhost::vhost_user::message::{
@@ -12,10 +11,10 @@ use vhost::vhost_user::message::{
 };
 use vm_memory::ByteValued;
 use vuswitch_core::{MacAddr, Queues};
-use vuswitch_virtio_net::{Base, DirtyLog, Features, MAX_RING_SIZE, Mapping, Mover, RingError};
+use vuswitch_virtio_net::{Base, Features, MAX_RING_SIZE, Mover, RingError};
 
 use crate::error::MessageError;
-use crate::memory::{MAX_BYTES, MAX_REGIONS, MemoryTable};
+use crate::memory::{LogFile, MAX_REGIONS, MemoryTable};
 use crate::message::Message;
 use crate::rings::Rings;
 use crate::{MAX_QUEUE_PAIRS, Offer};
@@ -33,7 +32,7 @@ fn answer(body: impl ByteValued) -> Answer {
 }
 
 pub(crate) struct Device<M> {
-    rings: Rings<M>,
+    pub rings: Rings<M>,
     offer: Offer,
     has_warned_of_disk: bool,
 }
@@ -148,11 +147,7 @@ impl<M: Mover + Clone> Device<M> {
 
     fn set_log(&mut self, message: &mut Message) -> Answer {
         let log @ VhostUserLog { mmap_size, mmap_offset } = message.parse()?;
-        if mmap_size > MAX_BYTES >> 10 {
-            return Err(MessageError::BadValue(mmap_size));
-        }
-        let bitmap = Mapping::new(message.take_descriptor()?.as_fd(), mmap_offset, mmap_size);
-        self.rings.log = Some(Arc::new(DirtyLog::new(bitmap.map_err(MessageError::Unmappable)?)));
+        self.rings.log = Some(LogFile::map(message.take_descriptor()?, mmap_offset, mmap_size)?);
         self.rings.refresh();
         // QEMU takes any reply, but Cloud Hypervisor's `vhost` crate may wait for one of exactly this size.
         answer(log)

@@ -8,24 +8,29 @@
 mod connection;
 mod device;
 mod error;
+mod handover;
 mod memory;
 mod message;
 mod offer;
 mod rings;
+mod saved;
 mod server;
 mod sharing;
 mod socket;
+mod thread;
 
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use serde_json::Value;
 use vuswitch_core::{Fault, Queues};
 
 pub use connection::Connection;
+pub use handover::{Inherited, Keeper, Kept};
 pub use offer::Offer;
-pub use server::{Endpoint, Server};
-pub use socket::{SocketError, SocketFile};
+pub use server::{Endpoint, Frozen, SavedServer, Server};
+pub use socket::{SavedSocket, SocketError, SocketFile};
 
 /// The most queue pairs of one port.
 pub const MAX_QUEUE_PAIRS: usize = 64;
@@ -34,6 +39,11 @@ pub const MAX_QUEUE_PAIRS: usize = 64;
 pub trait Strategy: Send {
     /// Takes a front end's connection, of which nothing has been read.
     fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>>;
+
+    /// Takes over a connection after an upgrade, from what [`Link::save`] returned.
+    fn resume(&mut self, _saved: Value, _: &mut Inherited, _: Queues) -> io::Result<Box<dyn Link>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// One connection, as its port's thread drives it. Dropping it disconnects.
@@ -44,6 +54,12 @@ pub trait Link: AsFd + Send {
     /// Like `advance`, but makes sure that the front end is still there, before a second one is refused.
     fn confirm(&mut self) -> Result<Progress, Fault> {
         Ok(Progress::Open)
+    }
+
+    /// Describes the connection for an upgrade, while the workers are on hold. It changes nothing,
+    /// so the link carries on if the upgrade fails.
+    fn save(&self, _: &mut Keeper) -> io::Result<Value> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 }
 

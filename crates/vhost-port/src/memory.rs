@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::VhostUserMemoryRegion;
-use vuswitch_virtio_net::{Backing, GuestMemory, Mapping, Region};
+use vuswitch_virtio_net::{Backing, DirtyLog, GuestMemory, Mapping, Region};
 
 use crate::error::MessageError;
 
@@ -50,6 +50,24 @@ struct Slot {
     /// Kept, to map the region again after its file has let us down.
     file: OwnedFd,
     mapping: Arc<Mapping>,
+}
+
+/// A dirty log, and where it came from.
+pub(crate) struct LogFile {
+    pub file: OwnedFd,
+    pub offset: u64,
+    pub size: u64,
+    pub log: Arc<DirtyLog>,
+}
+
+impl LogFile {
+    pub fn map(file: OwnedFd, offset: u64, size: u64) -> Result<Self, MessageError> {
+        if size > MAX_BYTES >> 10 {
+            return Err(MessageError::BadValue(size));
+        }
+        let bitmap = Mapping::new(file.as_fd(), offset, size).map_err(MessageError::Unmappable)?;
+        Ok(Self { file, offset, size, log: Arc::new(DirtyLog::new(bitmap)) })
+    }
 }
 
 #[derive(Default)]
@@ -114,6 +132,10 @@ impl MemoryTable {
 
     pub fn backings(&self) -> impl Iterator<Item = Backing<'_>> {
         self.slots.iter().map(|it| Backing { mapping: &it.mapping, file: it.file.as_fd(), offset: it.spec.file_offset })
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = (RegionSpec, &OwnedFd)> {
+        self.slots.iter().map(|slot| (slot.spec, &slot.file))
     }
 
     pub fn is_all_in_ram(&self) -> bool {

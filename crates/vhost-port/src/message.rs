@@ -14,6 +14,8 @@ use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUse
 use vm_memory::ByteValued;
 
 use crate::error::MessageError;
+use crate::saved::SavedChannel;
+use crate::{Inherited, Keeper};
 
 const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
@@ -81,6 +83,16 @@ pub(crate) struct Channel {
 impl Channel {
     pub fn new(socket: UnixStream) -> Self {
         Self { socket, bytes: Vec::new(), descriptors: Vec::new() }
+    }
+
+    pub fn save(&self, keeper: &mut Keeper) -> SavedChannel {
+        let descriptors = self.descriptors.iter().map(|fd| keeper.keep(fd)).collect();
+        SavedChannel { socket: keeper.keep(&self.socket), bytes: self.bytes.clone(), descriptors }
+    }
+
+    pub fn resume(saved: SavedChannel, inherited: &mut Inherited) -> io::Result<Self> {
+        let descriptors = saved.descriptors.into_iter().map(|fd| inherited.claim(fd)).collect::<io::Result<_>>()?;
+        Ok(Self { socket: inherited.claim(saved.socket)?.into(), bytes: saved.bytes, descriptors })
     }
 
     /// Reads no further than the end of one message, so that descriptors stay with their own.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use vuswitch_core::{Fault, Queues};
-use vuswitch_virtio_net::{Base, DirtyLog, Features, Mover, Position, QueueSetup, RingLayout};
+use vuswitch_virtio_net::{Base, Features, Mover, Position, QueueSetup, RingLayout};
 
 use crate::error::MessageError;
-use crate::memory::MemoryTable;
-use crate::{MAX_QUEUE_PAIRS, sharing};
+use crate::memory::{LogFile, MemoryTable};
+use crate::saved::SavedRings;
+use crate::{Inherited, Keeper, MAX_QUEUE_PAIRS, sharing};
 
 /// What a front end has said, apart from its memory table and descriptors.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub(crate) struct Rings<M> {
     pub queues: Queues,
     pub state: Negotiated,
     pub memory: MemoryTable,
-    pub log: Option<Arc<DirtyLog>>,
+    pub log: Option<LogFile>,
     handles: Vec<RingHandles>,
     mover: M,
 }
@@ -55,6 +56,40 @@ impl<M: Mover + Clone> Rings<M> {
     pub fn new(queues: Queues, mover: M) -> Self {
         let (state, memory, log, handles) = Default::default();
         Self { queues, state, memory, log, handles, mover }
+    }
+
+    pub fn save(&self, keeper: &mut Keeper) -> SavedRings {
+        let mut state = self.state.clone();
+        for (ring, handles) in state.rings.iter_mut().zip(&self.handles) {
+            ring.base = handles.running.as_ref().map(|position| Base::Known(position.get())).or(ring.base);
+        }
+        let eventfds = self.handles.iter().map(|it| [&it.kick, &it.call].map(|fd| Some(keeper.keep(fd.as_ref()?))));
+        SavedRings {
+            state,
+            eventfds: eventfds.collect(),
+            mtu: self.queues.announced_mtu(),
+            memory: self.memory.files().map(|(spec, file)| (spec, keeper.keep(file))).collect(),
+            log: self.log.as_ref().map(|it| (keeper.keep(&it.file), it.offset, it.size)),
+        }
+    }
+
+    /// Call on new rings.
+    pub fn restore(&mut self, saved: SavedRings, inherited: &mut Inherited) -> Result<(), MessageError> {
+        for (spec, file) in saved.memory {
+            self.memory.add(spec, inherited.claim(file)?)?;
+        }
+        if let Some((file, offset, size)) = saved.log {
+            self.log = Some(LogFile::map(inherited.claim(file)?, offset, size)?);
+        }
+        for eventfds in saved.eventfds {
+            let [kick, call] = eventfds.map(|fd| fd.map(|fd| inherited.claim(fd).map(Arc::new)).transpose());
+            self.handles.push(RingHandles { kick: kick?, call: call?, ..RingHandles::default() });
+        }
+        self.state = saved.state;
+        self.state.rings.resize_with(self.handles.len(), RingState::default);
+        self.queues.set_announced_mtu(saved.mtu);
+        self.refresh();
+        Ok(())
     }
 
     /// Checks a front end's ring number.
@@ -180,7 +215,7 @@ impl<M: Mover + Clone> Rings<M> {
     fn setup(&self, index: usize) -> Result<QueueSetup, Fault> {
         let (ring, handles, layout) = (&self.state.rings[index], &self.handles[index], self.layout(index)?);
         let features = self.state.features;
-        let log = self.log.clone().filter(|_| features.has(Features::LOG_ALL));
+        let log = self.log.as_ref().map(|it| it.log.clone()).filter(|_| features.has(Features::LOG_ALL));
         let fresh = if features.has(Features::RING_PACKED) { 1 << 15 } else { 0 };
         Ok(QueueSetup {
             number: index as u16,

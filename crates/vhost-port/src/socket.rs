@@ -2,13 +2,16 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, fchmod};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with};
+use serde::{Deserialize, Serialize};
+
+use crate::{Inherited, Keeper, Kept};
 
 const LONGEST_PATH: usize = 107;
 
@@ -53,9 +56,37 @@ impl SocketFile {
     }
 }
 
+/// A listening socket, across an upgrade.
+#[derive(Serialize, Deserialize)]
+pub struct SavedSocket {
+    listener: Kept,
+    path: PathBuf,
+    identity: (u64, u64),
+}
+
+impl SocketFile {
+    /// Fails if `listen` would find the path taken.
+    pub fn check_free(path: &Path) -> Result<(), SocketError> {
+        remove_if_stale(path)
+    }
+
+    pub fn save(&self, listener: impl AsFd, keeper: &mut Keeper) -> SavedSocket {
+        SavedSocket { listener: keeper.keep(listener), path: self.path.clone(), identity: self.identity }
+    }
+
+    pub fn resume(saved: SavedSocket, inherited: &mut Inherited) -> io::Result<(UnixListener, Self)> {
+        Ok((inherited.claim(saved.listener)?.into(), Self { path: saved.path, identity: saved.identity }))
+    }
+
+    /// Whether the path still leads to this socket.
+    pub fn is_in_place(&self) -> bool {
+        identity(&self.path).is_ok_and(|identity| identity == self.identity)
+    }
+}
+
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if identity(&self.path).is_ok_and(|identity| identity == self.identity) {
+        if self.is_in_place() {
             let _ = fs::remove_file(&self.path);
         }
     }

@@ -26,7 +26,7 @@ pub struct QueueSetup {
     pub log: Option<(Arc<DirtyLog>, u64)>,
 }
 
-/// Where a queue stopped. It is up to date once the queue has been dropped.
+/// Where a queue stands. It is up to date between batches.
 #[derive(Clone, Default)]
 pub struct Position(Arc<AtomicU16>);
 
@@ -101,6 +101,7 @@ impl<R: Ring> Queue<R> {
     fn open(setup: QueueSetup, position: &Position) -> Result<Self, RingError> {
         let ring = R::open(&setup.memory, setup.layout, setup.features, setup.base)?;
         setup.log_ring();
+        position.0.store(ring.position(), Relaxed);
         Ok(Self { ring, setup, used: Vec::new(), recent_region: 0, position: position.clone() })
     }
 
@@ -109,6 +110,7 @@ impl<R: Ring> Queue<R> {
         if !self.used.is_empty() {
             self.ring.publish(&self.used);
             self.used.clear();
+            self.position.0.store(self.ring.position(), Relaxed);
             self.setup.log_ring();
         }
     }
@@ -147,11 +149,5 @@ impl QueueSetup {
             _ => outcome,
         }
         .map_err(|error| error.in_queue(self.number))
-    }
-}
-
-impl<R: Ring> Drop for Queue<R> {
-    fn drop(&mut self) {
-        self.position.0.store(self.ring.position(), Relaxed);
     }
 }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use vuswitch_core::WorkerId;
-use vuswitch_core::bridge::DEFAULT_ADDRESSES_PER_PORT;
 
-use crate::spec::{KEYS_HELP, StrategyName};
+use crate::config::Options;
+use crate::spec::{StrategyName, keys_help};
 
 /// A fast vhost-user switch for virtual machines
 #[derive(Parser)]
@@ -29,7 +29,7 @@ pub enum Command {
         format: Format,
     },
     /// Run the switch in the foreground
-    #[command(after_help = format!("Example:\n  vuswitch run --port a.sock --port b.sock,mtu=1500\n\n{KEYS_HELP}"))]
+    #[command(after_help = format!("Example:\n  vuswitch run --port a.sock --port b.sock,mtu=1500\n\n{}", keys_help()))]
     Run(Run),
     /// List the ports and their counters
     Ports(Format),
@@ -45,6 +45,34 @@ pub enum Command {
         #[command(subcommand)]
         change: Option<WorkersCommand>,
     },
+    /// Say why ports carry nothing, and what to do; fail if there is anything to say
+    Doctor(Format),
+    /// Record a port's frames, in both directions, as pcapng
+    #[command(
+        after_help = "Examples:\n  vuswitch capture a --write a.pcapng --count 100\n  vuswitch capture a --write - | tshark -r -"
+    )]
+    Capture {
+        name: String,
+        /// Where to write, or - for standard output
+        #[arg(long, short, value_name = "FILE|-")]
+        write: PathBuf,
+        /// Stop after this many frames [default: at Ctrl-C]
+        #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+        count: Option<u64>,
+    },
+    /// Report each mistake in a config file
+    #[command(after_help = "Example:\n  vuswitch check /etc/vuswitch/vuswitch.toml")]
+    Check { file: PathBuf },
+    /// Replace the running switch's binary, with no guest disconnected and no frame lost
+    #[command(after_help = "Example:\n  cargo install --locked --path crates/vuswitch && vuswitch upgrade")]
+    Upgrade {
+        /// The new binary [default: the file that the switch was started from]
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
+    },
+    /// Asked by a running switch, before it hands over to this binary
+    #[command(hide = true)]
+    CanTakeOver,
     /// Serve one guest of an s2h port, as another user than the switch
     #[command(after_help = crate::setter::EXAMPLE)]
     Setter(crate::setter::Options),
@@ -74,36 +102,20 @@ pub struct Run {
     /// A socket's path, then any keys as ",key=value"; once for each port
     #[arg(long = "port", value_name = "SPEC")]
     pub ports: Vec<String>,
-    /// How frames reach the guests of ports that name no strategy
-    #[arg(long, value_enum, default_value_t)]
-    pub strategy: StrategyName,
-    /// How many threads move frames
-    #[arg(long, value_name = "N|auto", default_value = "1", value_parser = parse_workers)]
-    pub workers: Workers,
-    /// How many addresses the switch learns for one port
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_ADDRESSES_PER_PORT as u32)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
-    pub addresses_per_port: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Workers {
-    Fixed(u8),
-    Auto,
-}
-
-fn parse_workers(text: &str) -> Result<Workers, &'static str> {
-    match text.parse() {
-        Ok(count @ 1..) => Ok(Workers::Fixed(count)),
-        _ if text.eq_ignore_ascii_case("auto") => Ok(Workers::Auto),
-        _ => Err("use a number from 1 to 255, or auto"),
-    }
+    /// A TOML file of ports and options, read again on SIGHUP; flags win over its options
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Keep ports that are changed at run time in this file, across restarts
+    #[arg(long, value_name = "FILE")]
+    pub state: Option<PathBuf>,
+    #[command(flatten)]
+    pub options: Options,
 }
 
 #[derive(Subcommand)]
 pub enum PortCommand {
     /// Add a port; it is no error if it exists with the same settings
-    #[command(after_help = format!("Example:\n  vuswitch port add d.sock,priority=high\n\n{KEYS_HELP}"))]
+    #[command(after_help = format!("Example:\n  vuswitch port add d.sock,priority=high\n\n{}", keys_help()))]
     Add { spec: String },
     /// Show a port's settings and counters, or what to paste into a VMM
     #[command(after_help = crate::show::EXAMPLES)]
@@ -111,7 +123,7 @@ pub enum PortCommand {
     /// Disconnect a port and remove it
     Remove { name: String },
     /// Change a port's keys
-    #[command(after_help = format!("Example:\n  vuswitch port set a send-rate=100mbit\n\n{KEYS_HELP}"))]
+    #[command(after_help = format!("Example:\n  vuswitch port set a send-rate=100mbit\n\n{}", keys_help()))]
     Set {
         name: String,
         #[arg(required = true, value_name = "KEY=VALUE")]

@@ -3,12 +3,14 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::cli::{Cli, Command, Format, PortCommand, WorkersCommand};
-use crate::control::{self, Request};
+use crate::config::Config;
+use crate::control::{self, Finding, Request};
 use crate::{daemon, demo, tables};
 
 pub fn run(Cli { control, command }: Cli) -> Result<()> {
@@ -18,6 +20,18 @@ pub fn run(Cli { control, command }: Cli) -> Result<()> {
         Command::Demo { strategy, format } => demo::run(strategy, format.json),
         Command::Run(options) => daemon::run(&options, control),
         Command::Setter(options) => crate::setter::run(options),
+        Command::Doctor(format) => doctor(control, &format),
+        Command::Capture { name, write, count } => crate::capture::run(control, name, &write, count),
+        Command::Check { file } => {
+            print(&format!("{file:?} is valid, with {} ports", Config::load(&file, None, &[])?.ports.len()))
+        }
+        Command::Upgrade { binary } => {
+            let answer =
+                control::ask(control, &Request::Upgrade { binary: binary.map(std::path::absolute).transpose()? })?;
+            let (version, pause) = (answer["version"].as_str().unwrap_or("?"), answer["pause_seconds"].as_f64());
+            print(&format!("version {version} has taken over, after a pause of {:.1} ms", pause.unwrap_or(0.0) * 1e3))
+        }
+        Command::CanTakeOver => daemon::answer_takeover_question(),
         Command::Ports(format) => show(control, &Request::Ports, &format, tables::ports),
         Command::Fdb(format) => show(control, &Request::Fdb, &format, tables::addresses),
         Command::Port(PortCommand::Add { spec }) => {
@@ -52,6 +66,19 @@ fn show<Row: DeserializeOwned>(
     }
     let rows: Vec<Row> = serde_json::from_value(rows).context("the switch's answer is not understood; try --json")?;
     print(&table(&rows))
+}
+
+fn doctor(control: Option<&Path>, format: &Format) -> Result<()> {
+    let answer = control::ask(control, &Request::Doctor)?;
+    let findings = Vec::<Finding>::deserialize(&answer).context("the switch's answer is not understood")?;
+    let lines: Vec<_> = findings.iter().map(|it| format!("port {}: {}", it.port, it.message)).collect();
+    match format.json {
+        true => print(&serde_json::to_string_pretty(&answer)?),
+        false if findings.is_empty() => print("Nothing is wrong."),
+        false => print(&lines.join("\n")),
+    }?;
+    ensure!(findings.is_empty(), "problems found: {}", findings.len());
+    Ok(())
 }
 
 /// Unlike `println!`, this survives a closed pipe.

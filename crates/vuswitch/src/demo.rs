@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tracing::Level;
-use vuswitch_core::bridge::DEFAULT_ADDRESSES_PER_PORT;
 use vuswitch_guest_driver::{AREA_DEVICE, Config, Guest, traffic};
 
 use crate::commands::print;
+use crate::config::Options;
 use crate::daemon::Daemon;
 use crate::logging;
 use crate::show::{self, Nic};
@@ -22,7 +22,7 @@ const TIME_A_SIZE: Duration = Duration::from_millis(500);
 pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
     let _log = logging::start(Level::WARN)?;
     let folder = tempfile::Builder::new().prefix("vuswitch-").tempdir().context("set TMPDIR to a writable folder")?;
-    let mut daemon = Daemon::new(strategy, DEFAULT_ADDRESSES_PER_PORT)?;
+    let mut daemon = Daemon::new(Options::default())?;
     let mut connect = |name: &str| -> Result<Guest> {
         daemon.ports.add(PortSpec::parse(name, Some(folder.path()), strategy)?)?;
         Guest::connect(folder.path().join(name), guest_config(strategy)?).context("a built-in guest cannot connect")

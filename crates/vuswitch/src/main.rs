@@ -1,7 +1,9 @@
 //! The `vuswitch` command.
 
+mod capture;
 mod cli;
 mod commands;
+mod config;
 mod control;
 mod daemon;
 mod demo;

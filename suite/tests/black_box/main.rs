@@ -36,24 +36,33 @@ mod backlog;
 mod bad_files;
 mod bad_messages;
 mod bad_rings;
+mod capture;
+mod commands;
+mod config;
+mod doctor;
 mod features;
 mod huge_pages;
 mod layouts;
 mod lifecycle;
 mod memory;
+mod metrics;
 mod migration;
 mod mixing;
 mod multiqueue;
 mod offloads;
 mod packets;
+mod policy;
 mod privacy;
 mod restart;
+mod saved_ports;
 mod scene;
 mod sleep;
 mod sockets;
 mod storms;
 mod support;
 mod switching;
+mod upgrade;
+mod workers;
 
 fn main() -> ExitCode {
     let topics = [
@@ -61,21 +70,30 @@ fn main() -> ExitCode {
         bad_files::tests(),
         bad_messages::tests(),
         bad_rings::tests(),
+        capture::tests(),
+        commands::tests(),
+        config::tests(),
+        doctor::tests(),
         features::tests(),
         huge_pages::tests(),
         layouts::tests(),
         lifecycle::tests(),
         memory::tests(),
+        metrics::tests(),
         migration::tests(),
         mixing::tests(),
         multiqueue::tests(),
         offloads::tests(),
+        policy::tests(),
         privacy::tests(),
         restart::tests(),
+        saved_ports::tests(),
         sleep::tests(),
         sockets::tests(),
         storms::tests(),
         switching::tests(),
+        upgrade::tests(),
+        workers::tests(),
     ];
     vuswitch_suite::run(topics.concat())
 }

@@ -42,7 +42,7 @@ fn expect_logged(guest: &mut Guest, before: &[(u64, Vec<u8>)], log: &DirtyLog, a
     assert!(logged.len() < after.len() / 2, "{} of {} pages were logged", logged.len(), after.len());
 }
 
-fn start_logging(guest: &mut Guest) -> DirtyLog {
+pub fn start_logging(guest: &mut Guest) -> DirtyLog {
     let log = DirtyLog::new(guest.memory_end()).unwrap();
     guest.set_log(Some(&log)).unwrap();
     log

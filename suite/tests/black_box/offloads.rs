@@ -33,12 +33,12 @@ pub fn offloading(config: Config) -> Config {
     config.with(SEND_OFFLOADS | RECEIVE_OFFLOADS).sending(66_000)
 }
 
-fn send(guest: &mut Guest, (header, bytes): &(Header, Vec<u8>)) {
+pub fn send(guest: &mut Guest, (header, bytes): &(Header, Vec<u8>)) {
     guest.send_on(0, *header, bytes).unwrap();
 }
 
 #[track_caller]
-fn expect_whole(guest: &mut Guest, (header, bytes): &(Header, Vec<u8>)) {
+pub fn expect_whole(guest: &mut Guest, (header, bytes): &(Header, Vec<u8>)) {
     let got = guest.next_frame();
     assert_same(&got.bytes, bytes);
     // The headers' length is only a hint.

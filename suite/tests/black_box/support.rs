@@ -222,3 +222,21 @@ pub fn flood(mut guest: Guest, to: Mac) -> Background<Guest> {
         guest
     })
 }
+
+/// Verified frames both ways, until it is stopped. A frame out of order counts as lost and corrupt.
+pub fn talk(mut a: Guest, mut b: Guest) -> Background<traffic::Report> {
+    Background::start(move |go_on| {
+        traffic::exchange_while(&mut a, &mut b, 700, |_| go_on()).expect("the rings are sound")
+    })
+}
+
+#[track_caller]
+pub fn assert_flawless(report: traffic::Report) {
+    assert!(report.frames > 0 && report.lost + report.corrupt == 0, "{report:?}");
+}
+
+/// The frame with these 16-bit words put behind its addresses.
+pub fn tagged(frame: &[u8], tags: &[u16]) -> Vec<u8> {
+    let tags = tags.iter().flat_map(|word| word.to_be_bytes());
+    frame[..12].iter().copied().chain(tags).chain(frame[12..].iter().copied()).collect()
+}

@@ -20,11 +20,11 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-/// Port `a` listens at an awkward path.
+/// Port `a` listens at an awkward path, and port `b` connects.
 fn switch(rig: &Rig) -> Switch {
-    let mut switch = rig.unstarted_switch(&["b"]);
+    let mut switch = rig.unstarted_switch(&["b,socket=connect"]);
     let path = switch.socket(AWKWARD).display().to_string().replace(',', ",,");
-    switch.flags(&["--port", &format!("{path},name=a")]).start();
+    switch.flags(&["--port", &format!("{path},name=a,mtu=1400")]).start();
     switch
 }
 
@@ -43,7 +43,7 @@ fn guests_booted_from_the_printed_flags_talk_and_outlast_a_restart(rig: &Rig) {
     }));
     a.run("ifconfig eth0 192.0.2.1 up");
     b.run("ifconfig eth0 192.0.2.2 up");
-    assert_eq!(a.run("cd /sys/class/net/eth0; cat mtu speed duplex"), "1500\n10000\nfull");
+    assert_eq!(a.run("cd /sys/class/net/eth0; cat mtu speed duplex"), "1400\n10000\nfull");
     assert_ne!(a.run("cat /sys/class/net/eth0/address"), b.run("cat /sys/class/net/eth0/address"));
     a.run_until_it_succeeds("ping -c 1 -W 1 192.0.2.2");
 
@@ -56,7 +56,7 @@ fn guests_booted_from_the_printed_flags_talk_and_outlast_a_restart(rig: &Rig) {
 fn the_printed_xml_fits_libvirts_schema_and_names_the_socket(rig: &Rig) {
     let switch = switch(rig);
     let file = switch.folder().join("domain.xml");
-    for (port, socket, mode, mtu) in [("a", AWKWARD, "client", ""), ("b", "b", "client", "")] {
+    for (port, socket, mode, mtu) in [("a", AWKWARD, "client", "1400"), ("b", "b", "server", "")] {
         fs::write(&file, libvirtd::domain("web", &switch.succeed(&["port", "show", port, "--for", "libvirt"])))
             .unwrap();
         succeed(Command::new("virt-xml-validate").arg(&file).arg("domain"));
@@ -72,13 +72,14 @@ fn cloud_hypervisor_gets_the_path_as_one_value(rig: &Rig) {
     let a = words(&switch, "a", "cloud-hypervisor");
     assert_eq!(a[..3], ["--memory", "size=1G,shared=on", "--net"]);
     let start = format!("vhost_user=true,socket=\"{}\",vhost_mode=client,mac=02:", switch.socket(AWKWARD).display());
-    assert!(a[3].starts_with(&start), "{a:?}");
+    assert!(a[3].starts_with(&start) && a[3].ends_with(",mtu=1400"), "{a:?}");
+    assert!(words(&switch, "b", "cloud-hypervisor")[3].contains("vhost_mode=server"));
 }
 
 fn a_port_is_shown_as_text_or_json_and_an_unknown_one_is_refused(rig: &Rig) {
     let switch = switch(rig);
     let text = switch.succeed(&["port", "show", "a"]);
-    assert!([AWKWARD, "waiting", "rx frames"].iter().all(|part| text.contains(part)), "{text}");
+    assert!([AWKWARD, "waiting", "mtu=1400", "rx frames"].iter().all(|part| text.contains(part)), "{text}");
     let json: Value = serde_json::from_str(&switch.succeed(&["port", "show", "b", "--json"])).unwrap();
     assert_eq!((&json["name"], &json["rx_frames"]), (&"b".into(), &0.into()));
     assert!(switch.refuse(&["port", "show", "c"]).contains("there is no port \"c\""));

@@ -68,7 +68,7 @@ pub enum Descriptors {
 /// The reading side of a socket, and the part of a message that has come so far.
 pub struct Inbox {
     pub socket: Arc<UnixStream>,
-    bytes: Vec<u8>,
+    pub(crate) bytes: Vec<u8>,
     policy: Descriptors,
     /// Those of the last message.
     pub descriptors: Vec<OwnedFd>,

@@ -7,10 +7,14 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use vuswitch_vhost_port::{Inherited, Keeper};
+
+use super::saved::SavedSeat;
 use super::tenancy::Tenancy;
 use crate::protocol::{Serve, send};
 use crate::{lock, spawn};
@@ -29,7 +33,8 @@ pub(super) struct Seat {
 }
 
 pub(super) struct Process {
-    child: Option<Child>,
+    /// Not waited for until this is dropped, so the id stays its own.
+    pub pid: Pid,
     socket: UnixStream,
     next_number: AtomicU32,
     pub tenancy: Option<Arc<Tenancy>>,
@@ -65,6 +70,23 @@ impl Children {
         Ok((ours, seat))
     }
 
+    /// Finds a guest's place again after an upgrade. The ports of a tenant name the same process.
+    pub(super) fn resume(&self, saved: SavedSeat, tenant: Option<&str>, inherited: &mut Inherited) -> io::Result<Seat> {
+        let pid = Pid::from_raw(saved.pid.max(0)).ok_or(io::ErrorKind::InvalidData)?;
+        let mut tenants = lock(&self.tenants);
+        let process = match tenant.and_then(|tenant| tenants.get(tenant)?.upgrade()).filter(|it| it.pid == pid) {
+            Some(process) => process,
+            None => Arc::new(Process {
+                socket: inherited.claim(saved.socket)?.into(),
+                pid,
+                next_number: saved.next_number.into(),
+                tenancy: saved.epoch.map(|epoch| Arc::new(Tenancy::after(epoch))),
+            }),
+        };
+        tenants.extend(tenant.map(|tenant| (tenant.to_owned(), Arc::downgrade(&process))));
+        Ok(Seat { process, number: saved.number })
+    }
+
     fn start(&self, tenancy: Option<Arc<Tenancy>>, is_real_time: bool) -> io::Result<Arc<Process>> {
         let (socket, theirs) = UnixStream::pair()?;
         let mut command = (self.command)(is_real_time);
@@ -74,22 +96,27 @@ impl Children {
         let child = command.spawn().map_err(|error| {
             io::Error::other(format!("cannot start its setter: {error}; check `ulimit -u`, and that /proc is mounted"))
         })?;
-        Ok(Arc::new(Process { child: Some(child), socket, next_number: AtomicU32::new(0), tenancy }))
+        Ok(Arc::new(Process { pid: Pid::from_child(&child), socket, next_number: AtomicU32::new(0), tenancy }))
     }
 }
 
-impl Process {
-    pub fn id(&self) -> u32 {
-        self.child.as_ref().map_or(0, Child::id)
+impl Seat {
+    pub fn save(&self, keeper: &mut Keeper) -> SavedSeat {
+        let Process { pid, socket, next_number, tenancy } = &*self.process;
+        let (pid, next_number, epoch) =
+            (pid.as_raw_pid(), next_number.load(Relaxed), tenancy.as_ref().map(|it| it.epoch()));
+        SavedSeat { pid, socket: keeper.keep(socket), number: self.number, next_number, epoch }
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let Some(mut child) = self.child.take() else { return };
-        let _ = child.kill();
+        let pid = self.pid;
+        let _ = kill_process(pid, Signal::KILL);
+        let reap =
+            move || while waitpid(Some(pid), WaitOptions::empty()).is_err_and(|it| it == rustix::io::Errno::INTR) {};
         // The kernel takes tens of milliseconds to end a process that has an AIO context.
-        if let Err(error) = spawn("reaper", move || drop(child.wait())) {
+        if let Err(error) = spawn("reaper", reap) {
             tracing::warn!("cannot wait for a setter that has ended: {error}");
         }
     }

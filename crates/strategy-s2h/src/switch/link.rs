@@ -1,15 +1,18 @@
 //! One session with a setter, on its port's thread.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use vuswitch_core::{DropReason, Fault, Presence, Priority, Queues, RouteWatcher};
-use vuswitch_vhost_port::{Link, Offer, Progress};
+use serde_json::Value;
+use vuswitch_core::{DropReason, Fault, Port, Presence, Priority, Queues, RouteWatcher};
+use vuswitch_vhost_port::{Inherited, Keeper, Link, Offer, Progress};
 
 use super::child::Seat;
+use super::saved::SavedLink;
 use super::session::{PATIENCE, Session};
 use super::tenancy::Member;
 use crate::channel::{Channel, Way};
@@ -42,9 +45,8 @@ impl SetterLink {
         let welcome = ToSetter::Welcome { offer, settings: (&settings).into() };
         send(&inbox.socket, &welcome, &channel.descriptors())?;
 
-        let join = |seat: &Seat| Some(Member::join(seat.process.tenancy.clone()?, port.id(), seat.number, &channel));
-        let session = Arc::new(Session::new(inbox.socket.clone(), seat.as_ref().and_then(join), port.local_report()));
-        session.member.iter().for_each(|member| member.is_limited.store(settings.send_rate.is_some(), Relaxed));
+        let member = join_tenancy(seat.as_ref(), &port, &channel);
+        let session = Arc::new(Session::new(inbox.socket.clone(), member, port.local_report()));
         port.set_delegate(Some(session.clone()));
         // A change before the delegate was in place reached nobody.
         let latest = port.settings();
@@ -53,6 +55,31 @@ impl SetterLink {
             session.ask(&ToSetter::Configure { settings: (&latest).into() });
         }
         Ok(Self { queues, inbox, session, channel, presence: Presence::Absent, has_last_report: false, seat })
+    }
+
+    pub fn resume(
+        saved: SavedLink,
+        inherited: &mut Inherited,
+        mut queues: Queues,
+        seat: Option<Seat>,
+    ) -> io::Result<Self> {
+        let mut inbox = Inbox::new(inherited.claim(saved.socket)?.into(), Descriptors::Refuse);
+        inbox.bytes = saved.bytes;
+        let channel =
+            Channel::open(saved.channel.into_iter().map(|fd| inherited.claim(fd)).collect::<io::Result<_>>()?)?;
+        channel.last_ticket.store(saved.last_ticket, Relaxed);
+        let member = join_tenancy(seat.as_ref(), queues.port(), &channel);
+        let session = Arc::new(Session::resume(inbox.socket.clone(), member, &saved.books));
+        queues.port().set_delegate(Some(session.clone()));
+        queues.set_announced_mtu(saved.mtu);
+        let mut link =
+            Self { queues, inbox, session, channel, presence: Presence::Absent, has_last_report: false, seat };
+        link.set_presence(match (saved.is_sending, saved.is_receiving) {
+            (_, true) => Presence::Receiving,
+            (true, false) => Presence::Sending,
+            (false, false) => Presence::Absent,
+        });
+        Ok(link)
     }
 
     fn handle(&mut self, message: ToSwitch) -> Result<Progress, Fault> {
@@ -140,7 +167,7 @@ impl SetterLink {
             (Some(seat), ProtocolError::HungUp) => {
                 format!(
                     "its setter, process {}, died; a new one starts when the front end reconnects",
-                    seat.process.id()
+                    seat.process.pid
                 )
             }
             (None, ProtocolError::HungUp) => "its setter hung up".to_owned(),
@@ -148,6 +175,12 @@ impl SetterLink {
         }
         .into()
     }
+}
+
+fn join_tenancy(seat: Option<&Seat>, port: &Port, channel: &Arc<Channel>) -> Option<Arc<Member>> {
+    let member = Member::join(seat?.process.tenancy.clone()?, port.id(), seat?.number, channel);
+    member.is_limited.store(port.settings().send_rate.is_some(), Relaxed);
+    Some(member)
 }
 
 impl AsFd for SetterLink {
@@ -160,6 +193,20 @@ impl Link for SetterLink {
     fn advance(&mut self) -> Result<Progress, Fault> {
         let message = self.inbox.try_receive().map_err(|error| self.explain(error))?;
         message.map_or(Ok(Progress::Open), |message| self.handle(message))
+    }
+
+    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+        Ok(serde_json::to_value(SavedLink {
+            socket: keeper.keep(&self.inbox.socket),
+            bytes: self.inbox.bytes.clone(),
+            channel: self.channel.descriptors().map(|fd| keeper.keep(fd)),
+            last_ticket: self.channel.last_ticket.load(Relaxed),
+            is_sending: self.presence != Presence::Absent,
+            is_receiving: self.presence == Presence::Receiving,
+            mtu: self.queues.announced_mtu(),
+            books: self.session.save(),
+            seat: self.seat.as_ref().map(|seat| seat.save(keeper)),
+        })?)
     }
 
     fn confirm(&mut self) -> Result<Progress, Fault> {

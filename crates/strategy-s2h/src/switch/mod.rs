@@ -2,17 +2,20 @@
 
 mod child;
 mod link;
+mod saved;
 mod session;
 mod tenancy;
 
 use std::io;
 use std::os::unix::net::UnixStream;
 
+use serde_json::Value;
 use vuswitch_core::Queues;
-use vuswitch_vhost_port::{Link, Offer, Strategy};
+use vuswitch_vhost_port::{Inherited, Link, Offer, Strategy};
 
 pub use child::Children;
 use link::SetterLink;
+use saved::SavedLink;
 
 /// Where a port's setter runs.
 #[derive(Clone)]
@@ -38,5 +41,16 @@ impl Strategy for S2hStrategy {
             }
         };
         Ok(Box::new(SetterLink::open(socket, queues, self.offer, seat).map_err(io::Error::other)?))
+    }
+
+    fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
+        let mut saved: SavedLink = serde_json::from_value(saved)?;
+        let seat = match (&self.home, saved.seat.take()) {
+            (Home::Child { children, tenant, .. }, Some(seat)) => {
+                Some(children.resume(seat, tenant.as_deref(), inherited)?)
+            }
+            _ => None,
+        };
+        Ok(Box::new(SetterLink::resume(saved, inherited, queues, seat)?))
     }
 }

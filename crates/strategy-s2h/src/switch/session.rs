@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use vuswitch_core::{Delegate, DropReason, Drops, PortReport, PortSettings, PortState, Traffic};
 
+use super::saved::SavedBooks;
 use super::tenancy::Member;
 use crate::lock;
 use crate::protocol::{Report, ToSetter, plain, send};
@@ -18,9 +19,14 @@ pub(super) struct Session {
     socket: Arc<UnixStream>,
     pub member: Option<Arc<Member>>,
     /// The port's counters when the session began.
-    before: PortReport,
+    before: Before,
     ledger: Mutex<Ledger>,
     has_news: Condvar,
+}
+
+struct Before {
+    received: Traffic,
+    sent: Traffic,
 }
 
 /// The setter's last word.
@@ -47,7 +53,27 @@ impl Ledger {
 
 impl Session {
     pub fn new(socket: Arc<UnixStream>, member: Option<Arc<Member>>, before: PortReport) -> Self {
+        let before = Before { received: before.received, sent: before.sent };
         Self { socket, member, before, ledger: Mutex::default(), has_news: Condvar::new() }
+    }
+
+    pub fn save(&self) -> SavedBooks {
+        let ledger = self.ledger();
+        SavedBooks {
+            before: [self.before.received, self.before.sent].map(Into::into),
+            reported: [ledger.received, ledger.sent].map(Into::into),
+            abandoned: Traffic { drops: ledger.abandoned, ..Traffic::default() }.into(),
+            unanswered: ledger.asked - ledger.answered,
+        }
+    }
+
+    pub fn resume(socket: Arc<UnixStream>, member: Option<Arc<Member>>, books: &SavedBooks) -> Self {
+        let [received, sent] = books.before.each_ref().map(Traffic::from);
+        let before = Before { received, sent };
+        let ([received, sent], abandoned) =
+            (books.reported.each_ref().map(Traffic::from), Traffic::from(&books.abandoned).drops);
+        let ledger = Ledger { asked: books.unanswered, received, sent, abandoned, ..Ledger::default() };
+        Self { socket, member, before, ledger: ledger.into(), has_news: Condvar::new() }
     }
 
     pub fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {

@@ -23,6 +23,15 @@ pub(super) struct Tenancy {
 }
 
 impl Tenancy {
+    /// Carries on from an earlier binary's epoch, so that none of its routes can become valid again.
+    pub fn after(epoch: u32) -> Self {
+        Self { epoch: epoch.into(), ..Self::default() }
+    }
+
+    pub fn epoch(&self) -> u32 {
+        self.epoch.load(Acquire)
+    }
+
     pub fn revoke(&self) {
         let members = lock(&self.members);
         // Release: a worker that reads the new epoch routes by the table that caused it.
@@ -56,7 +65,7 @@ impl Member {
     }
 
     pub fn note_epoch(&self) {
-        self.epoch.store(self.tenancy.epoch.load(Acquire), Relaxed);
+        self.epoch.store(self.tenancy.epoch(), Relaxed);
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Cache};
 
-use crate::{BATCH, Delegate, DropReason, Forward, Frame, Group, PortId, Presence, Routes, Tick};
+use crate::{BATCH, Delegate, DropReason, Forward, Frame, Group, MacAddr, PortId, Presence, Routes, Tick};
 use members::Members;
 pub use policy::{Policy, Vlans, Wire};
 use run::Run;
@@ -57,6 +57,20 @@ impl Bridge {
             self.members.arc_swap().rcu(|members| members.with_policy(port, policy));
         }
         is_new
+    }
+
+    /// The addresses that two ports have both used within the last minute, by turns, each with those ports.
+    pub fn contested(&self, now: Tick) -> Vec<(MacAddr, [PortId; 2])> {
+        self.table.writer().contested(now.seconds())
+    }
+
+    /// Adds an address that another bridge had learned. Its port must have its policy.
+    pub fn import(&self, learned: &Learned, now: Tick) {
+        let [a, b, c, d, e, f] = learned.mac.0;
+        let network = self.members.arc_swap().load().policy(learned.port).network;
+        let key =
+            self.table.current.load().prepare(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]), learned.vlan, network);
+        self.table.writer().learn(key, learned.port, now.seconds().saturating_sub(learned.age_seconds));
     }
 
     pub fn forget(&self, port: PortId) {

@@ -138,6 +138,7 @@ impl Table {
             quota: addresses_per_port.max(1),
             hand: 0,
             delegates: BTreeMap::new(),
+            moves: BTreeMap::new(),
         };
         Self { current, writer: Mutex::new(writer) }
     }
@@ -148,17 +149,28 @@ impl Table {
 
     pub fn rows(&self, now: u32) -> Vec<Learned> {
         let row = |slot: &Slot| {
-            let key = Some(slot.key.load(Acquire)).filter(|&key| key != 0)?;
-            let [mac @ .., low, high] = key.to_le_bytes();
-            let age_seconds = now.saturating_sub(slot.seen.load(Relaxed));
-            Some(Learned {
-                mac: MacAddr(mac),
-                vlan: u16::from_le_bytes([low, high]),
-                port: slot.port(now)?,
-                age_seconds,
-            })
+            let (mac, vlan) = split(Some(slot.key.load(Acquire)).filter(|&key| key != 0)?);
+            Some(Learned { mac, vlan, port: slot.port(now)?, age_seconds: now.saturating_sub(slot.seen.load(Relaxed)) })
         };
         self.current.load().slots.iter().filter_map(row).collect()
+    }
+}
+
+fn split(key: u64) -> (MacAddr, u16) {
+    let [mac @ .., low, high] = key.to_le_bytes();
+    (MacAddr(mac), u16::from_le_bytes([low, high]))
+}
+
+struct Move {
+    key: u64,
+    from: PortId,
+    at: u32,
+    is_return: bool,
+}
+
+impl Move {
+    fn is_recent(&self, now: u32) -> bool {
+        now.saturating_sub(self.at) < 60
     }
 }
 
@@ -174,6 +186,8 @@ pub(super) struct Writer {
     quota: usize,
     hand: usize,
     delegates: BTreeMap<PortId, Arc<dyn Delegate>>,
+    /// The last address that each port took from another.
+    moves: BTreeMap<PortId, Move>,
 }
 
 impl Writer {
@@ -193,6 +207,17 @@ impl Writer {
         }
         self.own(index, port, now);
         self.report_loss(former);
+        if former.0 != NOBODY {
+            let is_return =
+                self.moves.get(&former).is_some_and(|it| it.is_recent(now) && (it.key, it.from) == (key.word, port));
+            self.moves.insert(port, Move { key: key.word, from: former, at: now, is_return });
+        }
+    }
+
+    /// The addresses that have lately gone from one port to another and back, each with those ports.
+    pub fn contested(&self, now: u32) -> Vec<(MacAddr, [PortId; 2])> {
+        let returns = self.moves.iter().filter(|(_, it)| it.is_return && it.is_recent(now));
+        returns.map(|(&port, it)| (split(it.key).0, [port, it.from])).collect()
     }
 
     pub fn set_delegate(&mut self, port: PortId, delegate: Option<Arc<dyn Delegate>>) {
@@ -208,6 +233,7 @@ impl Writer {
     }
 
     pub fn forget(&mut self, port: PortId) {
+        self.moves.retain(|&to, it| to != port && it.from != port);
         for index in self.owned.get_mut(port.index()).map(std::mem::take).unwrap_or_default() {
             self.table.slots[index as usize].port.store(NOBODY, Relaxed);
         }

@@ -108,14 +108,21 @@ impl Backlog {
         self.frames.push_back(Held { since, chunk, start: start as u32, len: frame.len() as u32, offload });
     }
 
+    /// Oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (Offload, &[u8])> {
+        self.frames.iter().map(|held| {
+            let chunk = &self.chunks[held.chunk.wrapping_sub(self.first_chunk) as usize];
+            (held.offload, &chunk[held.start as usize..][..held.len as usize])
+        })
+    }
+
     /// Shows the oldest frames, without removing them.
     pub fn peek<'m>(&'m self, into: &mut Batch<'m>) {
-        for held in &self.frames {
-            if !into.has_room() {
-                break;
-            }
-            let chunk = &self.chunks[held.chunk.wrapping_sub(self.first_chunk) as usize];
-            into.push_pieces(held.offload, [Span::from(&chunk[held.start as usize..][..held.len as usize])]);
+        let mut frames = self.iter();
+        while into.has_room()
+            && let Some((offload, frame)) = frames.next()
+        {
+            into.push_pieces(offload, [Span::from(frame)]);
         }
     }
 

@@ -18,6 +18,7 @@ struct Inner {
     notes: Mutex<Allowance>,
     warnings: Mutex<Allowance>,
     outlet: OnceLock<LogOutlet>,
+    last_warning: Mutex<Option<String>>,
 }
 
 #[derive(Default)]
@@ -43,8 +44,8 @@ impl Allowance {
 
 impl PortLog {
     pub fn new(name: &str) -> Self {
-        let (notes, warnings, outlet) = Default::default();
-        Self(Arc::new(Inner { name: name.to_owned(), notes, warnings, outlet }))
+        let (notes, warnings, outlet, last_warning) = Default::default();
+        Self(Arc::new(Inner { name: name.to_owned(), notes, warnings, outlet, last_warning }))
     }
 
     /// Sends all later lines to `outlet`, without the port's name. Only the first call counts.
@@ -65,7 +66,17 @@ impl PortLog {
         }
     }
 
+    /// The last warning since a front end connected, whether it was logged or left out.
+    pub fn last_warning(&self) -> Option<String> {
+        lock(&self.0.last_warning).clone()
+    }
+
+    pub(crate) fn forget_warning(&self) {
+        *lock(&self.0.last_warning) = None;
+    }
+
     pub fn warn(&self, message: Arguments<'_>) {
+        *lock(&self.0.last_warning) = Some(message.to_string());
         if let Some(suffix) = lock(&self.0.warnings).spend(Tick::now()) {
             match self.0.outlet.get() {
                 Some(outlet) => outlet(true, &format!("{message}{suffix}")),

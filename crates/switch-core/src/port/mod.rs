@@ -6,6 +6,7 @@ mod log;
 mod rate;
 mod receiver;
 mod steering;
+mod tap;
 
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -13,13 +14,14 @@ use std::time::Duration;
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-use crate::{Fault, Forward, PortId, Presence, WorkerId, lock};
+use crate::{Fault, Forward, Group, PortId, Presence, Tick, WorkerId, lock};
 pub(crate) use backlog::Pool;
 pub(crate) use lane::{Delivery, Draining};
 pub use log::PortLog;
 use rate::Limiter;
 pub use rate::Rate;
 pub(crate) use receiver::Receiver;
+pub use tap::{Direction, Recording, Tap};
 
 /// The MTU of a port for which neither its settings nor its front end name one.
 pub const DEFAULT_MTU: u16 = 9000;
@@ -52,6 +54,8 @@ pub(crate) struct SharedPort {
     is_faulted: AtomicBool,
     /// Also held while the port's presence changes, so that a fault and a restart cannot cross.
     fault: Mutex<Option<String>>,
+    is_tapped: AtomicBool,
+    taps: Mutex<Vec<Arc<Tap>>>,
     receiver: Aligned<SpinMutex<Receiver>>,
 }
 
@@ -69,6 +73,8 @@ impl SharedPort {
             priority: (Priority::Normal as u8).into(),
             is_faulted: false.into(),
             fault: Mutex::default(),
+            is_tapped: false.into(),
+            taps: Mutex::default(),
             receiver: Aligned(SpinMutex::new(Receiver::new(pool))),
         }
     }
@@ -116,6 +122,26 @@ impl SharedPort {
     #[inline]
     pub fn is_faulted(&self) -> bool {
         self.is_faulted.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_tapped(&self) -> bool {
+        self.is_tapped.load(Relaxed)
+    }
+
+    /// Shows frames to the port's captures, if it has any.
+    #[inline]
+    pub fn show(&self, frames: Group<'_>, direction: Direction, now: Tick) {
+        if self.is_tapped() {
+            lock(&self.taps).iter().for_each(|tap| tap.record(frames, direction, now));
+        }
+    }
+
+    pub fn set_tap(&self, tap: &Arc<Tap>, is_on: bool) {
+        let mut taps = lock(&self.taps);
+        taps.retain(|other| !Arc::ptr_eq(other, tap));
+        taps.extend(is_on.then(|| tap.clone()));
+        self.is_tapped.store(!taps.is_empty(), Relaxed);
     }
 
     pub fn fault(&self) -> Option<String> {

@@ -7,7 +7,7 @@ use super::backlog::Pool;
 use super::lane::{Delivery, Lane};
 use super::steering::Steering;
 use crate::frame::ethernet;
-use crate::offload::{Converter, payload_on_wire};
+use crate::offload::{Converter, Offload, payload_on_wire};
 use crate::{BatchStore, Bells, Budget, DropReason, Group, QueueReport, Sink, Tick, Traffic, WorkerId};
 
 pub(crate) struct Receiver {
@@ -70,6 +70,16 @@ impl Receiver {
 
     pub fn lane(&mut self, queue: u16) -> Option<&mut Lane> {
         self.lanes.iter_mut().find(|lane| lane.queue == queue)
+    }
+
+    pub fn is_out_of_buffers(&self) -> bool {
+        self.has_queues() && !self.lanes.iter().any(|lane| lane.outlet.has_room())
+    }
+
+    pub fn visit_backlogs(&self, mut visit: impl FnMut(u16, Offload, &[u8])) {
+        for lane in &self.lanes {
+            lane.backlog.iter().for_each(|(offload, frame)| visit(lane.queue, offload, frame));
+        }
     }
 
     pub fn has_queues(&self) -> bool {

@@ -55,7 +55,8 @@ impl Control {
 
     pub fn add_port(&mut self, name: &str, settings: PortSettings) -> Result<Arc<SharedPort>, SwitchError> {
         self.check_pin(&settings)?;
-        let id = PortId(lowest_free(self.ports.keys().map(|id| id.0), MAX_PORTS).ok_or(SwitchError::TooManyPorts)?);
+        let lowest_free = self.ports.keys().zip(0..).take_while(|(id, number)| id.0 == *number).count();
+        let id = (lowest_free < MAX_PORTS).then_some(PortId(lowest_free as u16)).ok_or(SwitchError::TooManyPorts)?;
         let shared = Arc::new(SharedPort::new(id, name, self.pool.clone()));
         shared.apply(&settings, None);
         let (announced_mtu, is_connected, delegate, delegated, sources) = Default::default();
@@ -110,9 +111,11 @@ impl Control {
 
     pub fn add_worker<R>(
         &mut self,
+        from: WorkerId,
         start: impl FnOnce(WorkerId, Box<dyn Forward>, Arc<Ports>) -> io::Result<(Handle, R)>,
     ) -> Result<R, SwitchError> {
-        let id = lowest_free(self.workers.keys().copied(), MAX_WORKERS).ok_or(SwitchError::TooManyWorkers)?;
+        let id = (from..MAX_WORKERS as WorkerId).find(|id| !self.workers.contains_key(id));
+        let id = id.ok_or(SwitchError::TooManyWorkers)?;
         let (handle, result) = start(id, self.forward.fork(), self.published.clone())?;
         self.workers.insert(id, handle);
         Ok(result)
@@ -204,10 +207,4 @@ impl Control {
             self.workers[&worker].send(move |worker| worker.drain(port, queue));
         }
     }
-}
-
-/// The lowest number below `limit` that is missing from an ascending list.
-fn lowest_free(taken: impl Iterator<Item = u16>, limit: usize) -> Option<u16> {
-    let free = taken.zip(0..).take_while(|(taken, number)| taken == number).count();
-    (free < limit).then_some(free as u16)
 }

@@ -1,5 +1,6 @@
 //! The control side of a switch: its ports and workers, and which worker reads which queue.
 
+mod carry;
 mod control;
 mod port;
 mod queues;
@@ -45,6 +46,8 @@ pub struct WorkerReport {
     pub id: WorkerId,
     /// Where it ran last.
     pub cpu: usize,
+    /// Whether it may run nowhere else.
+    pub is_bound: bool,
     pub busy: Duration,
     /// Polling queues that were empty.
     pub polling: Duration,
@@ -73,13 +76,18 @@ impl Switch {
 
     /// Starts a worker thread, bound to `cpu` or else free to use any that this thread may.
     pub fn add_worker(&self, cpu: Option<usize>) -> Result<WorkerId, SwitchError> {
+        self.add_worker_as(0, cpu)
+    }
+
+    /// Like `add_worker`, with the first free number from `id` on.
+    pub fn add_worker_as(&self, id: WorkerId, cpu: Option<usize>) -> Result<WorkerId, SwitchError> {
         let allowed = sched_getaffinity(None).map_err(io::Error::from)?;
         if let Some(cpu) = cpu.filter(|&cpu| cpu >= CpuSet::MAX_CPU || !allowed.is_set(cpu)) {
             return Err(SwitchError::ForeignCpu(cpu));
         }
         let mut control = self.control();
         let preparation = control.preparation;
-        control.add_worker(|id, forward, ports| {
+        control.add_worker(id, |id, forward, ports| {
             let handle = Handle::spawn(id, cpu, forward, ports)?;
             preparation.map_or(Ok(()), |prepare| handle.call(move |_| prepare()))?;
             Ok((handle, id))
@@ -91,14 +99,17 @@ impl Switch {
         self.control().preparation = Some(prepare);
     }
 
-    /// Ends every cached route. Call it after any change to where frames go, other than `Port::configure`.
-    pub fn revoke_routes(&self) {
-        self.control().revoke_routes();
+    /// Returns once every batch that was under way has ended, and every cached route with it. Call it
+    /// after any change to where frames go, other than `Port::configure`.
+    pub fn settle(&self) {
+        let control = self.control();
+        control.wait_for_workers();
+        control.revoke_routes();
     }
 
     /// Adds a worker that runs only when the caller steps it.
     pub fn add_stepper(&self) -> Result<Stepper, SwitchError> {
-        self.control().add_worker(Handle::stepped)
+        self.control().add_worker(0, Handle::stepped)
     }
 
     /// Hands the worker's queues to the others, and ends it.
@@ -117,6 +128,11 @@ impl Switch {
         }
     }
 
+    /// Has every worker move no frame until it is called again with `false`. Queues can still start and stop.
+    pub fn hold(&self, is_held: bool) {
+        self.control().workers.values().for_each(|worker| worker.call(move |worker| worker.hold(is_held)));
+    }
+
     pub fn workers(&self) -> Vec<WorkerReport> {
         let report = |(&id, handle): (&WorkerId, &Handle)| {
             // A message makes it note its CPU.
@@ -124,7 +140,14 @@ impl Switch {
             let [busy, polling] =
                 [&handle.counters.busy, &handle.counters.polling].map(|it| Duration::from_nanos(it.get()));
             let asleep = (Tick::now() - handle.started).saturating_sub(busy + polling);
-            WorkerReport { id, cpu: handle.counters.cpu.get() as usize, busy, polling, asleep }
+            WorkerReport {
+                id,
+                cpu: handle.counters.cpu.get() as usize,
+                is_bound: handle.is_bound,
+                busy,
+                polling,
+                asleep,
+            }
         };
         self.control().workers.iter().map(report).collect()
     }

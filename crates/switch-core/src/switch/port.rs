@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Queues, Switch, SwitchError};
 use crate::port::SharedPort;
-use crate::{Delegate, PortId, PortLog, PortSettings, Presence, QueueReport, Traffic, WorkerId};
+use crate::{Delegate, PortId, PortLog, PortSettings, Presence, QueueReport, Tap, Traffic, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PortState {
@@ -69,6 +69,7 @@ impl Port {
 
     /// The handle through which a new connection brings its queues. Drop the previous one first.
     pub fn connect(&self) -> Queues {
+        self.log().forget_warning();
         self.switch().control().port(self.id()).is_connected = true;
         Queues::new(self.clone())
     }
@@ -93,6 +94,17 @@ impl Port {
         drop(control);
         self.delegate().into_iter().for_each(|delegate| delegate.configure(settings));
         Ok(())
+    }
+
+    /// Starts or ends a capture of the port's frames.
+    pub fn set_tap(&self, tap: &Arc<Tap>, is_on: bool) {
+        self.shared().set_tap(tap, is_on);
+        self.switch().settle();
+    }
+
+    /// Whether it has receive queues, and none of them has a buffer.
+    pub fn is_out_of_buffers(&self) -> bool {
+        self.shared().receiver().is_out_of_buffers()
     }
 
     fn delegate(&self) -> Option<Arc<dyn Delegate>> {

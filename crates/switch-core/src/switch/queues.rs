@@ -149,10 +149,13 @@ impl Queues {
         record.shared.apply(&record.settings, mtu);
     }
 
+    pub fn announced_mtu(&self) -> Option<u16> {
+        self.port.switch().control().port(self.port.id()).announced_mtu
+    }
+
     fn tell_observer(&self) {
         if let Some(observer) = &self.observer {
-            let announced_mtu = self.port.switch().control().port(self.port.id()).announced_mtu;
-            observer.changed(announced_mtu);
+            observer.changed(self.announced_mtu());
         }
     }
 

@@ -20,6 +20,7 @@ pub(crate) struct Handle {
     runner: Runner,
     pub counters: Arc<WorkerCounters>,
     pub started: Tick,
+    pub is_bound: bool,
 }
 
 enum Runner {
@@ -72,13 +73,21 @@ impl Handle {
             }
         })?;
         let counters = outcome.recv().map_err(io::Error::other)??;
-        Ok(Self { runner: Runner::Thread { mailbox, thread: Some(thread) }, counters, started: Tick::now() })
+        Ok(Self {
+            runner: Runner::Thread { mailbox, thread: Some(thread) },
+            counters,
+            started: Tick::now(),
+            is_bound: cpu.is_some(),
+        })
     }
 
     pub fn stepped(id: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> io::Result<(Self, Stepper)> {
         let worker = Worker::new(id, forward, ports, Sleeper::for_any_thread()?);
         let (counters, worker) = (worker.counters.clone(), Arc::new(Mutex::new(worker)));
-        Ok((Self { runner: Runner::Caller(worker.clone()), counters, started: Tick::now() }, Stepper(worker)))
+        Ok((
+            Self { runner: Runner::Caller(worker.clone()), counters, started: Tick::now(), is_bound: false },
+            Stepper(worker),
+        ))
     }
 
     /// Has the worker do `job` before its next step.
@@ -130,7 +139,11 @@ fn run(mut worker: Worker, mailbox: &Mailbox) {
                 job(&mut worker);
             }
         }
-        worker.step_or_sleep(has_mail);
+        if worker.is_held {
+            worker.wait_while_held(has_mail);
+        } else {
+            worker.step_or_sleep(has_mail);
+        }
     }
 }
 

@@ -60,6 +60,7 @@ pub(crate) struct Worker {
     now: Tick,
     next_kick_check: Tick,
     counters: Arc<WorkerCounters>,
+    is_held: bool,
 }
 
 impl Worker {
@@ -74,6 +75,7 @@ impl Worker {
             now: Tick::now(),
             next_kick_check: Tick(0),
             counters: Arc::default(),
+            is_held: false,
         }
     }
 
@@ -140,9 +142,21 @@ impl Worker {
 
     /// A step for a caller that decides by itself when to give way.
     fn step_alone(&mut self) -> bool {
-        let has_moved = self.step();
+        let has_moved = !self.is_held && self.step();
         self.pump.bells.ring_deferred();
         has_moved
+    }
+
+    pub fn hold(&mut self, is_held: bool) {
+        self.pump.bells.ring_deferred();
+        (self.is_held, self.now) = (is_held, Tick::now());
+    }
+
+    /// Kicks that come meanwhile are kept for the next step.
+    fn wait_while_held(&mut self, has_mail: impl Fn() -> bool) {
+        if !has_mail() {
+            self.sleeper.wait(None, &mut self.fired);
+        }
     }
 
     pub fn add_source(&mut self, mut inlet: Inlet) {

@@ -10,7 +10,9 @@ use crate::counters::SourceCounters;
 use crate::frame::{Retagger, ethernet};
 use crate::offload::{Converter, Offload, Offloads, payload_on_wire};
 use crate::port::{Delivery, Draining, Receiver, SharedPort};
-use crate::{Batch, BatchStore, Budget, DropReason, Forward, MAX_FRAME, RouteWatcher, Routes, Source, Tick, Wake};
+use crate::{
+    Batch, BatchStore, Budget, Direction, DropReason, Forward, MAX_FRAME, RouteWatcher, Routes, Source, Tick, Wake,
+};
 
 /// Every port of a switch, by number.
 pub(crate) type Ports = ArcSwap<PortList>;
@@ -82,12 +84,9 @@ impl Pump {
         let mut moved =
             Moved { frames: batch.len(), cost: cost::of_descriptors(batch.descriptors()), has_more: !batch.has_room() };
 
-        batch.snapshot();
+        port.show(batch.snapshot(), Direction::In, now);
         let sound = inspect(batch, requests, port.mtu(), &mut self.routes);
         self.forward.route(port.id, batch.group(sound), now, &mut self.routes);
-        if let Some(watcher) = watcher {
-            watcher.routed(batch.group(sound), &self.routes, now);
-        }
         batch.note_routes(&self.routes);
 
         // Before delivery, so that whoever has seen a frame finds it counted.
@@ -100,6 +99,11 @@ impl Pump {
 
         let ports = self.ports.load();
         let destinations = || self.routes.iter().map(|(id, set)| (ports.get(id.index()).and_then(Option::as_ref), set));
+        // A cached route would take frames past a capture.
+        let is_tapped = || port.is_tapped() || destinations().any(|(to, _)| to.is_some_and(|to| to.is_tapped()));
+        if let Some(watcher) = watcher.as_ref().filter(|_| !is_tapped()) {
+            watcher.routed(batch.group(sound), &self.routes, now);
+        }
         for (to, set) in destinations() {
             let frames = batch.group(set);
             let Some(to) = to else {
@@ -108,6 +112,7 @@ impl Pump {
             };
             let sent = frames.len();
             let frames = self.routes.retagging(to.id).map_or(frames, |how| self.retagger.apply(frames, how));
+            to.show(frames, Direction::Out, now);
             moved.cost += self.courier.visit(to, &*self.forward, now, |receiver, converter, delivery| {
                 receiver.refuse(sent - frames.len(), DropReason::WrongVlan);
                 if to.is_faulted() {

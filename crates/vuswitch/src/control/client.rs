@@ -14,24 +14,30 @@ use super::protocol::{Answer, Request, VERSION};
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn ask(control: Option<&Path>, request: &Request) -> Result<Value> {
-    let socket = connect(control)?;
+    open(control, request).map(|(result, _)| result)
+}
+
+/// Returns the result, and the connection with whatever follows it.
+pub fn open(control: Option<&Path>, request: &Request) -> Result<(Value, BufReader<UnixStream>)> {
+    let mut socket = BufReader::new(connect(control)?);
     let mut request = serde_json::to_value(request)?;
     request["version"] = VERSION.into();
-    let line = exchange(&socket, &format!("{request}\n"))
+    let line = exchange(&mut socket, &format!("{request}\n"))
         .map_err(|error| anyhow!("the switch did not answer ({error}); see its log, and whether it is stopped"))?;
     match serde_json::from_str(&line) {
-        Ok(Answer::Result(result)) => Ok(result),
+        Ok(Answer::Result(result)) => Ok((result, socket)),
         Ok(Answer::Error(message)) => bail!(message),
-        Err(_) => bail!("the answer is not a switch's; --control must name the control socket, not a port"),
+        Err(_) => bail!("no switch answered; see its log, and that --control names the control socket and not a port"),
     }
 }
 
-fn exchange(mut socket: &UnixStream, request: &str) -> io::Result<String> {
-    socket.set_read_timeout(Some(PATIENCE))?;
-    socket.set_write_timeout(Some(PATIENCE))?;
-    socket.write_all(request.as_bytes())?;
+fn exchange(socket: &mut BufReader<UnixStream>, request: &str) -> io::Result<String> {
+    socket.get_ref().set_read_timeout(Some(PATIENCE))?;
+    socket.get_ref().set_write_timeout(Some(PATIENCE))?;
+    socket.get_mut().write_all(request.as_bytes())?;
     let mut line = String::new();
-    BufReader::new(socket).read_line(&mut line)?;
+    socket.read_line(&mut line)?;
+    socket.get_ref().set_read_timeout(None)?;
     Ok(line)
 }
 

@@ -5,7 +5,7 @@ mod paths;
 mod protocol;
 mod server;
 
-pub use client::ask;
+pub use client::{ask, open};
 pub use paths::prepare_default_path;
-pub use protocol::{AddressRow, PortRow, QueueRow, Request, WorkerRow};
-pub use server::serve;
+pub use protocol::{AddressRow, Answer, Finding, PortRow, QueueRow, Request, WorkerRow};
+pub use server::{Reply, accept_clients, converse};

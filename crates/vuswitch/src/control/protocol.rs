@@ -17,6 +17,16 @@ pub enum Request {
     Ports,
     Fdb,
     Workers,
+    Doctor,
+    /// After the answer, the connection carries pcapng. The client ends it by shutting down its own side.
+    Capture {
+        name: String,
+        count: Option<u64>,
+    },
+    /// Answered by the new binary, which then closes the connection.
+    Upgrade {
+        binary: Option<PathBuf>,
+    },
     PortAdd {
         spec: String,
         /// Where a relative path starts.
@@ -44,10 +54,28 @@ pub enum Answer {
     Error(String),
 }
 
+impl Answer {
+    pub fn to_line(&self) -> String {
+        serde_json::to_string(self).unwrap_or_else(|_| "{}".to_owned()) + "\n"
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Finding {
+    pub port: String,
+    /// For programs.
+    pub problem: String,
+    /// For people: the cause and the remedy.
+    pub message: String,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct PortRow {
     pub name: String,
     pub socket: String,
+    /// The keys that were given.
+    #[serde(default)]
+    pub settings: BTreeMap<String, String>,
     pub state: String,
     pub fault: Option<String>,
     pub strategy: String,

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::task::JoinHandle;
 
 use super::protocol::{Answer, LONGEST_REQUEST, Request, VERSION};
@@ -17,39 +17,46 @@ use super::protocol::{Answer, LONGEST_REQUEST, Request, VERSION};
 /// One more client ends the oldest connection, so idle ones can neither pile up nor lock others out.
 const MOST_CLIENTS: usize = 128;
 
-/// Runs until it is dropped. `handle` may block.
-pub async fn serve(
-    listener: std::os::unix::net::UnixListener,
-    handle: impl Fn(Request) -> Result<Value> + Send + Sync + 'static,
-) -> io::Result<()> {
-    let (listener, handle) = (UnixListener::from_std(listener)?, Arc::new(handle));
+pub enum Reply {
+    Value(Value),
+    /// Someone else has a copy of the connection, and answers.
+    HandedOn,
+}
+
+/// Runs each conversation that `accept` starts as a task of this thread, for ever.
+pub async fn accept_clients<Task>(mut accept: impl AsyncFnMut() -> io::Result<Task>)
+where
+    Task: Future<Output = io::Result<()>> + 'static,
+{
     let mut clients: VecDeque<JoinHandle<io::Result<()>>> = VecDeque::new();
     loop {
-        let accepted = listener.accept().await;
+        let accepted = accept().await;
         clients.retain(|client| !client.is_finished());
         if clients.len() >= MOST_CLIENTS || accepted.is_err() {
             clients.pop_front().inspect(|oldest| oldest.abort());
         }
         match accepted {
-            Ok((socket, _)) => clients.push_back(tokio::spawn(converse(socket, handle.clone()))),
+            Ok(conversation) => clients.push_back(tokio::task::spawn_local(conversation)),
             // Most likely out of descriptors, which may pass.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     }
 }
 
-async fn converse(socket: UnixStream, handle: Arc<impl Fn(Request) -> Result<Value>>) -> io::Result<()> {
+/// Answers one client's requests. `handle` also gets the connection.
+pub async fn converse(socket: UnixStream, handle: impl Fn(Request, BorrowedFd<'_>) -> Result<Reply>) -> io::Result<()> {
     let mut socket = BufReader::new(socket);
     loop {
         let mut line = Vec::new();
         if (&mut socket).take(LONGEST_REQUEST as u64 + 1).read_until(b'\n', &mut line).await? == 0 {
             return Ok(());
         }
-        let answer =
-            parse(&line).and_then(&*handle).map_or_else(|error| Answer::Error(format!("{error:#}")), Answer::Result);
-        let mut answer = serde_json::to_vec(&answer)?;
-        answer.push(b'\n');
-        socket.write_all(&answer).await?;
+        let answer = match parse(&line).and_then(|request| handle(request, socket.get_ref().as_fd())) {
+            Ok(Reply::HandedOn) => return Ok(()),
+            Ok(Reply::Value(value)) => Answer::Result(value),
+            Err(error) => Answer::Error(format!("{error:#}")),
+        };
+        socket.write_all(answer.to_line().as_bytes()).await?;
         if line.len() > LONGEST_REQUEST {
             return Ok(());
         }

@@ -1,92 +1,128 @@
 //! The daemon's ports, by name.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use tracing::warn;
+use vuswitch_core::bridge::{Bridge, Policy, Vlans, Wire};
 use vuswitch_core::{Port, PortState, Switch};
-use vuswitch_strategy_copy::CopyStrategy;
-use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, RemapStrategy, Tally};
-use vuswitch_vhost_port::{Endpoint, Server, Strategy};
+use vuswitch_strategy_remap::Tally;
+use vuswitch_vhost_port::Server;
 
+use super::attach::serve;
+use super::doctor::Recent;
 use super::limits::descriptor_shortage;
-use crate::spec::{Attachment, PortSpec, SocketRole, StrategyName, quoted};
+use crate::spec::{Attachment, PortSpec, quoted};
 
 /// How long a command waits for a port's thread, which a hostile front end can hold up.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Entry {
     pub spec: PortSpec,
     pub port: Port,
     pub tally: Arc<Tally>,
-    server: Option<Server>,
+    pub server: Option<Server>,
+    pub recent: Recent,
+    /// The number of its network in the bridge.
+    network: u16,
 }
 
 pub struct Ports {
     switch: Switch,
+    bridge: Bridge,
     /// In the order in which they were added.
     entries: Vec<Entry>,
 }
 
 impl Ports {
-    pub fn new(switch: Switch) -> Self {
-        Self { switch, entries: Vec::new() }
+    pub fn new(switch: Switch, bridge: Bridge) -> Self {
+        Self { switch, bridge, entries: Vec::new() }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Entry> {
+    pub fn iter(&self) -> impl Iterator<Item = &Entry> + Clone {
         self.entries.iter()
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.entries.iter_mut()
+    }
+
+    pub fn specs(&self) -> impl Iterator<Item = &PortSpec> + Clone {
+        self.iter().map(|entry| &entry.spec)
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Entry> {
+        Ok(&self.entries[self.position(name)?])
+    }
+
     fn position(&self, name: &str) -> Result<usize> {
-        let position = self.entries.iter().position(|entry| entry.spec.name == name);
+        let position = self.specs().position(|spec| spec.name == name);
         position.with_context(|| format!("there is no port {}; `vuswitch ports` lists them", quoted(name)))
     }
 
-    /// Succeeds if the port exists with the same settings.
     pub fn add(&mut self, spec: PortSpec) -> Result<()> {
-        if self.iter().any(|entry| entry.spec == spec) { Ok(()) } else { self.add_new(spec) }
-    }
-
-    pub fn add_new(&mut self, spec: PortSpec) -> Result<()> {
-        for Entry { spec: other, .. } in &self.entries {
-            let (name, path) = (&other.name, &other.attachment.path);
-            ensure!(*name != spec.name, "there is a port {name} already; use another name=, or `vuswitch port set`");
-            ensure!(
-                *path != spec.attachment.path,
-                "{path:?} is in use as the socket of port {name}; choose another path"
-            );
-        }
         let count = self.entries.len() + 1;
-        let port = self.switch.add_port(&spec.name, spec.settings).with_context(|| format!("port {}", spec.name))?;
-        let tally = Arc::default();
-        let server = serve(&port, &spec.attachment, &tally).with_context(|| match descriptor_shortage(count) {
-            Some(shortage) => format!("port {} ({shortage})", spec.name),
-            None => format!("port {}", spec.name),
+        self.add_with(spec, serve).map_err(|error| match descriptor_shortage(count) {
+            Some(shortage) => error.context(shortage),
+            None => error,
         })?;
-        if let (None, Some(shortage)) =
-            (descriptor_shortage(count - 1).filter(|_| count > 1), descriptor_shortage(count))
+        if let Some(shortage) =
+            descriptor_shortage(count).filter(|_| count == 1 || descriptor_shortage(count - 1).is_none())
         {
             warn!("{shortage}");
         }
-        self.entries.push(Entry { spec, port, tally, server: Some(server) });
+        Ok(())
+    }
+
+    /// The port's policy is in force before `start` lets anybody connect.
+    pub fn add_with(
+        &mut self,
+        spec: PortSpec,
+        start: impl FnOnce(&Port, &Attachment, &Arc<Tally>) -> Result<Server>,
+    ) -> Result<()> {
+        let (name, position) = (spec.name.clone(), self.entries.len());
+        spec.check_beside(self.specs()).with_context(|| format!("port {name}"))?;
+        let port = self.switch.add_port(&name, spec.settings).with_context(|| format!("port {name}"))?;
+        let (network, (tally, server, recent)) = (self.network_number(&spec), Default::default());
+        self.entries.push(Entry { spec, port, tally, server, recent, network });
+        self.enforce_policy(&name, None);
+        let entry = &mut self.entries[position];
+        match start(&entry.port, &entry.spec.attachment, &entry.tally) {
+            Ok(server) => entry.server = Some(server),
+            Err(error) => {
+                self.take(position);
+                return Err(error.context(format!("port {name}")));
+            }
+        }
         Ok(())
     }
 
     pub fn remove(&mut self, name: &str) -> Result<()> {
-        let mut entry = self.entries.remove(self.position(name)?);
-        entry.stop();
-        entry.port.log().info(format_args!("removed"));
+        let position = self.position(name)?;
+        self.entries[position].stop();
+        self.take(position).port.log().info(format_args!("removed"));
         Ok(())
     }
 
-    /// Changes all the settings or none.
-    pub fn set(&mut self, name: &str, settings: &[String]) -> Result<()> {
-        let position = self.position(name)?;
+    fn take(&mut self, position: usize) -> Entry {
+        let partner = self.partner_of(position);
+        let entry = self.entries.remove(position);
+        // The port's number may be another's as soon as it is dropped, so no wire may still lead to it.
+        partner.inspect(|partner| self.enforce_policy(partner, None));
+        entry
+    }
+
+    fn partner_of(&self, position: usize) -> Option<String> {
+        self.entries[position].spec.partner(self.specs()).map(str::to_owned)
+    }
+
+    /// Gives the port of that name these settings: all of them, or none.
+    pub fn change(&mut self, spec: PortSpec) -> Result<()> {
+        let (position, name) = (self.position(&spec.name)?, spec.name.clone());
+        spec.check_beside(self.specs().filter(|other| other.name != name))?;
+        let (network, former_partner) = (self.network_number(&spec), self.partner_of(position));
         let entry = &mut self.entries[position];
-        let spec = entry.spec.with(settings)?;
-        ensure!(spec.name == name, "a port keeps its name; remove it, and add it with the new one");
         let needs_new_server = spec.attachment != entry.spec.attachment;
         if needs_new_server && entry.port.report().state != PortState::Waiting {
             bail!("port {name} is connected, and that key cannot change under a guest; stop the guest first");
@@ -103,8 +139,49 @@ impl Ports {
                 }
             }
         }
-        entry.spec = spec;
+        (entry.spec, entry.network) = (spec, network);
+        self.enforce_policy(&name, former_partner);
+        let entry = &mut self.entries[position];
+        entry.recent.start_over(&entry.port);
         Ok(())
+    }
+
+    /// The number that other ports have for the same network, or else the lowest that is free.
+    fn network_number(&self, spec: &PortSpec) -> u16 {
+        if spec.policy.network.is_none() {
+            return 0;
+        }
+        let alike = self.iter().find(|entry| entry.spec.policy.network == spec.policy.network);
+        alike.map(|entry| entry.network).unwrap_or_else(|| {
+            let taken: std::collections::BTreeSet<_> = self.iter().map(|entry| entry.network).collect();
+            (1..u16::MAX).find(|number| !taken.contains(number)).unwrap_or(u16::MAX)
+        })
+    }
+
+    /// Returns once a port's policy is in force, and that of its present and its former partner.
+    fn enforce_policy(&self, name: &str, former_partner: Option<String>) {
+        let partner = self.position(name).ok().and_then(|position| self.partner_of(position));
+        let names = [Some(name), partner.as_deref(), former_partner.as_deref()];
+        let entries = names.into_iter().flatten().filter_map(|name| self.get(name).ok());
+        let changed: Vec<_> =
+            entries.filter(|entry| self.bridge.set_policy(entry.port.id(), &self.policy_of(entry))).collect();
+        if !changed.is_empty() {
+            self.switch.settle();
+            changed.into_iter().for_each(|entry| self.bridge.forget(entry.port.id()));
+        }
+    }
+
+    fn policy_of(&self, Entry { spec, network, .. }: &Entry) -> Policy {
+        let policy = &spec.policy;
+        let wire_to = |partner| self.get(partner).map_or(Wire::Loose, |entry| Wire::To(entry.port.id()));
+        Policy {
+            network: *network,
+            wire: spec.partner(self.specs()).map(wire_to),
+            is_down: policy.is_down,
+            vlans: policy.has_vlans().then(|| Vlans { untagged: policy.vlan, tagged: policy.trunk.clone() }),
+            allowed_sources: policy.allowed_sources.clone(),
+            is_isolated: policy.is_isolated,
+        }
     }
 
     /// Removes every socket, and waits for nothing.
@@ -116,37 +193,8 @@ impl Ports {
 impl Entry {
     fn stop(&mut self) {
         if self.server.take().is_some_and(|server| !server.stop(PATIENCE)) {
-            self.port
-                .log()
-                .warn(format_args!("its front end delays the disconnection, which goes on in the background"));
+            let delay = "its front end delays the disconnection, which goes on in the background";
+            self.port.log().warn(format_args!("{delay}"));
         }
     }
-}
-
-fn serve(port: &Port, attachment: &Attachment, tally: &Arc<Tally>) -> Result<Server> {
-    let path = shortest_form(&attachment.path);
-    let endpoint = match attachment.role {
-        SocketRole::Listen => Endpoint::listen(path, attachment.group)?,
-        SocketRole::Connect => Endpoint::connect(path)?,
-    };
-    let strategy: Box<dyn Strategy> = match attachment.strategy {
-        StrategyName::Copy => Box::new(CopyStrategy { offer: attachment.offer }),
-        StrategyName::Remap => Box::new(RemapStrategy {
-            offer: attachment.offer,
-            swap_from: attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM),
-            tenant: attachment.tenant.as_deref().map(Arc::from),
-            tally: tally.clone(),
-        }),
-        StrategyName::S2h => Box::new(crate::setter::strategy(attachment)),
-    };
-    Server::start(port.clone(), endpoint, strategy).context("cannot start its thread")
-}
-
-/// A socket's path is limited in length, and the daemon never leaves its working directory.
-fn shortest_form(path: &Path) -> &Path {
-    std::env::current_dir()
-        .ok()
-        .filter(|here| here.parent().is_some())
-        .and_then(|here| path.strip_prefix(here).ok())
-        .unwrap_or(path)
 }

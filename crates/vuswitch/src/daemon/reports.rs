@@ -27,6 +27,7 @@ fn port(Entry { spec, port, tally, .. }: &Entry) -> PortRow {
     PortRow {
         name: spec.name.clone(),
         socket: spec.attachment.path.to_string_lossy().into_owned(),
+        settings: spec.given.0.clone(),
         state: state.to_owned(),
         fault,
         strategy: spec.attachment.strategy.to_string(),

@@ -1,38 +1,26 @@
 //! A port's settings, as users write them: `PATH,key=value,...`.
 
+mod keys;
+mod policy;
 #[cfg(test)]
 mod tests;
 mod values;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
-use vuswitch_core::{PortSettings, Priority};
+use serde::{Deserialize, Serialize};
+use vuswitch_core::PortSettings;
 use vuswitch_vhost_port::Offer;
 
-pub use values::group as parse_group;
+pub use keys::{key_names, keys_help, no_such_key, normal_key};
+pub use policy::PolicySpec;
+pub use values::{group as parse_group, variant as parse_variant};
 
-pub const KEYS_HELP: &str = "\
-Keys:
-  name=NAME                 default: the file name without .sock
-  strategy=copy|remap|s2h   how frames reach this guest
-  swap-from=BYTES           the shortest frame that remap swaps (default: 1024)
-  tenant=NAME               ports that trust each other
-  setter=fifo|external      where s2h runs the guest's setter (default: child)
-  socket=listen|connect     what the switch does (default: listen)
-  group=GROUP               who else may connect to the socket
-  mtu=BYTES|auto            default: what the VMM names, or else 9000
-  disable=packed+uso        features not to offer
-  send-rate=100mbit|10kpps  limit on what the port sends, or off
-  priority=high|normal|low  scheduling class
-  worker=N|auto             the worker that reads the port";
-
-const KEYS: &str =
-    "name, strategy, swap-from, tenant, setter, socket, group, mtu, disable, send-rate, priority, worker";
-const LONGEST_NAME: usize = 128;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum StrategyName {
     /// One copy, guest to guest
     #[default]
@@ -69,6 +57,26 @@ pub struct PortSpec {
     pub name: String,
     pub attachment: Attachment,
     pub settings: PortSettings,
+    pub policy: PolicySpec,
+    pub given: Given,
+}
+
+/// The keys that were given, with their values as typed. Two ways of typing the same are equal.
+#[derive(Clone, Debug, Default, Eq)]
+pub struct Given(pub BTreeMap<String, String>);
+
+impl PartialEq for Given {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// A port as it is stored. Every later version must read this form.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StoredPort {
+    pub path: PathBuf,
+    pub settings: BTreeMap<String, String>,
 }
 
 /// How front ends attach to a port. Unlike its other settings, this cannot change under a guest.
@@ -89,18 +97,21 @@ pub struct Attachment {
 impl PortSpec {
     /// A relative path is taken from `directory`, or else from the working directory.
     pub fn parse(text: &str, directory: Option<&Path>, strategy: StrategyName) -> Result<Self> {
-        Self::parse_fields(&split(text), directory, strategy).with_context(|| format!("port {}", quoted(text)))
+        let fields = split(text);
+        let parsed = fields.split_first().context("it is empty");
+        parsed
+            .and_then(|(target, settings)| Self::at(target, directory, strategy)?.with(settings))
+            .with_context(|| format!("port {}", quoted(text)))
     }
 
-    fn parse_fields(fields: &[String], directory: Option<&Path>, strategy: StrategyName) -> Result<Self> {
-        let (target, settings) = fields.split_first().context("it is empty")?;
+    /// A port with no keys. Afterwards, `check` it.
+    pub fn at(target: &str, directory: Option<&Path>, strategy: StrategyName) -> Result<Self> {
         let is_reserved = target == "nat" || ["tap:", "xdp:", "stream:"].iter().any(|kind| target.starts_with(kind));
         ensure!(!is_reserved, "only vhost-user sockets are supported; for a file of that name, put ./ before it");
         let file_name = Path::new(target).file_name().and_then(|name| name.to_str()).filter(|_| !target.ends_with('/'));
         let file_name = file_name.context("it must start with a socket's path, such as a.sock")?;
-        let path = std::path::absolute(directory.unwrap_or(Path::new("")).join(target))?;
         let attachment = Attachment {
-            path,
+            path: std::path::absolute(directory.unwrap_or(Path::new("")).join(target))?,
             role: SocketRole::Listen,
             group: None,
             strategy,
@@ -109,8 +120,24 @@ impl PortSpec {
             tenant: None,
             swap_from: None,
         };
-        let name = file_name.strip_suffix(".sock").unwrap_or(file_name).to_owned();
-        Self { name, attachment, settings: PortSettings::default() }.with(settings)
+        let (settings, policy, given) = Default::default();
+        Ok(Self {
+            name: file_name.strip_suffix(".sock").unwrap_or(file_name).to_owned(),
+            attachment,
+            settings,
+            policy,
+            given,
+        })
+    }
+
+    pub fn from_stored(stored: &StoredPort, strategy: StrategyName) -> Result<Self> {
+        let settings: Vec<_> = stored.settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let spec = Self::at(&stored.path.to_string_lossy(), None, strategy).and_then(|spec| spec.with(&settings));
+        spec.with_context(|| format!("port {:?}", stored.path))
+    }
+
+    pub fn to_stored(&self) -> StoredPort {
+        StoredPort { path: self.attachment.path.clone(), settings: self.given.0.clone() }
     }
 
     /// A copy with these `key=value` settings.
@@ -118,55 +145,31 @@ impl PortSpec {
         let (mut spec, mut seen) = (self.clone(), Vec::new());
         for setting in settings {
             let (key, value) = setting.split_once('=').ok_or_else(|| {
-                anyhow!("{} is not of the form key=value; write a comma in a path as two commas", quoted(setting))
+                anyhow!(
+                    "{} is not of the form key=value; join lists with +, and double a comma in a path",
+                    quoted(setting)
+                )
             })?;
-            let key = key.trim().to_ascii_lowercase().replace('_', "-");
+            let key = normal_key(key);
             ensure!(!seen.contains(&key), "{key} is given twice; keep one");
-            spec.set(&key, value.trim()).with_context(|| quoted(setting))?;
+            spec.set(&key, value).with_context(|| quoted(setting))?;
             seen.push(key);
         }
-        let is_plain = !spec.name.chars().any(char::is_control) && (1..=LONGEST_NAME).contains(&spec.name.len());
-        ensure!(is_plain, "a name has 1 to {LONGEST_NAME} bytes and no control characters; give one with name=");
-        let is_ours = spec.attachment.role == SocketRole::Listen;
-        ensure!(
-            is_ours || spec.attachment.group.is_none(),
-            "with socket=connect the VMM owns the socket; leave out group="
-        );
-        let Attachment { strategy, setter, tenant, .. } = &spec.attachment;
+        spec.check()?;
+        Ok(spec)
+    }
+
+    /// Checks that the keys agree with each other.
+    pub fn check(&self) -> Result<()> {
+        values::name(&self.name).context("give the port a name=")?;
+        let Attachment { role, group, strategy, setter, tenant, .. } = &self.attachment;
+        let is_ours = *role == SocketRole::Listen;
+        ensure!(is_ours || group.is_none(), "with socket=connect the VMM owns the socket; leave out group=");
         ensure!(*setter == SetterHome::Child || *strategy == StrategyName::S2h, "setter= needs strategy=s2h");
         ensure!(
             *setter != SetterHome::External || is_ours && tenant.is_none(),
             "an external setter connects to the switch, and serves one port; leave out socket=connect and tenant="
         );
-        Ok(spec)
-    }
-
-    fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let Self { name, attachment, settings } = self;
-        match key {
-            "name" => value.clone_into(name),
-            "strategy" => attachment.strategy = values::variant(value)?,
-            "swap-from" => attachment.swap_from = values::number_or_auto(value, 0..=u16::MAX)?,
-            "tenant" => attachment.tenant = Some(value.to_owned()).filter(|name| !name.is_empty()),
-            "setter" => {
-                use SetterHome::{Child, External, Fifo};
-                attachment.setter = values::choice(value, &[("child", Child), ("fifo", Fifo), ("external", External)])?;
-            }
-            "socket" => {
-                attachment.role =
-                    values::choice(value, &[("listen", SocketRole::Listen), ("connect", SocketRole::Connect)])?;
-            }
-            "group" => attachment.group = Some(values::group(value)?),
-            "disable" => attachment.offer = values::offer(value)?,
-            "mtu" => settings.mtu = values::number_or_auto(value, 68..=u16::MAX)?,
-            "send-rate" => settings.send_rate = values::rate(value)?,
-            "priority" => {
-                let classes = [("high", Priority::High), ("normal", Priority::Normal), ("low", Priority::Low)];
-                settings.priority = values::choice(value, &classes)?;
-            }
-            "worker" => settings.worker = values::number_or_auto(value, 0..=255)?,
-            _ => bail!("there is no such key; the keys are {KEYS}"),
-        }
         Ok(())
     }
 }

@@ -27,11 +27,47 @@ fn spellings_of_one_setting_are_equal() {
 }
 
 #[test]
+fn policy_values_mean_the_same_however_they_are_typed() {
+    let clean = parse("a,trunk=20-40+50,allow-mac=02:ab:00:00:00:01,isolated=on,link=down").unwrap();
+    for address in ["02-AB-00-00-00-01", "2:ab:0:0:0:1", "02ab.0000.0001", "02AB00000001"] {
+        let typed = parse(&format!("a,trunk=50+30 - 40+20-29+35,allow_mac={address},isolated=YES,link=false")).unwrap();
+        assert_eq!((&typed, &*typed.given.0["allow-mac"]), (&clean, "02:ab:00:00:00:01"));
+        assert_eq!(PortSpec::from_stored(&typed.to_stored(), StrategyName::Copy).unwrap(), clean);
+    }
+    let cleared = ["trunk=", "allow-mac=none", "isolated=off", "link=up"].map(str::to_owned);
+    assert_eq!(clean.with(&cleared).unwrap(), parse("a").unwrap());
+}
+
+#[test]
+fn a_wire_has_two_ends_and_no_filters() {
+    let beside = |new: &str, others: &[&str]| {
+        let others: Vec<_> = others.iter().map(|other| parse(other).unwrap()).collect();
+        parse(new).unwrap().check_beside(others.iter()).is_ok()
+    };
+    assert!(beside("a,peer=b", &["b,peer=a", "c,peer=d", "e,vlan=1"]) && beside("b,link=down", &["a,peer=b"]));
+    for (new, others) in [
+        ("a,peer=a", &[][..]),
+        ("a,peer=b", &["b,peer=c"]),
+        ("a,peer=b", &["c,peer=b"]),
+        ("a,peer=b", &["c,peer=a"]),
+        ("a,peer=b", &["b,vlan=1"]),
+        ("b,isolated=on", &["a,peer=b"]),
+    ] {
+        assert!(!beside(new, others), "{new} beside {others:?}");
+    }
+}
+
+#[test]
 fn each_mistake_is_named_with_its_remedy() {
     for (text, expected) in [
         ("", "empty"),
         (",mtu=1500", "socket's path"),
-        ("a,mut=1500", "the keys are"),
+        ("a,mut=1500", "the nearest is mtu"),
+        ("a,vlan=4095", "1 to 4094"),
+        ("a,trunk=30-20", "backwards"),
+        ("a,allow-mac=02:00:00:00:00", "not a MAC address"),
+        ("a,allow-mac=ff:ff:ff:ff:ff:ff", "multicast"),
+        ("a,isolated=maybe", "on or off"),
         ("a,mtu=20", "from 68 to 65535"),
         ("a,mtu=1500,mtu=9000", "twice"),
         ("a,b", "key=value"),

@@ -2,18 +2,35 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use vuswitch_core::Rate;
 use vuswitch_vhost_port::Offer;
+
+const LONGEST_NAME: usize = 128;
+
+pub fn name(text: &str) -> Result<String> {
+    let is_plain = !text.chars().any(char::is_control) && (1..=LONGEST_NAME).contains(&text.len());
+    ensure!(is_plain, "a name has 1 to {LONGEST_NAME} bytes and no control characters");
+    Ok(text.to_owned())
+}
+
+/// Yes or no, in the key's own words or any of the usual ones.
+pub fn switch(text: &str, [yes, no]: [&str; 2]) -> Result<bool> {
+    let pairs = [[yes, no], ["on", "off"], ["yes", "no"], ["true", "false"], ["1", "0"]];
+    let words = pairs.map(|[yes, no]| [(yes, true), (no, false)]);
+    choice(text, words.as_flattened()).map_err(|_| anyhow!("use {yes} or {no}"))
+}
 
 pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T> {
     let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, value)| value);
     found.ok_or_else(|| one_of(choices.iter().map(|(name, _)| name)))
 }
 
-pub fn variant<T: ValueEnum + ToString>(text: &str) -> Result<T> {
-    T::from_str(text, true).map_err(|_| one_of(T::value_variants().iter().map(ToString::to_string)))
+pub fn variant<T: ValueEnum>(text: &str) -> Result<T> {
+    let names =
+        T::value_variants().iter().filter_map(|variant| Some(variant.to_possible_value()?.get_name().to_owned()));
+    T::from_str(text, true).map_err(|_| one_of(names))
 }
 
 fn one_of(names: impl Iterator<Item = impl ToString>) -> anyhow::Error {
@@ -36,14 +53,14 @@ pub fn group(text: &str) -> Result<u32> {
 }
 
 pub fn offer(text: &str) -> Result<Offer> {
-    let names = text.split('+').map(|name| name.trim().to_ascii_lowercase().replace('_', "-"));
-    names.filter(|name| !name.is_empty() && name != "none").try_fold(Offer::default(), |offer, name| {
+    let names = super::policy::items(text).map(super::normal_key);
+    names.filter(|name| name != "none").try_fold(Offer::default(), |offer, name| {
         offer.without(&name).ok_or_else(|| anyhow!("{}, joined by +", one_of(Offer::optional_features())))
     })
 }
 
 pub fn rate(text: &str) -> Result<Option<Rate>> {
-    if ["off", "none", "unlimited"].iter().any(|word| word.eq_ignore_ascii_case(text)) {
+    if ["", "off", "none", "unlimited"].iter().any(|word| word.eq_ignore_ascii_case(text)) {
         return Ok(None);
     }
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));

@@ -1,0 +1,181 @@
+//! A port's thread: it finds a front end, hands it to the strategy, and drives the link until it ends.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::SocketAddrUnix;
+use vuswitch_core::{Fault, Port};
+
+use crate::{Link, Progress, Strategy, socket};
+
+/// A front end may send a burst of messages, and then one in this time. Messages cost the workers a
+/// little, so a storm of them must not run at full speed.
+const MESSAGE_TIME: Duration = Duration::from_micros(500);
+const BURST_TIME: Duration = Duration::from_secs(8);
+const CONNECTION_TIME: Duration = Duration::from_millis(2);
+/// A second connection waits this long before it is refused: a front end that is starting a child
+/// process can briefly hold a second copy of its socket.
+const CLOSING_TIME: Duration = Duration::from_millis(20);
+const RETRY_TIMES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+
+pub(crate) enum Role {
+    Listen(Arc<UnixListener>),
+    Connect(PathBuf, SocketAddrUnix),
+}
+
+/// Something to do with a port's link, on its thread.
+pub(crate) type Job = Box<dyn FnOnce(Option<&dyn Link>) + Send>;
+
+pub(crate) struct PortThread {
+    pub link: Option<Box<dyn Link>>,
+    pub strategy: Box<dyn Strategy>,
+    pub port: Port,
+    /// Signals a new entry of `freezes`, or its end, which stops the thread.
+    pub bell: Arc<OwnedFd>,
+    /// The thread does nothing but an entry's jobs, until that hangs up.
+    pub freezes: mpsc::Receiver<mpsc::Receiver<Job>>,
+    pub paid_until: Instant,
+}
+
+/// The port is being removed.
+struct Stopped;
+
+impl PortThread {
+    pub fn run(mut self, role: Role) {
+        let (Ok(()) | Err(Stopped)) = match role {
+            Role::Listen(listener) => self.accept_for_ever(&listener),
+            Role::Connect(path, address) => self.connect_for_ever(&path, &address),
+        };
+    }
+
+    fn accept_for_ever(&mut self, listener: &UnixListener) -> Result<(), Stopped> {
+        loop {
+            let [has_message, has_caller] =
+                self.wait([self.link.as_ref().map(|link| link.as_fd()), Some(listener.as_fd())], None)?;
+            if has_message {
+                self.advance()?;
+            }
+            match has_caller.then(|| listener.accept()) {
+                Some(Ok((caller, _))) => self.admit(caller)?,
+                Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
+                    self.port.log().warn(format_args!("cannot accept a connection: {error}; check `ulimit -n`"));
+                    self.wait([], Some(RETRY_TIMES.1))?;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// A caller may be the old front end, back before we have read to the end of its last connection.
+    fn admit(&mut self, caller: UnixStream) -> Result<(), Stopped> {
+        let arrived = Instant::now();
+        while let Some(link) = &self.link {
+            let [has_message] =
+                self.wait([Some(link.as_fd())], Some(CLOSING_TIME.saturating_sub(arrived.elapsed())))?;
+            if has_message {
+                self.advance()?;
+            } else if arrived.elapsed() >= CLOSING_TIME {
+                self.drive(|link| link.confirm())?;
+                if self.link.is_none() {
+                    break;
+                }
+                self.port.log().warn(format_args!(
+                    "refused a second connection, because a front end is connected already; give each NIC a port of its own"
+                ));
+                return Ok(());
+            }
+        }
+        self.attach(caller)
+    }
+
+    fn connect_for_ever(&mut self, path: &Path, address: &SocketAddrUnix) -> Result<(), Stopped> {
+        let (mut delay, mut last_failure) = (RETRY_TIMES.0, None);
+        loop {
+            while let Some(link) = &self.link {
+                self.wait([Some(link.as_fd())], None)?;
+                self.advance()?;
+            }
+            self.wait([], Some(delay))?;
+            match socket::stream_socket()
+                .and_then(|socket| Ok(rustix::net::connect(&socket, address).map(|()| socket)?))
+            {
+                Ok(socket) => {
+                    (delay, last_failure) = (RETRY_TIMES.0, None);
+                    self.attach(socket.into())?;
+                }
+                Err(error) if last_failure.replace(error.kind()) != Some(error.kind()) => {
+                    self.port.log().info(format_args!("waiting for a front end to listen at {path:?}: {error}"));
+                }
+                Err(_) => delay = (delay * 5 / 4).min(RETRY_TIMES.1),
+            }
+        }
+    }
+
+    fn attach(&mut self, connection: UnixStream) -> Result<(), Stopped> {
+        match self.strategy.attach(connection, self.port.connect()) {
+            Ok(link) => {
+                self.port.log().info(format_args!("connected"));
+                self.link = Some(link);
+            }
+            Err(error) => self.port.log().warn(format_args!("cannot serve a new connection: {error}")),
+        }
+        self.pay(CONNECTION_TIME)
+    }
+
+    fn advance(&mut self) -> Result<(), Stopped> {
+        self.drive(|link| link.advance())
+    }
+
+    fn drive(&mut self, step: impl FnOnce(&mut dyn Link) -> Result<Progress, Fault>) -> Result<(), Stopped> {
+        match self.link.as_mut().map_or(Ok(Progress::Open), |link| step(&mut **link)) {
+            Ok(Progress::Open) => return self.pay(MESSAGE_TIME),
+            Ok(Progress::Closed) => self.port.log().info(format_args!("disconnected")),
+            Err(cause) => self.port.log().warn(format_args!("stopped: {cause}; the connection is closed")),
+        }
+        self.link = None;
+        Ok(())
+    }
+
+    fn pay(&mut self, time: Duration) -> Result<(), Stopped> {
+        let now = Instant::now();
+        self.paid_until = self.paid_until.max(now) + time;
+        match (self.paid_until - now).checked_sub(BURST_TIME) {
+            Some(overdraft) => self.wait([], Some(overdraft)).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Says which of the descriptors are readable, or hung up.
+    fn wait<const N: usize>(
+        &self,
+        fds: [Option<BorrowedFd<'_>>; N],
+        timeout: Option<Duration>,
+    ) -> Result<[bool; N], Stopped> {
+        let bell = self.bell.as_fd();
+        let watched = fds.iter().map(|fd| fd.unwrap_or(bell)).chain([bell]);
+        let mut watched: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        // After a signal nothing is marked ready, and the caller waits again.
+        let _ = poll(&mut watched, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());
+        let is_ready = |index: usize| !watched[index].revents().is_empty();
+        if is_ready(N) {
+            self.answer_bell()?;
+        }
+        Ok(std::array::from_fn(|index| fds[index].is_some() && is_ready(index)))
+    }
+
+    fn answer_bell(&self) -> Result<(), Stopped> {
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        loop {
+            match self.freezes.try_recv() {
+                Ok(jobs) => jobs.iter().for_each(|job| job(self.link.as_deref())),
+                Err(mpsc::TryRecvError::Empty) => return Ok(()),
+                Err(mpsc::TryRecvError::Disconnected) => return Err(Stopped),
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const CLEAN: &str = r#"workers = 2
+
+[[port]]
+path = "a.sock"
+trunk = [20, "30-40"]
+allow-mac = ["02:ab:00:00:00:01"]
+send-rate = "100mbit"
+isolated = true
+"#;
+
+fn load(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("file"), bytes).unwrap();
+    let mut config = Config::load(&folder.path().join("file"), None, &[]).map_err(|error| format!("{error:#}"))?;
+    for path in config.ports.iter_mut().map(|port| &mut port.attachment.path) {
+        *path = Path::new("/beside-the-file").join(path.strip_prefix(folder.path()).unwrap_or(path));
+    }
+    Ok(config)
+}
+
+#[test]
+fn a_table_means_what_the_same_keys_mean_on_the_command_line() {
+    let spec = "/beside-the-file/a.sock,trunk=20+30-40,allow-mac=02:ab:00:00:00:01,send-rate=100mbit,isolated=on";
+    let options = Options { workers: Some(Workers::Fixed(2)), ..Options::default() };
+    assert_eq!(
+        load(CLEAN),
+        Ok(Config { options, ports: vec![PortSpec::parse(spec, None, StrategyName::Copy).unwrap()] })
+    );
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved_or_typed() {
+    let windows = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let typed = CLEAN
+        .replace("02:ab:00:00:00:01", "02-AB-00-00-00-01")
+        .replace("100mbit", "100 Mbit")
+        .replace("= 2\n", "= '2'\n");
+    let typed =
+        typed.replace("true", "\"Yes\"").replace("allow-mac", "Allow_MAC").replace("[20, \"30-40\"]", "\"20, 30-40\"");
+    for bytes in [windows.into_bytes(), utf16, CLEAN.replace('\n', "\r").into_bytes(), typed.into_bytes()] {
+        assert_eq!(load(bytes), load(CLEAN));
+    }
+}
+
+#[test]
+fn every_mistake_is_reported_once_with_its_line() {
+    let text = "wokers = 2\n[[port]]\npath = 'a'\nvlna = 10\nmtu = 5\nlink = up\n[[port]]\nvlan = 1\n\
+                [[port]]\npath = 'b'\n[[port]]\npath = 'c/b'\n[[ports]]\npath = 'd'\n";
+    let complaint = load(text).unwrap_err();
+    let expected = [
+        (1, "nearest is workers"),
+        (4, "nearest is vlan"),
+        (5, "68"),
+        (6, "quote"),
+        (7, "no path"),
+        (11, "already"),
+        (13, "nearest is port"),
+    ];
+    assert_eq!(complaint.lines().count(), 1 + expected.len(), "{complaint}");
+    for (line, (number, words)) in complaint.lines().skip(1).zip(expected) {
+        assert!(line.contains(&format!("line {number}:")) && line.contains(words), "{complaint}");
+    }
+}
+
+#[test]
+fn files_that_are_too_large_or_no_text_are_refused_by_name() {
+    assert!(load(vec![b'#'; (4 << 20) + 1]).unwrap_err().contains("4 MiB"));
+    assert!(load(b"workers = 1\n# caf\xe9\n").unwrap_err().contains("line 2 is not UTF-8"));
+    assert!(load("[[port]]\npath = 'a'\n".repeat(MAX_PORTS + 1)).unwrap_err().lines().count() <= 1 + MOST_MISTAKES);
+    assert!(load(format!("a = {}", "[".repeat(100_000))).is_err());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_damaged_file_loads_or_names_a_line(at in 0..CLEAN.len(), cut in 0..6usize, noise in "[\\[\\]\"'=,.\n#é0-9a-z-]{0,4}") {
+        let text = format!("{}{noise}{}", &CLEAN[..at], &CLEAN[CLEAN.len().min(at + cut)..]);
+        prop_assert!(load(text).err().is_none_or(|complaint| complaint.contains(", line ")));
+    }
+}

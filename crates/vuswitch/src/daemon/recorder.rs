@@ -1,0 +1,81 @@
+//! Streams a port's frames to a client as pcapng, from a thread of its own.
+
+use std::io::{BufWriter, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, ensure};
+use pcap_file::DataLink;
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
+use pcap_file::pcapng::blocks::interface_description::{InterfaceDescriptionBlock, InterfaceDescriptionOption};
+use pcap_file::pcapng::blocks::interface_statistics::{InterfaceStatisticsBlock, InterfaceStatisticsOption};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde_json::Value;
+use vuswitch_core::{Direction, Port, Recording, Tap, Tick};
+
+use crate::control::Answer;
+
+/// Each has two buffers of 4 MiB.
+const MOST_CAPTURES: usize = 16;
+const HANG_UP_CHECK: Duration = Duration::from_millis(100);
+
+/// The running captures, each with its port's name and its client.
+#[derive(Default)]
+pub struct Recorders(Vec<(String, Arc<UnixStream>)>);
+
+impl Recorders {
+    pub fn start(&mut self, port: &Port, count: Option<u64>, client: BorrowedFd<'_>) -> Result<()> {
+        self.0.retain(|(_, client)| Arc::strong_count(client) > 1);
+        ensure!(self.0.len() < MOST_CAPTURES, "at most {MOST_CAPTURES} captures can run at once; end one");
+        let (port, client) = (port.clone(), Arc::new(UnixStream::from(client.try_clone_to_owned()?)));
+        client.set_nonblocking(false)?;
+        self.0.push((port.log().name().to_owned(), client.clone()));
+        std::thread::Builder::new().name("capture".to_owned()).spawn(move || {
+            let tap = Arc::new(Tap::default());
+            port.set_tap(&tap, true);
+            // An error means that the client has left.
+            let _ = stream(&port, &tap, count.unwrap_or(u64::MAX), &client);
+            port.set_tap(&tap, false);
+            let _ = client.shutdown(std::net::Shutdown::Both);
+        })?;
+        Ok(())
+    }
+
+    /// Ends the captures of ports that are gone.
+    pub fn end_unless(&self, is_there: impl Fn(&str) -> bool) {
+        let orphans = self.0.iter().filter(|(port, _)| !is_there(port));
+        orphans.for_each(|(_, client)| drop(client.shutdown(std::net::Shutdown::Read)));
+    }
+}
+
+fn stream(port: &Port, tap: &Tap, mut wanted: u64, mut client: &UnixStream) -> Result<()> {
+    client.write_all(Answer::Result(Value::Null).to_line().as_bytes())?;
+    let mut out = PcapNgWriter::new(BufWriter::with_capacity(128 << 10, client))?;
+    let options = vec![InterfaceDescriptionOption::IfName(port.log().name().into())];
+    out.write_pcapng_block(InterfaceDescriptionBlock { linktype: DataLink::ETHERNET, snaplen: 0, options })?;
+    let at_tick_zero = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(Tick::now() - Tick(0));
+    let (mut recording, mut lost, mut is_last_round) = (Recording::default(), 0, false);
+    while wanted > 0 && !is_last_round {
+        out.get_mut().flush()?;
+        // A client says nothing more, so anything readable is its end.
+        is_last_round = poll(&mut [PollFd::new(&client, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+        tap.read(&mut recording, if is_last_round { Duration::ZERO } else { HANG_UP_CHECK });
+        for (time, direction, frame) in recording.frames().take(wanted.try_into().unwrap_or(usize::MAX)) {
+            out.write_pcapng_block(EnhancedPacketBlock {
+                interface_id: 0,
+                timestamp: at_tick_zero + (time - Tick(0)),
+                original_len: frame.len() as u32,
+                data: frame.into(),
+                options: vec![EnhancedPacketOption::Flags(if direction == Direction::In { 1 } else { 2 })],
+            })?;
+            wanted -= 1;
+        }
+        lost += if wanted > 0 { recording.lost } else { 0 };
+    }
+    let (timestamp, options) = (SystemTime::UNIX_EPOCH.elapsed()?, vec![InterfaceStatisticsOption::IsbIfDrop(lost)]);
+    out.write_pcapng_block(InterfaceStatisticsBlock { interface_id: 0, timestamp, options })?;
+    Ok(out.get_mut().flush()?)
+}

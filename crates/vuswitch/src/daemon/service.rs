@@ -1,0 +1,141 @@
+//! `vuswitch run`: starts a switch or takes one over, and serves clients and signals until it is stopped.
+
+use std::cell::RefCell;
+use std::net::TcpListener;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::{Level, info};
+use vuswitch_vhost_port::SocketFile;
+
+use super::roster::Roster;
+use super::state::State;
+use super::upgrade::{self, Handover};
+use super::{Daemon, doctor, limits, metrics, monitor};
+use crate::cli::Run;
+use crate::config::{Config, Workers};
+use crate::control::{self, accept_clients};
+use crate::logging::{self, Log};
+use crate::spec::PortSpec;
+
+/// What the process has besides its switch.
+pub struct Sockets {
+    pub control: (UnixListener, SocketFile),
+    pub metrics: Option<TcpListener>,
+    pub log: Log,
+    /// The file that it was started from.
+    pub binary: Option<PathBuf>,
+}
+
+/// Runs until a signal ends it, and then removes its sockets.
+pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
+    let handover = Handover::receive()?;
+    limits::raise_descriptor_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    tokio::task::LocalSet::new().block_on(&runtime, async {
+        // Before any socket exists, so that none is left behind.
+        let [terminate, interrupt, hang_up] =
+            [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
+        let signals = [terminate?, interrupt?, hang_up?];
+        let (daemon, sockets) = match handover {
+            Some(handover) => upgrade::take_over(handover, arguments)?,
+            None => start(arguments, control_path)?,
+        };
+        // Without systemd there is nobody to tell.
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        let daemon = Rc::new(RefCell::new(daemon));
+        let outcome = serve(&daemon, &Rc::new(sockets), signals).await;
+        daemon.borrow_mut().ports.close_all();
+        // A worker can be stalled by a guest's disk. The end of the process does not wait for it.
+        std::mem::forget(daemon);
+        outcome
+    })
+}
+
+fn start(arguments: &Run, control_path: Option<&Path>) -> Result<(Daemon, Sockets)> {
+    let flags = &arguments.options;
+    let config = arguments.config.as_deref().map(|path| Config::load(path, flags.strategy, &[])).transpose()?;
+    let Config { options, ports } = config.unwrap_or_default();
+    let options = flags.clone().or(options);
+    let roster = Roster::new(arguments, options.strategy.unwrap_or_default())?;
+    let control_path = control_path.map_or_else(control::prepare_default_path, |path| Ok(path.to_owned()))?;
+    // Before the state file is written, which the switch that runs here may be using.
+    let cannot_open = "cannot open the control socket (--control names another)";
+    SocketFile::check_free(&control_path).context(cannot_open)?;
+    let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
+
+    let listen = |address: &str| {
+        let listener = TcpListener::bind(address)
+            .with_context(|| format!("cannot serve metrics at {address}; choose another address"))?;
+        info!("metrics are at http://{}/metrics", listener.local_addr()?);
+        anyhow::Ok(listener)
+    };
+    let metrics = options.metrics.as_deref().map(listen).transpose()?;
+    let mut daemon = Daemon { roster, ..Daemon::new(options)? };
+    daemon.populate(ports)?;
+    let control = SocketFile::listen(&control_path, None).context(cannot_open)?;
+    info!("running with {} ports; the control socket is {control_path:?}", daemon.ports.iter().count());
+    Ok((daemon, Sockets { control, metrics, log, binary: std::env::current_exe().ok() }))
+}
+
+impl Roster {
+    pub(super) fn new(arguments: &Run, strategy: crate::spec::StrategyName) -> Result<Self> {
+        Ok(Self {
+            flags: arguments.options.clone(),
+            flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, None, strategy)).collect::<Result<_>>()?,
+            config_path: arguments.config.clone(),
+            configured: Vec::new(),
+            state: arguments.state.as_deref().map(|path| State::load(path, strategy)).transpose()?,
+        })
+    }
+}
+
+async fn serve(daemon: &Rc<RefCell<Daemon>>, sockets: &Rc<Sockets>, signals: [Signal; 3]) -> Result<()> {
+    let [mut terminate, mut interrupt, mut hang_up] = signals;
+    let control = tokio::net::UnixListener::from_std(sockets.control.0.try_clone()?)?;
+    let clients = accept_clients(async || {
+        let (socket, daemon, sockets) = (control.accept().await?.0, daemon.clone(), sockets.clone());
+        Ok(control::converse(socket, move |request, client| daemon.borrow_mut().handle(request, client, &sockets)))
+    });
+    let metrics = sockets.metrics.as_ref().map(|listener| {
+        listener.set_nonblocking(true)?;
+        tokio::net::TcpListener::from_std(listener.try_clone()?)
+    });
+    let metrics = metrics.transpose()?;
+    let scrapers = accept_clients(async || {
+        let Some(listener) = &metrics else { return std::future::pending().await };
+        let (socket, daemon) = (listener.accept().await?.0, daemon.clone());
+        Ok(metrics::converse(socket, move || metrics::render(&daemon.borrow())))
+    });
+    let reloads = async {
+        while hang_up.recv().await.is_some() {
+            daemon.borrow_mut().reload();
+            daemon.borrow().end_orphaned_captures();
+        }
+    };
+    let is_auto = daemon.borrow().options.workers == Some(Workers::Auto);
+    tokio::select! {
+        () = clients => {}
+        () = scrapers => {}
+        () = reloads => {}
+        () = every(monitor::PERIOD, daemon, |it| it.monitor.sample(&it.switch, &it.ports)), if is_auto => {}
+        () = every(doctor::PERIOD, daemon, |it| it.ports.iter_mut().for_each(|it| it.recent.age(&it.port))) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    info!("stopping");
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    Ok(())
+}
+
+async fn every(period: Duration, daemon: &RefCell<Daemon>, work: fn(&mut Daemon)) {
+    loop {
+        tokio::time::sleep(period).await;
+        work(&mut daemon.borrow_mut());
+    }
+}

@@ -1,0 +1,89 @@
+//! The system calls around an `exec` that keeps descriptors.
+
+use std::ffi::{CString, OsString};
+use std::io;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+/// Replaces this process with `binary`, with the same command line and one more variable. It returns
+/// only if that fails, with everything as it was. `descriptors` must be open, and stay so meanwhile.
+pub fn exec(binary: &Path, (name, value): (&str, String), descriptors: &[RawFd]) -> io::Error {
+    let set_flags = |flags| {
+        // SAFETY: the caller keeps the descriptors open.
+        descriptors.iter().try_for_each(|&fd| fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, flags))
+    };
+    let variables = std::env::vars_os().filter(|(other, _)| other != name).chain([(name.into(), value.into())]);
+    let environment = variables.map(|(name, value)| [name, value].join("=".as_ref()));
+    let attempt = || {
+        let c_string = |text: OsString| CString::new(text.into_vec());
+        let arguments = std::env::args_os().map(c_string).collect::<Result<Vec<_>, _>>()?;
+        let environment = environment.map(c_string).collect::<Result<Vec<_>, _>>()?;
+        set_flags(FdFlags::empty())?;
+        // `Command::exec` would reset `SIGPIPE` for good, even if it failed.
+        Ok(nix::unistd::execve(&c_string(binary.into())?, &arguments, &environment)?)
+    };
+    let Err(error) = attempt();
+    let _ = set_flags(FdFlags::CLOEXEC);
+    error
+}
+
+/// Takes a descriptor that the old binary kept open. Each number must be adopted once, and before this
+/// process has opened anything that could have it.
+pub fn adopt(number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: setting the flags of a descriptor that is not open only fails.
+    if number <= libc::STDERR_FILENO || unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) } < 0 {
+        return Err(io::Error::other(format!("descriptor {number} is not open")));
+    }
+    // SAFETY: it is open, it came through the `exec`, and nothing else in this process knows of it.
+    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+}
+
+/// Keeps the signals that stop or reload the switch waiting, while it has no handlers for them.
+pub fn defer_signals(is_deferred: bool) {
+    use nix::sys::signal::{SigSet, Signal};
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    // This fails only for arguments that are not valid.
+    let _ = if is_deferred { signals.thread_block() } else { signals.thread_unblock() };
+}
+
+/// A child that shares this process's address space, and only sleeps.
+///
+/// Tearing down guests' mappings and the AIO contexts takes tens of milliseconds. While the child has
+/// the address space, that does not happen within the `exec`, but when the child is ended afterwards.
+pub struct Holder {
+    pub pid: Pid,
+    _stack: Vec<u8>,
+}
+
+impl Holder {
+    /// Call with signals deferred, so that the child runs none of this process's handlers.
+    pub fn start() -> Option<Self> {
+        extern "C" fn sleep(_: *mut libc::c_void) -> libc::c_int {
+            // A bare system call, because the child has no thread-local storage of its own.
+            let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 10, tv_nsec: 0 });
+            0
+        }
+        let mut stack = vec![0; 64 << 10];
+        let top = stack.as_mut_ptr_range().end.map_addr(|address| address & !15);
+        // SAFETY: the child runs `sleep` on a stack that outlives it, and touches no other memory.
+        let pid = unsafe { libc::clone(sleep, top.cast(), libc::CLONE_VM | libc::SIGCHLD, std::ptr::null_mut()) };
+        Some(Self { pid: Pid::from_raw(pid.max(0))?, _stack: stack })
+    }
+
+    /// The one that the old binary started.
+    pub fn inherit(pid: i32) -> Option<Self> {
+        Some(Self { pid: Pid::from_raw(pid.max(0))?, _stack: Vec::new() })
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        // It is our child and has not been waited for, so the id is still its own.
+        let _ = kill_process(self.pid, Signal::KILL);
+        while waitpid(Some(self.pid), WaitOptions::empty()).is_err_and(|error| error == rustix::io::Errno::INTR) {}
+    }
+}

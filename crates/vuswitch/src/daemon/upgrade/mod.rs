@@ -1,0 +1,14 @@
+//! Replaces the running binary in place.
+//!
+//! The old binary asks the new one whether it can take over, freezes the ports' threads, holds the
+//! workers, writes down its state without changing any of it, and calls `exec`. If any step fails, it
+//! lets go and runs on. The new binary rebuilds everything with its workers on hold, and releases them.
+
+mod exec;
+mod handover;
+mod new_binary;
+mod old_binary;
+
+pub use handover::Handover;
+pub use new_binary::{answer_takeover_question, take_over};
+pub use old_binary::hand_over;

@@ -1,0 +1,149 @@
+//! The old binary's half of an upgrade.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::io::{Read, Seek, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use tracing::info;
+use vuswitch_core::Tick;
+use vuswitch_vhost_port::{Frozen, Keeper};
+
+use super::exec::{Holder, defer_signals, exec};
+use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};
+use crate::daemon::ports::{Entry, PATIENCE};
+use crate::daemon::{Daemon, Sockets};
+use crate::spec::{StoredPort, StrategyName, quoted};
+
+const LONGEST_QUESTION: Duration = Duration::from_secs(10);
+
+/// Returns only if the upgrade fails, with the switch running as before.
+pub fn hand_over(
+    daemon: &Daemon,
+    binary: Option<PathBuf>,
+    client: BorrowedFd<'_>,
+    sockets: &Sockets,
+) -> Result<Infallible> {
+    let binary =
+        binary.or(sockets.binary.clone()).context("the switch's own file is not known; name one with --binary")?;
+    ask(daemon, &binary).with_context(|| format!("{binary:?} cannot take over"))?;
+    info!("upgrading to {binary:?}");
+    sockets.log.flush();
+
+    let frozen: Vec<_> =
+        daemon.ports.iter().filter_map(|entry| Some((entry, entry.server.as_ref()?.freeze()))).collect();
+    if let Some((entry, _)) = frozen.iter().find(|(_, port)| !port.wait(PATIENCE)) {
+        bail!("the front end of port {} keeps its thread busy; try again, or remove that port", entry.spec.name);
+    }
+    defer_signals(true);
+    // The new binary cannot attach a swap area while the old address space has the helper's view.
+    let is_remap = |(entry, _): &(&Entry, _)| entry.spec.attachment.strategy == StrategyName::Remap;
+    let has_view = frozen.iter().any(is_remap) && vuswitch_strategy_remap::is_helper_loaded();
+    let holder = if has_view { None } else { Holder::start() };
+    let held_at = Tick::now();
+    daemon.switch.hold(true);
+
+    let attempt = || {
+        let mut keeper = Keeper::default();
+        let (ports, backlogs) = save_ports(daemon, &frozen, &mut keeper)?;
+        let worker = |it: vuswitch_core::WorkerReport| SavedWorker {
+            id: it.id,
+            cpu: it.is_bound.then_some(it.cpu),
+            is_automatic: daemon.monitor.added.contains(&it.id),
+        };
+        let mut saved = Saved {
+            options: daemon.options.clone(),
+            configured: daemon.roster.configured.clone(),
+            workers: daemon.switch.workers().into_iter().map(worker).collect(),
+            ports,
+            control: sockets.control.1.save(&sockets.control.0, &mut keeper),
+            metrics: sockets.metrics.as_ref().map(|listener| keeper.keep(listener)),
+            client: keeper.keep(client),
+            descriptors: keeper.0,
+            holder: holder.as_ref().map(|holder| holder.pid.as_raw_pid()),
+            held_at: held_at.0,
+        };
+        saved.descriptors.sort_unstable();
+        saved.descriptors.dedup();
+        let file = Handover::write(&saved, &backlogs)?;
+        saved.descriptors.push(file.as_raw_fd());
+        let variable = (VARIABLE, format!("{}:{}", std::process::id(), file.as_raw_fd()));
+        Err(exec(&binary, variable, &saved.descriptors)).with_context(|| format!("cannot run {binary:?}"))
+    };
+    let failure = attempt();
+    daemon.switch.hold(false);
+    defer_signals(false);
+    failure
+}
+
+fn save_ports(
+    daemon: &Daemon,
+    frozen: &[(&Entry, Frozen<'_>)],
+    keeper: &mut Keeper,
+) -> Result<(Vec<SavedPort>, Vec<u8>)> {
+    let mut addresses: HashMap<_, Vec<_>> = HashMap::new();
+    for it in daemon.bridge.learned(Tick::now()) {
+        addresses.entry(it.port).or_default().push((it.mac.0, it.vlan, it.age_seconds));
+    }
+    let (mut ports, mut backlogs) = (Vec::new(), Vec::new());
+    for (Entry { spec, port, tally, .. }, server) in frozen {
+        let (report, backlog) = (port.local_report(), port.export_backlogs());
+        ports.push(SavedPort {
+            port: spec.to_stored(),
+            strategy: spec.attachment.strategy,
+            server: server.save(keeper, PATIENCE).with_context(|| format!("cannot save port {}", spec.name))?,
+            received: report.received.into(),
+            sent: report.sent.into(),
+            remapped: tally.swapped().chain(tally.copied()).map(|(name, frames)| (name.to_owned(), frames)).collect(),
+            addresses: addresses.remove(&port.id()).unwrap_or_default(),
+            sources: report.sources.iter().map(|&(queue, worker, _)| (queue, worker)).collect(),
+            backlog_bytes: backlog.len(),
+        });
+        backlogs.extend(backlog);
+    }
+    Ok((ports, backlogs))
+}
+
+/// Runs the new binary beside the old, and has it read all that it would have to understand.
+fn ask(daemon: &Daemon, binary: &Path) -> Result<()> {
+    let with_strategy = |entry: &Entry| -> StoredPort {
+        let mut port = entry.spec.to_stored();
+        port.settings.insert("strategy".to_owned(), entry.spec.attachment.strategy.to_string());
+        port
+    };
+    let question = Question {
+        version: VERSION,
+        arguments: std::env::args_os().map(|argument| argument.to_string_lossy().into_owned()).collect(),
+        options: daemon.options.clone(),
+        ports: daemon.ports.iter().map(with_strategy).collect(),
+    };
+    // Files, not pipes, so that a program that neither reads nor ends cannot make us wait.
+    let file = || memfd_create("vuswitch-question", MemfdFlags::CLOEXEC).map(std::fs::File::from);
+    let (mut input, mut output) = (file()?, file()?);
+    input.write_all(&serde_json::to_vec(&question)?)?;
+    input.rewind()?;
+    let mut command = Command::new(binary);
+    command.arg("can-take-over").stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?);
+    let (mut child, start) = (command.spawn()?, Instant::now());
+    while child.try_wait()?.is_none() {
+        if start.elapsed() > LONGEST_QUESTION || output.metadata()?.len() > 1 << 20 {
+            child.kill()?;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    let mut said = Vec::new();
+    output.rewind()?;
+    output.take(4096).read_to_end(&mut said)?;
+    let (status, said) = (child.wait()?, String::from_utf8_lossy(&said));
+    ensure!(
+        status.success() && said.trim() == CONSENT,
+        "it said {} ({status}); name a vuswitch that is no older",
+        quoted(said.trim())
+    );
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! The keys of a port: what each is called, and what it sets.
+
+use anyhow::{Result, bail};
+use vuswitch_core::Priority;
+
+use super::{PortSpec, SetterHome, SocketRole, policy, values};
+
+/// Each key, with an example of its values and its meaning.
+const KEYS: [(&str, &str, &str); 19] = [
+    ("name", "NAME", "default: the file name without .sock"),
+    ("strategy", "copy|remap|s2h", "how frames reach this guest"),
+    ("swap-from", "BYTES", "the shortest frame that remap swaps (default: 1024)"),
+    ("tenant", "NAME", "ports that trust each other"),
+    ("setter", "child|fifo|external", "where s2h runs the guest's setter (default: child)"),
+    ("socket", "listen|connect", "what the switch does (default: listen)"),
+    ("group", "GROUP", "who else may connect to the socket"),
+    ("mtu", "BYTES|auto", "default: what the VMM names, or else 9000"),
+    ("disable", "packed+uso", "features not to offer"),
+    ("link", "up|down", "down cuts the port's traffic"),
+    ("network", "NAME", "a broadcast domain of its own"),
+    ("peer", "NAME", "a wire: the two ports exchange every frame, with nobody else"),
+    ("vlan", "10", "the untagged VLAN"),
+    ("trunk", "20+30-40", "the tagged VLANs"),
+    ("allow-mac", "A+B", "the only source addresses that the port may use"),
+    ("isolated", "on|off", "exchange no frames with other isolated ports"),
+    ("send-rate", "100mbit|10kpps|off", "limit on what the port sends"),
+    ("priority", "high|normal|low", "scheduling class"),
+    ("worker", "N|auto", "the worker that reads the port"),
+];
+
+pub fn keys_help() -> String {
+    KEYS.iter().fold("Keys:".to_owned(), |help, (key, values, meaning)| {
+        format!("{help}\n  {:30}{meaning}", format!("{key}={values}"))
+    })
+}
+
+pub fn key_names() -> impl Iterator<Item = &'static str> + Clone {
+    KEYS.into_iter().map(|(key, ..)| key)
+}
+
+/// A key as people type it, in the form in which it is known.
+pub fn normal_key(key: &str) -> String {
+    key.trim().to_ascii_lowercase().replace('_', "-")
+}
+
+/// The complaint about a key that is none of `known`.
+pub fn no_such_key<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+    let key: String = key.chars().take(40).collect();
+    let likeness = |known: &&str| (strsim::jaro_winkler(&key, known) * 1000.0) as u32;
+    let nearest = known.clone().max_by_key(likeness).unwrap_or_default();
+    format!("there is no such key; the nearest is {nearest} (the keys are {})", known.collect::<Vec<_>>().join(", "))
+}
+
+impl PortSpec {
+    /// Sets one key, which is in its normal form. Afterwards, `check` the whole.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let (Self { name, attachment, settings, policy, .. }, value) = (&mut *self, value.trim());
+        // Keys that have no value by default are cleared like this.
+        let some = Some(value).filter(|value| !value.is_empty() && !value.eq_ignore_ascii_case("none"));
+        match key {
+            "name" => *name = values::name(value)?,
+            "strategy" => attachment.strategy = values::variant(value)?,
+            "swap-from" => attachment.swap_from = values::number_or_auto(value, 0..=u16::MAX)?,
+            "tenant" => attachment.tenant = some.map(values::name).transpose()?,
+            "setter" => {
+                use SetterHome::{Child, External, Fifo};
+                attachment.setter = values::choice(value, &[("child", Child), ("fifo", Fifo), ("external", External)])?;
+            }
+            "socket" => {
+                use SocketRole::{Connect, Listen};
+                attachment.role = values::choice(value, &[("listen", Listen), ("connect", Connect)])?;
+            }
+            "group" => attachment.group = some.map(values::group).transpose()?,
+            "disable" => attachment.offer = values::offer(value)?,
+            "mtu" => settings.mtu = values::number_or_auto(value, 68..=u16::MAX)?,
+            "link" => policy.is_down = !values::switch(value, ["up", "down"])?,
+            "network" => policy.network = some.map(values::name).transpose()?,
+            "peer" => policy.peer = some.map(values::name).transpose()?,
+            "vlan" => policy.vlan = some.map(policy::vlan).transpose()?,
+            "trunk" => policy.trunk = policy::trunk(some.unwrap_or_default())?,
+            "allow-mac" => policy.allowed_sources = policy::addresses(some.unwrap_or_default())?,
+            "isolated" => policy.is_isolated = values::switch(value, ["on", "off"])?,
+            "send-rate" => settings.send_rate = values::rate(value)?,
+            "priority" => {
+                use Priority::{High, Low, Normal};
+                settings.priority = values::choice(value, &[("high", High), ("normal", Normal), ("low", Low)])?;
+            }
+            "worker" => settings.worker = values::number_or_auto(value, 0..=255)?,
+            _ => bail!(no_such_key(key, key_names())),
+        }
+        // Other commands pass these addresses on, so they are kept in the one form that every program reads.
+        let addresses = policy.allowed_sources.iter().map(ToString::to_string);
+        let text = if key == "allow-mac" { addresses.collect::<Vec<_>>().join("+") } else { value.to_owned() };
+        self.given.0.insert(key.to_owned(), text);
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The keys that say whom a port may talk to.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result, ensure};
+use vuswitch_core::MacAddr;
+
+use super::{PortSpec, quoted};
+
+const MOST_ADDRESSES: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PolicySpec {
+    pub is_down: bool,
+    pub network: Option<String>,
+    pub peer: Option<String>,
+    pub vlan: Option<u16>,
+    /// Ascending, and apart.
+    pub trunk: Vec<RangeInclusive<u16>>,
+    pub allowed_sources: Vec<MacAddr>,
+    pub is_isolated: bool,
+}
+
+impl PolicySpec {
+    pub fn has_vlans(&self) -> bool {
+        self.vlan.is_some() || !self.trunk.is_empty()
+    }
+
+    /// Whether it has a key that a wire would have to ignore.
+    fn filters(&self) -> bool {
+        self.has_vlans() || self.network.is_some() || !self.allowed_sources.is_empty() || self.is_isolated
+    }
+}
+
+impl PortSpec {
+    /// The name of the port at the other end of its wire, whichever end names it.
+    pub fn partner<'a>(&'a self, mut others: impl Iterator<Item = &'a Self>) -> Option<&'a str> {
+        let names_it = |other: &&Self| other.policy.peer.as_ref() == Some(&self.name);
+        self.policy.peer.as_deref().or_else(|| Some(&others.find(names_it)?.name))
+    }
+
+    /// Checks that the port can stand beside the others in one switch.
+    pub fn check_beside<'a>(&'a self, others: impl Iterator<Item = &'a Self> + Clone) -> Result<()> {
+        let (name, path) = (&self.name, &self.attachment.path);
+        for other in others.clone() {
+            ensure!(other.name != *name, "there is a port {name} already; use another name=, or `vuswitch port set`");
+            ensure!(
+                other.attachment.path != *path,
+                "{path:?} is in use as the socket of port {}; choose another path",
+                other.name
+            );
+        }
+        let Some(partner) = self.partner(others.clone()) else { return Ok(()) };
+        ensure!(partner != name, "a port cannot be its own peer; name another");
+        let ends = [name.as_str(), partner];
+        for port in others.chain([self]) {
+            let (is_end, peer) = (ends.contains(&port.name.as_str()), port.policy.peer.as_deref());
+            ensure!(
+                peer.is_none_or(|peer| ends.contains(&peer) == is_end),
+                "{name} and {partner} cannot be wired, because {} has peer={}; a port has one peer",
+                port.name,
+                peer.unwrap_or_default()
+            );
+            ensure!(
+                !(is_end && port.policy.filters()),
+                "the wire between {name} and {partner} carries every frame unchanged, so {} can have no vlan, trunk, \
+                 network, allow-mac or isolated; leave those out, or peer=",
+                port.name
+            );
+        }
+        Ok(())
+    }
+}
+
+pub fn vlan(text: &str) -> Result<u16> {
+    let number = text.trim().parse().ok().filter(|number| (1..=4094).contains(number));
+    number.with_context(|| format!("{} is not a VLAN; use a number from 1 to 4094", quoted(text)))
+}
+
+/// The items of a list, however people join them.
+pub fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(['+', ',']).map(str::trim).filter(|item| !item.is_empty())
+}
+
+pub fn trunk(text: &str) -> Result<Vec<RangeInclusive<u16>>> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once(['-', '–']).unwrap_or((item, item));
+        let range = vlan(first)?..=vlan(last)?;
+        ensure!(!range.is_empty(), "the range {item} runs backwards; put the lower VLAN first");
+        Ok(range)
+    };
+    let mut ranges = items(text).map(range).collect::<Result<Vec<_>>>()?;
+    ranges.sort_by_key(|range| *range.start());
+    ranges.dedup_by(|next, merged| {
+        let touches = *next.start() <= merged.end() + 1;
+        if touches {
+            *merged = *merged.start()..=*merged.end().max(next.end());
+        }
+        touches
+    });
+    Ok(ranges)
+}
+
+pub fn addresses(text: &str) -> Result<Vec<MacAddr>> {
+    let mut addresses = Vec::new();
+    for address in items(text).map(address) {
+        let address = address?;
+        ensure!(addresses.len() < MOST_ADDRESSES, "a port may have at most {MOST_ADDRESSES} addresses");
+        addresses.extend((!addresses.contains(&address)).then_some(address));
+    }
+    Ok(addresses)
+}
+
+/// Reads `02:ab:00:00:00:01`, `02-AB-00-00-00-01`, `2:ab:0:0:0:1`, `02ab.0000.0001` and `02ab00000001`.
+fn address(text: &str) -> Result<MacAddr> {
+    let groups: Vec<_> = text.split([':', '-', '.']).collect();
+    let width = 12 / groups.len().min(12);
+    let fits = |group: &&str| group.len() == width || (width == 2 && group.len() == 1);
+    let digits: String = groups.iter().map(|group| format!("{group:0>width$}")).collect();
+    let is_whole = groups.iter().all(fits) && digits.len() == 12 && digits.chars().all(|it| it.is_ascii_hexdigit());
+    let number = u64::from_str_radix(&digits, 16).ok().filter(|_| is_whole);
+    let number =
+        number.with_context(|| format!("{} is not a MAC address; write it like 02:ab:00:00:00:01", quoted(text)))?;
+    let [_, _, bytes @ ..] = number.to_be_bytes();
+    ensure!(bytes[0] & 1 == 0 && number != 0, "{text} is a multicast or zero address, which no frame may come from");
+    Ok(MacAddr(bytes))
+}

@@ -1,0 +1,84 @@
+//! The config file, and reloading it.
+
+use std::fs;
+
+use vuswitch_suite::{Rig, Signal, Switch, Test, eventually, tests};
+
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        a_reload_applies_the_difference_and_disturbs_no_other_port,
+        a_bad_file_changes_nothing,
+        a_reload_may_rewire_ports
+    ]
+}
+
+/// Each port is a name, then any lines of its table.
+pub fn write_config(switch: &Switch, ports: &[&str]) -> String {
+    let table = |port: &&str| {
+        let (name, keys) = port.split_once('\n').unwrap_or((port, ""));
+        format!("[[port]]\npath = '{name}.sock'\n{keys}\n")
+    };
+    let path = switch.folder().join("config.toml");
+    fs::write(&path, ports.iter().map(table).collect::<String>()).unwrap();
+    path.display().to_string()
+}
+
+fn configured(rig: &Rig, flagged: &[&str], ports: &[&str]) -> Switch {
+    let mut switch = rig.unstarted_switch(flagged);
+    let path = write_config(&switch, ports);
+    switch.flags(&["--config", &path]).start();
+    switch
+}
+
+/// Returns whether the file was taken.
+fn reload(switch: &Switch, ports: &[&str]) -> bool {
+    write_config(switch, ports);
+    let (before, refusals) = (switch.log_lines(&["reloaded"]).len(), switch.log_lines(&["not reloaded"]).len());
+    switch.signal(Signal::HUP);
+    eventually("the reload is logged", || switch.log_lines(&["reloaded"]).len() > before);
+    switch.log_lines(&["not reloaded"]).len() == refusals
+}
+
+pub fn port_names(switch: &Switch) -> Vec<String> {
+    let mut names: Vec<_> = switch.ports().into_iter().map(|port| port.name).collect();
+    names.sort();
+    names
+}
+
+fn a_reload_applies_the_difference_and_disturbs_no_other_port(rig: &Rig) {
+    let switch = configured(rig, &["flag"], &["a", "b", "c\nnetwork = 'x'", "old"]);
+    switch.succeed(&["port", "add", &switch.socket("added").display().to_string()]);
+    let [a, b, mut c] = ["a", "b", "c"].map(|port| join(&switch, port, split()));
+    let traffic = talk(a, b);
+    assert!(reload(&switch, &["a", "b\npriority = 'high'", "c\nnetwork = 'y'\nmtu = 100", "new\nnetwork = 'y'"]));
+    assert_eq!(port_names(&switch), ["a", "added", "b", "c", "flag", "new"]);
+    assert!(!switch.socket("old").exists() && switch.port("new").strategy == rig.strategy);
+    converse(&mut c, &mut join(&switch, "new", split()));
+    c.say(BROADCAST, 200);
+    expect_drops(&switch, "c", "oversize", 1);
+    assert_flawless(traffic.stop());
+}
+
+fn a_bad_file_changes_nothing(rig: &Rig) {
+    let switch = configured(rig, &["flag"], &["a", "b"]);
+    let [mut a, mut b] = ["a", "b"].map(|port| join(&switch, port, split()));
+    for bad in ["x\nvlna = 1", "x\nworker = 9", "no/such/folder", "flag", "x\npath"] {
+        assert!(!reload(&switch, &["a\nlink = 'down'", "new", bad]), "{bad}");
+        assert!(port_names(&switch) == ["a", "b", "flag"] && !switch.socket("new").exists());
+        converse(&mut a, &mut b);
+    }
+    switch.wait_for_log(&["line 9", "nearest is vlan"]);
+    assert!(switch.refuse(&["check", &write_config(&switch, &["x\nvlna = 1"])]).contains("line 3"));
+    assert!(switch.succeed(&["check", &write_config(&switch, &["x\nvlan = 1"])]).contains("valid"));
+}
+
+fn a_reload_may_rewire_ports(rig: &Rig) {
+    let switch = configured(rig, &[], &["a\npeer = 'b'", "b", "c\nvlan = 3"]);
+    let [mut a, mut b, mut c] = ["a", "b", "c"].map(|port| join(&switch, port, split()));
+    assert!(reload(&switch, &["b\npeer = 'c'", "a\nvlan = 3", "c"]));
+    a.say(BROADCAST, 60);
+    expect_drops(&switch, "a", "no_destination", 1);
+    converse(&mut b, &mut c);
+}

@@ -1,0 +1,118 @@
+//! Each problem that `doctor` knows, caused for real.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::Value;
+use vuswitch_guest_driver::{Descriptor, Guest, Tx};
+use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
+
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        a_port_is_followed_from_nobody_to_a_fault,
+        sockets_that_cannot_be_reached_are_named,
+        memory_that_is_not_shared_is_named,
+        a_guest_without_buffers_is_named,
+        drops_by_vlan_and_mtu_are_named_until_the_settings_change,
+        two_guests_with_one_address_are_named_but_a_move_is_not,
+    ]
+}
+
+/// Waits until the findings are exactly these, as `PORT PROBLEM`.
+#[track_caller]
+fn expect(switch: &Switch, expected: &[&str]) {
+    let mut found = Vec::new();
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        eventually("doctor finds what was caused", || {
+            let output = switch.command(&["doctor", "--json"]);
+            let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+            assert_eq!(output.status.success(), findings.is_empty());
+            found = findings.iter().map(|it| format!("{} {}", it["port"], it["problem"]).replace('"', "")).collect();
+            // The machine that runs the tests has no helper, so every remap port must say so.
+            let helpless = found.extract_if(.., |it| it.ends_with("no_remap_helper")).count();
+            assert_eq!(helpless, switch.ports().iter().filter(|port| port.strategy == "remap").count());
+            found == expected
+        });
+    }));
+    assert!(outcome.is_ok(), "found {found:?}, expected {expected:?}");
+}
+
+fn a_port_is_followed_from_nobody_to_a_fault(rig: &Rig) {
+    let switch = rig.switch(&["a"]);
+    expect(&switch, &["a nobody_connected"]);
+    assert!(
+        String::from_utf8_lossy(&switch.command(&["doctor"]).stdout).contains("port a: nobody is connected; start")
+    );
+    let mut guest = Guest::unstarted(dial(&switch, "a"), split()).unwrap();
+    expect(&switch, &["a driver_not_started"]);
+    guest.start().unwrap();
+    expect(&switch, &[]);
+    let outside = Descriptor { address: 1 << 50, ..Descriptor::of(&guest.regions[0].span(), 0) };
+    guest.tx().ring.add(&[outside], Tx::FOREIGN);
+    guest.tx().ring.publish();
+    expect(&switch, &["a ring_fault"]);
+    guest.reset().unwrap();
+    switch.succeed(&["port", "set", "a", "link=down", "peer=b"]);
+    expect(&switch, &["a link_down", "a no_peer"]);
+}
+
+fn sockets_that_cannot_be_reached_are_named(rig: &Rig) {
+    let switch = rig.switch(&[&format!("a,group={}", rustix::process::getegid().as_raw()), "b", "c"]);
+    fs::set_permissions(switch.folder(), fs::Permissions::from_mode(0o700)).unwrap();
+    fs::set_permissions(switch.socket("b"), fs::Permissions::from_mode(0o000)).unwrap();
+    fs::remove_file(switch.socket("c")).unwrap();
+    let ports = [("a", "socket_permissions"), ("b", "socket_permissions"), ("c", "socket_missing")];
+    let expected = ports.map(|(port, problem)| [format!("{port} {problem}"), format!("{port} nobody_connected")]);
+    expect(&switch, &expected.as_flattened().iter().map(String::as_str).collect::<Vec<_>>());
+}
+
+fn memory_that_is_not_shared_is_named(rig: &Rig) {
+    let (switch, mut private) = (rig.switch(&["a"]), split());
+    private.refill = false;
+    // To the switch, a guest with private memory is one that kicks with nothing in its rings.
+    let mut guest = Guest::unstarted(dial(&switch, "a"), private).unwrap();
+    guest.regions[0].span().fill(0);
+    guest.start().unwrap();
+    eventually("the log names the remedy", || {
+        guest.tx().ring.kick();
+        !switch.log_lines(&["share=on"]).is_empty()
+    });
+    let findings = String::from_utf8(switch.command(&["doctor", "--json"]).stdout).unwrap();
+    assert!(findings.contains("memory_not_shared") && findings.contains("share=on"), "{findings}");
+}
+
+fn a_guest_without_buffers_is_named(rig: &Rig) {
+    let mut starved = split();
+    starved.refill = false;
+    let (switch, [mut a, b]) = strangers(rig, [split(), starved]);
+    a.say(b.mac, 60);
+    expect(&switch, &["b no_receive_buffers"]);
+}
+
+fn drops_by_vlan_and_mtu_are_named_until_the_settings_change(rig: &Rig) {
+    let switch = rig.switch(&["a,vlan=10", "b,vlan=10,mtu=500", "c"]);
+    let [mut a, b, _c] = ["a", "b", "c"].map(|port| join(&switch, port, split()));
+    expect(&switch, &["c sees_every_vlan"]);
+    a.send(&tagged(&frame(b.mac, a.mac, 60), &[0x8100, 20])).unwrap();
+    a.say(b.mac, 1000);
+    expect(&switch, &["a wrong_vlan", "b mtu", "c sees_every_vlan"]);
+    for (port, setting) in [("a", "trunk=20"), ("b", "mtu=1500"), ("c", "vlan=30")] {
+        switch.succeed(&["port", "set", port, setting]);
+    }
+    expect(&switch, &["c wrong_vlan"]);
+    switch.succeed(&["port", "set", "c", "vlan=20"]);
+    expect(&switch, &[]);
+}
+
+fn two_guests_with_one_address_are_named_but_a_move_is_not(rig: &Rig) {
+    let (switch, [mut a, mut b]) = network(rig, [split(), split()]);
+    b.mac = a.mac;
+    a.expect(&b.say(BROADCAST, 60));
+    expect(&switch, &[]);
+    b.expect(&a.say(BROADCAST, 60));
+    expect(&switch, &["a duplicate_address"]);
+    drop(b);
+    expect(&switch, &["b nobody_connected"]);
+}

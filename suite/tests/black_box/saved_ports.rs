@@ -1,0 +1,106 @@
+//! The state file.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use vuswitch_suite::{Rig, Switch, Test, tests};
+
+use crate::config::{port_names, write_config};
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        changes_survive_a_crash,
+        the_config_wins_and_the_log_says_so,
+        version_one_opens_whole,
+        a_damaged_file_is_refused_and_kept
+    ]
+}
+
+fn with_state(rig: &Rig, flagged: &[&str]) -> (Switch, String) {
+    let mut switch = rig.unstarted_switch(flagged);
+    let path = switch.folder().join("state.json").display().to_string();
+    switch.flags(&["--state", &path]);
+    (switch, path)
+}
+
+fn add(switch: &Switch, name: &str, keys: &str) {
+    switch.succeed(&["port", "add", &format!("{}{keys}", switch.socket(name).display())]);
+}
+
+fn settings(switch: &Switch, name: &str) -> Value {
+    switch.json::<Vec<Value>>("ports").iter().find(|port| port["name"] == name).unwrap()["settings"].clone()
+}
+
+fn changes_survive_a_crash(rig: &Rig) {
+    let (mut switch, _) = with_state(rig, &["changed", "removed", "same"]);
+    switch.start();
+    add(&switch, "added", ",vlan=5");
+    add(&switch, "brief", "");
+    for command in [
+        "workers add",
+        "port set added worker=1",
+        "port set changed mtu=1400",
+        "port remove removed",
+        "port remove brief",
+    ] {
+        switch.succeed(&command.split(' ').collect::<Vec<_>>());
+    }
+    for _ in 0..2 {
+        switch.restart();
+        assert_eq!(port_names(&switch), ["added", "changed", "same"]);
+        assert_eq!(settings(&switch, "added"), json!({ "vlan": "5", "worker": "1" }));
+        assert_eq!(settings(&switch, "changed"), json!({ "mtu": "1400" }));
+    }
+}
+
+fn the_config_wins_and_the_log_says_so(rig: &Rig) {
+    let (mut switch, state) = with_state(rig, &[]);
+    let config = write_config(&switch, &["a\nvlan = 1"]);
+    switch.flags(&["--state", &state, "--config", &config]).start();
+    switch.succeed(&["port", "set", "a", "vlan=2"]);
+    add(&switch, "b", ",vlan=2");
+    write_config(&switch, &["a\nvlan = 1", "b"]);
+    switch.restart();
+    assert_eq!([settings(&switch, "a"), settings(&switch, "b")], [json!({ "vlan": "1" }), json!({})]);
+    ["port a", "port b"].into_iter().for_each(|port| drop(switch.wait_for_log(&[port, "the config wins"])));
+}
+
+/// This text is what the first release wrote. Never change it: add a test for each new version instead.
+fn version_one_opens_whole(rig: &Rig) {
+    let (mut switch, state) = with_state(rig, &["gone"]);
+    let text = r#"{"version": 1, "changes": [
+        {"name": "web", "overrides": null, "port": {"path": "FOLDER/a.sock", "settings":
+            {"name": "web", "trunk": "20+30-40", "allow-mac": "02:ab:00:00:00:01", "send-rate": "100Mbit", "disable": "packed"}}},
+        {"name": "later", "overrides": null, "port": {"path": "FOLDER/not-yet/later.sock", "settings": {}}},
+        {"name": "gone", "overrides": {"path": "FOLDER/gone.sock", "settings": {}}, "port": null}]}"#;
+    let text = text.replace("FOLDER", switch.folder().to_str().unwrap());
+    fs::write(&state, &text).unwrap();
+    switch.start();
+    assert_eq!(port_names(&switch), ["web"]);
+    assert_eq!(
+        settings(&switch, "web"),
+        serde_json::from_str::<Value>(&text).unwrap()["changes"][0]["port"]["settings"]
+    );
+    switch.wait_for_log(&["later", "stays in the state file"]);
+    add(&switch, "new", "");
+    fs::create_dir(switch.folder().join("not-yet")).unwrap();
+    switch.restart();
+    assert_eq!(port_names(&switch), ["later", "new", "web"]);
+}
+
+fn a_damaged_file_is_refused_and_kept(rig: &Rig) {
+    let bad_key = r#"{"version":1,"changes":[{"name":"a","port":{"path":"/a","settings":{"warp":"9"}}}]}"#;
+    for (text, complaint) in [
+        ("", "damaged"),
+        (r#"{"version":1,"changes":[{"#, "damaged"),
+        (r#"{"version":2}"#, "version 2"),
+        (bad_key, "warp"),
+    ] {
+        let (mut switch, state) = with_state(rig, &["a"]);
+        fs::write(&state, text).unwrap();
+        switch.spawn();
+        assert!(!switch.wait_for_exit().success() && !switch.socket("a").exists());
+        switch.wait_for_log(&["state.json", complaint, "move it away"]);
+        assert_eq!(fs::read_to_string(&state).unwrap(), text);
+    }
+}
