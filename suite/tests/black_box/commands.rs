@@ -30,9 +30,11 @@ fn the_demo_verifies_frames_and_says_how_to_go_on(rig: &Rig) {
     assert!(report["frames"].as_u64() > Some(0) && report["swapped"].is_u64());
     assert_eq!((&report["lost"], &report["corrupt"]), (&json!(0), &json!(0)));
     let text = demo(&[]);
-    for (words, times) in [("1514 B", 1), ("share=on", 2), (",reconnect", 2), (":00:0a", 1), (":00:0b", 1)] {
+    for (words, times) in [("1514 B", 1), ("share=on", 2), (",reconnect", 2), (",mac=02:", 2)] {
         assert_eq!(text.matches(words).count(), times, "{words} in {text}");
     }
+    let addresses: Vec<_> = text.split(",mac=").skip(1).map(|rest| &rest[..17]).collect();
+    assert_ne!(addresses[0], addresses[1]);
 }
 
 fn commands_find_the_default_control_socket_or_say_that_no_switch_runs(rig: &Rig) {

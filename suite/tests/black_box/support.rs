@@ -62,12 +62,18 @@ pub fn strangers<const N: usize>(rig: &Rig, configs: [Config; N]) -> (Switch, [G
 /// Like [`strangers`], but each guest has sent one broadcast, which all the others have read.
 #[track_caller]
 pub fn network<const N: usize>(rig: &Rig, configs: [Config; N]) -> (Switch, [Guest; N]) {
-    let (switch, mut guests) = strangers(rig, configs);
+    let (switch, guests) = strangers(rig, configs);
+    (switch, introduced(guests))
+}
+
+/// Has each guest send one broadcast, and all the others read it.
+#[track_caller]
+pub fn introduced<const N: usize>(mut guests: [Guest; N]) -> [Guest; N] {
     for sender in 0..N {
         let hello = guests[sender].say(BROADCAST, 60);
         (0..N).filter(|&other| other != sender).for_each(|other| guests[other].expect(&hello));
     }
-    (switch, guests)
+    guests
 }
 
 /// A frame whose payload differs from the last one's. No byte of the payload is above 0x7f.

@@ -30,10 +30,9 @@ fn upgrade(switch: &Switch) {
 fn no_frame_is_lost_and_nothing_leaks(rig: &Rig, mut config: Config) {
     config.tx.cuts = vec![12, 30];
     let mut switch = rig.switch(&["a,tenant=t", "b,tenant=t", "c", "d", "spare"]);
-    let [a, b, c, d] = ["a", "b", "c", "d"].map(|port| join(&switch, port, config.clone().with(feature::EVENT_IDX)));
-    let (mut pairs, children) = ([(a, b), (c, d)], switch.children());
-    pairs.iter_mut().for_each(|(one, other)| one.reach(other));
-    pairs.iter_mut().for_each(|(one, other)| other.reach(one));
+    let guests = ["a", "b", "c", "d"].map(|port| join(&switch, port, config.clone().with(feature::EVENT_IDX)));
+    let [a, b, c, d] = introduced(guests);
+    let (pairs, children) = ([(a, b), (c, d)], switch.children());
     let (traffic, resources) = (pairs.map(|(one, other)| talk(one, other)), switch.resources());
 
     let copy = switch.folder().join("new binary");

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Descriptor, Guest, Region, Tx, feature};
+use vuswitch_guest_driver::{Descriptor, Region, Tx, feature};
 use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
 
 use crate::support::*;

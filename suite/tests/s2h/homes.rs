@@ -1,18 +1,13 @@
 //! Setters in each of their homes, and the death of either side.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use vuswitch::Setter;
 use vuswitch_guest_driver::{Config, Guest, feature, traffic};
-use vuswitch_strategy_s2h::protocol::{Serve, send};
-use vuswitch_suite::{Signal, Switch, binary, eventually};
+use vuswitch_suite::{Signal, Switch, eventually};
 
-use crate::mocks::MockSwitch;
 use crate::support::*;
 use crate::{external, external_setter, join_alone, signal, switch};
 
@@ -143,31 +138,6 @@ fn children_end_with_a_switch_that_is_killed_alone() {
     switch.signal(Signal::KILL);
     switch.wait_for_exit();
     guest.connection.wait_for_close().unwrap();
-}
-
-#[test]
-fn a_parent_can_attach_again_to_the_guest_of_a_living_child() {
-    let [(parent, input), (front_end, connection)] = [(); 2].map(|()| UnixStream::pair().unwrap());
-    let mut child = Command::new(binary()).args(["setter", "--child"]).stdin(OwnedFd::from(input)).spawn().unwrap();
-    let attach = |connection: Option<UnixStream>| {
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        let sockets: Vec<_> = [&theirs].into_iter().chain(&connection).map(AsFd::as_fd).collect();
-        send(&parent, &Serve { number: 7 }, &sockets).unwrap();
-        MockSwitch::welcome(ours)
-    };
-    let mut first = attach(Some(connection));
-    let starting = std::thread::spawn(|| Guest::over(front_end, packed()).unwrap());
-    eventually("the guest starts", || first.answer() && starting.is_finished());
-    let mut guest = starting.join().unwrap();
-    first.expect_a_frame_from(&mut guest);
-    drop(first);
-    let mut second = attach(None);
-    eventually("the new session carries a frame", || {
-        guest.say(BROADCAST, 60);
-        second.answer() && second.channel.ring(vuswitch_strategy_s2h::channel::Way::Up).waiting() > 0
-    });
-    drop(parent);
-    assert!(child.wait().unwrap().success());
 }
 
 #[test]

@@ -21,8 +21,7 @@ pub struct Hello {
     pub version: u32,
 }
 
-/// From a daemon to its child. It comes with a session's socket and a guest's connection, or with
-/// the socket alone to attach again to a guest that the setter has under this number.
+/// From a daemon to its child. It comes with a session's socket and a guest's connection.
 #[derive(Serialize, Deserialize)]
 pub struct Serve {
     pub number: u32,
@@ -105,6 +104,11 @@ pub struct Report {
     pub received: Counts,
     pub sent: Counts,
     pub backlog_frames: u32,
+    /// Over the guest's running queues.
+    #[serde(default)]
+    pub interrupts: u64,
+    #[serde(default)]
+    pub times_full: u64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -1,12 +1,11 @@
 //! The three places where a setter runs: a child of the switch, a process of its own, a thread of a VMM.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
@@ -50,7 +49,6 @@ fn set_policy(policy: libc::c_int, priority: libc::c_int) -> io::Result<()> {
 pub fn run_child(is_real_time: bool) -> io::Result<()> {
     let mut parent = Inbox::new(io::stdin().as_fd().try_clone_to_owned()?.into(), Descriptors::Keep);
     let (setter, mut gaps) = become_setter(Sockets::Given, is_real_time)?;
-    let mut stations: HashMap<u32, Weak<Station>> = HashMap::new();
     loop {
         let number = match parent.receive(None) {
             Ok(Serve { number }) => number,
@@ -58,14 +56,8 @@ pub fn run_child(is_real_time: bool) -> io::Result<()> {
             Err(error) => return Err(io::Error::other(error)),
         };
         let mut sockets = parent.descriptors.drain(..).map(UnixStream::from);
-        let (Some(session), guest) = (sockets.next(), sockets.next()) else { continue };
-        let station = match guest {
-            Some(_) => Station::new(&setter, number).ok(),
-            None => stations.get(&number).and_then(Weak::upgrade),
-        };
-        let Some(station) = station else { continue };
-        stations.retain(|_, station| station.strong_count() > 0);
-        stations.insert(number, Arc::downgrade(&station));
+        let (Some(session), Some(guest)) = (sockets.next(), sockets.next()) else { continue };
+        let Ok(station) = Station::new(&setter, number) else { continue };
         let gaps = std::mem::take(&mut gaps);
         // Whatever fails closes the session's socket, which the parent reports.
         let _ = spawn("session", move || drop(attend_parent(&station, session, guest, &gaps)));
@@ -75,18 +67,16 @@ pub fn run_child(is_real_time: bool) -> io::Result<()> {
 fn attend_parent(
     station: &Arc<Station>,
     socket: UnixStream,
-    guest: Option<UnixStream>,
+    guest: UnixStream,
     gaps: &[String],
 ) -> Result<(), ProtocolError> {
     let session = Session::open(station, socket)?;
     gaps.iter().for_each(|gap| station.gate.line.log(true, gap));
-    if let Some(guest) = guest {
-        let (serve, station) = (station.hand(guest)?, station.clone());
-        spawn("guest", move || {
-            let cause = serve().err().map(|cause| plain(&cause.to_string()));
-            station.gate.line.tell(&ToSwitch::Closed { report: station.report(), cause });
-        })?;
-    }
+    let (serve, for_guest) = (station.hand(guest)?, station.clone());
+    spawn("guest", move || {
+        let cause = serve().err().map(|cause| plain(&cause.to_string()));
+        for_guest.gate.line.tell(&ToSwitch::Closed { report: for_guest.report(), cause });
+    })?;
     session.run(Tie::Bound)
 }
 

@@ -58,12 +58,15 @@ impl Station {
 
     pub fn report(&self) -> Report {
         let (report, [received, sent]) = (self.guest.report(), *lock(&self.before));
+        let sinks = || report.sinks.iter().map(|(_, sink)| sink);
         Report {
-            state: report.state,
+            state: report.state.clone(),
             is_leaving: false,
             received: report.received.since(&received).into(),
             sent: report.sent.since(&sent).into(),
             backlog_frames: report.backlog_frames as u32,
+            interrupts: sinks().chain(report.sources.iter().map(|(.., source)| source)).map(|it| it.interrupts).sum(),
+            times_full: sinks().map(|sink| sink.times_full).sum(),
         }
     }
 

@@ -43,6 +43,8 @@ pub(super) struct Ledger {
     /// Frames that the switch did not read before their sender stopped.
     pub abandoned: Drops,
     backlog_frames: usize,
+    interrupts: u64,
+    times_full: u64,
 }
 
 impl Ledger {
@@ -105,6 +107,7 @@ impl Session {
         });
         (ledger.received, ledger.sent) = ((&report.received).into(), (&report.sent).into());
         (ledger.is_leaving, ledger.backlog_frames) = (report.is_leaving, report.backlog_frames as usize);
+        (ledger.interrupts, ledger.times_full) = (report.interrupts, report.times_full);
         self.has_news.notify_all();
     }
 
@@ -144,6 +147,11 @@ impl Delegate for Session {
         (report.sent.frames, report.sent.bytes) = (self.before.sent.frames, self.before.sent.bytes);
         report.sent.add(&ledger.sent);
         report.backlog_frames += ledger.backlog_frames;
+        // Users ask about the guest's rings, not the channel's.
+        report.sources.iter_mut().for_each(|(.., source)| source.interrupts = 0);
+        for (_, sink) in &mut report.sinks {
+            (sink.interrupts, sink.times_full) = (ledger.interrupts, ledger.times_full);
+        }
         // A port is up only once the switch runs its queues too.
         report.state = match (&report.state, &ledger.state) {
             (PortState::Faulted(_), _) | (_, None | Some(PortState::Up)) => return,

@@ -179,7 +179,7 @@ impl<'b> FrontEnd<'b> {
         self.socket.send_raw(first, &sent.files.iter().map(|&file| self.file(file)).collect::<Vec<_>>()).unwrap();
         if !rest.is_empty() {
             self.advance(false)?;
-            assert_eq!(self.replies(), [], "half a message was answered");
+            assert!(self.replies().is_empty(), "half a message was answered");
             self.socket.send_raw(rest, &[]).unwrap();
         }
         let is_disabling = sent.request == request::SET_VRING_ENABLE && sent.body.ends_with(&[0; 4]);

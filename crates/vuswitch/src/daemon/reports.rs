@@ -57,7 +57,7 @@ pub fn addresses(bridge: &Bridge, ports: &Ports) -> Vec<AddressRow> {
 pub fn workers(switch: &Switch, ports: &Ports) -> Vec<WorkerRow> {
     let mut queues: HashMap<_, Vec<_>> = HashMap::new();
     for Entry { spec, port, .. } in ports.iter() {
-        let report = port.local_report();
+        let report = port.report();
         for (number, worker, source) in report.sources {
             // Queues come in pairs: receive, then transmit.
             let sink = report.sinks.iter().find(|(sink, _)| sink / 2 == number / 2).map(|&(_, sink)| sink);
