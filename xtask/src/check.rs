@@ -9,8 +9,26 @@ pub fn everything() -> Result<()> {
     packages::install(packages::FOR_TESTS)?;
     packages::require_lists()?;
     lint()?;
-    command("cargo test --workspace --no-fail-fast").run()?;
+    // With every target named, cargo builds the programs once, with the features that their tests have.
+    command("cargo build --workspace --bins --examples --tests").run()?;
+    let program = |name| target_dir().join("debug").join(name);
+    command("cargo test --workspace --no-fail-fast").env("VUSWITCH", program("vuswitch")).run()?;
+    command("cargo test --workspace --test black_box")
+        .env("VUSWITCH", program("fourth-strategy"))
+        .env("VUSWITCH_STRATEGIES", "staged")
+        .run()?;
     loom()
+}
+
+/// The library builds without the daemon, pulls in none of its crates, and has sound documentation.
+fn lint_library() -> Result<()> {
+    let alone = "--package vuswitch --no-default-features --features vhost-user-backend";
+    command(&format!("cargo clippy {alone} -- -D warnings")).run()?;
+    let tree = command(&format!("cargo tree {alone} --edges normal --prefix none")).read()?;
+    for heavy in ["tokio", "clap", "crossterm", "ratatui", "comfy-table", "signal-hook"] {
+        ensure!(!tree.lines().any(|line| line.starts_with(heavy)), "the library pulls in {heavy}; make it optional");
+    }
+    command("cargo doc --workspace --no-deps --lib").env("RUSTDOCFLAGS", "-D warnings").run()
 }
 
 pub fn lint() -> Result<()> {
@@ -20,6 +38,7 @@ pub fn lint() -> Result<()> {
 
     command("cargo fmt --all --check").run()?;
     command("cargo clippy --workspace --all-targets -- -D warnings").run()?;
+    lint_library()?;
     command("cargo fmt --check --manifest-path").arg(fuzz::MANIFEST).run()?;
     // The default feature builds libFuzzer, which takes a C++ compiler.
     command("cargo clippy --all-targets --no-default-features --manifest-path")

@@ -11,18 +11,19 @@ use vuswitch_core::Queues;
 use vuswitch_vhost_port::{Connection, Inherited, Link, Offer, Strategy};
 use vuswitch_virtio_net::{Landing, Mover};
 
-/// Serves a port's front ends in this process.
-pub struct CopyStrategy {
+/// Serves a port's front ends in this process. With [`Copier`], it is the copy strategy.
+pub struct InProcess<M> {
     pub offer: Offer,
+    pub mover: M,
 }
 
-impl Strategy for CopyStrategy {
+impl<M: Mover + Clone> Strategy for InProcess<M> {
     fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
-        Ok(Box::new(Connection::new(connection, queues, self.offer, Copier)))
+        Ok(Box::new(Connection::new(connection, queues, self.offer, self.mover.clone())))
     }
 
     fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
-        Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, Copier)?))
+        Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, self.mover.clone())?))
     }
 }
 

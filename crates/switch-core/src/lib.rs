@@ -28,7 +28,7 @@ pub use port::{DEFAULT_MTU, Direction, PortLog, PortSettings, Priority, Rate, Re
 pub use queue::{Delivered, Fault, Sink, Source, Wake};
 pub use switch::{MAX_PORTS, MtuTooLarge, Port, PortReport, PortState, Queues, Switch, SwitchError, WorkerReport};
 pub use time::Tick;
-pub use worker::{Bells, Stepper, WorkerId};
+pub use worker::{Bell, Bells, Stepper, WorkerId};
 
 /// Locks a mutex whose data every holder leaves consistent, so that a panic elsewhere does not spread.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

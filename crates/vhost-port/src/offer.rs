@@ -49,7 +49,7 @@ impl Offer {
         Some(Self { withheld: self.withheld | features })
     }
 
-    pub(crate) fn features(self) -> F {
+    pub fn features(self) -> F {
         OPTIONAL.into_iter().fold(ALWAYS, |all, (_, features)| all | features) & !self.withheld
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use vuswitch_core::{Fault, Queues};
+use vuswitch_core::{Bell, Fault, Queues};
 use vuswitch_virtio_net::{Base, Features, Mover, Position, QueueSetup, RingLayout};
 
 use crate::error::MessageError;
@@ -216,15 +216,14 @@ impl<M: Mover + Clone> Rings<M> {
         let (ring, handles, layout) = (&self.state.rings[index], &self.handles[index], self.layout(index)?);
         let features = self.state.features;
         let log = self.log.as_ref().map(|it| it.log.clone()).filter(|_| features.has(Features::LOG_ALL));
-        let fresh = if features.has(Features::RING_PACKED) { 1 << 15 } else { 0 };
         Ok(QueueSetup {
             number: index as u16,
             features,
             memory: self.memory.current.clone(),
             layout,
-            base: ring.base.unwrap_or(Base::Claimed(fresh)),
+            base: ring.base.unwrap_or(Base::Claimed(features.fresh_position())),
             kick: handles.kick.clone().ok_or("the ring has no kick eventfd")?,
-            call: handles.call.clone(),
+            call: handles.call.clone().map(Bell::Eventfd),
             log: log.map(|log| (log, ring.log_address.unwrap_or(layout.device))),
         })
     }

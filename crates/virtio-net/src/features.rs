@@ -49,6 +49,11 @@ impl Features {
         self & all == all
     }
 
+    /// The position of a ring that has never been used.
+    pub fn fresh_position(self) -> u16 {
+        if self.has(Self::RING_PACKED) { 1 << 15 } else { 0 }
+    }
+
     /// The length of the header before each frame (5.1.6).
     pub(crate) fn header_len(self) -> usize {
         if self.has(Self::VERSION_1) || self.has(Self::MRG_RXBUF) { Offload::LEN + 2 } else { Offload::LEN }

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use vuswitch_core::{Bells, Fault, Sink, Source};
+use vuswitch_core::{Bell, Bells, Fault, Sink, Source};
 
 use crate::receive::Receive;
 use crate::ring::{Packed, Ring, Split, Used};
@@ -21,7 +21,7 @@ pub struct QueueSetup {
     pub layout: RingLayout,
     pub base: Base,
     pub kick: Arc<OwnedFd>,
-    pub call: Option<Arc<OwnedFd>>,
+    pub call: Option<Bell>,
     /// While the guest migrates: the log, and the address under which the ring's device area is logged.
     pub log: Option<(Arc<DirtyLog>, u64)>,
 }
@@ -129,7 +129,7 @@ impl<R: Ring> Queue<R> {
     #[inline]
     pub fn notify(&mut self, bells: &mut Bells) {
         if let (true, Some(call)) = (self.ring.wants_interrupt(), &self.setup.call) {
-            bells.add(call);
+            bells.add_bell(call);
         }
     }
 }

@@ -27,6 +27,9 @@ pub trait Mover: Send + 'static {
     /// Called before each queue starts, and so before the mover is cloned for it.
     fn prepare<'a>(&mut self, _queue: &QueueSetup, _memory: impl Iterator<Item = Backing<'a>>) {}
 
+    /// Called on a receive queue's own mover, before a worker gets it.
+    fn start(&mut self) {}
+
     /// Lets the mover stand between the core and a transmit queue of the same guest.
     fn adopt(&self, source: Box<dyn Source>) -> Box<dyn Source> {
         source
@@ -225,7 +228,8 @@ impl<R: Ring> Reserver<'_, R> {
 }
 
 impl<R: Ring, M: Mover> Receive<R, M> {
-    pub fn new(mut queue: Queue<R>, mover: M) -> Self {
+    pub fn new(mut queue: Queue<R>, mut mover: M) -> Self {
+        mover.start();
         queue.disarm();
         Self { header_len: queue.setup.features.header_len(), queue, mover, starved: None }
     }

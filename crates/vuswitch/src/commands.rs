@@ -2,8 +2,10 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use clap::Parser;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -13,7 +15,22 @@ use crate::config::Config;
 use crate::control::{self, Finding, Request};
 use crate::{daemon, demo, tables};
 
-pub fn run(Cli { control, command }: Cli) -> Result<()> {
+/// The whole `vuswitch` command, for a program's `main`.
+pub fn run_command_line() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read our output has seen enough.
+        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "vuswitch: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { control, command }: Cli) -> Result<()> {
     let control = control.as_deref();
     let change = |request| control::ask(control, &request).map(drop);
     match command {

@@ -1,49 +1,86 @@
-//! A fast vhost-user switch for virtual machines. This library lets a VMM run a [`Setter`] as threads
-//! of its own, so that no other process ever maps its guest's memory.
+//! A fast virtio-net switch for virtual machines, as a library.
+//!
+//! | to | use |
+//! |---|---|
+//! | switch frames between guests of this process | [`Switch`], [`Port`], [`Memory`], [`Queue`] |
+//! | do that in the VMM's own event loop | [`Poller`] |
+//! | join a switch in another process, which never maps the guest's memory | [`Setter`] |
+//! | serve vhost-user with the `vhost-user-backend` crate | `Backend`, with the feature of that name |
+//! | build the `vuswitch` command with another way to move bytes | `Strategy`, with the default feature `daemon` |
+//!
+//! A VMM wants `default-features = false`, which leaves out the command with its tokio, clap and terminal crates.
+//! The library logs through `tracing`, and installs no signal handler unless asked to.
+//!
+//! ```
+//! use virtio_queue::Queue as VirtioQueue;
+//! use vm_memory::GuestMemoryMmap;
+//! use vuswitch::{Memory, Port, Queue, Switch};
+//! # type EventFd = std::fs::File;
+//!
+//! /// Call when the driver of a NIC that offered `vuswitch::features()` has started it.
+//! fn activate(
+//!     switch: &Switch,
+//!     memory: &GuestMemoryMmap,
+//!     accepted_features: u64,
+//!     queues: &[(VirtioQueue, EventFd, EventFd)],
+//! ) -> std::io::Result<Port> {
+//!     let mut port = switch.add_port("vm0", Memory::from_vm_memory(memory))?;
+//!     for (index, (queue, kick, call)) in (0..).zip(queues) {
+//!         let queue = Queue::from_virtio_queue(queue, kick)?.interrupt_by_eventfd(call)?;
+//!         port.start_queue(index, accepted_features, queue)?;
+//!     }
+//!     Ok(port)
+//! }
+//!
+//! let switch = Switch::new()?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 
-use std::io;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
+mod library;
 
-use vuswitch_strategy_s2h::setter::Embedded;
+#[cfg(feature = "daemon")]
+mod capture;
+#[cfg(feature = "daemon")]
+mod cli;
+#[cfg(feature = "daemon")]
+mod commands;
+#[cfg(feature = "daemon")]
+mod config;
+#[cfg(feature = "daemon")]
+mod control;
+#[cfg(feature = "daemon")]
+mod custom;
+#[cfg(feature = "daemon")]
+mod daemon;
+#[cfg(feature = "daemon")]
+mod demo;
+#[cfg(feature = "daemon")]
+mod libvirt_hook;
+#[cfg(feature = "daemon")]
+mod logging;
+#[cfg(feature = "daemon")]
+mod manual;
+#[cfg(feature = "daemon")]
+mod setter;
+#[cfg(feature = "daemon")]
+mod show;
+#[cfg(feature = "daemon")]
+mod spec;
+#[cfg(feature = "daemon")]
+mod tables;
+#[cfg(feature = "daemon")]
+mod top;
 
-/// The back end of one virtio-net device, which exchanges its frames with a switch in another process.
-///
-/// It runs in threads of this process, under no sandbox but the VMM's own. It installs no signal
-/// handler, so the guest's memory files must not shrink. It logs through `tracing`.
-///
-/// Dropping it ends the connection, and returns once the guest's memory is unmapped.
-///
-/// ```no_run
-/// // The switch runs as: vuswitch run --port /run/vuswitch/a.sock,strategy=s2h,setter=external
-/// let (setter, connection) = vuswitch::Setter::start("/run/vuswitch/a.sock")?;
-/// // Now speak vhost-user on `connection`, as its front end.
-/// # Ok::<(), std::io::Error>(())
-/// ```
-#[must_use = "dropping a setter stops it"]
-pub struct Setter {
-    _threads: Embedded,
-}
-
-impl Setter {
-    /// Starts a setter for the port whose socket is at `port`, and returns the front end's side of its
-    /// vhost-user connection.
-    ///
-    /// The connection gets no answer until the switch has been reached once, because the port's `disable=`
-    /// decides which features are offered. After that it outlives any number of restarts of the switch.
-    ///
-    /// # Errors
-    /// If the path is too long for a socket, or the process is out of threads or descriptors.
-    pub fn start(port: impl AsRef<Path>) -> io::Result<(Self, UnixStream)> {
-        let (front_end, back_end) = UnixStream::pair()?;
-        Ok((Self { _threads: Embedded::start(port.as_ref(), back_end)? }, front_end))
-    }
-}
-
-impl std::fmt::Debug for Setter {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.debug_struct("Setter").finish_non_exhaustive()
-    }
-}
+#[cfg(feature = "daemon")]
+pub use commands::run_command_line;
+#[cfg(feature = "daemon")]
+pub use custom::{Strategy, Transfer, run_command_line_with};
+#[cfg(feature = "vhost-user-backend")]
+pub use library::backend::{Backend, Vring};
+pub use library::memory::{Memory, Region, survive_shrinking_memory};
+pub use library::port::{Port, Report, features};
+pub use library::queue::Queue;
+pub use library::setter::Setter;
+pub use library::switch::{Poller, SocketPort, Switch};

@@ -179,15 +179,22 @@ impl<'a, 'm> Scatter<'a, 'm> {
 
     /// Appends as much of `from` as fits.
     #[inline]
-    pub fn write(&mut self, mut from: Span<'_>) {
+    pub fn write(&mut self, from: Span<'_>) {
+        self.place(from, |piece, room| _ = room.fill(piece));
+    }
+
+    /// Like `write`, but leaves it to `transfer` to move each piece to its room, which is as long.
+    #[inline(always)]
+    pub fn place<'f>(&mut self, mut from: Span<'f>, mut transfer: impl FnMut(Span<'f>, Room<'m>)) {
         while !from.is_empty() {
-            if self.current.is_empty() {
+            while self.current.is_empty() {
                 let Some((next, later)) = self.later.split_first() else { return };
                 (self.current, self.later) = (*next, later);
             }
-            let written = self.current.fill(from);
-            self.current = self.current.split_at(written).1;
-            from = from.split_at(written).1;
+            let (piece, room);
+            (room, self.current) = self.current.split_at(from.len());
+            (piece, from) = from.split_at(room.len());
+            transfer(piece, room);
         }
     }
 }

@@ -16,9 +16,18 @@ use crate::Priority;
 /// Requests in flight. It counts against the host-wide `fs.aio-max-nr`.
 const DEPTH: usize = 32;
 
-/// The eventfds to signal at the end of a turn, outside all locks.
+/// How a guest is interrupted.
+#[derive(Clone)]
+pub enum Bell {
+    Eventfd(Arc<OwnedFd>),
+    /// For a VMM in this process.
+    Callback(Arc<dyn Fn() + Send + Sync>),
+}
+
+/// The bells to ring at the end of a turn, outside all locks.
 pub struct Bells {
     pending: Vec<Arc<OwnedFd>>,
+    callbacks: Vec<Arc<dyn Fn() + Send + Sync>>,
     /// For peers with few frames, which can wait for the end of the round.
     deferred: Vec<Arc<OwnedFd>>,
     aio: Option<Aio>,
@@ -43,7 +52,8 @@ impl Default for Bells {
 
 impl Bells {
     fn with(aio: Option<Aio>) -> Self {
-        Self { pending: Vec::new(), deferred: Vec::new(), aio, sharing: None, is_urged: false }
+        let (pending, callbacks, deferred) = Default::default();
+        Self { pending, callbacks, deferred, aio, sharing: None, is_urged: false }
     }
 
     /// Says that a queue's other end may need this worker's core. `class` is the worker's own among them.
@@ -75,16 +85,29 @@ impl Bells {
     }
 
     #[inline]
+    pub fn add_bell(&mut self, bell: &Bell) {
+        match bell {
+            Bell::Eventfd(eventfd) => self.add(eventfd),
+            Bell::Callback(callback) => self.callbacks.push(callback.clone()),
+        }
+    }
+
+    #[inline]
+    fn len(&self) -> usize {
+        self.pending.len() + self.callbacks.len()
+    }
+
+    #[inline]
     pub(crate) fn count_added(&mut self, add: impl FnOnce(&mut Self)) -> u64 {
-        let before = self.pending.len();
+        let before = self.len();
         add(self);
-        (self.pending.len() - before) as u64
+        (self.len() - before) as u64
     }
 
     /// Signals everything that was added.
     #[inline]
     pub fn ring(&mut self) {
-        if !self.pending.is_empty() {
+        if self.len() > 0 {
             self.ring_pending();
         }
     }
@@ -95,6 +118,7 @@ impl Bells {
             None => self.pending.iter().for_each(|eventfd| write_unless_full(eventfd)),
         }
         self.pending.clear();
+        self.callbacks.drain(..).for_each(|callback| callback());
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use super::sleeper::Sleeper;
-use super::{Ports, Target, Worker, WorkerCounters, WorkerId};
+use super::{Ports, Stepper, Target, Worker, WorkerCounters, WorkerId};
 use crate::{Forward, Tick, lock};
 
 type Job = Box<dyn FnOnce(&mut Worker) + Send>;
@@ -25,7 +25,7 @@ pub(crate) struct Handle {
 
 enum Runner {
     Thread { mailbox: Arc<Mailbox>, thread: Option<JoinHandle<()>> },
-    Caller(Arc<Mutex<Worker>>),
+    Caller(Stepper),
 }
 
 struct Mailbox {
@@ -41,18 +41,6 @@ impl Mailbox {
         self.has_mail.store(true, Ordering::SeqCst);
         // The eventfd is ours alone, and 2^64 messages would be needed to fill it.
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-    }
-}
-
-/// A worker without a thread, for a caller with a loop of its own.
-pub struct Stepper(Arc<Mutex<Worker>>);
-
-impl Stepper {
-    /// Serves every queue that is due once, and says whether any frame moved. It never sleeps.
-    pub fn step(&self, now: Tick) -> bool {
-        let mut worker = lock(&self.0);
-        worker.now = now;
-        worker.step_alone()
     }
 }
 
@@ -82,19 +70,16 @@ impl Handle {
     }
 
     pub fn stepped(id: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> io::Result<(Self, Stepper)> {
-        let worker = Worker::new(id, forward, ports, Sleeper::for_any_thread()?);
-        let (counters, worker) = (worker.counters.clone(), Arc::new(Mutex::new(worker)));
-        Ok((
-            Self { runner: Runner::Caller(worker.clone()), counters, started: Tick::now(), is_bound: false },
-            Stepper(worker),
-        ))
+        let stepper = Stepper::new(id, forward, ports)?;
+        let (counters, runner) = (stepper.visit(|worker| worker.counters.clone()), Runner::Caller(stepper.clone()));
+        Ok((Self { runner, counters, started: Tick::now(), is_bound: false }, stepper))
     }
 
     /// Has the worker do `job` before its next step.
     pub fn send(&self, job: impl FnOnce(&mut Worker) + Send + 'static) {
         match &self.runner {
             Runner::Thread { mailbox, .. } => mailbox.post(Some(Box::new(job))),
-            Runner::Caller(worker) => job(&mut lock(worker)),
+            Runner::Caller(stepper) => stepper.visit(job),
         }
     }
 

@@ -8,6 +8,7 @@ mod pacer;
 mod pump;
 mod schedule;
 mod sleeper;
+mod stepper;
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -16,16 +17,16 @@ use std::time::Duration;
 use crate::counters::Counter;
 use crate::port::SharedPort;
 use crate::{Forward, Tick, Wake};
-pub use bells::Bells;
+pub use bells::{Bell, Bells};
 use drains::Drains;
 pub(crate) use handle::Handle;
-pub use handle::Stepper;
 use pacer::Pacer;
 use pump::Pump;
 pub(crate) use pump::{Inlet, Ports};
 pub(crate) use schedule::QueueKey;
 use schedule::Schedule;
 use sleeper::Sleeper;
+pub use stepper::Stepper;
 
 /// Workers are numbered from 0.
 pub type WorkerId = u16;
@@ -123,7 +124,7 @@ impl Worker {
         self.now = Tick::now();
         let account = if has_moved { &self.counters.busy } else { &self.counters.polling };
         account.add(self.now.nanos_since(start));
-        let is_polling = self.schedule.is_polling() || self.drains.is_polling();
+        let is_polling = self.is_polling();
         let has_peers = self.pacer.is_engaged(&self.pump.bells, self.now);
         if has_peers && is_polling {
             self.now = self.pacer.after_step(&mut self.pump.bells, has_moved, self.now);
@@ -132,12 +133,20 @@ impl Worker {
         // The step may have swallowed the mailbox's edge, so its flag is what counts.
         if !is_polling && !has_mail() {
             self.pump.bells.ring_deferred();
-            let deadline = self.schedule.deadline.into_iter().chain(self.drains.deadline).min();
-            self.sleeper.wait(deadline.map(|deadline| deadline - self.now), &mut self.fired);
+            self.sleeper.wait(self.longest_sleep(), &mut self.fired);
             self.now = Tick::now();
             self.pacer.woke(self.now);
             self.next_kick_check = self.now + KICK_CHECK_GAP;
         }
+    }
+
+    #[inline]
+    fn is_polling(&self) -> bool {
+        self.schedule.is_polling() || self.drains.is_polling()
+    }
+
+    fn longest_sleep(&self) -> Option<Duration> {
+        self.schedule.deadline.into_iter().chain(self.drains.deadline).min().map(|deadline| deadline - self.now)
     }
 
     /// A step for a caller that decides by itself when to give way.

@@ -41,13 +41,14 @@ impl<T: Copy> Sleeper<T> {
             Ok(uring) => Ok(Self::with(Kernel::Uring(Box::new(uring)))),
             Err(error) => {
                 NOTE.call_once(|| tracing::info!("io_uring is not available ({error}), so workers sleep in epoll"));
-                Self::for_any_thread()
+                Ok(Self::in_epoll(epoll::create(epoll::CreateFlags::CLOEXEC)?))
             }
         }
     }
 
-    pub fn for_any_thread() -> io::Result<Self> {
-        Ok(Self::with(Kernel::Epoll(epoll::create(epoll::CreateFlags::CLOEXEC)?)))
+    /// Any thread may wait in it.
+    pub fn in_epoll(epoll: OwnedFd) -> Self {
+        Self::with(Kernel::Epoll(epoll))
     }
 
     fn with(kernel: Kernel) -> Self {

@@ -6,20 +6,34 @@ use super::Mapping;
 
 const PAGE: u64 = 4096;
 
+enum Record {
+    Bitmap(Mapping),
+    /// Takes a guest address and a length.
+    Callback(Box<dyn Fn(u64, u64) + Send + Sync>),
+}
+
 pub struct DirtyLog {
-    bitmap: Mapping,
+    record: Record,
     has_missed_a_page: AtomicBool,
 }
 
 impl DirtyLog {
     pub fn new(bitmap: Mapping) -> Self {
-        Self { bitmap, has_missed_a_page: false.into() }
+        Self { record: Record::Bitmap(bitmap), has_missed_a_page: false.into() }
+    }
+
+    /// For a VMM in this process, which keeps the bits itself.
+    pub fn calling(mark: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        Self { record: Record::Callback(Box::new(mark)), has_missed_a_page: false.into() }
     }
 
     /// Call after the write.
     pub(crate) fn mark(&self, address: u64, len: u64) {
         let Some(last) = len.checked_sub(1).map(|rest| address.saturating_add(rest) / PAGE) else { return };
-        let bitmap = self.bitmap.bytes().as_span();
+        let bitmap = match &self.record {
+            Record::Bitmap(bitmap) => bitmap.bytes().as_span(),
+            Record::Callback(mark) => return mark(address, len),
+        };
         if last / 8 >= bitmap.len() as u64 {
             return self.has_missed_a_page.store(true, Ordering::Relaxed);
         }
@@ -32,7 +46,7 @@ impl DirtyLog {
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        self.bitmap.is_lost()
+        matches!(&self.record, Record::Bitmap(bitmap) if bitmap.is_lost())
     }
 
     /// Whether a page was written that lies beyond the end of the log.

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
@@ -11,13 +12,19 @@ use vuswitch_core::Room;
 use super::guard::Guard;
 
 pub struct Mapping {
-    /// The whole pages that are mapped.
-    pages: (NonNull<libc::c_void>, usize),
-    /// The part of them that was asked for.
+    owner: Owner,
+    /// The part of the pages that was asked for.
     start: *mut u8,
     len: usize,
     is_in_ram: bool,
     guard: Option<Guard>,
+}
+
+enum Owner {
+    /// The whole pages that we mapped.
+    Us(NonNull<libc::c_void>, usize),
+    /// Keeps the pages mapped until it is dropped.
+    Vmm { _keeper: Arc<dyn Send + Sync> },
 }
 
 // SAFETY: the mapping is only addresses, and every access to its bytes tolerates concurrent writers.
@@ -51,12 +58,20 @@ impl Mapping {
             let _ = unsafe { madvise(base, mapped_len, advice) };
         }
         Ok(Self {
-            pages: (NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?, mapped_len),
+            owner: Owner::Us(NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?, mapped_len),
             start: base.cast::<u8>().wrapping_add((offset - first) as usize),
             len: len as usize,
             is_in_ram: !is_regular || is_huge || file_system.f_type as u32 == libc::TMPFS_MAGIC as u32,
             guard: Some(Guard::new(base.addr(), mapped_len)),
         })
+    }
+
+    /// Memory that a VMM in this process has mapped.
+    ///
+    /// # Safety
+    /// `len` bytes at `start` must stay readable and writable, with no reference to them, while `keeper` lives.
+    pub unsafe fn lent(start: *mut u8, len: usize, keeper: Arc<dyn Send + Sync>) -> Self {
+        Self { owner: Owner::Vmm { _keeper: keeper }, start, len, is_in_ram: true, guard: None }
     }
 
     #[inline]
@@ -82,7 +97,9 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // First, because the addresses may be someone else's as soon as they are unmapped.
         self.guard = None;
-        // SAFETY: these are the pages that `new` mapped, and every view of them borrowed `self`.
-        let _ = unsafe { munmap(self.pages.0.as_ptr(), self.pages.1) };
+        if let Owner::Us(pages, len) = self.owner {
+            // SAFETY: these are the pages that `new` mapped, and every view of them borrowed `self`.
+            let _ = unsafe { munmap(pages.as_ptr(), len) };
+        }
     }
 }

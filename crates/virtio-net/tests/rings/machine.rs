@@ -76,7 +76,7 @@ impl Machine {
             layout,
             base,
             kick: self.call.clone(),
-            call: Some(self.call.clone()),
+            call: Some(vuswitch_core::Bell::Eventfd(self.call.clone())),
             log: is_logging.then(|| (Arc::new(DirtyLog::new(map(self.log.region()))), layout.device)),
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use vuswitch_core::Port;
-use vuswitch_strategy_copy::CopyStrategy;
+use vuswitch_strategy_copy::{Copier, InProcess};
 use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, RemapStrategy, Tally};
 use vuswitch_vhost_port::{Endpoint, Server, Strategy};
 
@@ -24,15 +24,17 @@ pub fn endpoint(attachment: &Attachment) -> Result<Endpoint> {
 }
 
 pub fn strategy(attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn Strategy> {
+    let offer = attachment.offer;
     match attachment.strategy {
-        StrategyName::Copy => Box::new(CopyStrategy { offer: attachment.offer }),
+        StrategyName::Copy => Box::new(InProcess { offer, mover: Copier }),
         StrategyName::Remap => Box::new(RemapStrategy {
-            offer: attachment.offer,
+            offer,
             swap_from: attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM),
             tenant: attachment.tenant.as_deref().map(Arc::from),
             tally: tally.clone(),
         }),
         StrategyName::S2h => Box::new(crate::setter::strategy(attachment)),
+        StrategyName::Custom(custom) => Box::new(InProcess { offer, mover: custom.mover() }),
     }
 }
 

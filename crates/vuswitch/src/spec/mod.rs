@@ -2,6 +2,7 @@
 
 mod keys;
 mod policy;
+mod strategy;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -10,32 +11,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use vuswitch_core::PortSettings;
 use vuswitch_vhost_port::Offer;
 
 pub use keys::{key_names, keys_help, no_such_key, normal_key};
 pub use policy::PolicySpec;
+pub use strategy::StrategyName;
 pub use values::{group as parse_group, variant as parse_variant};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum StrategyName {
-    /// One copy, guest to guest
-    #[default]
-    Copy,
-    /// Swap pages through kvm-helper, and copy where that cannot be done
-    Remap,
-    /// A setter beside each guest; the switch maps no guest memory
-    S2h,
-}
-
-impl std::fmt::Display for StrategyName {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| out.write_str(value.get_name()))
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SocketRole {

@@ -1,0 +1,138 @@
+//! A strategy that another program adds to the command.
+
+use std::process::ExitCode;
+use std::sync::OnceLock;
+
+use arrayvec::ArrayVec;
+use vuswitch_core::{BATCH, Room, Scatter, Span};
+use vuswitch_virtio_net::{Landing, Mover};
+
+/// A way to move frames' bytes into a guest's buffers, such as a DMA engine.
+///
+/// The switch does the rest: vhost-user, rings, policy, offloads, migration and upgrades. It also writes each
+/// frame's virtio header and first 64 bytes itself, from the private copy on which it decided.
+///
+/// Each receive queue has a value of its own. Workers call it under a seccomp filter that allows little more than
+/// `read`, `write` and allocation, so open what it needs when it is made. A panic aborts the process.
+pub trait Strategy: Send + 'static {
+    /// Carries out all of `transfers` before it returns. They are for one guest, and may be done in any order.
+    fn deliver(&mut self, transfers: &[Transfer<'_>]);
+}
+
+/// Some bytes of a frame, and the place in a guest's buffer where they must go.
+///
+/// Guests may change either range at any moment, so make no Rust reference to them. The two can overlap.
+#[derive(Clone, Copy)]
+pub struct Transfer<'a> {
+    from: Span<'a>,
+    to: Room<'a>,
+}
+
+impl Transfer<'_> {
+    /// The bytes to read, which stay mapped until [`Strategy::deliver`] returns. There is at least one.
+    pub fn source(&self) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(self.from.as_ptr(), self.from.len())
+    }
+
+    /// As many bytes to write, which stay mapped for as long.
+    pub fn destination(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.to.as_span().as_ptr().cast_mut(), self.to.len())
+    }
+
+    /// Does the transfer as the copy strategy would.
+    pub fn copy(&self) {
+        self.to.fill(self.from);
+    }
+}
+
+impl std::fmt::Debug for Transfer<'_> {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Transfer").field("source", &self.source()).field("destination", &self.destination()).finish()
+    }
+}
+
+/// Like [`run_command_line`](crate::run_command_line), with one more choice for `--strategy` and `strategy=`.
+///
+/// `make` is called each time that a receive queue starts, on a thread that is not confined.
+///
+/// # Panics
+/// If it is called twice.
+pub fn run_command_line_with<S: Strategy>(
+    name: &'static str,
+    make: impl Fn() -> S + Send + Sync + 'static,
+) -> ExitCode {
+    let custom = Custom { name, make: Box::new(move || Box::new(make())) };
+    assert!(CUSTOM.set(custom).is_ok(), "a program can add one strategy");
+    crate::run_command_line()
+}
+
+static CUSTOM: OnceLock<Custom> = OnceLock::new();
+
+pub(crate) struct Custom {
+    pub name: &'static str,
+    make: Box<dyn Fn() -> Box<dyn Strategy> + Send + Sync>,
+}
+
+impl Custom {
+    pub fn get() -> Option<&'static Self> {
+        CUSTOM.get()
+    }
+
+    pub fn mover(&'static self) -> impl Mover + Clone {
+        CustomMover { custom: self, strategy: None }
+    }
+}
+
+impl PartialEq for Custom {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Custom {}
+
+impl std::fmt::Debug for Custom {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(self.name)
+    }
+}
+
+struct CustomMover {
+    custom: &'static Custom,
+    /// Only a queue's mover has one.
+    strategy: Option<Box<dyn Strategy>>,
+}
+
+impl Clone for CustomMover {
+    fn clone(&self) -> Self {
+        Self { custom: self.custom, strategy: None }
+    }
+}
+
+impl Mover for CustomMover {
+    fn start(&mut self) {
+        self.strategy = Some((self.custom.make)());
+    }
+
+    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
+        let strategy = self.strategy.as_mut().expect("a queue starts its mover");
+        let mut transfers = ArrayVec::<Transfer<'a>, BATCH>::new();
+        for landing in landings {
+            let mut rooms = Scatter::new(landing.rooms);
+            rooms.write(landing.header()[..landing.header_len].into());
+            rooms.write(landing.frame.head().into());
+            for piece in landing.frame.pieces().skip(1) {
+                rooms.place(piece, |from, to| {
+                    if transfers.is_full() {
+                        strategy.deliver(&transfers);
+                        transfers.clear();
+                    }
+                    transfers.push(Transfer { from, to });
+                });
+            }
+        }
+        if !transfers.is_empty() {
+            strategy.deliver(&transfers);
+        }
+    }
+}

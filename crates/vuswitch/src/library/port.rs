@@ -1,0 +1,204 @@
+//! The NIC of a guest in this process.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use vuswitch_core::{PortState, Queues};
+use vuswitch_strategy_copy::Copier;
+use vuswitch_vhost_port::{MAX_QUEUE_PAIRS, Offer};
+use vuswitch_virtio_net::{Base, DirtyLog, Features, Position, QueueSetup, RingLayout};
+
+use super::invalid;
+use crate::{Memory, Queue};
+
+/// The virtio feature bits that the switch implements, for a VMM to offer: the ring layouts and their options,
+/// mergeable buffers and the offloads. Later releases may add to them, so mask them where guests migrate.
+///
+/// The control queue, multiqueue, the MAC address and the status are the VMM's own to add. One that keeps its
+/// queues in `virtio-queue` must leave out `VIRTIO_F_RING_PACKED`.
+pub fn features() -> u64 {
+    use Features as F;
+    let vmms_own =
+        F::union(&[F::STATUS, F::CTRL_VQ, F::GUEST_ANNOUNCE, F::MQ, F::MTU, F::LOG_ALL, F::PROTOCOL_FEATURES]);
+    (Offer::default().features() & !vmms_own).0
+}
+
+/// The NIC of one guest. Queue `2n` receives, and queue `2n + 1` transmits.
+///
+/// Every method returns once its change is in force. Dropping the port removes it from its switch, and returns
+/// once no worker touches the guest's memory.
+#[must_use = "dropping a port removes it"]
+pub struct Port {
+    queues: Queues,
+    memory: Memory,
+    log: Option<Arc<DirtyLog>>,
+    started: BTreeMap<u16, Started>,
+    is_paused: bool,
+}
+
+struct Started {
+    queue: Queue,
+    features: Features,
+    /// While a worker has the queue.
+    running: Option<Position>,
+}
+
+impl Started {
+    fn position(&self) -> u16 {
+        let known = self.running.as_ref().map(Position::get).or(self.queue.position);
+        known.unwrap_or(self.features.fresh_position())
+    }
+}
+
+/// A port's counters since it was added. They reflect every finished batch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// Frames taken from the guest.
+    pub rx_frames: u64,
+    /// Frames delivered to the guest.
+    pub tx_frames: u64,
+    /// Frames dropped, under the reasons that `vuswitch ports` names.
+    pub drops: BTreeMap<&'static str, u64>,
+    /// What the guest did wrong, if that has stopped the port. A reset clears it.
+    pub fault: Option<String>,
+}
+
+impl Report {
+    pub(super) fn of(port: &vuswitch_core::Port) -> Self {
+        let report = port.report();
+        let mut both = report.received;
+        both.add(&report.sent);
+        Self {
+            rx_frames: report.received.frames,
+            tx_frames: report.sent.frames,
+            drops: both.drops.iter().map(|(reason, frames)| (reason.name(), frames)).collect(),
+            fault: if let PortState::Faulted(cause) = report.state { Some(cause) } else { None },
+        }
+    }
+}
+
+impl Port {
+    pub(super) fn new(port: &vuswitch_core::Port, memory: Memory) -> Self {
+        Self { queues: port.connect(), memory, log: None, started: BTreeMap::new(), is_paused: false }
+    }
+
+    /// Starts a queue, in place of any that has its index. `features` are those that the driver accepted.
+    ///
+    /// With several pairs, start those that the driver has enabled, and stop the others.
+    ///
+    /// # Errors
+    /// If the index is beyond 64 pairs, or the ring is not valid, which is the guest's fault and stops its port.
+    pub fn start_queue(&mut self, index: u16, features: u64, queue: Queue) -> io::Result<()> {
+        if usize::from(index) >= 2 * MAX_QUEUE_PAIRS {
+            return Err(invalid(format!("there is no queue {index}; a port has at most {MAX_QUEUE_PAIRS} pairs")));
+        }
+        self.queues.pause(index);
+        self.started.insert(index, Started { queue, features: Features(features), running: None });
+        if self.is_paused { Ok(()) } else { self.run(index) }
+    }
+
+    /// Stops a queue, and returns its position if it had been started.
+    pub fn stop_queue(&mut self, index: u16) -> Option<u16> {
+        self.queues.stop(index);
+        self.started.remove(&index).map(|started| started.position())
+    }
+
+    /// Stops every queue, for a reset of the device. The port forgets its addresses and its fault.
+    pub fn reset(&mut self) {
+        while let Some(&index) = self.started.keys().next() {
+            self.stop_queue(index);
+        }
+    }
+
+    /// Leaves the guest's memory alone until [`resume`](Self::resume). Frames for the guest wait for up to 100 ms.
+    pub fn pause(&mut self) {
+        self.is_paused = true;
+        for (&index, started) in &mut self.started {
+            self.queues.pause(index);
+            (started.queue.position, started.running) = (Some(started.position()), None);
+        }
+    }
+
+    /// Carries on after [`pause`](Self::pause).
+    ///
+    /// # Errors
+    /// If a ring is not valid in the port's present memory. That stops the port.
+    pub fn resume(&mut self) -> io::Result<()> {
+        self.is_paused = false;
+        let waiting: Vec<_> = self.started.iter().filter(|(_, it)| it.running.is_none()).map(|(&it, _)| it).collect();
+        waiting.into_iter().try_for_each(|index| self.run(index))
+    }
+
+    /// Where a started queue stands. No buffer is in flight in a paused port, so this is both its next available
+    /// and its next used index. A packed ring's has the wrap counter in bit 15.
+    pub fn position(&self, index: u16) -> Option<u16> {
+        self.started.get(&index).map(Started::position)
+    }
+
+    /// Replaces the guest's memory, and lets go of the old one. No frame is lost.
+    ///
+    /// # Errors
+    /// As for [`resume`](Self::resume).
+    pub fn set_memory(&mut self, memory: Memory) -> io::Result<()> {
+        self.while_paused(|port| port.memory = memory)
+    }
+
+    /// Calls `mark` with the guest address and the length of every range that the switch writes, after the write.
+    /// It may be told of more. The rules for [`Queue::interrupt_by_callback`] hold for it too.
+    ///
+    /// # Errors
+    /// As for [`resume`](Self::resume).
+    pub fn track_dirty_pages(&mut self, mark: impl Fn(u64, u64) + Send + Sync + 'static) -> io::Result<()> {
+        self.while_paused(|port| port.log = Some(Arc::new(DirtyLog::calling(mark))))
+    }
+
+    /// Ends [`track_dirty_pages`](Self::track_dirty_pages), which slows delivery.
+    ///
+    /// # Errors
+    /// As for [`resume`](Self::resume).
+    pub fn stop_tracking_dirty_pages(&mut self) -> io::Result<()> {
+        self.while_paused(|port| port.log = None)
+    }
+
+    /// The port's counters and fault.
+    pub fn report(&self) -> Report {
+        Report::of(self.queues.port())
+    }
+
+    fn while_paused(&mut self, change: impl FnOnce(&mut Self)) -> io::Result<()> {
+        let was_paused = self.is_paused;
+        self.pause();
+        change(self);
+        if was_paused { Ok(()) } else { self.resume() }
+    }
+
+    fn run(&mut self, index: u16) -> io::Result<()> {
+        let Started { queue, features, .. } = &self.started[&index];
+        let setup = QueueSetup {
+            number: index,
+            features: *features,
+            memory: self.memory.0.clone(),
+            layout: queue.layout,
+            base: Base::Known(self.started[&index].position()),
+            kick: queue.kick.clone(),
+            call: queue.call.clone(),
+            log: self.log.clone().map(|log| (log, queue.layout.device)),
+        };
+        let position = Position::default();
+        let outcome = RingLayout::check_apart(self.started.values().map(|it| it.queue.layout), *features);
+        let outcome = outcome.and_then(|()| match index.is_multiple_of(2) {
+            true => setup.into_sink(Copier, &position).map(|sink| self.queues.start_sink(index, sink)),
+            false => setup.into_source(&position).map(|source| self.queues.start_source(index, source)),
+        });
+        if let Err(error) = outcome {
+            self.queues.fail(&error.in_queue(index));
+            return Err(invalid(error.in_queue(index)));
+        }
+        self.started.entry(index).and_modify(|started| started.running = Some(position));
+        Ok(())
+    }
+}
+
+super::opaque_debug!(Port);
