@@ -13,7 +13,7 @@ pub mod ring;
 pub mod setter;
 mod switch;
 
-pub use switch::{Children, Home, S2hStrategy};
+pub use switch::{Children, Home, S2hStrategy, dying_setters, reap_setter};
 
 /// Locks a mutex whose data every holder leaves consistent.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -4,6 +4,7 @@ mod garbage;
 mod homes;
 mod isolation;
 mod mocks;
+mod reaping;
 mod settings;
 #[expect(dead_code, reason = "the shared suite uses the rest")]
 #[path = "../black_box/support.rs"]

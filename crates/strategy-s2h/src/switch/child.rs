@@ -11,13 +11,14 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Signal, kill_process};
 use vuswitch_vhost_port::{Inherited, Keeper};
 
+use super::reaper::reap_setter;
 use super::saved::SavedSeat;
 use super::tenancy::Tenancy;
+use crate::lock;
 use crate::protocol::{Serve, send};
-use crate::{lock, spawn};
 
 /// Starts setters, and knows each tenant's. Clones are the same.
 #[derive(Clone)]
@@ -111,13 +112,7 @@ impl Seat {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let pid = self.pid;
-        let _ = kill_process(pid, Signal::KILL);
-        let reap =
-            move || while waitpid(Some(pid), WaitOptions::empty()).is_err_and(|it| it == rustix::io::Errno::INTR) {};
-        // The kernel takes tens of milliseconds to end a process that has an AIO context.
-        if let Err(error) = spawn("reaper", reap) {
-            tracing::warn!("cannot wait for a setter that has ended: {error}");
-        }
+        let _ = kill_process(self.pid, Signal::KILL);
+        reap_setter(self.pid.as_raw_pid());
     }
 }

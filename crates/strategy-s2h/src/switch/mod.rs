@@ -2,6 +2,7 @@
 
 mod child;
 mod link;
+mod reaper;
 mod saved;
 mod session;
 mod tenancy;
@@ -15,6 +16,7 @@ use vuswitch_vhost_port::{Inherited, Link, Offer, Strategy};
 
 pub use child::Children;
 use link::SetterLink;
+pub use reaper::{dying_setters, reap_setter};
 use saved::SavedLink;
 
 /// Where a port's setter runs.

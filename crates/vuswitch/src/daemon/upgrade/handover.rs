@@ -46,6 +46,9 @@ pub struct Saved {
     pub descriptors: Vec<RawFd>,
     /// The process that keeps the old address space.
     pub holder: Option<i32>,
+    /// Children that were killed, and have yet to be waited for.
+    #[serde(default)]
+    pub dying_setters: Vec<i32>,
     /// When the workers were held, in nanoseconds of the monotonic clock.
     pub held_at: u64,
 }

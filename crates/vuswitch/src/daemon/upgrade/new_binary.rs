@@ -59,6 +59,7 @@ pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, argument
     let metrics = saved.metrics.map(|listener| inherited.claim(listener)).transpose()?.map(Into::into);
     let mut client = UnixStream::from(inherited.claim(saved.client)?);
     drop((inherited, holder));
+    saved.dying_setters.into_iter().for_each(vuswitch_strategy_s2h::reap_setter);
     let version = env!("CARGO_PKG_VERSION");
     info!("version {version} has taken over, after a pause of {pause:.1?}");
     let answer = Answer::Result(json!({ "version": version, "pause_seconds": pause.as_secs_f64() }));

@@ -66,6 +66,7 @@ pub fn hand_over(
             client: keeper.keep(client),
             descriptors: keeper.0,
             holder: holder.as_ref().map(|holder| holder.pid.as_raw_pid()),
+            dying_setters: vuswitch_strategy_s2h::dying_setters(),
             held_at: held_at.0,
         };
         saved.descriptors.sort_unstable();
