@@ -3,7 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
@@ -55,7 +56,9 @@ const _: () = assert!(size_of::<Header>() <= ARENAS[0]);
 impl Ring {
     /// How many records are unconsumed, if both ends are honest.
     pub fn waiting(&self) -> usize {
-        (self.producer.position.load(Relaxed).wrapping_sub(self.consumer.position.load(Relaxed)) as usize).min(SLOTS)
+        // Acquire: whoever finds the ring empty reports its frames as forwarded, so must see that they were.
+        let consumed = self.consumer.position.load(Acquire);
+        (self.producer.position.load(Relaxed).wrapping_sub(consumed) as usize).min(SLOTS)
     }
 }
 
