@@ -73,7 +73,18 @@ impl Kernel {
         self.dir.join(format!("vmlinuz-{}", self.release))
     }
 
-    pub(crate) fn headers(&self) -> PathBuf {
+    /// As `uname -r` would print it.
+    pub fn release(&self) -> &str {
+        &self.release
+    }
+
+    /// Holds all that was unpacked.
+    pub fn folder(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The tree to build modules against.
+    pub fn headers(&self) -> PathBuf {
         self.dir.join(format!("usr/src/linux-headers-{}", self.release))
     }
 

@@ -9,16 +9,19 @@
 //! | `VUSWITCH_STRATEGIES` | the strategies to test, joined by commas; by default [`STRATEGIES`] |
 
 mod binary;
+mod debs;
 mod downloads;
 mod process;
 pub mod qemu;
 mod report;
 mod runner;
+pub mod soak;
 mod switch;
 pub mod testpmd;
 mod wait;
 
 pub use binary::{binary, example};
+pub use debs::{Debs, PrivateRoot};
 pub use downloads::promtool;
 pub use process::Resources;
 pub use report::{FdbEntry, Port};

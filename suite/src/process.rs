@@ -30,11 +30,27 @@ impl Resources {
     }
 }
 
+/// The private memory that a process has touched, in KiB, whether resident or swapped out.
+pub(crate) fn private_kib(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process lives");
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());
+    ["RssAnon:", "VmSwap:"].into_iter().map(|name| -> u64 { field(name).expect("the process has memory") }).sum()
+}
+
 /// The living processes of `group`.
 pub(crate) fn members(group: Pid) -> Vec<u32> {
+    members_where(group, |state| state != "Z")
+}
+
+/// The processes of `group` that have ended, and that nobody has waited for.
+pub(crate) fn zombies(group: Pid) -> Vec<u32> {
+    members_where(group, |state| state == "Z")
+}
+
+fn members_where(group: Pid, has_state: fn(&str) -> bool) -> Vec<u32> {
     let group = group.as_raw_pid().to_string();
     let is_member =
-        |pid: &u32| stat(&format!("/proc/{pid}")).is_some_and(|fields| fields[0] != "Z" && fields[2] == group);
+        |pid: &u32| stat(&format!("/proc/{pid}")).is_some_and(|fields| has_state(&fields[0]) && fields[2] == group);
     let entries = fs::read_dir("/proc").expect("/proc is mounted").flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_member).collect()
 }

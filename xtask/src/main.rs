@@ -1,10 +1,12 @@
 //! The project's chores, run as `cargo xtask`.
 
 mod check;
+mod dist;
 mod fuzz;
 mod packages;
 mod race;
 mod shell;
+mod soak;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,16 @@ enum Task {
     ///
     /// VUSWITCH names the binary to race; without it, the release binary is built.
     Race(race::Options),
+    /// Keep one switch under verified traffic while guests come, go and misbehave, and it is upgraded
+    ///
+    /// It fails on a wrong frame, a loss that no counter explains, or growing memory or descriptors.
+    ///
+    /// VUSWITCH names the binary to soak; without it, one with debug assertions is built.
+    Soak(soak::Options),
+    /// Build the Debian packages of the switch and of kvm-helper, in target/dist
+    ///
+    /// VUSWITCH names the binary to pack; without it, the release binary is built.
+    Dist(dist::Options),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +47,8 @@ fn main() -> ExitCode {
         Task::Lint => check::lint(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Race(options) => race::run(&options),
+        Task::Soak(options) => soak::run(&options),
+        Task::Dist(options) => dist::run(&options),
     };
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

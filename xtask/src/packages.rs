@@ -29,6 +29,7 @@ impl Package {
 
 pub const C_COMPILER: Package = package("gcc", "cc");
 pub const CXX_COMPILER: Package = package("g++", "c++");
+pub const DPKG_DEV: Package = package("dpkg-dev", "dpkg-shlibdeps");
 pub const SPARSE: Package = package("sparse", "sparse");
 /// It depends on all of DPDK's drivers.
 pub const TESTPMD: Package = package("dpdk-dev", "dpdk-testpmd");
@@ -36,11 +37,13 @@ pub const OPEN_VSWITCH: Package =
     package("openvswitch-switch-dpdk", "/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
 pub const FOR_TESTS: &[Package] = &[
     C_COMPILER,
+    DPKG_DEV,
     SPARSE,
     TESTPMD,
     package("qemu-system-x86", "qemu-system-x86_64"),
     package("busybox-static", "busybox"),
     package("cpio", "cpio"),
+    package("dkms", "/usr/sbin/dkms"),
     package("libc6-dev", "/usr/include/stdio.h"),
     package("libelf1", "/usr/lib64/libelf.so.1"),
     package("libvirt-clients", "virsh"),

@@ -1,5 +1,6 @@
 //! The commands and files that fit the switch into a host. No strategy matters to them.
 
+mod deb;
 mod hook;
 mod libvirtd;
 mod packaging;
@@ -28,6 +29,6 @@ fn succeed(command: &mut Command) -> String {
 }
 
 fn main() -> ExitCode {
-    let modules = [hook::all, show::all, top::all, packaging::all];
+    let modules = [hook::all, show::all, top::all, packaging::all, deb::all];
     run_where(modules.iter().flat_map(|tests| tests()).collect(), |strategy, _| strategy == "copy")
 }

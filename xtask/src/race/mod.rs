@@ -3,6 +3,7 @@
 mod contender;
 mod guest;
 mod host;
+mod plot;
 mod process;
 mod report;
 mod switch;
@@ -58,6 +59,9 @@ pub struct Options {
     /// testpmd's virtio-user options, such as packed_vq=1,in_order=0
     #[arg(long, default_value = "queue_size=256")]
     virtio: String,
+    /// Also draw the rates, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
 }
 
 impl Options {
@@ -101,6 +105,7 @@ fn with_remap(options: &Options, has_helper: bool) -> Vec<Options> {
         sizes: vec![1514, 4000, 9014],
         guest: GuestKind::Paged,
         window,
+        plot: None,
         ..options.clone()
     });
     std::iter::once(options.clone()).chain(remap).collect()
@@ -126,7 +131,7 @@ fn race(options: &Options, programs: &Programs) -> Result<()> {
         }
     }
     println!("{results}");
-    Ok(())
+    options.plot.iter().try_for_each(|file| Ok(std::fs::write(file, results.plot()?)?))
 }
 
 fn prepare(options: &Options, has_paged_guests: bool) -> Result<Programs> {

@@ -20,11 +20,20 @@ impl<'a> Results<'a> {
         let rates = vec![vec![Vec::new(); options.contenders.len()]; options.sizes.len()];
         Self { options, rates, probes: Vec::new() }
     }
+
+    /// The median rates, as SVG.
+    pub fn plot(&self) -> anyhow::Result<String> {
+        let Options { contenders, sizes, guest, .. } = self.options;
+        let medians: Vec<_> = self.rates.iter().map(|row| row.iter().cloned().map(median).collect()).collect();
+        let guest = clap::ValueEnum::to_possible_value(guest).expect("every guest has a name");
+        let title = format!("Million frames a second through one core (guest: {})", guest.get_name());
+        super::plot::draw(&title, contenders, sizes, &medians)
+    }
 }
 
 impl fmt::Display for Results<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Options { contenders, sizes, rounds, guest, window, virtio } = self.options;
+        let Options { contenders, sizes, rounds, guest, window, virtio, .. } = self.options;
         writeln!(f, "| frame | contender | Mpps | range | ÷ {} |", contenders[0])?;
         writeln!(f, "|---:|---|---:|---:|---:|")?;
         for (size, row) in sizes.iter().zip(&self.rates) {

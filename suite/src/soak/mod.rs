@@ -1,0 +1,137 @@
+//! One daemon, kept under verified traffic while guests come, go and misbehave, and it is upgraded.
+//!
+//! *Residents* stay connected throughout, and must lose nothing. In each *round*, a couple of visitors
+//! suffers each kind of mishap. Between rounds only the residents are left, so what the daemon holds
+//! can be compared. An upgrade would hide a leak, so the long middle of the soak has none.
+
+mod couple;
+mod leaks;
+mod mishaps;
+mod operator;
+mod residents;
+mod visit;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use crate::{Resources, Switch};
+use leaks::Watch;
+pub use leaks::memory_grew;
+use mishaps::MISHAPS;
+use operator::Operator;
+use residents::Residents;
+
+const VISITS_AT_ONCE: usize = 3;
+const FEWEST_CALM_ROUNDS: usize = 3;
+/// Keeps the soak from taking a whole core.
+const REST_BETWEEN_ROUNDS: Duration = Duration::from_millis(400);
+
+/// What a soak that passed has been through.
+#[derive(Default)]
+pub struct Summary {
+    elapsed: Duration,
+    resident_frames: u64,
+    visits: usize,
+    visitor_frames: u64,
+    drops: BTreeMap<String, u64>,
+    upgrades: usize,
+    calm: Duration,
+    held: [Resources; 2],
+    memory: String,
+}
+
+/// Soaks for at least `duration`, and panics at the first thing that is wrong.
+pub fn run(duration: Duration, seed: u64) -> Summary {
+    let mut switch = Switch::new("copy", &[]);
+    switch.flags(&["--workers", "2"]).start();
+    let (operator, start) = (Operator::new(&switch), Instant::now());
+
+    let mut soak = Soak { operator: &operator, random: Rng::with_seed(seed), summary: Summary::default() };
+    let residents = Residents::move_in(&operator, &mut soak.random);
+    let setters = switch.children();
+
+    thread::scope(|scope| {
+        // Dropping the sender stops the residents, also when this thread panics.
+        let (stop, stopped) = mpsc::channel();
+        let residents = scope.spawn(|| residents.talk_until(stopped));
+        let round = |soak: &mut Soak, has_upgrade| {
+            soak.round(has_upgrade);
+            assert!(!residents.is_finished(), "the residents have come to harm");
+        };
+        round(&mut soak, false);
+        let mut watch = Watch::new(&switch, setters);
+        let upgrade_until = |soak: &mut Soak, watch: &Watch, share| loop {
+            round(soak, true);
+            watch.expect_no_more_held();
+            if start.elapsed() >= duration.mul_f64(share) {
+                break;
+            }
+        };
+
+        upgrade_until(&mut soak, &watch, 0.2);
+        let calm = Instant::now();
+        while watch.samples() < FEWEST_CALM_ROUNDS || start.elapsed() < duration.mul_f64(0.9) {
+            round(&mut soak, false);
+            watch.expect_no_more_held();
+            watch.sample_memory();
+        }
+        (soak.summary.calm, soak.summary.memory) = (calm.elapsed(), watch.expect_flat_memory());
+        upgrade_until(&mut soak, &watch, 1.0);
+        soak.summary.held = [watch.baseline, watch.expect_no_more_held()];
+
+        drop(stop);
+        soak.summary.resident_frames = residents.join().expect("the residents come to no harm");
+    });
+    assert_eq!(switch.log_lines(&["panicked"]), [""; 0]);
+    Summary { elapsed: start.elapsed(), ..soak.summary }
+}
+
+struct Soak<'a> {
+    operator: &'a Operator<'a>,
+    random: Rng,
+    summary: Summary,
+}
+
+impl Soak<'_> {
+    fn round(&mut self, has_upgrade: bool) {
+        let (operator, mut mishaps) = (self.operator, MISHAPS);
+        self.random.shuffle(&mut mishaps);
+        thread::scope(|scope| {
+            let lanes = mishaps.chunks(MISHAPS.len().div_ceil(VISITS_AT_ONCE)).enumerate().map(|(lane, mishaps)| {
+                let (network, mut random) = (format!("visit{lane}"), self.random.fork());
+                let visit = move |mishap| visit::run(operator, &network, mishap, &mut random);
+                scope.spawn(|| mishaps.iter().map(visit).collect::<Vec<_>>())
+            });
+            let lanes: Vec<_> = lanes.collect();
+            if has_upgrade {
+                thread::sleep(Duration::from_millis(self.random.u64(..400)));
+                operator.upgrade();
+                self.summary.upgrades += 1;
+            }
+            for port in lanes.into_iter().flat_map(|lane| lane.join().expect("every visit adds up")).flatten() {
+                self.summary.visitor_frames += port.tx_frames;
+                for (reason, frames) in port.drops {
+                    *self.summary.drops.entry(reason).or_default() += frames;
+                }
+            }
+        });
+        self.summary.visits += MISHAPS.len();
+        thread::sleep(REST_BETWEEN_ROUNDS);
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { elapsed, resident_frames, visits, visitor_frames, drops, upgrades, calm, held, memory } = self;
+        writeln!(f, "{elapsed:.0?}, with {upgrades} upgrades and {visits} visits that ended in a mishap")?;
+        writeln!(f, "residents: {resident_frames} frames, none wrong or lost")?;
+        writeln!(f, "visitors: {visitor_frames} frames, none wrong; every loss counted: {drops:?}")?;
+        writeln!(f, "held at first: {:?}\nheld at last:  {:?}", held[0], held[1])?;
+        write!(f, "private KiB, early and late in {calm:.0?} without an upgrade: {memory}")
+    }
+}
