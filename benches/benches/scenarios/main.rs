@@ -23,6 +23,7 @@ fn main() {
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,
+        scale::upgrade,
         setters::busy_guests,
         setters::one_frame,
         setters::high_priority,

@@ -1,11 +1,12 @@
-//! What quiet guests cost the daemon.
+//! What many guests cost the daemon.
 
 use std::time::{Duration, Instant};
 
 use vuswitch_benches::daemon::{self, Flow, cpu_share, join, memory_kib, names, rates};
-use vuswitch_benches::paired;
+use vuswitch_benches::load::for_about;
+use vuswitch_benches::{SWITCH_CPU, median, paired, pin_to};
 use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::Switch;
+use vuswitch_suite::{STRATEGIES, Switch};
 
 const IDLE_TIME: Duration = Duration::from_secs(2);
 
@@ -51,4 +52,39 @@ pub fn many_ports() {
         "  {PORTS} ports: all carrying frames after {ready:.2?}; idle {:.3}% of a core; {memory:.1} KiB a port",
         cpu * 100.0
     );
+}
+
+/// The pause as guests see it: the longest that one of 8 flows among 16 ports gets no frame.
+pub fn upgrade() {
+    for strategy in STRATEGIES {
+        let ports = names(16);
+        let switch = daemon::start(strategy, &ports);
+        let mut flows: Vec<_> = ports.chunks(2).map(|pair| Flow::new(&switch, [&pair[0], &pair[1]], 1514)).collect();
+        let longest_gap = |_| {
+            rates(&mut flows, Duration::from_millis(200));
+            let (mut last, mut longest) = (vec![Instant::now(); flows.len()], Duration::ZERO);
+            let mut pump = || {
+                for (flow, last) in flows.iter_mut().zip(&mut last) {
+                    let before = flow.stream.arrived;
+                    flow.pump();
+                    longest = longest.max(last.elapsed());
+                    *last = if flow.stream.arrived > before { Instant::now() } else { *last };
+                }
+            };
+            std::thread::scope(|scope| {
+                let command = scope.spawn(|| {
+                    pin_to(SWITCH_CPU);
+                    switch.succeed(&["upgrade"])
+                });
+                while !command.is_finished() {
+                    pump();
+                }
+            });
+            for_about(Duration::from_millis(100), pump);
+            longest.as_secs_f64() * 1e3
+        };
+        let gaps: Vec<_> = (0..9).map(longest_gap).collect();
+        let worst = gaps.iter().copied().fold(0.0, f64::max);
+        println!("  {strategy}, 16 busy ports: no frames for {:.1} ms, and at worst {worst:.1} ms", median(gaps));
+    }
 }
