@@ -63,7 +63,8 @@ impl Reader<'_> {
     fn document(&mut self, text: &str, strategy: Option<StrategyName>, beside: &[PortSpec]) -> Config {
         let (mut config, (document, errors)) = (Config::default(), DeTable::parse_recoverable(text));
         for error in &errors {
-            self.mistakes.push((error.span().map_or(0, |span| span.start), error.message().replace('\n', "; ")));
+            let at = error.span().map_or(0, |span| span.start);
+            self.mistakes.push((at, error.message().replace('\n', "; ") + &look_alike_hint(text, at)));
         }
         let (lists, options): (Vec<_>, _) = self.entries(document.get_ref()).into_iter().partition(|it| it.0 == "port");
         for (key, place, value) in options {
@@ -130,6 +131,13 @@ impl Reader<'_> {
 
 fn line_start(text: &str, at: usize) -> usize {
     text.as_bytes()[..at.min(text.len())].iter().rposition(|&byte| byte == b'\n').map_or(0, |newline| newline + 1)
+}
+
+/// Text from a web page or a word processor has spaces and quotes that only look like TOML's.
+fn look_alike_hint(text: &str, at: usize) -> String {
+    let line = text[line_start(text, at)..].chars().take(200).take_while(|&it| it != '\n' && it != '#');
+    let found = line.filter(|it| !it.is_ascii()).find(|it| it.is_whitespace() || "‘’“”\u{200b}".contains(*it));
+    found.map(|it| format!("; type a plain space or quote in place of U+{:04X}", u32::from(it))).unwrap_or_default()
 }
 
 /// A value as it would be typed on the command line.

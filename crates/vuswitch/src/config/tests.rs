@@ -68,6 +68,12 @@ fn every_mistake_is_reported_once_with_its_line() {
 }
 
 #[test]
+fn a_character_that_only_looks_like_a_space_or_a_quote_is_named() {
+    assert!(load("workers\u{a0}= 2").unwrap_err().contains("U+00A0"));
+    assert!(load("strategy = “copy”").unwrap_err().contains("U+201C"));
+}
+
+#[test]
 fn files_that_are_too_large_or_no_text_are_refused_by_name() {
     assert!(load(vec![b'#'; (4 << 20) + 1]).unwrap_err().contains("4 MiB"));
     assert!(load(b"workers = 1\n# caf\xe9\n").unwrap_err().contains("line 2 is not UTF-8"));
