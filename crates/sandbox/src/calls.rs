@@ -51,6 +51,9 @@ const POLL_LOOP: &[c_long] = &[
     SYS_sigaltstack,
 ];
 
+/// Frames to and from the descriptors of host ports.
+const HOST_PORTS: &[c_long] = &[SYS_read, SYS_readv, SYS_recvfrom, SYS_writev];
+
 const SETTER: &[c_long] = &[
     // Messages, and checks of the descriptors that come with them.
     SYS_recvmsg,
@@ -107,7 +110,7 @@ impl Calls {
 }
 
 pub fn of_worker() -> Result<BpfProgram, Error> {
-    Calls::of_poll_loop()?.with_if(SYS_ioctl, 1, MaskedEq(0xff00), KVM_HELPER)?.and_no_others()
+    Calls::of_poll_loop()?.with(HOST_PORTS).with_if(SYS_ioctl, 1, MaskedEq(0xff00), KVM_HELPER)?.and_no_others()
 }
 
 pub fn of_setter(sockets: Sockets) -> Result<[BpfProgram; 2], Error> {

@@ -32,6 +32,8 @@ impl<M: Mover + Clone> Strategy for InProcess<M> {
 pub struct Copier;
 
 impl Mover for Copier {
+    const ALLOWS_DIRECT_RECEIVE: bool = true;
+
     // Its own function, so that the loop has the registers to itself.
     #[inline(never)]
     fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {

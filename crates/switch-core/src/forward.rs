@@ -37,6 +37,11 @@ pub trait Forward: Send {
     /// Tells all handles that a port came or went.
     fn set_presence(&self, port: PortId, presence: Presence);
 
+    /// The port that gets every frame of `from` unchanged, if there is one.
+    fn wire_from(&mut self, _from: PortId) -> Option<PortId> {
+        None
+    }
+
     /// Has the delegate revoke its routes whenever the port loses an address, before any frame follows.
     fn set_delegate(&self, _port: PortId, _delegate: Option<Arc<dyn Delegate>>) {}
 }

@@ -25,7 +25,7 @@ pub use delegate::{Delegate, LogOutlet, Observer, RouteWatcher};
 pub use forward::{Forward, PortId, Presence, Routes};
 pub use frame::{BATCH, Batch, BatchStore, Budget, Filler, Frame, Group, MAX_FRAME, MacAddr, Room, Scatter, Span};
 pub use port::{DEFAULT_MTU, Direction, PortLog, PortSettings, Priority, Rate, Recording, Tap};
-pub use queue::{Delivered, Fault, Sink, Source, Wake};
+pub use queue::{Delivered, Fault, Filled, Posted, Reader, Sink, Source, Wake};
 pub use switch::{MAX_PORTS, MtuTooLarge, Port, PortReport, PortState, Queues, Switch, SwitchError, WorkerReport};
 pub use time::Tick;
 pub use worker::{Bell, Bells, Stepper, WorkerId};

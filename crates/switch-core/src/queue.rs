@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use crate::offload::Offloads;
-use crate::{Batch, Bells, Group, RouteWatcher};
+use crate::offload::{Offload, Offloads};
+use crate::{Batch, Bells, Group, Room, RouteWatcher};
 
 /// Why a port cannot go on. It stops until its queues are stopped and started again.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -40,6 +40,30 @@ pub trait Source: Wake {
     fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
         None
     }
+
+    /// For a source that can read its frames into any memory.
+    fn reader(&mut self) -> Option<&mut dyn Reader> {
+        None
+    }
+}
+
+/// The sending half of direct receive.
+pub trait Reader {
+    /// Reads one frame into `rooms` and on into `spill`. `None`: none is waiting.
+    fn read_into(&mut self, rooms: &[Room<'_>], spill: Room<'_>) -> Option<Filled>;
+}
+
+/// A frame that lies at the start of some rooms: what it asks for, and its length.
+pub type Filled = (Offload, usize);
+
+/// The receiving half of direct receive.
+pub trait Posted {
+    /// Shows `fill` the next buffers, behind their header: room for `wanted` bytes, or all there is. The frame that
+    /// it returns must fit, and is published by `publish`. Without a buffer, `fill` is not called.
+    /// Returns how many descriptors were walked.
+    fn lend(&mut self, wanted: usize, fill: &mut dyn FnMut(&[Room<'_>]) -> Option<Filled>) -> Result<usize, Fault>;
+
+    fn publish(&mut self);
 }
 
 /// A queue that frames go to.
@@ -58,6 +82,11 @@ pub trait Sink: Wake {
     /// Writes and publishes as long a prefix of the group as there is room for, in whole frames.
     /// It never waits, and stops early after about `Budget::FULL.descriptors` descriptors.
     fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault>;
+
+    /// For a sink whose buffers a [`Reader`] may fill now.
+    fn posted(&mut self) -> Option<&mut dyn Posted> {
+        None
+    }
 }
 
 /// What a sink did with a group.
@@ -67,6 +96,8 @@ pub struct Delivered {
     pub bytes: usize,
     /// Frames of the prefix that were dropped, because the receiver's buffers can never hold them.
     pub too_big: usize,
+    /// Frames of the prefix that were dropped, because the host would not take them.
+    pub refused: usize,
     /// How many descriptors the sink walked.
     pub descriptors: usize,
 }

@@ -24,7 +24,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
-use vuswitch_core::{Fault, Queues};
+use vuswitch_core::{Fault, Port, Queues};
 
 pub use connection::Connection;
 pub use handover::{Inherited, Keeper, Kept};
@@ -46,6 +46,15 @@ pub trait Strategy: Send {
     }
 }
 
+/// What a port has in place of a socket and a strategy, if nobody connects to it.
+pub trait Device: Send {
+    /// Called until it succeeds, and again whenever the link has ended. An error names its remedy.
+    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>>;
+
+    /// As [`Strategy::resume`].
+    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>>;
+}
+
 /// One connection, as its port's thread drives it. Dropping it disconnects.
 pub trait Link: AsFd + Send {
     /// Does a bounded amount of work, when the descriptor is readable. An error ends the connection.
@@ -54,6 +63,11 @@ pub trait Link: AsFd + Send {
     /// Like `advance`, but makes sure that the front end is still there, before a second one is refused.
     fn confirm(&mut self) -> Result<Progress, Fault> {
         Ok(Progress::Open)
+    }
+
+    /// A word for the operator on how a device's link works, where it could work in several ways.
+    fn mode(&self) -> Option<&'static str> {
+        None
     }
 
     /// Describes the connection for an upgrade, while the workers are on hold. It changes nothing,

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::Port;
 
-use crate::thread::{Job, PortThread, Role};
-use crate::{Inherited, Keeper, Link, SavedSocket, SocketError, SocketFile, Strategy, socket};
+use crate::thread::{Duty, Job, PortThread, Role};
+use crate::{Device, Inherited, Keeper, Link, SavedSocket, SocketError, SocketFile, Strategy, socket};
 
 /// Where a port's front ends come from.
 pub struct Endpoint {
@@ -44,19 +44,21 @@ pub struct Server {
     freezes: Option<mpsc::Sender<mpsc::Receiver<Job>>>,
     /// Hangs up when the thread has let go of the port.
     ended: mpsc::Receiver<()>,
+    mode: Arc<Mutex<Option<&'static str>>>,
+    first_failure: Option<io::Error>,
 }
 
 /// A port, as one version of the switch hands it to the next.
 #[derive(Serialize, Deserialize)]
 pub struct SavedServer {
-    /// `None` if the switch connects.
+    /// `None` if the switch connects, or has a device.
     socket: Option<SavedSocket>,
     link: Option<Value>,
 }
 
 impl Server {
     pub fn start(port: Port, endpoint: Endpoint, strategy: Box<dyn Strategy>) -> io::Result<Self> {
-        Self::spawn(port, endpoint, strategy, None)
+        Self::spawn(port, Duty::Serve(endpoint.role, strategy), endpoint.file, None)
     }
 
     /// Takes a port over after an upgrade. If its connection cannot be, that alone is closed.
@@ -75,27 +77,57 @@ impl Server {
             let warn = |error: &_| port.log().warn(format_args!("stopped: the upgrade lost its connection: {error}"));
             strategy.resume(link, inherited, port.connect()).inspect_err(warn).ok()
         });
-        Self::spawn(port, endpoint, strategy, link)
+        Self::spawn(port, Duty::Serve(endpoint.role, strategy), endpoint.file, link)
     }
 
-    fn spawn(
+    /// Opens a device, and keeps trying if that fails.
+    pub fn open(port: Port, mut device: Box<dyn Device>) -> io::Result<Self> {
+        let (link, failure) = device.open(&port).map_or_else(|error| (None, Some(error)), |link| (Some(link), None));
+        failure.iter().for_each(|error| port.log().warn(format_args!("{error}")));
+        let mut server = Self::spawn(port, Duty::Open(device, failure.as_ref().map(ToString::to_string)), None, link)?;
+        server.first_failure = failure;
+        Ok(server)
+    }
+
+    /// Takes a device over after an upgrade. If that fails, it is opened anew.
+    pub fn reopen(
         port: Port,
-        endpoint: Endpoint,
-        strategy: Box<dyn Strategy>,
-        link: Option<Box<dyn Link>>,
+        mut device: Box<dyn Device>,
+        saved: SavedServer,
+        inherited: &mut Inherited,
     ) -> io::Result<Self> {
+        let link = saved.link.and_then(|link| {
+            let warn = |error: &_| port.log().warn(format_args!("it must be opened anew after the upgrade: {error}"));
+            device.resume(link, inherited, &port).inspect_err(warn).ok()
+        });
+        Self::spawn(port, Duty::Open(device, None), None, link)
+    }
+
+    fn spawn(port: Port, duty: Duty, file: Option<SocketFile>, link: Option<Box<dyn Link>>) -> io::Result<Self> {
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let ((alive, ended), (freezer, freezes)) = (mpsc::channel(), mpsc::channel());
-        let socket = match (&endpoint.role, endpoint.file) {
-            (Role::Listen(listener), Some(file)) => Some((listener.clone(), file)),
+        let socket = match (&duty, file) {
+            (Duty::Serve(Role::Listen(listener), _), Some(file)) => Some((listener.clone(), file)),
             _ => None,
         };
-        let thread = PortThread { port, strategy, bell: bell.clone(), freezes, link, paid_until: Instant::now() };
+        let mode = Arc::new(Mutex::new(link.as_ref().and_then(|link| link.mode())));
+        let thread =
+            PortThread { port, mode: mode.clone(), bell: bell.clone(), freezes, link, paid_until: Instant::now() };
         std::thread::Builder::new().name("port".to_owned()).stack_size(256 << 10).spawn(move || {
-            thread.run(endpoint.role);
+            thread.run(duty);
             drop(alive);
         })?;
-        Ok(Self { socket, bell, freezes: Some(freezer), ended })
+        Ok(Self { socket, bell, freezes: Some(freezer), ended, mode, first_failure: None })
+    }
+
+    /// Why `open` could not open its device at once.
+    pub fn first_failure(&self) -> Option<&io::Error> {
+        self.first_failure.as_ref()
+    }
+
+    /// See [`Link::mode`].
+    pub fn mode(&self) -> Option<&'static str> {
+        *self.mode.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Whether the switch listens, but its socket's file was removed or replaced.

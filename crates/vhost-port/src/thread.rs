@@ -4,14 +4,14 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SocketAddrUnix;
 use vuswitch_core::{Fault, Port};
 
-use crate::{Link, Progress, Strategy, socket};
+use crate::{Device, Link, Progress, Strategy, socket};
 
 /// A front end may send a burst of messages, and then one in this time. Messages cost the workers a
 /// little, so a storm of them must not run at full speed.
@@ -28,12 +28,20 @@ pub(crate) enum Role {
     Connect(PathBuf, SocketAddrUnix),
 }
 
+/// Where a port's links come from.
+pub(crate) enum Duty {
+    Serve(Role, Box<dyn Strategy>),
+    /// With the last complaint about it that was logged.
+    Open(Box<dyn Device>, Option<String>),
+}
+
 /// Something to do with a port's link, on its thread.
 pub(crate) type Job = Box<dyn FnOnce(Option<&dyn Link>) + Send>;
 
 pub(crate) struct PortThread {
     pub link: Option<Box<dyn Link>>,
-    pub strategy: Box<dyn Strategy>,
+    /// That of the link of a device.
+    pub mode: Arc<Mutex<Option<&'static str>>>,
     pub port: Port,
     /// Signals a new entry of `freezes`, or its end, which stops the thread.
     pub bell: Arc<OwnedFd>,
@@ -46,14 +54,53 @@ pub(crate) struct PortThread {
 struct Stopped;
 
 impl PortThread {
-    pub fn run(mut self, role: Role) {
-        let (Ok(()) | Err(Stopped)) = match role {
-            Role::Listen(listener) => self.accept_for_ever(&listener),
-            Role::Connect(path, address) => self.connect_for_ever(&path, &address),
+    pub fn run(mut self, duty: Duty) {
+        let (Ok(()) | Err(Stopped)) = match duty {
+            Duty::Serve(Role::Listen(listener), mut strategy) => self.accept_for_ever(&listener, &mut *strategy),
+            Duty::Serve(Role::Connect(path, at), mut strategy) => self.connect_for_ever(&path, &at, &mut *strategy),
+            Duty::Open(mut device, complaint) => self.open_for_ever(&mut *device, complaint),
         };
     }
 
-    fn accept_for_ever(&mut self, listener: &UnixListener) -> Result<(), Stopped> {
+    fn open_for_ever(&mut self, device: &mut dyn Device, mut complaint: Option<String>) -> Result<(), Stopped> {
+        let mut delay = RETRY_TIMES.0;
+        loop {
+            let opened = Instant::now();
+            self.follow_device()?;
+            // A device that fails as soon as it is open is tried no more often than one that does not open.
+            delay = if opened.elapsed() > RETRY_TIMES.1 { RETRY_TIMES.0 } else { (delay * 5 / 4).min(RETRY_TIMES.1) };
+            self.wait([], Some(delay))?;
+            match device.open(&self.port) {
+                Ok(link) => {
+                    self.port.log().info(format_args!("opened"));
+                    (self.link, complaint) = (Some(link), None);
+                }
+                Err(error) if complaint.replace(error.to_string()) != Some(error.to_string()) => {
+                    self.port.log().warn(format_args!("{error}"));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Drives a device's link until it ends.
+    fn follow_device(&mut self) -> Result<(), Stopped> {
+        loop {
+            *self.mode.lock().unwrap_or_else(PoisonError::into_inner) = self.link.as_ref().and_then(|link| link.mode());
+            let Some(link) = &self.link else { return Ok(()) };
+            self.wait([Some(link.as_fd())], None)?;
+            match self.link.as_mut().map(|link| link.advance()) {
+                Some(Ok(Progress::Open)) => self.pay(MESSAGE_TIME)?,
+                Some(Err(cause)) => {
+                    self.port.log().warn(format_args!("{cause}"));
+                    self.link = None;
+                }
+                _ => self.link = None,
+            }
+        }
+    }
+
+    fn accept_for_ever(&mut self, listener: &UnixListener, strategy: &mut dyn Strategy) -> Result<(), Stopped> {
         loop {
             let [has_message, has_caller] =
                 self.wait([self.link.as_ref().map(|link| link.as_fd()), Some(listener.as_fd())], None)?;
@@ -61,7 +108,7 @@ impl PortThread {
                 self.advance()?;
             }
             match has_caller.then(|| listener.accept()) {
-                Some(Ok((caller, _))) => self.admit(caller)?,
+                Some(Ok((caller, _))) => self.admit(caller, strategy)?,
                 Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
                     self.port.log().warn(format_args!("cannot accept a connection: {error}; check `ulimit -n`"));
                     self.wait([], Some(RETRY_TIMES.1))?;
@@ -72,7 +119,7 @@ impl PortThread {
     }
 
     /// A caller may be the old front end, back before we have read to the end of its last connection.
-    fn admit(&mut self, caller: UnixStream) -> Result<(), Stopped> {
+    fn admit(&mut self, caller: UnixStream, strategy: &mut dyn Strategy) -> Result<(), Stopped> {
         let arrived = Instant::now();
         while let Some(link) = &self.link {
             let [has_message] =
@@ -90,10 +137,15 @@ impl PortThread {
                 return Ok(());
             }
         }
-        self.attach(caller)
+        self.attach(caller, strategy)
     }
 
-    fn connect_for_ever(&mut self, path: &Path, address: &SocketAddrUnix) -> Result<(), Stopped> {
+    fn connect_for_ever(
+        &mut self,
+        path: &Path,
+        address: &SocketAddrUnix,
+        strategy: &mut dyn Strategy,
+    ) -> Result<(), Stopped> {
         let (mut delay, mut last_failure) = (RETRY_TIMES.0, None);
         loop {
             while let Some(link) = &self.link {
@@ -106,7 +158,7 @@ impl PortThread {
             {
                 Ok(socket) => {
                     (delay, last_failure) = (RETRY_TIMES.0, None);
-                    self.attach(socket.into())?;
+                    self.attach(socket.into(), strategy)?;
                 }
                 Err(error) if last_failure.replace(error.kind()) != Some(error.kind()) => {
                     self.port.log().info(format_args!("waiting for a front end to listen at {path:?}: {error}"));
@@ -116,8 +168,8 @@ impl PortThread {
         }
     }
 
-    fn attach(&mut self, connection: UnixStream) -> Result<(), Stopped> {
-        match self.strategy.attach(connection, self.port.connect()) {
+    fn attach(&mut self, connection: UnixStream, strategy: &mut dyn Strategy) -> Result<(), Stopped> {
+        match strategy.attach(connection, self.port.connect()) {
             Ok(link) => {
                 self.port.log().info(format_args!("connected"));
                 self.link = Some(link);

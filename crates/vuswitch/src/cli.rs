@@ -99,7 +99,7 @@ pub struct Format {
 
 #[derive(Args, Clone)]
 pub struct Run {
-    /// A socket's path, then any keys as ",key=value"; once for each port
+    /// A socket's path, tap:NAME, xdp:INTERFACE, stream:PATH or nat, then any keys as ",key=value"; once for each port
     #[arg(long = "port", value_name = "SPEC")]
     pub ports: Vec<String>,
     /// A TOML file of ports and options, read again on SIGHUP; flags win over its options

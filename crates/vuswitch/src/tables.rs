@@ -37,7 +37,11 @@ pub fn ports(ports: &[PortRow]) -> String {
         [
             port.name.clone(),
             port.state.clone(),
-            port.strategy.clone(),
+            match (&port.mode, port.direct_frames) {
+                (Some(mode), _) => format!("{} ({mode})", port.strategy),
+                (None, 1..) => format!("{} (direct)", port.strategy),
+                (None, 0) => port.strategy.clone(),
+            },
             list(port.workers.iter().map(ToString::to_string)),
             port.rx_frames.to_string(),
             port.tx_frames.to_string(),

@@ -2,11 +2,18 @@
 
 use std::sync::Arc;
 
-use super::Policy;
+use super::{Policy, Side};
 use crate::PortId;
 
-static DEFAULT: Policy =
-    Policy { network: 0, wire: None, is_down: false, vlans: None, allowed_sources: Vec::new(), is_isolated: false };
+static DEFAULT: Policy = Policy {
+    network: 0,
+    wire: None,
+    is_down: false,
+    vlans: None,
+    allowed_sources: Vec::new(),
+    is_isolated: false,
+    side: Side::Guest,
+};
 
 #[derive(Clone, Default)]
 pub(super) struct Members {

@@ -13,7 +13,7 @@ use arc_swap::{ArcSwap, Cache};
 
 use crate::{BATCH, Delegate, DropReason, Forward, Frame, Group, MacAddr, PortId, Presence, Routes, Tick};
 use members::Members;
-pub use policy::{Policy, Vlans, Wire};
+pub use policy::{Policy, Side, Vlans, Wire};
 use run::Run;
 pub(crate) use table::mix;
 pub use table::{AGEING_SECONDS, Learned};
@@ -108,6 +108,12 @@ impl Forward for Bridge {
         self.runs[..floods].iter().for_each(|run| flood(members, from, run, to));
     }
 
+    fn wire_from(&mut self, from: PortId) -> Option<PortId> {
+        let members = self.members.load();
+        let Some(Wire::To(peer)) = members.policy(from).wire else { return None };
+        [from, peer].iter().all(|&end| !members.policy(end).is_down).then_some(peer)
+    }
+
     fn fork(&self) -> Box<dyn Forward> {
         Box::new(self.clone())
     }
@@ -145,7 +151,8 @@ fn find_runs(mut rest: Group<'_>, sender: &Policy, slots: &Slots, runs: &mut [Ru
 /// Gathers the runs to be flooded at the front, one for each VLAN and tag, and returns how many there are.
 fn add_flood(runs: &mut [Run; BATCH], floods: usize, index: usize) -> usize {
     let run = runs[index];
-    if let Some(alike) = runs[..floods].iter_mut().find(|other| other.tag == run.tag) {
+    let is_alike = |other: &&mut Run| other.tag == run.tag && other.is_spanning_tree() == run.is_spanning_tree();
+    if let Some(alike) = runs[..floods].iter_mut().find(is_alike) {
         alike.frames |= run.frames;
         return floods;
     }
@@ -155,7 +162,10 @@ fn add_flood(runs: &mut [Run; BATCH], floods: usize, index: usize) -> usize {
 
 fn flood(members: &Members, from: PortId, run: &Run, to: &mut Routes) {
     let (sender, mut has_gone) = (members.policy(from), false);
-    for port in members.receivers(sender.network).filter(|&port| port != from) {
+    // An upstream switch that hears a guest's spanning tree may shut the host's link.
+    let stays_inside = run.is_spanning_tree() && sender.side != Side::Uplink;
+    let may_hear = |&port: &PortId| port != from && !(stays_inside && members.policy(port).side != Side::Guest);
+    for port in members.receivers(sender.network).filter(may_hear) {
         if let Ok(leaves_tagged) = members.policy(port).leaves_tagged(run.vlan, sender) {
             run.send(port, leaves_tagged, to);
             has_gone = true;

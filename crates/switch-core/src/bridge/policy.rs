@@ -18,6 +18,18 @@ pub struct Policy {
     pub allowed_sources: Vec<MacAddr>,
     /// It exchanges no frames with other isolated ports.
     pub is_isolated: bool,
+    pub side: Side,
+}
+
+/// What lies behind a port. Off a wire, spanning-tree frames go to guests, and from an uplink to every port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Side {
+    #[default]
+    Guest,
+    /// A program, which may be a guest or lead to a network.
+    Program,
+    /// A device of the host.
+    Uplink,
 }
 
 /// The other end of a port that exchanges every frame unchanged with one port, and with nobody else.

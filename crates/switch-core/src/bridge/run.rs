@@ -8,6 +8,8 @@ const ADDRESS: u64 = (1 << 48) - 1;
 /// 01:80:C2:00:00:00, first byte lowest. The fifteen addresses after it never cross a bridge; this one,
 /// spanning tree's, crosses a bridge that does not run the protocol itself.
 const SPANNING_TREE: u64 = 0x00c2_8001;
+/// 01:00:0C:CC:CC:CD, of Cisco's spanning tree for each VLAN.
+const VLAN_SPANNING_TREE: u64 = 0xcdcc_cc0c_0001;
 const RESERVED_RANGE: u64 = 0x0f << 40;
 
 #[derive(Clone, Copy, Default)]
@@ -38,6 +40,11 @@ impl Run {
         let vlan = sender.vlan_of(tag).ok_or(DropReason::WrongVlan)?;
         let [source, destination] = [source, destination].map(|mac| slots.prepare(mac, vlan, sender.network));
         Ok(Self { frames, source, destination, vlan, tag })
+    }
+
+    #[inline]
+    pub fn is_spanning_tree(&self) -> bool {
+        matches!(self.destination.word & ADDRESS, SPANNING_TREE | VLAN_SPANNING_TREE)
     }
 
     /// Sends the frames to a port, with or without their VLAN's tag.

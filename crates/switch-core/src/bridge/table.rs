@@ -27,7 +27,7 @@ const EVICTION_SAMPLE: usize = 8;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Key {
     /// The address, first byte lowest, and above it the VLAN. Never zero if learned: the zero address is not.
-    word: u64,
+    pub word: u64,
     hash: u32,
     network: u16,
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use super::backlog::{Backlog, Pool};
 use crate::offload::Offloads;
 use crate::worker::cost;
-use crate::{BATCH, BatchStore, Bells, Budget, Delivered, DropReason, Fault, Group, QueueReport, Sink, Tick, WorkerId};
+use crate::{
+    BATCH, BatchStore, Bells, Budget, Delivered, DropReason, Fault, Group, Posted, QueueReport, Sink, Tick, WorkerId,
+};
 
 /// How many batches of the backlog a sender's turn tries to clear before it adds to it.
 const CATCH_UP_BATCHES: usize = 4;
@@ -152,7 +154,21 @@ impl Outlet {
         self.report.traffic.frames += done.frames as u64;
         self.report.traffic.bytes += done.bytes as u64;
         self.count_drops(DropReason::BufferTooSmall, done.too_big);
-        done.frames + done.too_big
+        self.count_drops(DropReason::HostRefused, done.refused);
+        done.frames + done.too_big + done.refused
+    }
+
+    pub fn posted(&mut self) -> Option<&mut dyn Posted> {
+        self.sink.as_mut()?.posted()
+    }
+
+    /// Publishes and counts the frames that were put in the sink's `posted` buffers.
+    pub fn publish_posted(&mut self, frames: usize, bytes: usize) {
+        self.posted().into_iter().for_each(|posted| posted.publish());
+        self.has_published |= frames > 0;
+        self.report.batches += u64::from(frames > 0);
+        self.report.traffic.frames += frames as u64;
+        self.report.traffic.bytes += bytes as u64;
     }
 
     #[inline]

@@ -71,7 +71,7 @@ impl PortLog {
         lock(&self.0.last_warning).clone()
     }
 
-    pub(crate) fn forget_warning(&self) {
+    pub fn forget_warning(&self) {
         *lock(&self.0.last_warning) = None;
     }
 

@@ -72,6 +72,14 @@ impl Receiver {
         self.lanes.iter_mut().find(|lane| lane.queue == queue)
     }
 
+    /// The queue that the next frame goes to, whatever its flow, if no frame waits for it.
+    pub fn only_clear_lane(&mut self) -> Option<&mut Lane> {
+        match &mut self.lanes[..] {
+            [lane] if lane.backlog.is_empty() => Some(lane),
+            _ => None,
+        }
+    }
+
     pub fn is_out_of_buffers(&self) -> bool {
         self.has_queues() && !self.lanes.iter().any(|lane| lane.outlet.has_room())
     }

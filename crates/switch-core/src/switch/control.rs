@@ -164,11 +164,12 @@ impl Control {
         }
     }
 
-    pub fn start_source(&mut self, (id, queue): QueueKey, source: Box<dyn Source>) {
+    pub fn start_source(&mut self, (id, queue): QueueKey, mut source: Box<dyn Source>) {
+        let direct = source.reader().map(|_| Box::default());
         let port = self.port(id);
         let record = port.sources.entry(queue).or_default();
         let (counters, watcher) = (record.counters.clone(), source.route_watcher());
-        let inlet = Inlet { port: port.shared.clone(), queue, source, counters, watcher };
+        let inlet = Inlet { port: port.shared.clone(), queue, source, counters, watcher, direct };
         let worker = port.settings.worker.or(record.worker).unwrap_or_else(|| self.least_crowded());
         self.place((id, queue), Some(inlet), worker);
     }

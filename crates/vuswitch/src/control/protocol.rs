@@ -78,12 +78,18 @@ pub struct PortRow {
     pub settings: BTreeMap<String, String>,
     pub state: String,
     pub fault: Option<String>,
+    /// For a host port, its kind.
     pub strategy: String,
+    /// Of an xdp port: `zero-copy` or `copy`.
+    pub mode: Option<String>,
     pub workers: Vec<WorkerId>,
     pub rx_frames: u64,
     pub rx_bytes: u64,
     pub tx_frames: u64,
     pub tx_bytes: u64,
+    /// Of `rx_frames`, those that direct receive has moved since the device came up.
+    #[serde(default)]
+    pub direct_frames: u64,
     pub backlog_frames: usize,
     pub drops: BTreeMap<String, u64>,
     /// Frames that remap delivered to the port by a swap, by path.

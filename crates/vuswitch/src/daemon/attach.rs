@@ -1,18 +1,54 @@
-//! Gives a port its socket and its strategy. This is the one place that names all three.
+//! Gives a port its socket and its strategy, or its device. This is the one place that names them all.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use vuswitch_core::Port;
+use vuswitch_host_ports::{REFUSED, StreamStrategy, Tap};
 use vuswitch_strategy_copy::{Copier, InProcess};
 use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, RemapStrategy, Tally};
-use vuswitch_vhost_port::{Endpoint, Server, Strategy};
+use vuswitch_vhost_port::{Device, Endpoint, Inherited, SavedServer, Server, Strategy};
 
-use crate::spec::{Attachment, SocketRole, StrategyName};
+use super::ports::PATIENCE;
+use crate::spec::{Attachment, Kind, SocketRole, StrategyName};
 
 pub fn serve(port: &Port, attachment: &Attachment, tally: &Arc<Tally>) -> Result<Server> {
-    Server::start(port.clone(), endpoint(attachment)?, strategy(attachment, tally)).context("cannot start its thread")
+    let server = match device(attachment) {
+        Some(device) => Server::open(port.clone(), device),
+        None => Server::start(port.clone(), endpoint(attachment)?, strategy(attachment, tally)),
+    };
+    let server = server.context("cannot start its thread")?;
+    // After any other failure the port waits for its device, so that the switch's other ports can run.
+    if let Some(refusal) = server.first_failure().filter(|error| error.kind() == REFUSED).map(ToString::to_string) {
+        server.stop(PATIENCE);
+        bail!(refusal);
+    }
+    Ok(server)
+}
+
+/// Takes a port over after an upgrade.
+pub fn resume(
+    port: &Port,
+    attachment: &Attachment,
+    tally: &Arc<Tally>,
+    saved: SavedServer,
+    inherited: &mut Inherited,
+) -> Result<Server> {
+    let (port, path) = (port.clone(), shortest_form(&attachment.path));
+    Ok(match device(attachment) {
+        Some(device) => Server::reopen(port, device, saved, inherited)?,
+        None => Server::resume(port, path, strategy(attachment, tally), saved, inherited)?,
+    })
+}
+
+fn device(attachment: &Attachment) -> Option<Box<dyn Device>> {
+    match attachment.kind.clone() {
+        Kind::VhostUser | Kind::Stream => None,
+        Kind::Tap { name, queues } => Some(Box::new(Tap::new(name, queues))),
+        Kind::Xdp(xdp) => Some(Box::new(xdp)),
+        Kind::Nat(nat) => Some(Box::new(nat)),
+    }
 }
 
 pub fn endpoint(attachment: &Attachment) -> Result<Endpoint> {
@@ -23,9 +59,10 @@ pub fn endpoint(attachment: &Attachment) -> Result<Endpoint> {
     })
 }
 
-pub fn strategy(attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn Strategy> {
+fn strategy(attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn Strategy> {
     let offer = attachment.offer;
     match attachment.strategy {
+        _ if attachment.kind == Kind::Stream => Box::new(StreamStrategy),
         StrategyName::Copy => Box::new(InProcess { offer, mover: Copier }),
         StrategyName::Remap => Box::new(RemapStrategy {
             offer,
@@ -39,7 +76,7 @@ pub fn strategy(attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn Strategy
 }
 
 /// A socket's path is limited in length, and the daemon never leaves its working directory.
-pub fn shortest_form(path: &Path) -> &Path {
+fn shortest_form(path: &Path) -> &Path {
     let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
     here.and_then(|here| path.strip_prefix(here).ok()).unwrap_or(path)
 }

@@ -10,7 +10,7 @@ use vuswitch_core::{DropReason, Drops, Port, PortReport, PortState, Tick, Traffi
 use super::Daemon;
 use super::ports::Entry;
 use crate::control::Finding;
-use crate::spec::{PortSpec, SocketRole, StrategyName};
+use crate::spec::{Kind, PortSpec, SocketRole, StrategyName};
 
 pub const PERIOD: Duration = Duration::from_secs(60);
 
@@ -70,6 +70,10 @@ pub fn examine(daemon: &Daemon) -> Vec<Finding> {
 
 fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
     let (name, warning) = (&entry.spec.name, entry.port.log().last_warning());
+    if !entry.spec.attachment.kind.has_socket() {
+        // A device's warnings are forgotten when their cause has passed.
+        return warning.map(|warning| ("device_unusable", warning)).into_iter().collect();
+    }
     // Only the side that maps the memory can see this, and under s2h its log line is all that we get.
     let unshared = warning.as_ref().filter(|warning| warning.contains("share=on") && report.received.frames == 0);
     let problem = match (&report.state, unshared) {
@@ -84,7 +88,10 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
         }
         (PortState::Waiting, _) => {
             let last = warning.map(|warning| format!(" (the last connection: {warning})")).unwrap_or_default();
-            let remedy = format!("start a VMM with the flags from `vuswitch port show {name} --for qemu`");
+            let remedy = match entry.spec.attachment.kind {
+                Kind::Stream => format!("start QEMU with -netdev stream on {:?}", entry.spec.attachment.path),
+                _ => format!("start a VMM with the flags from `vuswitch port show {name} --for qemu`"),
+            };
             let nobody = ("nobody_connected", format!("nobody is connected{last}; {remedy}{}", who_may_connect(entry)));
             return socket(entry).into_iter().chain([nobody]).collect();
         }
@@ -134,8 +141,14 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
     let mut problems = Vec::new();
     let is_stuck = report.sent.frames == 0 && report.backlog_frames > 0;
     if recent.get(BacklogExpired) > 0 || is_stuck || entry.port.is_out_of_buffers() {
-        let remedy = "bring its interface up, and see that the guest is neither paused nor overloaded";
-        problems.push(("no_receive_buffers", format!("its guest posts no receive buffers, or too few; {remedy}")));
+        let message = match entry.spec.attachment.kind {
+            Kind::VhostUser => {
+                "its guest posts no receive buffers, or too few; bring its interface up, and see that the guest is \
+                 neither paused nor overloaded"
+            }
+            _ => "what it leads to takes frames too slowly; see that it is neither paused nor overloaded",
+        };
+        problems.push(("no_receive_buffers", message.to_owned()));
     }
     for (problem, reason, cause, remedy) in [
         (
@@ -152,6 +165,7 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
             "did not fit its guest's buffers",
             "lower the senders' MTU, or turn on mergeable buffers",
         ),
+        ("host_refused", HostRefused, "were refused by its device or peer", "see that it stays up"),
         (
             "source_not_allowed",
             SourceNotAllowed,

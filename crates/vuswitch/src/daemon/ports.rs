@@ -124,19 +124,18 @@ impl Ports {
         let (network, former_partner) = (self.network_number(&spec), self.partner_of(position));
         let entry = &mut self.entries[position];
         let needs_new_server = spec.attachment != entry.spec.attachment;
-        if needs_new_server && entry.port.report().state != PortState::Waiting {
+        if needs_new_server && spec.attachment.kind.has_socket() && entry.port.report().state != PortState::Waiting {
             bail!("port {name} is connected, and that key cannot change under a guest; stop the guest first");
         }
         entry.port.configure(spec.settings)?;
         if needs_new_server {
             entry.stop();
-            match serve(&entry.port, &spec.attachment, &entry.tally) {
-                Ok(server) => entry.server = Some(server),
-                Err(error) => {
-                    entry.port.configure(entry.spec.settings)?;
-                    entry.server = Some(serve(&entry.port, &entry.spec.attachment, &entry.tally)?);
-                    return Err(error);
-                }
+            let started = serve(&entry.port, &spec.attachment, &entry.tally).map(|server| entry.server = Some(server));
+            if let Err(error) = started.and_then(|()| entry.check_device()) {
+                entry.stop();
+                entry.port.configure(entry.spec.settings)?;
+                entry.server = Some(serve(&entry.port, &entry.spec.attachment, &entry.tally)?);
+                return Err(error);
             }
         }
         (entry.spec, entry.network) = (spec, network);
@@ -181,6 +180,7 @@ impl Ports {
             vlans: policy.has_vlans().then(|| Vlans { untagged: policy.vlan, tagged: policy.trunk.clone() }),
             allowed_sources: policy.allowed_sources.clone(),
             is_isolated: policy.is_isolated,
+            side: spec.attachment.kind.side(),
         }
     }
 
@@ -191,6 +191,14 @@ impl Ports {
 }
 
 impl Entry {
+    /// Fails if its device did not open, for a cause that whoever gave the command has to mend.
+    pub fn check_device(&self) -> Result<()> {
+        match self.server.as_ref().and_then(Server::first_failure) {
+            Some(error) if error.kind() != vuswitch_host_ports::ABSENT => bail!("port {}: {error}", self.spec.name),
+            _ => Ok(()),
+        }
+    }
+
     fn stop(&mut self) {
         if self.server.take().is_some_and(|server| !server.stop(PATIENCE)) {
             let delay = "its front end delays the disconnection, which goes on in the background";

@@ -7,15 +7,16 @@ use vuswitch_core::{Mode, PortState, QueueReport, Switch, Tick};
 
 use super::ports::{Entry, Ports};
 use crate::control::{AddressRow, PortRow, QueueRow, WorkerRow};
+use crate::spec::Kind;
 
 pub fn ports(ports: &Ports) -> Vec<PortRow> {
     ports.iter().map(port).collect()
 }
 
-fn port(Entry { spec, port, tally, .. }: &Entry) -> PortRow {
+fn port(Entry { spec, port, tally, server, .. }: &Entry) -> PortRow {
     let report = port.report();
     let (state, fault) = match report.state {
-        PortState::Waiting => ("waiting", None),
+        PortState::Waiting => ("waiting", port.log().last_warning().filter(|_| !spec.attachment.kind.has_socket())),
         PortState::Connected => ("connected", None),
         PortState::Up => ("up", None),
         PortState::Faulted(cause) => ("faulted", Some(cause)),
@@ -26,16 +27,21 @@ fn port(Entry { spec, port, tally, .. }: &Entry) -> PortRow {
     both.add(&report.sent);
     PortRow {
         name: spec.name.clone(),
-        socket: spec.attachment.path.to_string_lossy().into_owned(),
+        socket: spec.attachment.target().to_string_lossy().into_owned(),
         settings: spec.given.0.clone(),
         state: state.to_owned(),
         fault,
-        strategy: spec.attachment.strategy.to_string(),
+        strategy: match &spec.attachment.kind {
+            Kind::VhostUser => spec.attachment.strategy.to_string(),
+            kind => kind.name().to_owned(),
+        },
+        mode: server.as_ref().and_then(|server| server.mode()).map(str::to_owned),
         workers: workers.into_iter().collect(),
         rx_frames: report.received.frames,
         rx_bytes: report.received.bytes,
         tx_frames: report.sent.frames,
         tx_bytes: report.sent.bytes,
+        direct_frames: report.sources.iter().map(|(.., source)| source.direct_frames).sum(),
         backlog_frames: report.backlog_frames,
         drops: both.drops.iter().map(|(reason, frames)| (reason.name().to_owned(), frames)).collect(),
         swapped: tally.swapped().map(|(path, frames)| (path.to_owned(), frames)).collect(),

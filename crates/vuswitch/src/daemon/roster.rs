@@ -65,6 +65,7 @@ impl Daemon {
         let name = spec.name.clone();
         if !self.ports.specs().any(|other| *other == spec) {
             self.ports.add(spec)?;
+            self.ports.get(&name)?.check_device().or_else(|error| self.ports.remove(&name).and(Err(error)))?;
         } else if self.roster.configured.contains(&name) {
             return Ok(());
         }
@@ -122,7 +123,8 @@ impl Daemon {
                 spec.check_beside(others.iter().copied())?;
                 let pin = spec.settings.worker.filter(|&pin| workers.iter().all(|worker| worker.id != pin));
                 ensure!(pin.is_none(), "there is no such worker; add it with `vuswitch workers add`");
-                if !self.ports.specs().any(|other| other.attachment.path == spec.attachment.path) {
+                let is_new = !self.ports.specs().any(|other| other.attachment.path == spec.attachment.path);
+                if is_new && spec.attachment.kind.has_socket() {
                     attach::endpoint(&spec.attachment)?;
                 }
                 Ok(())
@@ -145,7 +147,8 @@ impl Daemon {
             match ports.iter().find(|new| new.name == old.name) {
                 None if before.contains(&old.name) => outcomes.push(self.remove_port(&old.name)),
                 Some(new) if new.attachment != old.attachment => {
-                    if self.ports.get(&old.name).is_ok_and(|entry| entry.port.report().state != PortState::Waiting) {
+                    let state = self.ports.get(&old.name).map(|entry| entry.port.report().state);
+                    if old.attachment.kind.has_socket() && state.is_ok_and(|state| state != PortState::Waiting) {
                         warn!(
                             "port {}: its guest must reconnect, because the config changes how it attaches",
                             old.name

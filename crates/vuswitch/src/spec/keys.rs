@@ -6,8 +6,8 @@ use vuswitch_core::Priority;
 use super::{PortSpec, SetterHome, SocketRole, policy, values};
 
 /// Each key, with an example of its values and its meaning.
-const KEYS: [(&str, &str, &str); 19] = [
-    ("name", "NAME", "default: the file name without .sock"),
+const KEYS: [(&str, &str, &str); 22] = [
+    ("name", "NAME", "default: the file name without .sock, or the interface's"),
     ("strategy", "copy|remap|s2h", "how frames reach this guest"),
     ("swap-from", "BYTES", "the shortest frame that remap swaps (default: 1024)"),
     ("tenant", "NAME", "ports that trust each other"),
@@ -26,6 +26,9 @@ const KEYS: [(&str, &str, &str); 19] = [
     ("send-rate", "100mbit|10kpps|off", "limit on what the port sends"),
     ("priority", "high|normal|low", "scheduling class"),
     ("worker", "N|auto", "the worker that reads the port"),
+    ("queues", "N", "tap: how many queues to use (default: 1)"),
+    ("force", "on|off", "xdp: take an interface that the host uses"),
+    ("forward", "2222:22+udp:5353:53", "nat: [udp:][HOST_ADDRESS:]PORT:[GUEST_ADDRESS:]PORT"),
 ];
 
 pub fn keys_help() -> String {
@@ -57,6 +60,7 @@ impl PortSpec {
         let (Self { name, attachment, settings, policy, .. }, value) = (&mut *self, value.trim());
         // Keys that have no value by default are cleared like this.
         let some = Some(value).filter(|value| !value.is_empty() && !value.eq_ignore_ascii_case("none"));
+        attachment.kind.check_key(key)?;
         match key {
             "name" => *name = values::name(value)?,
             "strategy" => attachment.strategy = values::variant(value)?,
@@ -86,6 +90,7 @@ impl PortSpec {
                 settings.priority = values::choice(value, &[("high", High), ("normal", Normal), ("low", Low)])?;
             }
             "worker" => settings.worker = values::number_or_auto(value, 0..=255)?,
+            "queues" | "force" | "forward" => attachment.kind.set_own_key(value)?,
             _ => bail!(no_such_key(key, key_names())),
         }
         // Other commands pass these addresses on, so they are kept in the one form that every program reads.

@@ -1,6 +1,7 @@
 //! A port's settings, as users write them: `PATH,key=value,...`.
 
 mod keys;
+mod kind;
 mod policy;
 mod strategy;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use vuswitch_core::PortSettings;
 use vuswitch_vhost_port::Offer;
 
 pub use keys::{key_names, keys_help, no_such_key, normal_key};
+pub use kind::Kind;
 pub use policy::PolicySpec;
 pub use strategy::StrategyName;
 pub use values::{group as parse_group, variant as parse_variant};
@@ -58,6 +60,7 @@ impl PartialEq for Given {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StoredPort {
+    /// See [`Attachment::target`].
     pub path: PathBuf,
     pub settings: BTreeMap<String, String>,
 }
@@ -65,7 +68,8 @@ pub struct StoredPort {
 /// How front ends attach to a port. Unlike its other settings, this cannot change under a guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attachment {
-    /// Absolute.
+    pub kind: Kind,
+    /// Absolute, or empty if the kind has no socket.
     pub path: PathBuf,
     pub role: SocketRole,
     pub group: Option<u32>,
@@ -75,6 +79,18 @@ pub struct Attachment {
     pub tenant: Option<String>,
     /// `None` for the default.
     pub swap_from: Option<u16>,
+}
+
+impl Attachment {
+    /// What a spec of it starts with.
+    pub fn target(&self) -> PathBuf {
+        match (&self.kind, self.kind.interface()) {
+            (Kind::VhostUser, _) => self.path.clone(),
+            (Kind::Stream, _) => format!("stream:{}", self.path.display()).into(),
+            (kind, Some(interface)) => format!("{}:{interface}", kind.name()).into(),
+            (kind, None) => kind.name().into(),
+        }
+    }
 }
 
 impl PortSpec {
@@ -89,15 +105,17 @@ impl PortSpec {
 
     /// A port with no keys. Afterwards, `check` it.
     pub fn at(target: &str, directory: Option<&Path>, strategy: StrategyName) -> Result<Self> {
-        let is_reserved = target == "nat" || ["tap:", "xdp:", "stream:"].iter().any(|kind| target.starts_with(kind));
-        ensure!(!is_reserved, "only vhost-user sockets are supported; for a file of that name, put ./ before it");
+        let (kind, target) = Kind::of(target)?;
         let file_name = Path::new(target).file_name().and_then(|name| name.to_str()).filter(|_| !target.ends_with('/'));
-        let file_name = file_name.context("it must start with a socket's path, such as a.sock")?;
+        let file_name = file_name.context("it must start with a socket's path, such as a.sock, or be a host port")?;
+        let path = kind.has_socket().then(|| std::path::absolute(directory.unwrap_or(Path::new("")).join(target)));
         let attachment = Attachment {
-            path: std::path::absolute(directory.unwrap_or(Path::new("")).join(target))?,
+            path: path.transpose()?.unwrap_or_default(),
             role: SocketRole::Listen,
             group: None,
-            strategy,
+            // A host port has none, and must not differ when the default changes.
+            strategy: if kind == Kind::VhostUser { strategy } else { StrategyName::default() },
+            kind,
             setter: SetterHome::Child,
             offer: Offer::default(),
             tenant: None,
@@ -120,7 +138,7 @@ impl PortSpec {
     }
 
     pub fn to_stored(&self) -> StoredPort {
-        StoredPort { path: self.attachment.path.clone(), settings: self.given.0.clone() }
+        StoredPort { path: self.attachment.target(), settings: self.given.0.clone() }
     }
 
     /// A copy with these `key=value` settings.

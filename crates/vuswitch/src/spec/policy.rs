@@ -45,10 +45,14 @@ impl PortSpec {
         for other in others.clone() {
             ensure!(other.name != *name, "there is a port {name} already; use another name=, or `vuswitch port set`");
             ensure!(
-                other.attachment.path != *path,
+                other.attachment.path != *path || !self.attachment.kind.has_socket(),
                 "{path:?} is in use as the socket of port {}; choose another path",
                 other.name
             );
+            if let Some(interface) = self.attachment.kind.interface() {
+                let is_free = other.attachment.kind.interface() != Some(interface);
+                ensure!(is_free, "port {} has the interface {interface} already; name another", other.name);
+            }
         }
         let Some(partner) = self.partner(others.clone()) else { return Ok(()) };
         ensure!(partner != name, "a port cannot be its own peer; name another");

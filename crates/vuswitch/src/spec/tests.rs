@@ -13,6 +13,19 @@ fn a_path_alone_names_the_port_after_its_file() {
 }
 
 #[test]
+fn host_ports_have_default_names_and_are_stored_whole() {
+    for (text, name) in
+        [("tap:t0,queues=2", "t0"), ("xdp:eth1,force=on", "eth1"), ("stream:s.sock", "s"), ("nat,forward=1:2", "nat")]
+    {
+        let spec = parse(text).unwrap();
+        assert_eq!(spec.name, name);
+        assert_eq!(PortSpec::from_stored(&spec.to_stored(), StrategyName::S2h).unwrap(), spec);
+    }
+    assert_eq!(parse("./nat").unwrap().attachment.kind, Kind::VhostUser);
+    assert!(parse("xdp:t0,name=x").unwrap().check_beside([parse("tap:t0").unwrap()].iter()).is_err());
+}
+
+#[test]
 fn two_commas_are_a_comma_in_the_path() {
     let spec = parse("/x,,y.sock,name=z").unwrap();
     assert_eq!((spec.name.as_str(), spec.attachment.path.as_path()), ("z", Path::new("/x,y.sock")));
@@ -79,6 +92,17 @@ fn each_mistake_is_named_with_its_remedy() {
         ("a,group=no such group", "no such group"),
         ("a,socket=connect,group=0", "leave out group"),
         ("a\nb.sock", "control characters"),
+        ("tap:", "1 to 15"),
+        ("tap:tap%d", "1 to 15"),
+        ("xdp:sixteen-letters-", "1 to 15"),
+        ("stream:", "socket's path"),
+        ("nat:x", "name=NAME"),
+        ("tap:t,queues=65", "from 1 to 64"),
+        ("tap:t,strategy=copy", "a key of vhost-user ports, and not of tap ports"),
+        ("nat,group=0", "a key of vhost-user and stream ports"),
+        ("a,forward=1:2", "a key of nat ports"),
+        ("nat,forward=22", "such as 2222:22"),
+        ("nat,forward=80:80+0.0.0.0:80:81", "earlier forward"),
     ] {
         let message = format!("{:#}", parse(text).unwrap_err());
         assert!(message.contains(expected) && !message.contains('\n'), "{text:?}: {message}");

@@ -9,7 +9,7 @@ use serde_json::json;
 use tracing::{Level, info, warn};
 use vuswitch_core::bridge::Learned;
 use vuswitch_core::{MacAddr, Tick};
-use vuswitch_vhost_port::{Inherited, Server, SocketFile};
+use vuswitch_vhost_port::{Inherited, SocketFile};
 
 use super::exec::{Holder, defer_signals};
 use super::handover::{CONSENT, Handover, Question, SavedPort, SavedWorker, VERSION};
@@ -88,8 +88,7 @@ fn restore_port(
     daemon.ports.add_with(spec, |port, attachment, tally| {
         port.import_counters(&(&saved.received).into(), &(&saved.sent).into());
         saved.remapped.iter().for_each(|(name, &frames)| tally.import(name, frames));
-        let (path, strategy) = (attach::shortest_form(&attachment.path), attach::strategy(attachment, tally));
-        Ok(Server::resume(port.clone(), path, strategy, saved.server, inherited)?)
+        attach::resume(port, attachment, tally, saved.server, inherited)
     })?;
     let port = &daemon.ports.get(&name)?.port;
     port.import_backlogs(backlog);

@@ -18,7 +18,7 @@ use super::exec::{Holder, defer_signals, exec};
 use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};
 use crate::daemon::ports::{Entry, PATIENCE};
 use crate::daemon::{Daemon, Sockets};
-use crate::spec::{StoredPort, StrategyName, quoted};
+use crate::spec::{Kind, StoredPort, StrategyName, quoted};
 
 const LONGEST_QUESTION: Duration = Duration::from_secs(10);
 
@@ -114,7 +114,9 @@ fn save_ports(
 fn ask(daemon: &Daemon, binary: &Path) -> Result<()> {
     let with_strategy = |entry: &Entry| -> StoredPort {
         let mut port = entry.spec.to_stored();
-        port.settings.insert("strategy".to_owned(), entry.spec.attachment.strategy.to_string());
+        if entry.spec.attachment.kind == Kind::VhostUser {
+            port.settings.insert("strategy".to_owned(), entry.spec.attachment.strategy.to_string());
+        }
         port
     };
     let question = Question {

@@ -1,5 +1,7 @@
 //! One batch, from a source to its sinks.
 
+mod direct;
+
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
@@ -25,6 +27,8 @@ pub(crate) struct Inlet {
     pub source: Box<dyn Source>,
     pub counters: Arc<SourceCounters>,
     pub watcher: Option<Arc<dyn RouteWatcher>>,
+    /// For a source that has a reader.
+    pub direct: Option<Box<direct::Direct>>,
 }
 
 /// What came of one batch.
@@ -72,6 +76,11 @@ impl Pump {
     /// Takes one batch, routes it, delivers it and gives it back.
     #[inline]
     pub fn move_batch(&mut self, inlet: &mut Inlet, budget: Budget, now: Tick) -> Moved {
+        if inlet.direct.is_some()
+            && let Some(moved) = self.move_directly(inlet, budget, now)
+        {
+            return moved;
+        }
         let Inlet { port, source, counters, watcher, .. } = inlet;
         let requests = source.requests();
         let batch = self.store.open(budget);

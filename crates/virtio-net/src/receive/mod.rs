@@ -3,13 +3,15 @@
 //! A group is delivered in three passes: reserve buffers for every frame, have the strategy move the
 //! bytes, and publish. The first pass's prefetches are under way by the time the second needs them.
 
+mod posted;
+
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use vuswitch_core::offload::{Offload, Offloads};
-use vuswitch_core::{BATCH, Bells, Budget, Delivered, Fault, Frame, Group, Room, Scatter, Sink, Source, Wake};
+use vuswitch_core::{BATCH, Bells, Budget, Delivered, Fault, Frame, Group, Posted, Room, Scatter, Sink, Source, Wake};
 
 use crate::chain::Walk;
 use crate::memory::Translator;
@@ -21,6 +23,9 @@ const HEADER_LEN: usize = Offload::LEN + 2;
 
 /// How frames get into a guest's buffers: the part of delivery that a strategy decides.
 pub trait Mover: Send + 'static {
+    /// Whether the kernel may write frames to the guest's buffers in place of `fill`.
+    const ALLOWS_DIRECT_RECEIVE: bool = false;
+
     /// Puts each frame, behind its header, in its rooms.
     fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>);
 
@@ -87,6 +92,7 @@ pub(crate) struct Receive<R: Ring, M> {
     header_len: usize,
     /// Where the ring ran out, and how many bytes it had to offer up to there.
     starved: Option<(u16, usize)>,
+    lent: posted::Scratch,
 }
 
 enum Place<'m> {
@@ -231,7 +237,7 @@ impl<R: Ring, M: Mover> Receive<R, M> {
     pub fn new(mut queue: Queue<R>, mut mover: M) -> Self {
         mover.start();
         queue.disarm();
-        Self { header_len: queue.setup.features.header_len(), queue, mover, starved: None }
+        Self { header_len: queue.setup.features.header_len(), queue, mover, starved: None, lent: Default::default() }
     }
 
     /// Whether the last search ran out of buffers, and one for this group would end the same way.
@@ -258,7 +264,7 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
             return self.queue.setup.verdict(Ok(()));
         }
         self.starved = None;
-        let Self { queue: Queue { ring, setup, used, recent_region, .. }, mover, starved, header_len } = self;
+        let Self { queue: Queue { ring, setup, used, recent_region, .. }, mover, starved, header_len, .. } = self;
         let (header_len, features, is_logging) = (*header_len, setup.features, setup.log.is_some());
         let (mut memory, mut reservation) = (setup.memory.translator(*recent_region), Reservation::default());
         let mut reserver = Reserver { ring, used, starved, features, header_len, is_logging };
@@ -284,6 +290,11 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         drop(reservation);
         self.queue.publish();
         self.queue.setup.verdict(outcome)
+    }
+
+    fn posted(&mut self) -> Option<&mut dyn Posted> {
+        // A read may write to more pages than its frame ends up in, and a migrating guest's log must have them all.
+        (M::ALLOWS_DIRECT_RECEIVE && self.queue.setup.log.is_none()).then_some(self)
     }
 }
 

@@ -1,0 +1,43 @@
+//! Ports that lead to the host: a TAP device, a NIC through AF_XDP, a stream socket, and NAT.
+//!
+//! Each is ordinary sources and sinks, which workers run, and a link on the port's own thread, which does what may
+//! be slow or privileged. A stream port accepts connections as a guest's port does. The others are devices, whose
+//! errors have these kinds:
+//!
+//! | kind | meaning |
+//! |---|---|
+//! | [`ABSENT`] | The device is missing or down, which may well pass. |
+//! | [`REFUSED`] | The port must not have this device. |
+//! | any other | Something that the operator has to mend, such as a privilege. |
+//!
+//! This crate is internal to vuswitch and makes no promise of stability.
+
+mod arena;
+mod interface;
+mod nat;
+mod stream;
+mod tap;
+mod watch;
+mod xdp;
+
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use interface::InterfaceName;
+pub use nat::{Forward, Nat};
+pub use stream::StreamStrategy;
+pub use tap::Tap;
+pub use xdp::Xdp;
+
+pub const ABSENT: io::ErrorKind = io::ErrorKind::NetworkDown;
+pub const REFUSED: io::ErrorKind = io::ErrorKind::InvalidInput;
+
+/// Queues are numbered as a guest's are: each pair's sink, and then its source.
+fn queue_numbers(pair: usize) -> [u16; 2] {
+    [2 * pair as u16, 2 * pair as u16 + 1]
+}
+
+/// Locks a mutex whose data every holder leaves consistent.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,142 @@
+//! The process that runs libslirp.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use serde::{Deserialize, Serialize};
+use vuswitch_vhost_port::{Inherited, Keeper, Kept};
+
+use super::Forward;
+
+const LONGEST_START: Duration = Duration::from_secs(20);
+const F_SETSIG: libc::c_int = 10;
+const CAP_NET_BIND_SERVICE: libc::c_ulong = 10;
+
+/// An ARP probe for the gateway, behind its length. Its sender has no IP address, so nothing is learned from it.
+const PROBE: &[u8; 46] = b"\0\0\0\x2a\xff\xff\xff\xff\xff\xff\x02\0\0\0\0\0\x08\x06\
+                           \0\x01\x08\0\x06\x04\0\x01\x02\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x0a\0\x02\x02";
+
+pub(super) struct Child {
+    /// Not waited for until this is dropped, so the id stays its own.
+    pid: Pid,
+    /// The kernel kills the child when this pipe closes. A parent-death signal would not last through an upgrade.
+    lifeline: OwnedFd,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedChild {
+    pid: i32,
+    lifeline: Kept,
+}
+
+impl Child {
+    /// Returns once the child answers on the socket, and so listens on its forwarded ports.
+    pub fn start(forwards: &[Forward]) -> io::Result<(Self, UnixStream)> {
+        let ((mut socket, theirs), (their_lifeline, lifeline)) = (UnixStream::pair()?, io::pipe()?);
+        let (complaints, their_complaints) = io::pipe()?;
+        let usual = format!("qemu-system-{}", std::env::consts::ARCH);
+        let spawn = |program: &str| {
+            let mut qemu = command(program, forwards, theirs.as_raw_fd());
+            qemu.stdin(their_lifeline.try_clone()?).stdout(Stdio::null()).stderr(their_complaints.try_clone()?).spawn()
+        };
+        // The second is where Red Hat keeps it.
+        let process = spawn(&usual).or_else(|error| spawn("/usr/libexec/qemu-kvm").map_err(|_| error));
+        let process = process.map_err(|error| {
+            io::Error::other(format!("cannot run {usual}, which does the NAT: {error}; install QEMU, or mend PATH"))
+        })?;
+        let child = Self { pid: Pid::from_child(&process), lifeline: lifeline.into() };
+        drop((theirs, their_complaints));
+        match await_answer(&mut socket) {
+            // What it says from now on is about guests' packets, and goes nowhere.
+            Ok(()) => Ok((child, socket)),
+            Err(_) => {
+                drop(child);
+                Err(failure(complaints))
+            }
+        }
+    }
+
+    pub fn save(&self, keeper: &mut Keeper) -> SavedChild {
+        SavedChild { pid: self.pid.as_raw_pid(), lifeline: keeper.keep(&self.lifeline) }
+    }
+
+    pub fn resume(saved: SavedChild, inherited: &mut Inherited) -> io::Result<Self> {
+        let pid = Pid::from_raw(saved.pid.max(0)).ok_or(ErrorKind::InvalidData)?;
+        Ok(Self { pid, lifeline: inherited.claim(saved.lifeline)? })
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = kill_process(self.pid, Signal::KILL);
+        while waitpid(Some(self.pid), WaitOptions::empty()).is_err_and(|error| error == Errno::INTR) {}
+    }
+}
+
+fn command(program: &str, forwards: &[Forward], socket: RawFd) -> Command {
+    let mut qemu = Command::new(program);
+    qemu.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH"));
+    qemu.args(["-name", "vuswitch-nat", "-machine", "none", "-nodefaults", "-no-user-config", "-display", "none"]);
+    // It runs no code, but insists on a buffer for some. A service may not have memory that is writable and executable.
+    qemu.args(["-accel", "tcg,tb-size=1,split-wx=on"]);
+    qemu.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
+    let forwards: String = forwards.iter().map(Forward::qemu_option).collect();
+    qemu.args(["-netdev", &format!("user,id=nat{forwards}"), "-netdev", &format!("socket,id=switch,fd={socket}")]);
+    qemu.args(["-netdev", "hubport,id=a,hubid=0,netdev=nat", "-netdev", "hubport,id=b,hubid=0,netdev=switch"]);
+    // SAFETY: `prepare` makes only system calls, and neither allocates nor takes a lock.
+    unsafe { qemu.pre_exec(move || prepare(socket)) };
+    qemu
+}
+
+/// Runs in the child, whose standard input is the lifeline.
+fn prepare(socket: RawFd) -> io::Result<()> {
+    let fcntl = |fd, command, argument: libc::c_int| {
+        // SAFETY: each command below takes a number, and touches no memory.
+        if unsafe { libc::fcntl(fd, command, argument) } < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    };
+    fcntl(socket, libc::F_SETFD, 0)?;
+    fcntl(libc::STDIN_FILENO, libc::F_SETOWN, rustix::process::getpid().as_raw_pid())?;
+    fcntl(libc::STDIN_FILENO, F_SETSIG, libc::SIGKILL)?;
+    fcntl(libc::STDIN_FILENO, libc::F_SETFL, libc::O_ASYNC)?;
+    // It parses what guests send, so it gets no privilege that the switch has for other ports. Dropping from the
+    // bounding set matters only to root, and is refused to others.
+    for capability in (0..64).filter(|&capability| capability != CAP_NET_BIND_SERVICE) {
+        let (lower, none) = (libc::PR_CAP_AMBIENT_LOWER as libc::c_ulong, 0 as libc::c_ulong);
+        // SAFETY: both calls take numbers, and touch no memory.
+        unsafe {
+            libc::prctl(libc::PR_CAP_AMBIENT, lower, capability, none, none);
+            libc::prctl(libc::PR_CAPBSET_DROP, capability, none, none, none);
+        }
+    }
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+fn await_answer(socket: &mut UnixStream) -> io::Result<()> {
+    socket.set_read_timeout(Some(LONGEST_START))?;
+    socket.write_all(PROBE)?;
+    let mut len = [0; 4];
+    socket.read_exact(&mut len)?;
+    io::copy(&mut socket.take(u32::from_be_bytes(len).into()), &mut io::sink()).map(drop)
+}
+
+fn failure(complaints: io::PipeReader) -> io::Error {
+    let mut said = Vec::new();
+    // Whatever the program started may still have the pipe.
+    let _ = rustix::fs::fcntl_setfl(&complaints, rustix::fs::OFlags::NONBLOCK);
+    let _ = complaints.take(64 << 10).read_to_end(&mut said);
+    let said = String::from_utf8_lossy(&said);
+    let last = said.lines().last().unwrap_or_default();
+    io::Error::other(match last.split_once("forwarding rule ") {
+        Some((_, rule)) => format!(
+            "cannot listen for the forward {}; choose a free port from 1024 up, on an address of this host",
+            rule.escape_debug().to_string().replace("\\'", "")
+        ),
+        None => format!("QEMU did not start the NAT, and said {last:?}; install one that has libslirp and seccomp"),
+    })
+}

@@ -1,0 +1,66 @@
+//! NAT without privileges: libslirp, in a QEMU that has no machine, at the far end of a stream socket.
+
+mod child;
+mod forward;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use vuswitch_core::{Fault, Port};
+use vuswitch_vhost_port::{Device, Inherited, Keeper, Link, Progress};
+
+use crate::stream::StreamLink;
+use child::{Child, SavedChild};
+pub use forward::Forward;
+
+/// A `nat` port.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Nat {
+    pub forwards: Vec<Forward>,
+}
+
+struct NatLink {
+    stream: StreamLink,
+    child: Child,
+}
+
+/// Later versions must read this form.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    stream: Value,
+    child: SavedChild,
+}
+
+impl Device for Nat {
+    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>> {
+        let (child, socket) = Child::start(&self.forwards)?;
+        Ok(Box::new(NatLink { stream: StreamLink::new(socket.into(), port.connect())?, child }))
+    }
+
+    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
+        let Saved { stream, child } = serde_json::from_value(saved)?;
+        let child = Child::resume(child, inherited)?;
+        Ok(Box::new(NatLink { stream: StreamLink::resume(stream, inherited, port.connect())?, child }))
+    }
+}
+
+impl AsFd for NatLink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
+
+impl Link for NatLink {
+    fn advance(&mut self) -> Result<Progress, Fault> {
+        match self.stream.advance() {
+            Ok(Progress::Open) => Ok(Progress::Open),
+            _ => Err("its helper ended, and its connections and leases with it; another is being started".into()),
+        }
+    }
+
+    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+        Ok(serde_json::to_value(Saved { stream: self.stream.save(keeper)?, child: self.child.save(keeper) })?)
+    }
+}

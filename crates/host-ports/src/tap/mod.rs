@@ -1,0 +1,164 @@
+//! A TAP device.
+//!
+//! Its state is read from its descriptors and not by its name, so it may be renamed or moved to another namespace.
+
+mod open;
+mod queues;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::PollFlags;
+use rustix::event::epoll::EventFlags;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use vuswitch_core::offload::Offloads;
+use vuswitch_core::{Fault, Port, Queues};
+use vuswitch_vhost_port::{Device, Inherited, Keeper, Kept, Link, Progress};
+
+use crate::interface::Changes;
+use crate::watch::{Watch, readiness};
+use crate::{ABSENT, InterfaceName, queue_numbers};
+use queues::{TapSink, TapSource};
+
+/// A `tap:` port.
+pub struct Tap {
+    name: InterfaceName,
+    queues: usize,
+    /// Somebody else made the device. If it goes, they will want to make it again, and ours would be in their way.
+    is_borrowed: bool,
+}
+
+struct TapLink {
+    /// `None` while the device is down.
+    queues: Option<Queues>,
+    name: InterfaceName,
+    port: Port,
+    files: Vec<Arc<OwnedFd>>,
+    offloads: Offloads,
+    is_borrowed: bool,
+    watch: Arc<Watch>,
+    changes: Changes,
+}
+
+/// Later versions must read this form.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    files: Vec<Kept>,
+    is_borrowed: bool,
+}
+
+impl Tap {
+    pub fn new(name: InterfaceName, queues: usize) -> Self {
+        Self { name, queues, is_borrowed: false }
+    }
+
+    fn link(&self, files: Vec<OwnedFd>, port: &Port) -> io::Result<Box<dyn Link>> {
+        let offloads = open::configure(files.first().ok_or(io::ErrorKind::InvalidData)?)?;
+        let (watch, changes) = (Arc::new(Watch::new()?), Changes::subscribe()?);
+        watch.add(&changes, EventFlags::IN)?;
+        let (name, port, files) = (self.name.clone(), port.clone(), files.into_iter().map(Arc::new).collect());
+        let is_borrowed = self.is_borrowed;
+        let mut link = TapLink { queues: None, name, port, files, offloads, is_borrowed, watch, changes };
+        match link.is_up()? {
+            true => link.start()?,
+            false => link.await_up()?,
+        }
+        Ok(Box::new(link))
+    }
+}
+
+impl Device for Tap {
+    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>> {
+        let (name, exists) = (&self.name, self.name.look_up()?.is_some());
+        if self.is_borrowed && !exists {
+            return Err(io::Error::new(ABSENT, deleted(name, true)));
+        }
+        let files = open::attach(name, self.queues, exists)?;
+        self.is_borrowed = exists;
+        if !exists {
+            name.bring_up()?;
+        }
+        self.link(files, port)
+    }
+
+    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
+        let Saved { files, is_borrowed } = serde_json::from_value(saved)?;
+        self.is_borrowed = is_borrowed;
+        self.link(files.into_iter().map(|file| inherited.claim(file)).collect::<io::Result<_>>()?, port)
+    }
+}
+
+fn deleted(name: &InterfaceName, is_borrowed: bool) -> String {
+    match is_borrowed {
+        true => format!("the device {name} was deleted; make it again with `{}`", open::command_to_make(name)),
+        false => {
+            format!("the device {name} was deleted; the switch makes it again, but you must restore its addresses")
+        }
+    }
+}
+
+impl TapLink {
+    fn is_up(&self) -> io::Result<bool> {
+        match readiness(&self.files[0], PollFlags::OUT) {
+            state if state.contains(PollFlags::ERR) => {
+                Err(io::Error::new(ABSENT, deleted(&self.name, self.is_borrowed)))
+            }
+            state => Ok(state.contains(PollFlags::OUT)),
+        }
+    }
+
+    fn start(&mut self) -> io::Result<()> {
+        self.watch.remove(&self.files[0]);
+        let queues = self.queues.insert(self.port.connect());
+        for (pair, file) in self.files.iter().enumerate() {
+            let [sink, source] = queue_numbers(pair);
+            queues.start_sink(sink, Box::new(TapSink::new(file.clone(), self.offloads, self.watch.clone())?));
+            queues.start_source(source, Box::new(TapSource::new(file.clone(), self.watch.clone())?));
+        }
+        Ok(())
+    }
+
+    fn await_up(&mut self) -> io::Result<()> {
+        let name = &self.name;
+        self.port.log().warn(format_args!("the device {name} is down; run `ip link set {name} up`"));
+        self.queues = None;
+        // Deletion wakes only those who wait to read.
+        self.watch.add(&self.files[0], EventFlags::IN | EventFlags::OUT)
+    }
+}
+
+impl AsFd for TapLink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watch.as_fd()
+    }
+}
+
+impl Link for TapLink {
+    fn advance(&mut self) -> Result<Progress, Fault> {
+        self.watch.clear();
+        self.changes.clear();
+        match (self.is_up()?, &self.queues) {
+            (true, None) => {
+                self.start()?;
+                self.port.log().info(format_args!("the device {} is up", self.name));
+            }
+            (false, Some(_)) => self.await_up()?,
+            _ => {}
+        }
+        Ok(Progress::Open)
+    }
+
+    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+        let files = self.files.iter().map(|file| keeper.keep(file)).collect();
+        Ok(serde_json::to_value(Saved { files, is_borrowed: self.is_borrowed })?)
+    }
+}
+
+impl Drop for TapLink {
+    fn drop(&mut self) {
+        // A device that outlives the port keeps its offloads, which its next user may not expect.
+        let _ = open::set_offloads(&self.files[0], 0);
+    }
+}

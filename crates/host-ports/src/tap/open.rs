@@ -1,0 +1,89 @@
+//! Makes a TAP device or attaches to one, and says what to do if that fails.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+
+use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, c_int, c_uint};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use vuswitch_core::offload::{Offload, Offloads};
+
+use crate::interface::ioctl;
+use crate::{InterfaceName, REFUSED};
+
+const CLONE_DEVICE: &str = "/dev/net/tun";
+
+/// One descriptor for each queue.
+pub(super) fn attach(name: &InterfaceName, queues: usize, exists: bool) -> io::Result<Vec<OwnedFd>> {
+    let open = |_| {
+        let file = rustix::fs::open(CLONE_DEVICE, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+        let file = file.map_err(|error| {
+            let remedy = "run `modprobe tun`, and let this user read and write that file";
+            io::Error::other(format!("cannot open {CLONE_DEVICE}: {error}; {remedy}"))
+        })?;
+        // The flag must match a device that exists, however many of its queues are used.
+        let outcome = match set_interface(&file, name, if queues > 1 { IFF_MULTI_QUEUE } else { 0 }) {
+            Err(Errno::INVAL) if queues == 1 => set_interface(&file, name, IFF_MULTI_QUEUE),
+            outcome => outcome,
+        };
+        outcome.map(|()| file).map_err(|error| explain(error, name, queues, exists))
+    };
+    (0..queues).map(open).collect()
+}
+
+fn set_interface(file: &OwnedFd, name: &InterfaceName, flags: c_int) -> Result<(), Errno> {
+    let mut request = name.request();
+    request.ifr_ifru.ifru_flags = (IFF_TAP | IFF_NO_PI | IFF_VNET_HDR | flags) as libc::c_short;
+    // SAFETY: the request takes an `ifreq`.
+    unsafe { ioctl(file, libc::TUNSETIFF, &raw mut request as _) }
+}
+
+pub(super) fn command_to_make(name: &InterfaceName) -> String {
+    let user = rustix::process::geteuid().as_raw();
+    format!("ip tuntap add {name} mode tap multi_queue user {user} && ip link set {name} up")
+}
+
+fn explain(error: Errno, name: &InterfaceName, queues: usize, exists: bool) -> io::Error {
+    let make = command_to_make(name);
+    let (kind, message) = match error {
+        Errno::PERM if exists => (
+            ErrorKind::PermissionDenied,
+            format!(
+                "no permission for the device {name}, which is another user's; as root, delete it and run `{make}`"
+            ),
+        ),
+        Errno::PERM => (
+            ErrorKind::PermissionDenied,
+            format!("making the device {name} needs the permission CAP_NET_ADMIN; grant that, or as root run `{make}`"),
+        ),
+        Errno::BUSY => {
+            (ErrorKind::ResourceBusy, format!("another program has the device {name}; stop that, or name another"))
+        }
+        Errno::INVAL if queues > 1 => (
+            REFUSED,
+            format!("{name} is not a TAP device with several queues; leave out queues=, or delete it and run `{make}`"),
+        ),
+        Errno::INVAL => (REFUSED, format!("{name} is not a TAP device; name another, or use xdp:{name} for a NIC")),
+        _ => (ErrorKind::Other, format!("cannot attach to the device {name}: {error}")),
+    };
+    io::Error::new(kind, message)
+}
+
+/// Sets the header's length and every offload that the kernel has, and returns those.
+pub(super) fn configure(file: &OwnedFd) -> io::Result<Offloads> {
+    let header_len = Offload::LEN as c_int;
+    // SAFETY: the request reads an `int`.
+    unsafe { ioctl(file, libc::TUNSETVNETHDRSZ, &raw const header_len as _) }?;
+    let for_tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+    // From Linux 6.2 on.
+    if set_offloads(file, for_tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6).is_ok() {
+        return Ok(Offloads::ALL);
+    }
+    set_offloads(file, for_tcp)?;
+    Ok(Offloads::CHECKSUM | Offloads::TSO4 | Offloads::TSO6 | Offloads::ECN)
+}
+
+pub(super) fn set_offloads(file: &OwnedFd, flags: c_uint) -> Result<(), Errno> {
+    // SAFETY: the request takes a number.
+    unsafe { ioctl(file, libc::TUNSETOFFLOAD, flags as usize) }
+}

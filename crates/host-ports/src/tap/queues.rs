@@ -1,0 +1,139 @@
+//! One queue of a TAP device as a source and a sink. Each frame is one system call, with its virtio header.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+use rustix::io::Errno;
+use vuswitch_core::offload::{Offload, Offloads};
+use vuswitch_core::{Batch, Delivered, Fault, Filled, Frame, Group, Reader, Room, Sink, Source, Span};
+
+use crate::arena::Arena;
+use crate::interface::last_errno;
+use crate::watch::{Kick, Watch, wake_by_kick};
+
+/// What one system call takes.
+const MOST_PIECES: usize = 1024;
+/// Up to this length, copying a frame behind its header costs less than giving the kernel a list of pieces.
+const SHORT: usize = 256;
+
+type Pieces = ArrayVec<libc::iovec, MOST_PIECES>;
+
+fn piece(span: Span<'_>) -> libc::iovec {
+    libc::iovec { iov_base: span.as_ptr().cast_mut().cast(), iov_len: span.len() }
+}
+
+pub(super) struct TapSource {
+    arena: Arena,
+    file: Arc<OwnedFd>,
+    kick: Kick,
+    watch: Arc<Watch>,
+    is_deleted: bool,
+}
+
+impl TapSource {
+    pub fn new(file: Arc<OwnedFd>, watch: Arc<Watch>) -> io::Result<Self> {
+        Ok(Self { arena: Arena::default(), file, kick: Kick::when_readable()?, watch, is_deleted: false })
+    }
+}
+
+/// The length of what was read, if anything was.
+#[inline]
+fn length(outcome: Result<usize, Errno>, is_deleted: &mut bool, watch: &Watch) -> Option<usize> {
+    if outcome == Err(Errno::BADFD) && !std::mem::replace(is_deleted, true) {
+        watch.raise_alarm();
+    }
+    outcome.ok()
+}
+
+impl Source for TapSource {
+    fn requests(&self) -> Offloads {
+        Offloads::ALL
+    }
+
+    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
+        let Self { arena, file, watch, is_deleted, .. } = self;
+        arena.fill(into, Offload::LEN, |room| length(rustix::io::read(&*file, room), is_deleted, watch));
+        Ok(())
+    }
+
+    fn give_back(&mut self) {}
+
+    fn reader(&mut self) -> Option<&mut dyn Reader> {
+        Some(self)
+    }
+}
+
+impl Reader for TapSource {
+    fn read_into(&mut self, rooms: &[Room<'_>], spill: Room<'_>) -> Option<Filled> {
+        let (mut header, mut pieces) = ([0; Offload::LEN], Pieces::new());
+        pieces.push(piece(Room::from(&mut header[..]).as_span()));
+        pieces.extend(rooms.iter().chain([&spill]).take(MOST_PIECES - 1).map(|room| piece(room.as_span())));
+        // SAFETY: every piece is a room, which stays writable during this call.
+        let len = unsafe { libc::readv(self.file.as_raw_fd(), pieces.as_ptr(), pieces.len() as libc::c_int) };
+        let len = length(usize::try_from(len).map_err(|_| last_errno()), &mut self.is_deleted, &self.watch)?;
+        Some((Offload::read(header[..].into()), len.saturating_sub(Offload::LEN)))
+    }
+}
+
+pub(super) struct TapSink {
+    file: Arc<OwnedFd>,
+    kick: Kick,
+    watch: Arc<Watch>,
+    accepts: Offloads,
+}
+
+impl TapSink {
+    pub fn new(file: Arc<OwnedFd>, accepts: Offloads, watch: Arc<Watch>) -> io::Result<Self> {
+        Ok(Self { file, kick: Kick::when_writable()?, watch, accepts })
+    }
+
+    #[inline]
+    fn write(&self, frame: Frame<'_>, private: &mut [u8; Offload::LEN + SHORT]) -> Result<usize, Errno> {
+        let (fields, checksum_offset) = frame.offload().to_words();
+        private[..8].copy_from_slice(&fields.to_le_bytes());
+        private[8..Offload::LEN].copy_from_slice(&checksum_offset.to_le_bytes());
+        if let Some(whole) = private.get_mut(..Offload::LEN + frame.len()) {
+            frame.write_to((&mut whole[Offload::LEN..]).into());
+            return rustix::io::write(&self.file, whole);
+        }
+        let start = &mut private[..Offload::LEN + frame.head().len()];
+        start[Offload::LEN..].copy_from_slice(frame.head());
+        let mut pieces = Pieces::new();
+        pieces.push(piece(Span::from(&*start)));
+        if frame.pieces().skip(1).any(|span| pieces.try_push(piece(span)).is_err()) {
+            return rustix::io::write(&self.file, &[&start[..Offload::LEN], &frame.to_vec()].concat());
+        }
+        // SAFETY: every piece is a span, which stays readable during this call.
+        let len = unsafe { libc::writev(self.file.as_raw_fd(), pieces.as_ptr(), pieces.len() as libc::c_int) };
+        usize::try_from(len).map_err(|_| last_errno())
+    }
+}
+
+impl Sink for TapSink {
+    fn accepts(&self) -> Offloads {
+        self.accepts
+    }
+
+    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+        let mut private = [0; Offload::LEN + SHORT];
+        for frame in group {
+            match self.write(frame, &mut private) {
+                Ok(_) => (done.frames, done.bytes) = (done.frames + 1, done.bytes + frame.len()),
+                Err(Errno::AGAIN) => break,
+                // The device is down, or deleted.
+                Err(Errno::IO | Errno::BADFD) => {
+                    done.refused = group.len() - done.frames;
+                    self.watch.raise_alarm();
+                    break;
+                }
+                Err(_) => done.refused += 1,
+            }
+        }
+        Ok(())
+    }
+}
+
+wake_by_kick!(TapSink, file);
+wake_by_kick!(TapSource, file, unless is_deleted);

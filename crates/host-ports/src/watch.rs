@@ -1,0 +1,120 @@
+//! How workers and a port's thread wait for descriptors.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
+
+const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+
+/// A queue's kick. It watches the queue's descriptor only while it is armed: a watch costs the kernel a wake-up for
+/// every frame, and a worker watches nothing but readability.
+pub struct Kick {
+    epoll: Arc<OwnedFd>,
+    events: EventFlags,
+}
+
+impl Kick {
+    pub fn when_readable() -> io::Result<Self> {
+        Self::on(EventFlags::IN)
+    }
+
+    pub fn when_writable() -> io::Result<Self> {
+        Self::on(EventFlags::OUT)
+    }
+
+    fn on(events: EventFlags) -> io::Result<Self> {
+        Ok(Self { epoll: Arc::new(epoll::create(CreateFlags::CLOEXEC)?), events })
+    }
+
+    pub fn fd(&self) -> Arc<OwnedFd> {
+        self.epoll.clone()
+    }
+
+    /// A descriptor that is ready already kicks at once. `false`: it cannot be watched, and must be polled.
+    pub fn arm(&self, fd: impl AsFd) -> bool {
+        self.disarm(&fd);
+        epoll::add(&self.epoll, fd, EventData::new_u64(0), self.events).is_ok()
+    }
+
+    pub fn disarm(&self, fd: impl AsFd) {
+        // It fails if the kick is not armed.
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+}
+
+/// Implements `Wake` for a queue that has a `kick`, for the descriptor at this path of fields.
+macro_rules! wake_by_kick {
+    ($queue:ty, $($field:ident).+ $(, unless $is_over:ident)?) => {
+        impl vuswitch_core::Wake for $queue {
+            fn kick(&self) -> std::sync::Arc<std::os::fd::OwnedFd> {
+                self.kick.fd()
+            }
+
+            fn arm(&mut self) -> bool {
+                $(self.$is_over ||)? self.kick.arm(&self.$($field).+)
+            }
+
+            fn disarm(&mut self) {
+                self.kick.disarm(&self.$($field).+);
+            }
+
+            fn notify(&mut self, _: &mut vuswitch_core::Bells) {}
+        }
+    };
+}
+pub(crate) use wake_by_kick;
+
+/// What a port's thread waits for: an alarm that workers raise, and the edges of other descriptors.
+pub struct Watch {
+    epoll: OwnedFd,
+    alarm: OwnedFd,
+}
+
+impl Watch {
+    pub fn new() -> io::Result<Self> {
+        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let watch = Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, alarm };
+        watch.add(&watch.alarm, EventFlags::IN)?;
+        Ok(watch)
+    }
+
+    pub fn add(&self, fd: impl AsFd, events: EventFlags) -> io::Result<()> {
+        match epoll::add(&self.epoll, fd, EventData::new_u64(0), events | EventFlags::ET) {
+            Ok(()) | Err(Errno::EXIST) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn remove(&self, fd: impl AsFd) {
+        // It fails if the descriptor is not watched.
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+
+    pub fn raise_alarm(&self) {
+        // The eventfd is ours alone, and would take centuries to fill.
+        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+    }
+
+    /// Forgets the edges so far. Look at their causes afterwards.
+    pub fn clear(&self) {
+        let _ = epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 8], Some(&NOW));
+    }
+}
+
+impl AsFd for Watch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+/// Which of these events hold now, with errors and hang-ups.
+pub fn readiness(fd: impl AsFd, events: PollFlags) -> PollFlags {
+    let mut watched = [PollFd::new(&fd, events)];
+    let _ = rustix::io::retry_on_intr(|| poll(&mut watched, Some(&NOW)));
+    watched[0].revents()
+}

@@ -1,0 +1,135 @@
+//! A NIC through AF_XDP, with a socket on each of its queues.
+
+mod open;
+mod program;
+mod queues;
+mod ring;
+mod socket;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::epoll::EventFlags;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use vuswitch_core::{Fault, Port, Queues};
+use vuswitch_vhost_port::{Device, Inherited, Keeper, Kept, Link, Progress};
+
+use crate::interface::Changes;
+use crate::watch::Watch;
+use crate::{InterfaceName, queue_numbers};
+use queues::{XdpSink, XdpSource};
+use socket::{SavedSocket, Socket};
+
+/// How long the port's thread leaves a busy driver alone, before it offers the frames that wait again.
+const RESEND_TIME: Duration = Duration::from_micros(200);
+
+/// An `xdp:` port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Xdp {
+    pub name: InterfaceName,
+    /// Take the interface even if the host uses it.
+    pub is_forced: bool,
+}
+
+/// What the port holds of its interface.
+struct Hold {
+    index: u32,
+    mtu: u32,
+    /// The program's link, and a socket that keeps the interface promiscuous.
+    anchors: [OwnedFd; 2],
+    sockets: Vec<Arc<Socket>>,
+}
+
+struct XdpLink {
+    _queues: Queues,
+    device: Xdp,
+    port: Port,
+    hold: Hold,
+    has_carrier: bool,
+    watch: Arc<Watch>,
+    changes: Changes,
+}
+
+/// Later versions must read this form.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    index: u32,
+    mtu: u32,
+    anchors: [Kept; 2],
+    sockets: Vec<SavedSocket>,
+}
+
+impl Xdp {
+    fn link(&self, hold: Hold, port: &Port) -> io::Result<Box<dyn Link>> {
+        let (watch, changes, mut queues) = (Arc::new(Watch::new()?), Changes::subscribe()?, port.connect());
+        watch.add(&changes, EventFlags::IN)?;
+        // The interface may have changed before the subscription.
+        watch.raise_alarm();
+        queues.set_announced_mtu(hold.mtu.try_into().ok());
+        for (pair, socket) in hold.sockets.iter().enumerate() {
+            let [sink, source] = queue_numbers(pair);
+            queues.start_sink(sink, Box::new(XdpSink::new(socket.clone(), watch.clone())?));
+            queues.start_source(source, Box::new(XdpSource::new(socket.clone())?));
+        }
+        let (device, port) = (self.clone(), port.clone());
+        Ok(Box::new(XdpLink { _queues: queues, device, port, hold, has_carrier: true, watch, changes }))
+    }
+}
+
+impl Device for Xdp {
+    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>> {
+        self.link(self.take_hold()?, port)
+    }
+
+    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
+        let Saved { index, mtu, anchors: [program, promiscuity], sockets } = serde_json::from_value(saved)?;
+        let anchors = [inherited.claim(program)?, inherited.claim(promiscuity)?];
+        let sockets = sockets.into_iter().map(|socket| Socket::resume(socket, inherited).map(Arc::new));
+        self.link(Hold { index, mtu, anchors, sockets: sockets.collect::<io::Result<_>>()? }, port)
+    }
+}
+
+impl AsFd for XdpLink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watch.as_fd()
+    }
+}
+
+impl Link for XdpLink {
+    fn advance(&mut self) -> Result<Progress, Fault> {
+        self.watch.clear();
+        self.changes.clear();
+        let (name, now) = (&self.device.name, self.device.usable_interface()?);
+        if (now.index, now.mtu, name.receive_queues()?) != (self.hold.index, self.hold.mtu, self.hold.sockets.len()) {
+            return Err(format!("the interface {name} has changed, so the switch attaches to it again").into());
+        }
+        // No reason to let go: many NICs lose their carrier for a while whenever a program is attached.
+        match (std::mem::replace(&mut self.has_carrier, now.has_carrier), now.has_carrier) {
+            (true, false) => self.port.log().warn(format_args!("{name} has no carrier; check its cable and its peer")),
+            (false, true) => {
+                self.port.log().forget_warning();
+                self.port.log().info(format_args!("{name} has a carrier"));
+            }
+            _ => {}
+        }
+        if self.hold.sockets.iter().filter(|socket| !socket.send()).count() > 0 {
+            std::thread::sleep(RESEND_TIME);
+            self.watch.raise_alarm();
+        }
+        Ok(Progress::Open)
+    }
+
+    fn mode(&self) -> Option<&'static str> {
+        Some(if self.hold.sockets.iter().all(|socket| socket.is_zero_copy) { "zero-copy" } else { "copy" })
+    }
+
+    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+        let Hold { index, mtu, ref anchors, ref sockets } = self.hold;
+        let anchors = anchors.each_ref().map(|anchor| keeper.keep(anchor));
+        let sockets = sockets.iter().map(|socket| socket.save(keeper)).collect();
+        Ok(serde_json::to_value(Saved { index, mtu, anchors, sockets })?)
+    }
+}

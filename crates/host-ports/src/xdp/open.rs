@@ -1,0 +1,117 @@
+//! Takes hold of an interface, and says what to do if that must not or cannot be done.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use vuswitch_vhost_port::MAX_QUEUE_PAIRS;
+
+use super::program::Program;
+use super::socket::Socket;
+use super::{Hold, Xdp};
+use crate::interface::{Interface, last_errno};
+use crate::{ABSENT, REFUSED};
+
+const CHUNK_LENS: [u32; 2] = [2048, 4096];
+/// What a chunk holds besides a frame's payload: the kernel's headroom, an Ethernet header and two tags.
+const OVERHEAD: u32 = 256 + 14 + 8;
+/// The kernel frees a queue some time after its last socket has closed.
+const RELEASE_TIME: Duration = Duration::from_secs(2);
+
+impl Xdp {
+    fn interface(&self) -> io::Result<Interface> {
+        let missing = format!("there is no interface {}; add it, or name one that `ip link` lists", self.name);
+        self.name.look_up()?.ok_or_else(|| io::Error::new(ABSENT, missing))
+    }
+
+    pub(super) fn usable_interface(&self) -> io::Result<Interface> {
+        let (name, interface) = (&self.name, self.interface()?);
+        let down = || io::Error::new(ABSENT, format!("the interface {name} is down; run `ip link set {name} up`"));
+        Some(interface).filter(|it| it.is_up).ok_or_else(down)
+    }
+
+    /// Why the port must not have the interface.
+    fn objection(&self, interface: Interface) -> io::Result<Option<String>> {
+        let name = &self.name;
+        let takes_traffic = |cause: &str| {
+            format!(
+                "{name} {cause}, and the switch would take the host's own traffic; use another NIC, or add force=on"
+            )
+        };
+        Ok(match name.address()? {
+            _ if !interface.is_ethernet => Some(format!("{name} is not an Ethernet interface; name another")),
+            _ if self.is_forced => None,
+            Some(address) => Some(takes_traffic(&format!("has the address {address}"))),
+            None => interface.has_master.then(|| takes_traffic("belongs to a bond or a bridge")),
+        })
+    }
+
+    pub(super) fn take_hold(&self) -> io::Result<Hold> {
+        if let Some(objection) = self.objection(self.interface()?)? {
+            return Err(io::Error::new(REFUSED, objection));
+        }
+        let (name, Interface { index, mtu, .. }) = (&self.name, self.usable_interface()?);
+        let chunk_len = CHUNK_LENS.into_iter().find(|len| mtu <= len - OVERHEAD).ok_or_else(|| {
+            let most = CHUNK_LENS[1] - OVERHEAD;
+            io::Error::other(format!(
+                "{name} has an MTU of {mtu}, above xdp's {most}; run `ip link set {name} mtu 1500`"
+            ))
+        })?;
+        let (queues, most) = (name.receive_queues()?, MAX_QUEUE_PAIRS);
+        if queues > most {
+            let remedy = format!("run `ethtool -L {name} combined {most}`");
+            return Err(io::Error::other(format!("{name} has {queues} queues, and a port at most {most}; {remedy}")));
+        }
+        let take = || {
+            let (promiscuity, program) = (promiscuity(index)?, Program::attach(index, queues)?);
+            let socket = |queue| {
+                let socket = bind_once_free(index, queue, chunk_len, !program.is_in_driver)?;
+                program.redirect(queue, &socket.fd).map(|()| Arc::new(socket))
+            };
+            let sockets = (0..queues as u32).map(socket).collect::<Result<_, _>>()?;
+            Ok(Hold { index, mtu, anchors: [program.link, promiscuity], sockets })
+        };
+        take().map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: Errno) -> io::Error {
+        let (kind, remedy) = match error {
+            Errno::PERM | Errno::ACCESS => (
+                ErrorKind::PermissionDenied,
+                "run the switch as root, or give it the permissions CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF",
+            ),
+            Errno::NOBUFS | Errno::NOMEM => {
+                (ErrorKind::OutOfMemory, "raise `ulimit -l` by 6 MiB for each queue, or give the switch CAP_IPC_LOCK")
+            }
+            Errno::BUSY | Errno::EXIST => (ErrorKind::ResourceBusy, "stop the program that has XDP on it"),
+            _ => (ErrorKind::Other, "xdp needs Linux 5.9 or later, with AF_XDP and AF_PACKET allowed"),
+        };
+        io::Error::new(kind, format!("cannot attach to {}: {error}; {remedy}", self.name))
+    }
+}
+
+fn bind_once_free(interface: u32, queue: u32, chunk_len: u32, must_copy: bool) -> Result<Socket, Errno> {
+    let start = Instant::now();
+    loop {
+        match Socket::bind(interface, queue, chunk_len, must_copy) {
+            Err(Errno::BUSY) if start.elapsed() < RELEASE_TIME => std::thread::sleep(Duration::from_millis(20)),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// A socket that receives nothing, but has the NIC accept frames for every address for as long as it is open.
+fn promiscuity(interface: u32) -> Result<OwnedFd, Errno> {
+    let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let (mr_ifindex, mr_type) = (interface as i32, libc::PACKET_MR_PROMISC as u16);
+    let request = libc::packet_mreq { mr_ifindex, mr_type, mr_alen: 0, mr_address: [0; 8] };
+    let (value, len) = ((&raw const request).cast(), size_of_val(&request) as libc::socklen_t);
+    // SAFETY: the option reads a `packet_mreq`.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, value, len) } {
+        0 => Ok(socket),
+        _ => Err(last_errno()),
+    }
+}

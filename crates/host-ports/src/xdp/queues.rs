@@ -1,0 +1,104 @@
+//! An AF_XDP socket as a source and a sink.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use vuswitch_core::offload::Offloads;
+use vuswitch_core::{Batch, Delivered, Fault, Group, Room, Sink, Source, Span};
+
+use super::ring::Descriptor;
+use super::socket::{RECEIVE_CHUNKS, Socket};
+use crate::watch::{Kick, Watch, wake_by_kick};
+
+pub(super) struct XdpSource {
+    socket: Arc<Socket>,
+    kick: Kick,
+    taken: u32,
+}
+
+impl XdpSource {
+    pub fn new(socket: Arc<Socket>) -> io::Result<Self> {
+        Ok(Self { socket, kick: Kick::when_readable()?, taken: 0 })
+    }
+}
+
+impl Source for XdpSource {
+    fn requests(&self) -> Offloads {
+        Offloads::NONE
+    }
+
+    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
+        let (socket, mut filler) = (&*self.socket, into.filler());
+        for Descriptor { address, len, .. } in socket.received.peek().take(filler.frames_left()) {
+            if !filler.has_bytes_left() {
+                break;
+            }
+            let frame = socket.memory.room().part(address as usize, len as usize).unwrap_or(Room::EMPTY);
+            filler.push(Span::EMPTY, frame.as_span());
+            self.taken += 1;
+        }
+        if self.taken == 0 {
+            socket.wake_receiver();
+        }
+        Ok(())
+    }
+
+    fn give_back(&mut self) {
+        let (socket, taken) = (&*self.socket, std::mem::take(&mut self.taken));
+        let start_of_chunk = |frame: Descriptor| frame.address & !u64::from(socket.chunk_len - 1);
+        socket.fill.produce(socket.received.peek().take(taken as usize).map(start_of_chunk));
+        socket.received.consume(taken);
+        socket.wake_receiver();
+    }
+}
+
+pub(super) struct XdpSink {
+    socket: Arc<Socket>,
+    kick: Kick,
+    watch: Arc<Watch>,
+}
+
+impl XdpSink {
+    pub fn new(socket: Arc<Socket>, watch: Arc<Watch>) -> io::Result<Self> {
+        Ok(Self { socket, kick: Kick::when_writable()?, watch })
+    }
+}
+
+impl Sink for XdpSink {
+    fn accepts(&self) -> Offloads {
+        Offloads::NONE
+    }
+
+    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+        let socket = &*self.socket;
+        let (mut completed, mut reused, mut fresh) = (socket.completed.peek(), 0, socket.fresh.load(Relaxed));
+        // Used chunks first: they are in the cache.
+        let mut free_chunk = || {
+            completed.next().inspect(|_| reused += 1).or_else(|| {
+                fresh = fresh.checked_sub(1)?;
+                Some(u64::from((RECEIVE_CHUNKS + fresh) * socket.chunk_len))
+            })
+        };
+        let fitting = group.into_iter().filter(|frame| {
+            let fits = frame.len() <= socket.chunk_len as usize;
+            done.too_big += usize::from(!fits);
+            fits
+        });
+        socket.sending.produce(fitting.map_while(|frame| {
+            let address = free_chunk()?;
+            frame.write_to(socket.memory.room().part(address as usize, frame.len())?);
+            (done.frames, done.bytes) = (done.frames + 1, done.bytes + frame.len());
+            Some(Descriptor { address, len: frame.len() as u32, options: 0 })
+        }));
+        socket.completed.consume(reused);
+        socket.fresh.store(fresh, Relaxed);
+        if !socket.send() {
+            self.watch.raise_alarm();
+        }
+        Ok(())
+    }
+}
+
+wake_by_kick!(XdpSource, socket.fd);
+wake_by_kick!(XdpSink, socket.fd);

@@ -1,0 +1,133 @@
+//! The AF_XDP socket of one of a NIC's queues, with its rings and its frames.
+//!
+//! The first chunks of its memory are for receiving, and are always in the fill ring or the receive ring. The others
+//! are for sending: they start out fresh, and afterwards the completion ring is their free list. Each ring can hold
+//! all of its chunks, so none ever overflows.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::io::Errno;
+use rustix::net::xdp::*;
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, bind, recv, send, socket_with, sockopt,
+};
+use serde::{Deserialize, Serialize};
+use vuswitch_vhost_port::{Inherited, Keeper, Kept};
+
+use super::ring::{Descriptor, Mapping, Ring};
+
+pub(super) const RECEIVE_CHUNKS: u32 = 1024;
+pub(super) const SEND_CHUNKS: u32 = 512;
+
+pub(super) struct Socket {
+    pub fd: OwnedFd,
+    file: OwnedFd,
+    pub memory: Mapping,
+    pub chunk_len: u32,
+    pub fill: Ring<u64>,
+    pub received: Ring<Descriptor>,
+    pub sending: Ring<Descriptor>,
+    pub completed: Ring<u64>,
+    /// How many chunks have never been sent. Only the sink changes it.
+    pub fresh: AtomicU32,
+    pub is_zero_copy: bool,
+}
+
+/// Later versions must read this form, and keep the rings' sizes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedSocket {
+    socket: Kept,
+    memory: Kept,
+    chunk_len: u32,
+    fresh: u32,
+}
+
+fn memory_len(chunk_len: u32) -> usize {
+    (RECEIVE_CHUNKS + SEND_CHUNKS) as usize * chunk_len as usize
+}
+
+impl Socket {
+    /// Without `must_copy`, the kernel chooses zero-copy where the driver has it.
+    pub fn bind(interface: u32, queue: u32, chunk_len: u32, must_copy: bool) -> Result<Self, Errno> {
+        let fd = socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+        let (file, len) = (memfd_create("vuswitch-xdp", MemfdFlags::CLOEXEC)?, memory_len(chunk_len));
+        ftruncate(&file, len as u64)?;
+        let memory = Mapping::new(&file, 0, len)?;
+        let (addr, flags) = (memory.room().as_span().as_ptr().addr() as u64, XdpUmemRegFlags::empty());
+        let umem = XdpUmemReg { addr, len: len as u64, chunk_size: chunk_len, headroom: 0, flags, tx_metadata_len: 0 };
+        sockopt::set_xdp_umem_reg(&fd, umem)?;
+        sockopt::set_xdp_umem_fill_ring_size(&fd, RECEIVE_CHUNKS)?;
+        sockopt::set_xdp_rx_ring_size(&fd, RECEIVE_CHUNKS)?;
+        sockopt::set_xdp_tx_ring_size(&fd, SEND_CHUNKS)?;
+        sockopt::set_xdp_umem_completion_ring_size(&fd, SEND_CHUNKS)?;
+        let mut socket = Self::map(fd, file, memory, chunk_len, SEND_CHUNKS)?;
+        socket.fill.produce((0..RECEIVE_CHUNKS).map(|chunk| u64::from(chunk * chunk_len)));
+        let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+        flags.set(SocketAddrXdpFlags::XDP_COPY, must_copy);
+        bind(&socket.fd, &SocketAddrXdp::new(flags, interface, queue))?;
+        socket.is_zero_copy = is_zero_copy(&socket.fd);
+        Ok(socket)
+    }
+
+    fn map(fd: OwnedFd, file: OwnedFd, memory: Mapping, chunk_len: u32, fresh: u32) -> Result<Self, Errno> {
+        let offsets = sockopt::xdp_mmap_offsets(&fd)?;
+        Ok(Self {
+            fill: Ring::map(&fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RECEIVE_CHUNKS)?,
+            received: Ring::map(&fd, XDP_PGOFF_RX_RING, offsets.rx, RECEIVE_CHUNKS)?,
+            sending: Ring::map(&fd, XDP_PGOFF_TX_RING, offsets.tx, SEND_CHUNKS)?,
+            completed: Ring::map(&fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, SEND_CHUNKS)?,
+            is_zero_copy: is_zero_copy(&fd),
+            fresh: fresh.into(),
+            fd,
+            file,
+            memory,
+            chunk_len,
+        })
+    }
+
+    pub fn save(&self, keeper: &mut Keeper) -> SavedSocket {
+        let (socket, memory) = (keeper.keep(&self.fd), keeper.keep(&self.file));
+        SavedSocket { socket, memory, chunk_len: self.chunk_len, fresh: self.fresh.load(Relaxed) }
+    }
+
+    /// Older kernels refuse to map the rings of a socket that is bound.
+    pub fn resume(saved: SavedSocket, inherited: &mut Inherited) -> io::Result<Self> {
+        let (fd, file) = (inherited.claim(saved.socket)?, inherited.claim(saved.memory)?);
+        let memory = Mapping::new(&file, 0, memory_len(saved.chunk_len))?;
+        Ok(Self::map(fd, file, memory, saved.chunk_len, saved.fresh)?)
+    }
+
+    /// Tells a driver that has run out of chunks to look at the fill ring again.
+    #[inline]
+    pub fn wake_receiver(&self) {
+        if self.fill.needs_wakeup() {
+            let _ = recv(&self.fd, &mut [0; 0], RecvFlags::DONTWAIT);
+        }
+    }
+
+    /// Has the kernel send what is in the ring. `false`: some of it needs another call later.
+    pub fn send(&self) -> bool {
+        // The outcome shows in the ring, and a device that is gone shows to the port's thread.
+        let call = || _ = send(&self.fd, &[], SendFlags::DONTWAIT);
+        if self.is_zero_copy {
+            self.sending.needs_wakeup().then(call);
+            return true;
+        }
+        // In copy mode the call itself sends, a few frames at a time.
+        let mut waiting = self.sending.len();
+        while waiting > 0 {
+            call();
+            if std::mem::replace(&mut waiting, self.sending.len()) <= waiting {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+fn is_zero_copy(fd: &OwnedFd) -> bool {
+    sockopt::xdp_options(fd).is_ok_and(|options| options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
+}
