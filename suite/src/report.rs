@@ -19,6 +19,8 @@ pub struct Port {
     pub swapped: BTreeMap<String, u64>,
     pub copied: BTreeMap<String, u64>,
     pub fault: Option<String>,
+    pub mode: Option<String>,
+    pub direct_frames: u64,
     pub backlog_frames: u64,
 }
 

@@ -13,6 +13,7 @@ use rustix::process::{
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
+use crate::qemu::User;
 use crate::{FdbEntry, Port, Resources, binary, eventually, eventually_some, process};
 
 /// A daemon under test.
@@ -25,6 +26,8 @@ pub struct Switch {
     ports: Vec<String>,
     environment: Vec<(String, String)>,
     flags: Vec<String>,
+    /// Who runs a copy of the binary, in place of the tests' own user.
+    user: Option<User>,
     daemon: Option<Child>,
 }
 
@@ -36,6 +39,7 @@ impl Switch {
             ports: ports.iter().map(|&port| port.to_owned()).collect(),
             environment: Vec::new(),
             flags: Vec::new(),
+            user: None,
             daemon: None,
         }
     }
@@ -49,6 +53,16 @@ impl Switch {
     /// Sets further arguments of `vuswitch run`, for later starts.
     pub fn flags(&mut self, flags: &[&str]) -> &mut Self {
         self.flags = flags.iter().map(|&flag| flag.to_owned()).collect();
+        self
+    }
+
+    /// Has another user run the daemon, from a copy that they can reach.
+    pub fn run_by(&mut self, user: User) -> &mut Self {
+        // In a process of its own, or a child that another test starts could inherit the copy open for writing.
+        let copied = Command::new("install").arg(binary()).arg(self.folder().join("vuswitch")).status();
+        assert!(copied.expect("install runs").success());
+        user.take_over(self.folder());
+        self.user = Some(user);
         self
     }
 
@@ -81,11 +95,18 @@ impl Switch {
     pub fn spawn(&mut self) {
         assert!(self.daemon.is_none(), "the daemon has been started already");
         let log = File::options().create(true).append(true).open(self.folder().join("log"));
-        let mut command = Command::new(binary());
+        let mut command = Command::new(self.user.map_or(binary().to_owned(), |_| self.folder().join("vuswitch")));
+        if let Some(User { uid, gid }) = self.user {
+            command.uid(uid).gid(gid);
+        }
         command.args(["run", "--strategy", &self.strategy, "--control"]).arg(self.control()).args(&self.flags);
         for port in &self.ports {
             let (name, keys) = port.split_at(port.find(',').unwrap_or(port.len()));
-            command.arg("--port").arg(format!("{}{keys}", self.socket(name).display()));
+            command.arg("--port").arg(match name.split_once(':') {
+                Some(("stream", name)) => format!("stream:{}{keys}", self.socket(name).display()),
+                None if name != "nat" => format!("{}{keys}", self.socket(name).display()),
+                _ => port.clone(),
+            });
         }
         command.envs(self.environment.iter().cloned()).process_group(0);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.expect("the log opens"));

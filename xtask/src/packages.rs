@@ -35,6 +35,7 @@ pub const SPARSE: Package = package("sparse", "sparse");
 pub const TESTPMD: Package = package("dpdk-dev", "dpdk-testpmd");
 pub const OPEN_VSWITCH: Package =
     package("openvswitch-switch-dpdk", "/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
+pub const IPROUTE: Package = package("iproute2", "ip");
 pub const FOR_TESTS: &[Package] = &[
     C_COMPILER,
     DPKG_DEV,
@@ -44,6 +45,11 @@ pub const FOR_TESTS: &[Package] = &[
     package("busybox-static", "busybox"),
     package("cpio", "cpio"),
     package("dkms", "/usr/sbin/dkms"),
+    package("ethtool", "ethtool"),
+    package("frr", "/usr/lib/frr/bgpd"),
+    IPROUTE,
+    // It has the server too, without a service.
+    package("redis-tools", "redis-check-rdb"),
     package("libc6-dev", "/usr/include/stdio.h"),
     package("libelf1", "/usr/lib64/libelf.so.1"),
     package("libvirt-clients", "virsh"),
@@ -95,7 +101,9 @@ fn refresh_lists() -> Result<()> {
 
 fn apt(action: &str) -> Command {
     let sudo = if rustix::process::geteuid().is_root() { "" } else { "sudo" };
-    command(&format!("{sudo} env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=600 {action}"))
+    // Offline, systemd starts none of the packages' services.
+    let variables = "DEBIAN_FRONTEND=noninteractive SYSTEMD_OFFLINE=1";
+    command(&format!("{sudo} env {variables} apt-get -q -o DPkg::Lock::Timeout=600 {action}"))
 }
 
 /// `file` is an absolute path, or a program's name.

@@ -17,6 +17,11 @@ pub use stream::Stream;
 
 use crate::within;
 
+/// Builds the guests' image now, and not when the first of them starts.
+pub fn prepare_image() {
+    image::folder();
+}
+
 /// Boots machines side by side, and brings up the first NIC of each.
 pub fn boot<const N: usize>(machines: [Machine; N]) -> [Guest; N] {
     let guests = machines.map(Machine::launch);

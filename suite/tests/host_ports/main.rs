@@ -1,0 +1,37 @@
+//! Host ports against Linux's own stack, QEMU, Redis and FRR. Each test has a network namespace of its own, which
+//! takes root.
+
+mod direct;
+mod evpn;
+mod guests;
+mod host;
+mod nat;
+mod operation;
+#[allow(dead_code)]
+#[path = "../black_box/packets.rs"]
+mod packets;
+mod stream;
+#[allow(dead_code)]
+#[path = "../black_box/support.rs"]
+mod support;
+mod tap;
+mod xdp;
+
+use std::process::ExitCode;
+
+use vuswitch_suite::{qemu, run_where};
+
+/// The tests in which a guest's strategy can make a difference. The others run under copy alone.
+const UNDER_EVERY_STRATEGY: [&str; 6] =
+    ["guests::a_guest_", "tap::frames_", "tap::offloads_", "xdp::frames_", "stream::frames_", "direct::a_wire_"];
+
+fn main() -> ExitCode {
+    if !std::env::args().any(|argument| argument == "--list") {
+        // It is downloaded, which no test's namespace allows.
+        qemu::prepare_image();
+    }
+    let modules = [guests::all, evpn::all, tap::all, direct::all, xdp::all, stream::all, nat::all, operation::all];
+    run_where(modules.iter().flat_map(|tests| tests()).collect(), |strategy, test| {
+        strategy == "copy" || UNDER_EVERY_STRATEGY.iter().any(|start| test.starts_with(start))
+    })
+}

@@ -1,0 +1,146 @@
+//! AF_XDP ports, on veth pairs.
+
+use vuswitch_suite::{Rig, Signal, Test, eventually, tests};
+
+use crate::host::*;
+use crate::packets::{Ip, Packet};
+use crate::support::*;
+
+pub fn all() -> Vec<Test> {
+    tests![
+        frames_cross_for_many_laps_of_the_rings_and_through_upgrades,
+        every_queue_of_the_nic_is_read,
+        an_interface_that_the_host_uses_is_refused_unless_forced,
+        the_program_is_gone_after_an_exit_and_after_a_crash,
+        the_port_follows_its_interface_down_away_and_back,
+    ]
+}
+
+fn frames_cross_for_many_laps_of_the_rings_and_through_upgrades(rig: &Rig) {
+    isolate();
+    add_nic(1);
+    let switch = rig.switch(&["a", "xdp:nic"]);
+    let (mut a, cable) = (join(&switch, "a", split()), Cable::on("far"));
+    let lens = [14, 60, 64, 65, 1514].repeat(20);
+    for _ in 0..2 {
+        (0..12).for_each(|_| cable.converse(&mut a, &lens));
+        upgrade(&switch);
+    }
+    cable.converse(&mut a, &lens);
+    let row = switch.port("nic");
+    assert_eq!((&*row.strategy, row.mode.as_deref()), ("xdp", Some("copy")));
+    assert_eq!([row.rx_frames, row.tx_frames, row.all_dropped()], [2500, 2500, 0]);
+    assert!(switch.succeed(&["ports"]).contains("xdp (copy)"));
+    assert_eq!(switch.log_lines(&["anew"]), [""; 0]);
+    a.say(OUTSIDE, 1515);
+    expect_drops(&switch, "nic", "over_mtu", 1);
+}
+
+fn every_queue_of_the_nic_is_read(rig: &Rig) {
+    isolate();
+    add_nic(4);
+    let switch = rig.switch(&["a", "xdp:nic"]);
+    let (mut a, cable) = (join(&switch, "a", split()), Cable::on("far"));
+    for port in 0..200 {
+        let packet = Packet { ports: [port, 9], ..Packet::udp(a.mac, OUTSIDE, Ip::V4, 100) };
+        cable.send(&packet.finished());
+        a.expect(&packet.finished());
+        let back = Packet { to: OUTSIDE, from: a.mac, ..packet }.finished();
+        a.send(&back).unwrap();
+        cable.expect(&back);
+    }
+    let workers: serde_json::Value = switch.json("workers");
+    let queues = workers[0]["queues"].as_array().unwrap().iter().filter(|queue| queue["port"] == "nic");
+    assert_eq!(queues.filter(|queue| queue["frames"] != 0).count(), 4, "{workers}");
+}
+
+fn is_taken() -> bool {
+    let link = sh("ip -d link show nic");
+    assert_eq!(link.contains("xdp"), link.contains("promiscuity 1"), "{link}");
+    link.contains("xdp")
+}
+
+fn an_interface_that_the_host_uses_is_refused_unless_forced(rig: &Rig) {
+    isolate();
+    add_nic(1);
+    let switch = rig.switch(&["a"]);
+    for (script, cause) in [
+        ("ip link add name br0 type bridge; ip link set nic master br0", "bond or a bridge"),
+        (
+            "ip link delete br0; echo 0 >/proc/sys/net/ipv6/conf/nic/disable_ipv6; ip a add 2001:db8::2/64 dev nic",
+            "::2",
+        ),
+        ("ip address flush nic; ip address add 192.0.2.2/24 dev nic label nic:1", "192.0.2.2"),
+    ] {
+        sh(script);
+        let complaint = switch.refuse(&["port", "add", "xdp:nic"]);
+        assert!(complaint.contains(cause) && complaint.contains("force=on"), "{complaint}");
+        assert!(!sh("ip link show nic").contains("xdp"));
+    }
+    assert!(switch.refuse(&["port", "add", "xdp:lo,force=on"]).contains("not an Ethernet interface"));
+    let mut refused = rig.unstarted_switch(&["xdp:nic"]);
+    refused.spawn();
+    assert!(!refused.wait_for_exit().success() && refused.log().contains("force=on"));
+
+    switch.succeed(&["port", "add", "xdp:nic,force=on"]);
+    assert!(is_taken());
+    assert!(rig.switch(&[]).refuse(&["port", "add", "xdp:nic,force=on"]).contains("stop the program"));
+    switch.succeed(&["port", "remove", "nic"]);
+    sh("ip address flush nic; ip address add fe80::2/64 dev nic");
+    switch.succeed(&["port", "add", "xdp:nic"]);
+    assert_eq!(switch.port("nic").state, "up");
+}
+
+fn the_program_is_gone_after_an_exit_and_after_a_crash(rig: &Rig) {
+    isolate();
+    add_nic(1);
+    let mut switch = rig.unstarted_switch(&["xdp:nic"]);
+    for signal in [Signal::KILL, Signal::TERM] {
+        switch.start();
+        assert!(is_taken());
+        switch.signal(signal);
+        switch.wait_for_exit();
+        eventually("the interface is the host's again", || {
+            let link = sh("ip -d link show nic");
+            !link.contains("xdp") && link.contains("promiscuity 0")
+        });
+    }
+}
+
+fn the_port_follows_its_interface_down_away_and_back(rig: &Rig) {
+    isolate();
+    let switch = rig.switch(&["a,isolated=on", "flood,isolated=on", "xdp:nic"]);
+    let mut a = join(&switch, "a", split().sending(3014));
+    let await_cause = |cause: &str| {
+        switch.wait_for_port("nic", cause, |row| row.fault.as_ref().is_some_and(|fault| fault.contains(cause)));
+        assert!(diagnosis(&switch).contains(cause));
+    };
+    let mut expect_return = |len: usize| {
+        switch.wait_for_state("nic", "up");
+        // Linux brings a veth's other end into service a moment after the carrier.
+        eventually("the other end is up", || sh("ip link show far").contains("state UP"));
+        Cable::on("far").converse(&mut a, &[60, len]);
+    };
+    let under_traffic = |script: &str| {
+        let (sent, flood) = (switch.port("nic").tx_frames, flood(join(&switch, "flood", split()), OUTSIDE));
+        switch.wait_for_port("nic", "is flooded", |row| row.tx_frames > sent + 100);
+        sh(script);
+        drop(flood.stop());
+        switch.wait_for_state("flood", "waiting");
+    };
+    await_cause("there is no interface nic");
+    add_nic(1);
+    expect_return(1514);
+    under_traffic("ip link set nic down");
+    await_cause("ip link set nic up");
+    sh("ip link set nic mtu 9000 up");
+    await_cause("MTU of 9000");
+    sh("ip link set far mtu 3000; ip link set nic mtu 3000");
+    expect_return(3014);
+    under_traffic("ip link set far down");
+    switch.wait_for_log(&["no carrier"]);
+    under_traffic("ip link delete nic");
+    await_cause("there is no interface nic");
+    add_nic(2);
+    expect_return(1514);
+}
