@@ -53,11 +53,12 @@ impl Limiter {
             return Err(now + (paid_until - now).clamp(SHORTEST_WAIT, LONGEST_WAIT));
         }
         let saved = now.nanos_since(paid_until).min(BURST_NANOS);
+        // Rounded up, so that one queue uses it all and the next has the next turn.
         let units = (u128::from(saved) * u128::from(per_second) / SECOND) as usize;
         Ok(if self.counts_frames.load(Relaxed) {
-            Budget { frames: budget.frames.min(units.max(1)), ..budget }
+            Budget { frames: budget.frames.min(units + 1), ..budget }
         } else {
-            Budget { bytes: budget.bytes.min((units / 8).max(1)), ..budget }
+            Budget { bytes: budget.bytes.min(units / 8 + 1), ..budget }
         })
     }
 

@@ -82,6 +82,24 @@ fn a_flows_backlog_follows_it_when_its_queue_goes() {
 }
 
 #[test]
+fn the_queues_of_a_port_over_its_rate_take_turns() {
+    let mut net = acquainted(2);
+    let queues = [3, 5, 7, 9].map(|number| (number, End::new(0)));
+    let send_rate = Some(crate::Rate::FramesPerSecond(10_000));
+    net.ports[0].port.configure(PortSettings { send_rate, ..PortSettings::default() }).unwrap();
+    for (number, queue) in &queues {
+        queue.ring().frames.extend(numbered(0, 1, 60, 2000));
+        net.ports[0].queues.start_source(*number, Box::new(queue.clone()));
+    }
+    while arrived(&net, 1) < 2000 {
+        net.now = net.now + Duration::from_micros(100);
+        net.step();
+    }
+    let sent = queues.map(|(_, queue)| 2000 - queue.ring().frames.len());
+    assert!(sent.iter().all(|&frames| frames > 300), "{sent:?}");
+}
+
+#[test]
 fn busy_senders_share_a_worker_by_priority() {
     let mut net = acquainted(8);
     for (port, priority) in [Priority::High, Priority::Normal, Priority::Normal, Priority::Low].into_iter().enumerate()

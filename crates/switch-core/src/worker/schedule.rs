@@ -117,8 +117,9 @@ impl Schedule {
 
     /// Brings back the throttled queues whose time has come.
     pub fn unthrottle(&mut self, now: Tick) {
+        // In order, so that a port's queues take turns at its allowance.
         while let Some(index) = self.throttled.iter().position(|entry| entry.throttled_until <= now) {
-            let entry = self.throttled.swap_remove(index);
+            let entry = self.throttled.remove(index);
             self.make_light(entry);
         }
         self.deadline = self.throttled.iter().map(|entry| entry.throttled_until).min();

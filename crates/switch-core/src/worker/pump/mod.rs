@@ -84,10 +84,9 @@ impl Pump {
         let Inlet { port, source, counters, watcher, .. } = inlet;
         let requests = source.requests();
         let batch = self.store.open(budget);
-        if let Err(fault) = source.take(batch) {
-            port.fail(&fault, &*self.forward);
-        }
+        let fault = source.take(batch).err();
         if batch.is_empty() {
+            fault.inspect(|fault| port.fail(fault, &*self.forward));
             return Moved::default();
         }
         let mut moved =
@@ -97,6 +96,8 @@ impl Pump {
         let sound = inspect(batch, requests, port.mtu(), &mut self.routes);
         self.forward.route(port.id, batch.group(sound), now, &mut self.routes);
         batch.note_routes(&self.routes);
+        // Only now, or the frames before the fault would teach the port's addresses again.
+        fault.inspect(|fault| port.fail(fault, &*self.forward));
 
         // Before delivery, so that whoever has seen a frame finds it counted.
         counters.frames.add(moved.frames as u64);
