@@ -51,6 +51,8 @@ pub struct Routes {
     sets: Box<[u64; MAX_PORTS]>,
     ports: Vec<PortId>,
     drops: Option<Drops>,
+    /// The frames whose destination is not known.
+    pub(crate) flooded: u64,
     /// By port: the frames that lose their tag, and those that get one. Empty until a frame does either.
     retagged: Vec<[u64; 2]>,
     vlans: [u16; BATCH],
@@ -58,7 +60,14 @@ pub struct Routes {
 
 impl Default for Routes {
     fn default() -> Self {
-        Self { sets: Box::new([0; MAX_PORTS]), ports: Vec::new(), drops: None, retagged: Vec::new(), vlans: [0; BATCH] }
+        Self {
+            sets: Box::new([0; MAX_PORTS]),
+            ports: Vec::new(),
+            drops: None,
+            flooded: 0,
+            retagged: Vec::new(),
+            vlans: [0; BATCH],
+        }
     }
 }
 
@@ -100,11 +109,10 @@ impl Routes {
         self.ports.iter().map(|&port| (port, self.sets[port.index() % MAX_PORTS]))
     }
 
-    /// The frames that go to `port` alone, and arrive there as they were sent.
+    /// The frames that go to `port` because they are for it, and arrive there as they were sent.
     pub fn plainly_to(&self, port: PortId) -> u64 {
-        let elsewhere = self.iter().filter(|&(other, _)| other != port).fold(0, |all, (_, set)| all | set);
         let retagged = self.retagging(port).map_or(0, |how| how.stripped | how.tagged);
-        self.sets[port.index() % MAX_PORTS] & !elsewhere & !retagged
+        self.sets[port.index() % MAX_PORTS] & !self.flooded & !retagged
     }
 
     #[inline]
@@ -118,6 +126,6 @@ impl Routes {
             self.sets[port.index() % MAX_PORTS] = 0;
         }
         self.retagged.clear();
-        self.drops = None;
+        (self.drops, self.flooded) = (None, 0);
     }
 }

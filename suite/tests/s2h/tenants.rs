@@ -127,3 +127,17 @@ fn an_address_that_sends_only_on_a_route_stays_fresh() {
         age(a.mac) + 3.0 <= age(c.mac)
     });
 }
+
+#[test]
+fn a_flood_that_has_one_receiver_gets_no_route() {
+    let switch = switch(&["a,tenant=t", "b,tenant=t", "c"]);
+    let [mut a, mut b] = ["a", "b"].map(|port| join(&switch, port, split()));
+    let absent = [2, 0, 0, 0, 0, 3];
+    for _ in 0..100 {
+        b.expect(&a.say(absent, 60));
+    }
+    assert_eq!(through_switch(&switch), 100);
+    let mut c = join(&switch, "c", vuswitch_guest_driver::Config { mac: Some(absent), ..split() });
+    a.expect(&c.say(BROADCAST, 60));
+    a.tell(&mut c, 60);
+}

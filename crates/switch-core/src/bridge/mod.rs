@@ -162,6 +162,7 @@ fn add_flood(runs: &mut [Run; BATCH], floods: usize, index: usize) -> usize {
 
 fn flood(members: &Members, from: PortId, run: &Run, to: &mut Routes) {
     let (sender, mut has_gone) = (members.policy(from), false);
+    to.flooded |= run.frames;
     // An upstream switch that hears a guest's spanning tree may shut the host's link.
     let stays_inside = run.is_spanning_tree() && sender.side != Side::Uplink;
     let may_hear = |&port: &PortId| port != from && !(stays_inside && members.policy(port).side != Side::Guest);
