@@ -169,7 +169,7 @@ impl<M: Mover + Clone> Rings<M> {
         }
         // QEMU starts rings before it sends the log, and no write may go unlogged.
         if ring.log_address.is_some() && self.state.features.has(Features::LOG_ALL) && self.log.is_none() {
-            return;
+            return self.queues.log().info(format_args!("queue {index} waits for the dirty log (SET_LOG_BASE)"));
         }
         if !self.handles.iter().any(|ring| ring.is_present) {
             self.memory.heal();

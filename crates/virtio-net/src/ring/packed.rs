@@ -74,6 +74,30 @@ impl Packed {
         (!is_torn && (boundary..self.size).all(|index| self.last_lap(index) != lap)).then_some(position)
     }
 
+    /// Takes over from another kind of back end, which has marked only the first slot of each chain or batch.
+    /// `None`: the slot at `position` shows that the claim is stale.
+    fn adopt(&self, position: u16) -> Option<u16> {
+        let is_passed = self.last_lap(position) == position & WRAP;
+        // A slot that was skipped a lap ago looks like one that is on offer again for the next lap. But after a
+        // crash a front end claims where the ring started, and that is most often its very start.
+        if is_passed && (position == WRAP || !self.has_buffer_at(position ^ WRAP)) {
+            return None;
+        }
+        for index in 0..self.size {
+            let lap = if index < position & !WRAP { position & WRAP } else { !position & WRAP };
+            // One bit, atomically: the driver may be offering this slot, and then gives the bit the same value.
+            let (word, bit) = (&self.slot(index)[1], u64::from(USED) << 48);
+            if self.last_lap(index) != lap {
+                if lap == 0 {
+                    word.fetch_and(!bit, Relaxed)
+                } else {
+                    word.fetch_or(bit, Relaxed)
+                };
+            }
+        }
+        Some(position)
+    }
+
     #[inline(always)]
     fn used_word(used: &Used, position: u16) -> u64 {
         let lap = if position & WRAP != 0 { AVAILABLE | USED } else { 0 };
@@ -105,7 +129,7 @@ impl Ring for Packed {
             _ if base.position() & !WRAP >= ring.size => {
                 return Err(RingError::IndexOutOfRange(base.position() & !WRAP));
             }
-            Base::Claimed(position) => (ring.last_lap(position) != position & WRAP).then_some(position),
+            Base::Claimed(position) => ring.adopt(position),
             Base::Known(position) => Some(position),
         };
         let position = position.ok_or(RingError::UnknownPosition)?;

@@ -56,3 +56,28 @@ fn a_packed_ring_is_found_again_between_chains_and_never_guessed_within_one() {
         }
     });
 }
+
+#[test]
+fn a_packed_ring_is_taken_over_from_a_back_end_that_marks_only_the_first_slot_of_a_chain() {
+    for_all(200, (2..=8u16, vec(1..=8u16, 1..30)), |machine, (size, chains)| {
+        machine.reset();
+        let mut ring = Ring::new(&mut machine.regions[0].span(), size, FEATURES);
+        let position = |slots: u16| slots % size + if (slots / size).is_multiple_of(2) { WRAP } else { 0 };
+        let (table, mut passed) = (ring.descriptor_area().clone(), 0);
+        for len in chains.into_iter().map(|len| len.min(size)) {
+            ring.add(&vec![Descriptor { address: BUFFERS_AT, len: 60, flags: 0 }; len.into()], 0);
+            ring.publish();
+            let [first, last] = [passed, passed + len - 1].map(|slot| usize::from(slot % size) * Descriptor::SIZE);
+            let (mut id, flags) = ([0; 2], if position(passed) & WRAP != 0 { 0x8080u16 } else { 0 });
+            table.read(last + 12, &mut id);
+            table.write(first + 12, [id, flags.to_le_bytes()].as_flattened());
+            assert!(ring.pop().unwrap().is_some());
+            passed += len;
+        }
+        if position(passed) != WRAP {
+            assert_eq!(recover(machine, &ring, position(passed)), Ok(position(passed)));
+            // From now on the ring describes itself.
+            assert_eq!(recover(machine, &ring, WRAP), Ok(position(passed)));
+        }
+    });
+}
