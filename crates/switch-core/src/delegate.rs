@@ -1,13 +1,17 @@
 //! The seams for a port that is split over two switches: one beside its guest, and one that forwards.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::{Group, PortReport, PortSettings, Routes, Source, Tick};
 
 /// The far half of a port, as the forwarding switch sees it.
 pub trait Delegate: Send + Sync {
-    /// Fetches what `amend` needs. It may wait, though not for ever.
-    fn refresh(&self);
+    /// Asks for what `amend` needs.
+    fn query(&self);
+
+    /// Waits for the answers to all queries, though only for a limited time after `asked`.
+    fn await_answers(&self, asked: Instant);
 
     /// Turns a report of this half into one of the whole port.
     fn amend(&self, report: &mut PortReport);

@@ -65,6 +65,10 @@ pub struct SavedSocket {
 }
 
 impl SocketFile {
+    pub fn check_length(path: &Path) -> Result<(), SocketError> {
+        if path.as_os_str().len() > LONGEST_PATH { Err(SocketError::TooLong(path.to_owned())) } else { Ok(()) }
+    }
+
     /// Fails if `listen` would find the path taken.
     pub fn check_free(path: &Path) -> Result<(), SocketError> {
         remove_if_stale(path)
@@ -93,9 +97,7 @@ impl Drop for SocketFile {
 }
 
 pub(crate) fn address(path: &Path) -> Result<SocketAddrUnix, SocketError> {
-    if path.as_os_str().len() > LONGEST_PATH {
-        return Err(SocketError::TooLong(path.to_owned()));
-    }
+    SocketFile::check_length(path)?;
     SocketAddrUnix::new(path).map_err(|error| SocketError::Create(path.to_owned(), error.into()))
 }
 

@@ -39,9 +39,10 @@ fn run(Cli { control, command }: Cli) -> Result<()> {
         Command::Setter(options) => crate::setter::run(options),
         Command::Doctor(format) => doctor(control, &format),
         Command::Capture { name, write, count } => crate::capture::run(control, name, &write, count),
-        Command::Check { file } => {
-            print(&format!("{file:?} is valid, with {} ports", Config::load(&file, None, &[])?.ports.len()))
-        }
+        Command::Check { file } => print(&format!(
+            "{file:?} is valid, with {} ports",
+            Config::load(&file, &Default::default(), &[])?.ports.len()
+        )),
         Command::Upgrade { binary } => {
             let answer =
                 control::ask(control, &Request::Upgrade { binary: binary.map(std::path::absolute).transpose()? })?;

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use rustix::process::{Pid, kill_process};
-use vuswitch_suite::{Rig, Signal, Switch, Test, binary, tests};
+use vuswitch_suite::{Rig, Signal, Switch, Test, binary, eventually, tests};
 
 use crate::support::*;
 
@@ -12,7 +12,8 @@ pub fn tests() -> Vec<Test> {
     tests![
         tshark_reads_both_directions,
         a_slow_reader_loses_captured_frames_but_no_traffic,
-        a_capture_ends_with_its_port
+        a_capture_ends_with_its_port,
+        a_reader_that_stands_still_keeps_no_removed_port_alive,
     ]
 }
 
@@ -78,4 +79,15 @@ fn a_capture_ends_with_its_port(rig: &Rig) {
     let capture = start(&switch, &["a", "--write", "-"]);
     switch.succeed(&["port", "remove", "a"]);
     assert_eq!(finish(capture), [0, 0]);
+}
+
+fn a_reader_that_stands_still_keeps_no_removed_port_alive(rig: &Rig) {
+    let (switch, [mut a, mut b]) = network(rig, [split(), split()]);
+    switch.succeed(&["workers", "add"]);
+    switch.succeed(&["port", "set", "a", "worker=1"]);
+    let (capture, _said) = start(&switch, &["a", "--write", "-"]);
+    exchange(&mut a, &mut b, 1500, 2000);
+    switch.succeed(&["port", "remove", "a"]);
+    eventually("its worker is free", || switch.command(&["workers", "remove", "1"]).status.success());
+    capture.wait_with_output().unwrap();
 }

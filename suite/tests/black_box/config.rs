@@ -10,7 +10,9 @@ pub fn tests() -> Vec<Test> {
     tests![
         a_reload_applies_the_difference_and_disturbs_no_other_port,
         a_bad_file_changes_nothing,
-        a_reload_may_rewire_ports
+        a_reload_may_rewire_ports,
+        the_far_end_of_a_wire_never_joins_the_bridge_during_a_reload,
+        a_reload_does_not_take_a_vmms_own_socket,
     ]
 }
 
@@ -81,4 +83,30 @@ fn a_reload_may_rewire_ports(rig: &Rig) {
     a.say(BROADCAST, 60);
     expect_drops(&switch, "a", "no_destination", 1);
     converse(&mut b, &mut c);
+}
+
+fn the_far_end_of_a_wire_never_joins_the_bridge_during_a_reload(rig: &Rig) {
+    let switch = configured(rig, &[], &["a\npeer = 'b'", "b", "open"]);
+    let (mut b, _open) = (join(&switch, "b", split()), join(&switch, "open", split()));
+    // Other ports to add, which makes the reload take a while.
+    let others: Vec<_> = (0..40).map(|number| format!("other{number}")).collect();
+    let mut ports: Vec<_> = others.iter().map(String::as_str).collect();
+    ports.extend(["a\npeer = 'b'\ndisable = 'uso'", "b", "open"]);
+    std::thread::scope(|scope| {
+        let reloading = scope.spawn(|| reload(&switch, &ports) && reload(&switch, &["open", "b\nvlan = 10"]));
+        while !reloading.is_finished() {
+            b.say(BROADCAST, 60);
+        }
+        assert!(reloading.join().unwrap());
+    });
+    // In its VLAN, its frames reach a port that has none, but tagged.
+    let open = switch.port("open");
+    assert_eq!(open.tx_bytes, 64 * open.tx_frames);
+}
+
+fn a_reload_does_not_take_a_vmms_own_socket(rig: &Rig) {
+    let switch = configured(rig, &[], &["a\nsocket = 'connect'", "b"]);
+    let _vmm = std::os::unix::net::UnixListener::bind(switch.socket("a")).unwrap();
+    assert!(!reload(&switch, &["a"]));
+    assert_eq!(port_names(&switch), ["a", "b"]);
 }

@@ -136,9 +136,9 @@ fn a_change_of_policy_is_in_force_when_the_command_returns(rig: &Rig) {
         ("b", "isolated=yes", "isolated=no", "no_destination", 1),
         ("a", "link=down", "link=up", "link_down", 1),
         ("b", "link=down", "link=up", "no_destination", 2),
-        ("a", "allow-mac=02-00-00-00-00-7F", "allow-mac=", "source_not_allowed", 1),
+        ("a", "allow-mac=02-00-00-00-00-7F", "allow-mac=none", "source_not_allowed", 1),
         ("b", "vlan=7", "vlan=none", "no_destination", 3),
-        ("b", "network=far", "network=", "no_destination", 4),
+        ("b", "network=far", "network=none", "no_destination", 4),
     ] {
         exchange(&mut a, &mut b, 100, 2000);
         switch.succeed(&["port", "set", port, cut]);

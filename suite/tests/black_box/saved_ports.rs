@@ -6,13 +6,15 @@ use serde_json::{Value, json};
 use vuswitch_suite::{Rig, Switch, Test, tests};
 
 use crate::config::{port_names, write_config};
+use crate::support::*;
 
 pub fn tests() -> Vec<Test> {
     tests![
         changes_survive_a_crash,
         the_config_wins_and_the_log_says_so,
         version_one_opens_whole,
-        a_damaged_file_is_refused_and_kept
+        a_damaged_file_is_refused_and_kept,
+        a_saved_port_that_cannot_start_stops_no_other_and_leaves_its_peer_off_the_bridge,
     ]
 }
 
@@ -103,4 +105,19 @@ fn a_damaged_file_is_refused_and_kept(rig: &Rig) {
         switch.wait_for_log(&["state.json", complaint, "move it away"]);
         assert_eq!(fs::read_to_string(&state).unwrap(), text);
     }
+}
+
+fn a_saved_port_that_cannot_start_stops_no_other_and_leaves_its_peer_off_the_bridge(rig: &Rig) {
+    let (mut switch, state) = with_state(rig, &["b", "c"]);
+    let port = json!({ "path": switch.socket("a"), "settings": { "group": "no-such-group", "peer": "b" } });
+    fs::write(&state, json!({ "version": 1, "changes": [{ "name": "a", "port": port }] }).to_string()).unwrap();
+    switch.start();
+    switch.succeed(&["upgrade"]);
+    let [mut b, mut c] = ["b", "c"].map(|port| join(&switch, port, split()));
+    b.say(BROADCAST, 60);
+    expect_drops(&switch, "b", "no_destination", 1);
+    assert!(String::from_utf8(switch.command(&["doctor"]).stdout).unwrap().contains("peer could not start"));
+    assert!(fs::read_to_string(&state).unwrap().contains("no-such-group"));
+    switch.succeed(&["port", "remove", "a"]);
+    converse(&mut b, &mut c);
 }

@@ -19,6 +19,8 @@ pub fn tests() -> Vec<Test> {
         frames_in_a_backlog_carry_over,
         half_a_message_and_a_dirty_log_carry_over,
         a_binary_that_cannot_take_over_changes_nothing,
+        a_signal_during_an_upgrade_is_not_lost,
+        an_upgrade_follows_a_link_that_has_changed,
     ];
     [both, others].concat()
 }
@@ -117,13 +119,7 @@ fn half_a_message_and_a_dirty_log_carry_over(rig: &Rig) {
 fn a_binary_that_cannot_take_over_changes_nothing(rig: &Rig) {
     let (switch, [a, b]) = network(rig, [split(), packed()]);
     let traffic = talk(a, b);
-    let script = |name: &str, text: &str| {
-        let path = switch.folder().join(name);
-        // Written by another process, so that no child of this one can hold it open for writing.
-        Command::new("sh").args(["-c", "printf %s \"$1\" >\"$2\"", "sh", text]).arg(&path).status().unwrap();
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
-        path.display().to_string()
-    };
+    let script = |name: &str, text: &str| script(&switch, name, text);
     let vanishing = script("vanishing", "#!/bin/sh\nrm \"$0\"\necho vuswitch can take over\n");
     for (binary, complaint) in [
         ("/nowhere", "No such file"),
@@ -138,4 +134,29 @@ fn a_binary_that_cannot_take_over_changes_nothing(rig: &Rig) {
     switch.wait_for_port("a", "gets more frames", |port| port.tx_frames > before + 1000);
     upgrade(&switch);
     assert_flawless(traffic.stop());
+}
+
+fn script(switch: &Switch, name: &str, text: &str) -> String {
+    let path = switch.folder().join(name);
+    // Written by another process, so that no child of this one can hold it open for writing.
+    Command::new("sh").args(["-c", "printf %s \"$1\" >\"$2\"", "sh", text]).arg(&path).status().unwrap();
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+    path.display().to_string()
+}
+
+fn a_signal_during_an_upgrade_is_not_lost(rig: &Rig) {
+    let mut switch = rig.switch(&["a"]);
+    let text = format!("#!/bin/bash\n[ $1 = can-take-over ] && kill -TERM $PPID\nexec {:?} \"$@\"\n", binary());
+    switch.succeed(&["upgrade", "--binary", &script(&switch, "interrupting", &text)]);
+    assert!(switch.wait_for_exit().success() && !switch.socket("a").exists());
+}
+
+fn an_upgrade_follows_a_link_that_has_changed(rig: &Rig) {
+    let switch = rig.switch(&["a"]);
+    let link = switch.folder().join("current");
+    std::os::unix::fs::symlink(binary(), &link).unwrap();
+    switch.succeed(&["upgrade", "--binary", link.to_str().unwrap()]);
+    fs::remove_file(&link).unwrap();
+    std::os::unix::fs::symlink("/bin/true", &link).unwrap();
+    assert!(switch.refuse(&["upgrade"]).contains("cannot take over"));
 }

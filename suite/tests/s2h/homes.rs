@@ -151,6 +151,9 @@ fn a_setter_that_stands_still_holds_up_no_command_and_no_other_port() {
     (0..3000).for_each(|_| _ = b.say(a.mac, 1500));
     b.reach(&mut c);
     switch.wait_for_port("a", "drops what does not fit", |port| port.all_dropped() > 0);
+    assert!(
+        String::from_utf8(switch.command(&["doctor"]).stdout).unwrap().contains("port a: its setter does not answer")
+    );
     assert!(switch.command(&["port", "remove", "a"]).status.success());
     a.connection.wait_for_close().unwrap();
 }

@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use vuswitch_core::{Delegate, DropReason, Drops, PortReport, PortSettings, PortState, Traffic};
 
@@ -82,19 +82,11 @@ impl Session {
         lock(&self.ledger)
     }
 
-    /// Sends a message that is answered with a report, and returns its number.
-    pub fn ask(&self, question: &ToSetter) -> u64 {
+    /// Sends a message that is answered with a report.
+    pub fn ask(&self, question: &ToSetter) {
         let mut ledger = self.ledger();
         // A failure hangs up, which ends the session.
         ledger.asked += u64::from(send(&self.socket, question, &[]).is_ok());
-        ledger.asked
-    }
-
-    fn wait_for_answer(&self, number: u64) {
-        let is_open = |ledger: &mut Ledger| ledger.answered < number && !ledger.is_over && !ledger.is_slow;
-        if let Ok((mut ledger, wait)) = self.has_news.wait_timeout_while(self.ledger(), PATIENCE, is_open) {
-            ledger.is_slow |= wait.timed_out();
-        }
     }
 
     pub fn record(&self, report: &Report) {
@@ -128,9 +120,18 @@ impl Session {
 }
 
 impl Delegate for Session {
-    fn refresh(&self) {
+    fn query(&self) {
         if !self.ledger().is_slow {
-            self.wait_for_answer(self.ask(&ToSetter::Query));
+            self.ask(&ToSetter::Query);
+        }
+    }
+
+    fn await_answers(&self, asked: Instant) {
+        let (ledger, time_left) = (self.ledger(), PATIENCE.saturating_sub(asked.elapsed()));
+        let number = ledger.asked;
+        let is_open = |ledger: &mut Ledger| ledger.answered < number && !ledger.is_over && !ledger.is_slow;
+        if let Ok((mut ledger, wait)) = self.has_news.wait_timeout_while(ledger, time_left, is_open) {
+            ledger.is_slow |= wait.timed_out();
         }
     }
 
@@ -147,6 +148,7 @@ impl Delegate for Session {
         (report.sent.frames, report.sent.bytes) = (self.before.sent.frames, self.before.sent.bytes);
         report.sent.add(&ledger.sent);
         report.backlog_frames += ledger.backlog_frames;
+        report.is_stalled = ledger.is_slow;
         // Users ask about the guest's rings, not the channel's.
         report.sources.iter_mut().for_each(|(.., source)| source.interrupts = 0);
         for (_, sink) in &mut report.sinks {
@@ -164,7 +166,8 @@ impl Delegate for Session {
             member.is_limited.store(settings.send_rate.is_some(), Relaxed);
             member.tenancy.revoke();
         }
-        self.wait_for_answer(self.ask(&ToSetter::Configure { settings: (&settings).into() }));
+        self.ask(&ToSetter::Configure { settings: (&settings).into() });
+        self.await_answers(Instant::now());
     }
 
     fn revoke_routes(&self) {

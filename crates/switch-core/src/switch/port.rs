@@ -1,6 +1,7 @@
 //! The owner's handle on a port.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::{Queues, Switch, SwitchError};
 use crate::port::SharedPort;
@@ -26,6 +27,8 @@ pub struct PortReport {
     /// What was delivered to the port, and what could not be.
     pub sent: Traffic,
     pub backlog_frames: usize,
+    /// Its delegate does not answer.
+    pub is_stalled: bool,
     /// The running sources: queue number, worker and counters.
     pub sources: Vec<(u16, WorkerId, QueueReport)>,
     pub sinks: Vec<(u16, QueueReport)>,
@@ -127,8 +130,15 @@ impl Port {
 
     /// It may wait for the port's delegate, and wake it.
     pub fn report(&self) -> PortReport {
-        self.delegate().into_iter().for_each(|delegate| delegate.refresh());
-        self.report_with(|delegate, report| delegate.amend(report))
+        Self::reports([self].into_iter()).swap_remove(0)
+    }
+
+    /// Each port's `report`, with one wait for all their delegates.
+    pub fn reports<'p>(ports: impl Iterator<Item = &'p Self> + Clone) -> Vec<PortReport> {
+        let delegates: Vec<_> = ports.clone().filter_map(Self::delegate).inspect(|it| it.query()).collect();
+        let asked = Instant::now();
+        delegates.into_iter().for_each(|delegate| delegate.await_answers(asked));
+        ports.map(|port| port.report_with(|delegate, report| delegate.amend(report))).collect()
     }
 
     /// Like `report`, but without the word of the port's present delegate.
@@ -156,7 +166,7 @@ impl Port {
             None if record.is_connected => PortState::Connected,
             None => PortState::Waiting,
         };
-        let mut report = PortReport { state, received, sent, backlog_frames, sources, sinks };
+        let mut report = PortReport { state, received, sent, backlog_frames, is_stalled: false, sources, sinks };
         if let Some(delegate) = &record.delegate {
             amend(&**delegate, &mut report);
         }

@@ -13,8 +13,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use vuswitch_core::MAX_PORTS;
+use vuswitch_vhost_port::SocketFile;
 
-use crate::spec::{PortSpec, StrategyName, key_names, no_such_key, normal_key, quoted};
+use crate::spec::{PortSpec, key_names, no_such_key, normal_key, quoted};
 pub use options::{Options, Workers};
 
 const MOST_MISTAKES: usize = 50;
@@ -26,12 +27,12 @@ pub struct Config {
 }
 
 impl Config {
-    /// The error names every mistake with its line. `strategy` overrides the file's default, and
+    /// The error names every mistake with its line. `flags` override the file's options, and
     /// `beside` are ports that the file's must agree with.
-    pub fn load(path: &Path, strategy: Option<StrategyName>, beside: &[PortSpec]) -> Result<Self> {
+    pub fn load(path: &Path, flags: &Options, beside: &[PortSpec]) -> Result<Self> {
         let text = text::read(path).with_context(|| format!("cannot read the config file {path:?}"))?;
         let mut reader = Reader { directory: path.parent(), mistakes: Vec::new() };
-        let config = reader.document(&text, strategy, beside);
+        let config = reader.document(&text, flags, beside);
         if reader.mistakes.is_empty() {
             return Ok(config);
         }
@@ -60,7 +61,7 @@ impl Reader<'_> {
         outcome.map_err(|error| self.mistakes.push((place.start, format!("{error:#}")))).ok()
     }
 
-    fn document(&mut self, text: &str, strategy: Option<StrategyName>, beside: &[PortSpec]) -> Config {
+    fn document(&mut self, text: &str, flags: &Options, beside: &[PortSpec]) -> Config {
         let (mut config, (document, errors)) = (Config::default(), DeTable::parse_recoverable(text));
         for error in &errors {
             let at = error.span().map_or(0, |span| span.start);
@@ -72,7 +73,7 @@ impl Reader<'_> {
             let value = if Options::has_key(&key) { text_of(value) } else { Ok(String::new()) };
             self.note(&place, value.and_then(|value| config.options.set(&key, value.trim())).context(quoted(&key)));
         }
-        let strategy = strategy.or(config.options.strategy).unwrap_or_default();
+        let options = flags.clone().or(config.options.clone());
         for (_, place, list) in lists {
             let tables = list.as_array().context("write each port as a [[port]] table, with two brackets");
             for (index, table) in self.note(&place, tables).into_iter().flatten().enumerate() {
@@ -80,7 +81,7 @@ impl Reader<'_> {
                     self.mistakes.push((table.span().start, format!("a switch has at most {MAX_PORTS} ports")));
                     break;
                 }
-                let Some(port) = self.port(table, strategy) else { continue };
+                let Some(port) = self.port(table, &options) else { continue };
                 if self.note(&table.span(), port.check_beside(config.ports.iter().chain(beside))).is_some() {
                     config.ports.push(port);
                 }
@@ -105,8 +106,8 @@ impl Reader<'_> {
         table.iter().filter_map(entry).collect()
     }
 
-    fn port(&mut self, table: &Spanned<DeValue<'_>>, strategy: StrategyName) -> Option<PortSpec> {
-        let (whole, before) = (table.span(), self.mistakes.len());
+    fn port(&mut self, table: &Spanned<DeValue<'_>>, options: &Options) -> Option<PortSpec> {
+        let (whole, before, strategy) = (table.span(), self.mistakes.len(), options.strategy.unwrap_or_default());
         let entries = self.note(&whole, table.get_ref().as_table().context("write each port as a [[port]] table"))?;
         let (paths, keys): (Vec<_>, _) = self.entries(entries).into_iter().partition(|it| it.0 == "path");
         let path = self.note(&whole, paths.first().context(r#"this port has no path; add path = "a.sock""#));
@@ -125,8 +126,17 @@ impl Reader<'_> {
             };
             self.note(&place, outcome.context(quoted(&key)));
         }
-        (self.mistakes.len() == before).then(|| self.note(&whole, spec.check()))?.map(|()| spec)
+        (self.mistakes.len() == before)
+            .then(|| self.note(&whole, spec.check().and_then(|()| can_start(&spec, options))))?
+            .map(|()| spec)
     }
+}
+
+fn can_start(spec: &PortSpec, options: &Options) -> Result<()> {
+    if let (Some(pin), Some(Workers::Fixed(count))) = (spec.settings.worker, options.workers) {
+        ensure!(pin < count.into(), "with workers = {count} there is no worker {pin}; they are numbered from 0");
+    }
+    Ok(SocketFile::check_length(spec.attachment.socket_path())?)
 }
 
 fn line_start(text: &str, at: usize) -> usize {

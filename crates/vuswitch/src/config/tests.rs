@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::spec::StrategyName;
 
 const CLEAN: &str = r#"workers = 2
 
@@ -15,7 +16,8 @@ isolated = true
 fn load(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("file"), bytes).unwrap();
-    let mut config = Config::load(&folder.path().join("file"), None, &[]).map_err(|error| format!("{error:#}"))?;
+    let mut config =
+        Config::load(&folder.path().join("file"), &Options::default(), &[]).map_err(|error| format!("{error:#}"))?;
     for path in config.ports.iter_mut().map(|port| &mut port.attachment.path) {
         *path = Path::new("/beside-the-file").join(path.strip_prefix(folder.path()).unwrap_or(path));
     }
@@ -71,6 +73,13 @@ fn every_mistake_is_reported_once_with_its_line() {
 fn a_character_that_only_looks_like_a_space_or_a_quote_is_named() {
     assert!(load("workers\u{a0}= 2").unwrap_err().contains("U+00A0"));
     assert!(load("strategy = “copy”").unwrap_err().contains("U+201C"));
+}
+
+#[test]
+fn a_port_that_could_not_start_is_a_mistake() {
+    assert!(load("workers = 2\n[[port]]\npath = 'a'\nworker = 2").unwrap_err().contains("no worker 2"));
+    assert!(load(format!("[[port]]\npath = '{}'", "a".repeat(110))).unwrap_err().contains("107 bytes"));
+    assert!(load("[[port]]\npath = 'a'\nallow-mac = []").unwrap_err().contains("allow-mac is empty"));
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Gives a port its socket and its strategy, or its device. This is the one place that names them all.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -35,7 +34,7 @@ pub fn resume(
     saved: SavedServer,
     inherited: &mut Inherited,
 ) -> Result<Server> {
-    let (port, path) = (port.clone(), shortest_form(&attachment.path));
+    let (port, path) = (port.clone(), attachment.socket_path());
     Ok(match device(attachment) {
         Some(device) => Server::reopen(port, device, saved, inherited)?,
         None => Server::resume(port, path, strategy(attachment, tally), saved, inherited)?,
@@ -52,7 +51,7 @@ fn device(attachment: &Attachment) -> Option<Box<dyn Device>> {
 }
 
 pub fn endpoint(attachment: &Attachment) -> Result<Endpoint> {
-    let path = shortest_form(&attachment.path);
+    let path = attachment.socket_path();
     Ok(match attachment.role {
         SocketRole::Listen => Endpoint::listen(path, attachment.group)?,
         SocketRole::Connect => Endpoint::connect(path)?,
@@ -73,10 +72,4 @@ fn strategy(attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn Strategy> {
         StrategyName::S2h => Box::new(crate::setter::strategy(attachment)),
         StrategyName::Custom(custom) => Box::new(InProcess { offer, mover: custom.mover() }),
     }
-}
-
-/// A socket's path is limited in length, and the daemon never leaves its working directory.
-fn shortest_form(path: &Path) -> &Path {
-    let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
-    here.and_then(|here| path.strip_prefix(here).ok()).unwrap_or(path)
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::Access;
-use vuswitch_core::{DropReason, Drops, Port, PortReport, PortState, Tick, Traffic};
+use vuswitch_core::{DropReason, Drops, PortReport, PortState, Tick, Traffic};
 
 use super::Daemon;
 use super::ports::Entry;
@@ -28,13 +28,13 @@ fn both_ways(report: &PortReport) -> Traffic {
 }
 
 impl Recent {
-    pub fn start_over(&mut self, port: &Port) {
-        self.marks = [both_ways(&port.report()); 2];
+    pub fn start_over(&mut self, report: &PortReport) {
+        self.marks = [both_ways(report); 2];
     }
 
     /// Call once a period.
-    pub fn age(&mut self, port: &Port) {
-        self.marks = [self.marks[1], both_ways(&port.report())];
+    pub fn age(&mut self, report: &PortReport) {
+        self.marks = [self.marks[1], both_ways(report)];
     }
 }
 
@@ -43,13 +43,17 @@ type Problem = (&'static str, String);
 
 pub fn examine(daemon: &Daemon) -> Vec<Finding> {
     let (mut findings, contested) = (Vec::new(), daemon.bridge.contested(Tick::now()));
-    for entry in daemon.ports.iter() {
-        let report = entry.port.report();
+    for (entry, report) in daemon.ports.reports() {
         let mut problems = connection(entry, &report);
         if report.state == PortState::Up {
             problems.extend(traffic(entry, &report, &both_ways(&report).since(&entry.recent.marks[0]).drops));
         }
-        problems.extend(settings(&entry.spec, daemon.ports.specs()));
+        if daemon.ports.is_loose_end(&entry.spec.name) && entry.spec.partner(daemon.ports.specs()).is_none() {
+            let message = "the port that names it as its peer could not start; see the log, or remove that port";
+            problems.push(("no_peer", message.to_owned()));
+        } else {
+            problems.extend(settings(&entry.spec, daemon.ports.specs()));
+        }
         for (mac, [_, rival]) in contested.iter().filter(|(_, [port, _])| *port == entry.port.id()) {
             let rival =
                 daemon.ports.iter().find(|other| other.port.id() == *rival).map_or("?", |other| &other.spec.name);
@@ -78,6 +82,10 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
     let unshared = warning.as_ref().filter(|warning| warning.contains("share=on") && report.received.frames == 0);
     let problem = match (&report.state, unshared) {
         (_, Some(warning)) => ("memory_not_shared", warning.clone()),
+        _ if report.is_stalled => {
+            let remedy = "see that it is neither stopped nor starved of CPU time, or end it";
+            ("setter_stalled", format!("its setter does not answer; {remedy}"))
+        }
         (PortState::Up, _) => return Vec::new(),
         (PortState::Faulted(cause), _) => {
             ("ring_fault", format!("it was stopped by a fault ({cause}); reset the guest's NIC, or reconnect its VMM"))

@@ -7,6 +7,7 @@ mod metrics;
 mod monitor;
 mod ports;
 mod recorder;
+mod reload;
 mod reports;
 mod roster;
 mod service;
@@ -102,8 +103,8 @@ impl Daemon {
         Ok(Reply::Value(value))
     }
 
-    fn end_orphaned_captures(&self) {
-        self.recorders.end_unless(|name| self.ports.get(name).is_ok());
+    fn end_orphaned_captures(&mut self) {
+        self.recorders.end_unless(|id| self.ports.iter().any(|entry| entry.port.id() == id));
     }
 }
 

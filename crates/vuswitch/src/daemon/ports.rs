@@ -1,12 +1,13 @@
 //! The daemon's ports, by name.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
 use vuswitch_core::bridge::{Bridge, Policy, Vlans, Wire};
-use vuswitch_core::{Port, PortState, Switch};
+use vuswitch_core::{Port, PortReport, PortState, Switch};
 use vuswitch_strategy_remap::Tally;
 use vuswitch_vhost_port::Server;
 
@@ -33,23 +34,26 @@ pub struct Ports {
     bridge: Bridge,
     /// In the order in which they were added.
     entries: Vec<Entry>,
+    /// The names of ports that stay off the bridge, though no port that runs names them as its peer.
+    loose_ends: BTreeSet<String>,
 }
 
 impl Ports {
     pub fn new(switch: Switch, bridge: Bridge) -> Self {
-        Self { switch, bridge, entries: Vec::new() }
+        Self { switch, bridge, entries: Vec::new(), loose_ends: BTreeSet::new() }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Entry> + Clone {
         self.entries.iter()
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
-        self.entries.iter_mut()
-    }
-
     pub fn specs(&self) -> impl Iterator<Item = &PortSpec> + Clone {
         self.iter().map(|entry| &entry.spec)
+    }
+
+    /// Every port with its report. Setters that are slow to answer share one wait.
+    pub fn reports(&self) -> impl Iterator<Item = (&Entry, PortReport)> {
+        self.iter().zip(Port::reports(self.iter().map(|entry| &entry.port)))
     }
 
     pub fn get(&self, name: &str) -> Result<&Entry> {
@@ -141,8 +145,18 @@ impl Ports {
         (entry.spec, entry.network) = (spec, network);
         self.enforce_policy(&name, former_partner);
         let entry = &mut self.entries[position];
-        entry.recent.start_over(&entry.port);
+        entry.recent.start_over(&entry.port.report());
         Ok(())
+    }
+
+    /// A port whose wire's other end is missing would otherwise join the bridge, in every VLAN.
+    pub fn set_loose_ends(&mut self, names: BTreeSet<String>) {
+        let before = std::mem::replace(&mut self.loose_ends, names);
+        before.symmetric_difference(&self.loose_ends).for_each(|name| self.enforce_policy(name, None));
+    }
+
+    pub fn is_loose_end(&self, name: &str) -> bool {
+        self.loose_ends.contains(name)
     }
 
     /// The number that other ports have for the same network, or else the lowest that is free.
@@ -152,7 +166,7 @@ impl Ports {
         }
         let alike = self.iter().find(|entry| entry.spec.policy.network == spec.policy.network);
         alike.map(|entry| entry.network).unwrap_or_else(|| {
-            let taken: std::collections::BTreeSet<_> = self.iter().map(|entry| entry.network).collect();
+            let taken: BTreeSet<_> = self.iter().map(|entry| entry.network).collect();
             (1..u16::MAX).find(|number| !taken.contains(number)).unwrap_or(u16::MAX)
         })
     }
@@ -175,13 +189,18 @@ impl Ports {
         let wire_to = |partner| self.get(partner).map_or(Wire::Loose, |entry| Wire::To(entry.port.id()));
         Policy {
             network: *network,
-            wire: spec.partner(self.specs()).map(wire_to),
+            wire: spec.partner(self.specs()).map(wire_to).or(self.is_loose_end(&spec.name).then_some(Wire::Loose)),
             is_down: policy.is_down,
             vlans: policy.has_vlans().then(|| Vlans { untagged: policy.vlan, tagged: policy.trunk.clone() }),
             allowed_sources: policy.allowed_sources.clone(),
             is_isolated: policy.is_isolated,
             side: spec.attachment.kind.side(),
         }
+    }
+
+    pub fn mark_drops(&mut self, mark: fn(&mut Recent, &PortReport)) {
+        let reports = Port::reports(self.iter().map(|entry| &entry.port));
+        self.entries.iter_mut().zip(reports).for_each(|(entry, report)| mark(&mut entry.recent, &report));
     }
 
     /// Removes every socket, and waits for nothing.

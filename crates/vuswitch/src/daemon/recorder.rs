@@ -14,17 +14,19 @@ use pcap_file::pcapng::blocks::interface_description::{InterfaceDescriptionBlock
 use pcap_file::pcapng::blocks::interface_statistics::{InterfaceStatisticsBlock, InterfaceStatisticsOption};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
-use vuswitch_core::{Direction, Port, Recording, Tap, Tick};
+use vuswitch_core::{Direction, Port, PortId, Recording, Tap, Tick};
 
 use crate::control::Answer;
 
 /// Each has two buffers of 4 MiB.
 const MOST_CAPTURES: usize = 16;
+/// How long the reader of a removed port's capture has to take the rest.
+const GRACE: Duration = Duration::from_secs(1);
 const HANG_UP_CHECK: Duration = Duration::from_millis(100);
 
-/// The running captures, each with its port's name and its client.
+/// The running captures, each with its port and its client.
 #[derive(Default)]
-pub struct Recorders(Vec<(String, Arc<UnixStream>)>);
+pub struct Recorders(Vec<(PortId, Arc<UnixStream>)>);
 
 impl Recorders {
     pub fn start(&mut self, port: &Port, count: Option<u64>, client: BorrowedFd<'_>) -> Result<()> {
@@ -32,7 +34,7 @@ impl Recorders {
         ensure!(self.0.len() < MOST_CAPTURES, "at most {MOST_CAPTURES} captures can run at once; end one");
         let (port, client) = (port.clone(), Arc::new(UnixStream::from(client.try_clone_to_owned()?)));
         client.set_nonblocking(false)?;
-        self.0.push((port.log().name().to_owned(), client.clone()));
+        self.0.push((port.id(), client.clone()));
         std::thread::Builder::new().name("capture".to_owned()).spawn(move || {
             let tap = Arc::new(Tap::default());
             port.set_tap(&tap, true);
@@ -44,10 +46,16 @@ impl Recorders {
         Ok(())
     }
 
-    /// Ends the captures of ports that are gone.
-    pub fn end_unless(&self, is_there: impl Fn(&str) -> bool) {
-        let orphans = self.0.iter().filter(|(port, _)| !is_there(port));
-        orphans.for_each(|(_, client)| drop(client.shutdown(std::net::Shutdown::Read)));
+    /// Ends the captures of ports that are gone. Each keeps its port's number from being used again until then.
+    pub fn end_unless(&mut self, is_there: impl Fn(PortId) -> bool) {
+        for (_, client) in self.0.extract_if(.., |(port, _)| !is_there(*port)) {
+            let _ = client.shutdown(std::net::Shutdown::Read);
+            let client = Arc::downgrade(&client);
+            tokio::task::spawn_local(async move {
+                tokio::time::sleep(GRACE).await;
+                client.upgrade().map(|client| client.shutdown(std::net::Shutdown::Both))
+            });
+        }
     }
 }
 

@@ -3,18 +3,17 @@
 use std::collections::{BTreeSet, HashMap};
 
 use vuswitch_core::bridge::Bridge;
-use vuswitch_core::{Mode, PortState, QueueReport, Switch, Tick};
+use vuswitch_core::{Mode, PortReport, PortState, QueueReport, Switch, Tick};
 
 use super::ports::{Entry, Ports};
 use crate::control::{AddressRow, PortRow, QueueRow, WorkerRow};
 use crate::spec::Kind;
 
 pub fn ports(ports: &Ports) -> Vec<PortRow> {
-    ports.iter().map(port).collect()
+    ports.reports().map(|(entry, report)| port(entry, report)).collect()
 }
 
-fn port(Entry { spec, port, tally, server, .. }: &Entry) -> PortRow {
-    let report = port.report();
+fn port(Entry { spec, port, tally, server, .. }: &Entry, report: PortReport) -> PortRow {
     let (state, fault) = match report.state {
         PortState::Waiting => ("waiting", port.log().last_warning().filter(|_| !spec.attachment.kind.has_socket())),
         PortState::Connected => ("connected", None),
@@ -62,8 +61,7 @@ pub fn addresses(bridge: &Bridge, ports: &Ports) -> Vec<AddressRow> {
 
 pub fn workers(switch: &Switch, ports: &Ports) -> Vec<WorkerRow> {
     let mut queues: HashMap<_, Vec<_>> = HashMap::new();
-    for Entry { spec, port, .. } in ports.iter() {
-        let report = port.report();
+    for (Entry { spec, .. }, report) in ports.reports() {
         for (number, worker, source) in report.sources {
             // Queues come in pairs: receive, then transmit.
             let sink = report.sinks.iter().find(|(sink, _)| sink / 2 == number / 2).map(|&(_, sink)| sink);

@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use tracing::{info, warn};
-use vuswitch_core::PortState;
+use tracing::warn;
 
+use super::Daemon;
 use super::state::{Change, State};
-use super::{Daemon, attach};
-use crate::config::{Config, Options};
-use crate::spec::{PolicySpec, PortSpec};
+use crate::config::Options;
+use crate::spec::PortSpec;
 
 #[derive(Default)]
 pub struct Roster {
@@ -20,6 +19,8 @@ pub struct Roster {
     /// The names of the config file's ports, when it was last read.
     pub configured: Vec<String>,
     pub state: Option<State>,
+    /// The peers of the config's ports that the last reload could not start.
+    pub jilted: Vec<String>,
 }
 
 impl Daemon {
@@ -35,23 +36,34 @@ impl Daemon {
                 self.overrule(&change.name, "the --port flag");
             } else {
                 flag.map(|flag| flagged.remove(flag));
-                saved.extend(change.port.map(|port| PortSpec::from_stored(&port, strategy)).transpose()?);
+                saved.extend(change.port.map(|port| PortSpec::from_stored(&port, strategy)));
             }
         }
+        self.guard_loose_ends(configured.iter().chain(&flagged).filter_map(|spec| spec.policy.peer.clone()));
         configured.into_iter().chain(flagged).try_for_each(|spec| self.ports.add(spec))?;
         for spec in saved {
-            while spec.settings.worker.is_some_and(|pin| self.switch.workers().iter().all(|worker| worker.id != pin)) {
+            let pin = spec.as_ref().ok().and_then(|spec| spec.settings.worker);
+            while pin.is_some_and(|pin| self.switch.workers().iter().all(|worker| worker.id != pin)) {
                 self.switch.add_worker(None)?;
             }
-            if let Err(error) = self.ports.add(spec) {
+            if let Err(error) = spec.and_then(|spec| self.ports.add(spec)) {
                 warn!("a saved port cannot start, and stays in the state file: {error:#}");
             }
         }
+        self.guard_loose_ends([]);
         self.roster.state.as_ref().map_or(Ok(()), State::save)
     }
 
+    /// Keeps these ports off the bridge, and the peers of ports that should run and do not.
+    pub fn guard_loose_ends(&mut self, names: impl IntoIterator<Item = String>) {
+        let changes = self.roster.state.iter().flat_map(|state| &state.changes);
+        let saved = changes.filter_map(|change| Some((&change.name, change.port.as_ref()?.peer()?)));
+        let deserted = saved.filter(|(name, _)| self.ports.get(name).is_err()).map(|(_, peer)| peer.to_owned());
+        self.ports.set_loose_ends(deserted.chain(self.roster.jilted.iter().cloned()).chain(names).collect());
+    }
+
     /// Drops a port's saved change, and says so.
-    fn overrule(&mut self, name: &str, winner: &str) {
+    pub(super) fn overrule(&mut self, name: &str, winner: &str) {
         let Some(state) = &mut self.roster.state else { return };
         if let Some(change) = state.changes.iter().find(|change| change.name == name) {
             let saved = serde_json::to_string(&change.port).unwrap_or_default();
@@ -93,88 +105,8 @@ impl Daemon {
         let port = self.ports.get(name).ok().map(|entry| entry.spec.to_stored());
         let overrides = self.roster.flagged.iter().find(|spec| spec.name == name).map(PortSpec::to_stored);
         state.record(Change { name: name.to_owned(), port, overrides });
-        state.save().context("the change is in force, but will not survive a restart")
-    }
-
-    /// Reads the config file again, and applies the difference.
-    pub fn reload(&mut self) {
-        let Some(path) = self.roster.config_path.clone() else {
-            return info!("SIGHUP changes nothing, because the switch was started without --config");
-        };
-        match Config::load(&path, self.roster.flags.strategy, &self.roster.flagged).and_then(|it| self.vet(it)) {
-            Ok(config) => {
-                self.apply(config);
-                info!("reloaded {path:?}");
-            }
-            Err(error) => format!("the config was not reloaded, and nothing has changed: {error:#}")
-                .lines()
-                .for_each(|line| warn!("{line}")),
-        }
-    }
-
-    /// Finds what would fail half-way, before anything is changed.
-    fn vet(&self, config: Config) -> Result<Config> {
-        let is_the_configs =
-            |name: &String| self.roster.configured.contains(name) || config.ports.iter().any(|it| it.name == *name);
-        let others: Vec<_> = self.ports.specs().filter(|spec| !is_the_configs(&spec.name)).collect();
-        let workers = self.switch.workers();
-        for spec in &config.ports {
-            let vet = || {
-                spec.check_beside(others.iter().copied())?;
-                let pin = spec.settings.worker.filter(|&pin| workers.iter().all(|worker| worker.id != pin));
-                ensure!(pin.is_none(), "there is no such worker; add it with `vuswitch workers add`");
-                let is_new = !self.ports.specs().any(|other| other.attachment.path == spec.attachment.path);
-                if is_new && spec.attachment.kind.has_socket() {
-                    attach::endpoint(&spec.attachment)?;
-                }
-                Ok(())
-            };
-            vet().with_context(|| format!("port {}", spec.name))?;
-        }
-        Ok(config)
-    }
-
-    fn apply(&mut self, Config { options, ports }: Config) {
-        let options = self.roster.flags.clone().or(options);
-        self.options.strategy = options.strategy;
-        if options != self.options {
-            warn!("of the config's options, only strategy changes on a reload; the others need a restart");
-        }
-        let before = std::mem::replace(&mut self.roster.configured, ports.iter().map(|it| it.name.clone()).collect());
-        let mut outcomes = Vec::new();
-        // Ports and wires that go, go first, so that their sockets and their peers are free for others.
-        for old in self.ports.specs().cloned().collect::<Vec<_>>() {
-            match ports.iter().find(|new| new.name == old.name) {
-                None if before.contains(&old.name) => outcomes.push(self.remove_port(&old.name)),
-                Some(new) if new.attachment != old.attachment => {
-                    let state = self.ports.get(&old.name).map(|entry| entry.port.report().state);
-                    if old.attachment.kind.has_socket() && state.is_ok_and(|state| state != PortState::Waiting) {
-                        warn!(
-                            "port {}: its guest must reconnect, because the config changes how it attaches",
-                            old.name
-                        );
-                    }
-                    outcomes.push(self.ports.remove(&old.name));
-                }
-                Some(new)
-                    if new.policy != old.policy
-                        && (old.policy.peer.is_some() || new.partner(ports.iter()).is_some()) =>
-                {
-                    let policy = PolicySpec { is_down: true, ..PolicySpec::default() };
-                    outcomes.push(self.ports.change(PortSpec { policy, ..old }));
-                }
-                _ => {}
-            }
-        }
-        for spec in ports {
-            self.overrule(&spec.name, "the config");
-            outcomes.push(match self.ports.get(&spec.name).map(|entry| entry.spec == spec) {
-                Ok(true) => Ok(()),
-                Ok(false) => self.ports.change(spec),
-                Err(_) => self.ports.add(spec),
-            });
-        }
-        outcomes.extend(self.roster.state.as_ref().map(State::save));
-        outcomes.into_iter().filter_map(Result::err).for_each(|error| warn!("{error:#}"));
+        let outcome = state.save().context("the change is in force, but will not survive a restart");
+        self.guard_loose_ends([]);
+        outcome
     }
 }

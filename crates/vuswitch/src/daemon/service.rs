@@ -42,6 +42,7 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
         let [terminate, interrupt, hang_up] =
             [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
         let signals = [terminate?, interrupt?, hang_up?];
+        upgrade::note_signals()?;
         let (daemon, sockets) = match handover {
             Some(handover) => upgrade::take_over(handover, arguments)?,
             None => start(arguments, control_path)?,
@@ -59,7 +60,7 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
 
 fn start(arguments: &Run, control_path: Option<&Path>) -> Result<(Daemon, Sockets)> {
     let flags = &arguments.options;
-    let config = arguments.config.as_deref().map(|path| Config::load(path, flags.strategy, &[])).transpose()?;
+    let config = arguments.config.as_deref().map(|path| Config::load(path, flags, &[])).transpose()?;
     let Config { options, ports } = config.unwrap_or_default();
     let options = flags.clone().or(options);
     let roster = Roster::new(arguments, options.strategy.unwrap_or_default())?;
@@ -80,7 +81,7 @@ fn start(arguments: &Run, control_path: Option<&Path>) -> Result<(Daemon, Socket
     daemon.populate(ports)?;
     let control = SocketFile::listen(&control_path, None).context(cannot_open)?;
     info!("running with {} ports; the control socket is {control_path:?}", daemon.ports.iter().count());
-    Ok((daemon, Sockets { control, metrics, log, binary: std::env::current_exe().ok() }))
+    Ok((daemon, Sockets { control, metrics, log, binary: upgrade::own_file() }))
 }
 
 impl Roster {
@@ -90,7 +91,8 @@ impl Roster {
             flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, None, strategy)).collect::<Result<_>>()?,
             config_path: arguments.config.clone(),
             configured: Vec::new(),
-            state: arguments.state.as_deref().map(|path| State::load(path, strategy)).transpose()?,
+            jilted: Vec::new(),
+            state: arguments.state.as_deref().map(State::load).transpose()?,
         })
     }
 }
@@ -114,8 +116,9 @@ async fn serve(daemon: &Rc<RefCell<Daemon>>, sockets: &Rc<Sockets>, signals: [Si
     });
     let reloads = async {
         while hang_up.recv().await.is_some() {
+            upgrade::forget_hang_up();
             daemon.borrow_mut().reload();
-            daemon.borrow().end_orphaned_captures();
+            daemon.borrow_mut().end_orphaned_captures();
         }
     };
     let is_auto = daemon.borrow().options.workers == Some(Workers::Auto);
@@ -124,7 +127,7 @@ async fn serve(daemon: &Rc<RefCell<Daemon>>, sockets: &Rc<Sockets>, signals: [Si
         () = scrapers => {}
         () = reloads => {}
         () = every(monitor::PERIOD, daemon, |it| it.monitor.sample(&it.switch, &it.ports)), if is_auto => {}
-        () = every(doctor::PERIOD, daemon, |it| it.ports.iter_mut().for_each(|it| it.recent.age(&it.port))) => {}
+        () = every(doctor::PERIOD, daemon, |it| it.ports.mark_drops(doctor::Recent::age)) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

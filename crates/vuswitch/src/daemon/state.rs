@@ -37,10 +37,10 @@ pub struct State {
 
 impl State {
     /// A file that is missing is empty. One that is damaged is refused, and left as it is.
-    pub fn load(path: &Path, strategy: StrategyName) -> Result<Self> {
+    pub fn load(path: &Path) -> Result<Self> {
         let changes = match File::open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            file => file.map_err(Into::into).and_then(|file| parse(file, strategy)),
+            file => file.map_err(Into::into).and_then(parse),
         };
         let changes =
             changes.with_context(|| format!("the state file {path:?} cannot be used; mend it, or move it away"))?;
@@ -79,7 +79,7 @@ impl State {
     }
 }
 
-fn parse(file: File, strategy: StrategyName) -> Result<Vec<Change>> {
+fn parse(file: File) -> Result<Vec<Change>> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u64,
@@ -93,7 +93,10 @@ fn parse(file: File, strategy: StrategyName) -> Result<Vec<Change>> {
     }
     let Contents { changes, .. } = serde_json::from_str(text).context("it is damaged")?;
     for Change { name, port, .. } in &changes {
-        let spec = port.as_ref().map(|port| PortSpec::from_stored(port, strategy)).transpose()?;
+        // A group that has gone, or another default strategy, is no damage: such a port merely cannot start.
+        let mut port = port.clone();
+        port.iter_mut().for_each(|port| _ = port.settings.remove("group"));
+        let spec = port.map(|port| PortSpec::from_stored(&port, StrategyName::S2h)).transpose()?;
         ensure!(spec.is_none_or(|spec| spec.name == *name), "the port under the name {name:?} has another name");
     }
     Ok(changes)

@@ -27,7 +27,8 @@ impl Queue {
     /// # Errors
     /// If `kick` cannot be duplicated.
     pub fn from_virtio_queue(queue: &virtio_queue::Queue, kick: &impl AsRawFd) -> io::Result<Self> {
-        Self::from_addresses(queue.size(), [queue.desc_table(), queue.avail_ring(), queue.used_ring()], kick)
+        let areas = [queue.desc_table(), queue.avail_ring(), queue.used_ring()];
+        Ok(Self::from_addresses(queue.size(), areas, kick)?.at(queue.next_used()))
     }
 
     /// Takes a split or packed ring of `size` descriptors. `areas` are the guest addresses of its descriptor,

@@ -95,7 +95,11 @@ impl PortSpec {
         }
         // Other commands pass these addresses on, so they are kept in the one form that every program reads.
         let addresses = policy.allowed_sources.iter().map(ToString::to_string);
-        let text = if key == "allow-mac" { addresses.collect::<Vec<_>>().join("+") } else { value.to_owned() };
+        let text = if key == "allow-mac" && some.is_some() {
+            addresses.collect::<Vec<_>>().join("+")
+        } else {
+            value.to_owned()
+        };
         self.given.0.insert(key.to_owned(), text);
         Ok(())
     }

@@ -65,6 +65,12 @@ pub struct StoredPort {
     pub settings: BTreeMap<String, String>,
 }
 
+impl StoredPort {
+    pub fn peer(&self) -> Option<&str> {
+        self.settings.get("peer").map(String::as_str).filter(|peer| !peer.eq_ignore_ascii_case("none"))
+    }
+}
+
 /// How front ends attach to a port. Unlike its other settings, this cannot change under a guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attachment {
@@ -82,6 +88,12 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    /// The path in its shortest form: a socket's is limited in length, and the daemon never leaves its folder.
+    pub fn socket_path(&self) -> &Path {
+        let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
+        here.and_then(|here| self.path.strip_prefix(here).ok()).unwrap_or(&self.path)
+    }
+
     /// What a spec of it starts with.
     pub fn target(&self) -> PathBuf {
         match (&self.kind, self.kind.interface()) {
@@ -163,6 +175,12 @@ impl PortSpec {
     /// Checks that the keys agree with each other.
     pub fn check(&self) -> Result<()> {
         values::name(&self.name).context("give the port a name=")?;
+        // A variable that was never set must not open a port to every address or VLAN.
+        for key in ["allow-mac", "network", "peer", "vlan", "trunk"] {
+            let is_empty = self.given.0.get(key).is_some_and(|value| policy::items(value).next().is_none());
+            let is_harmless = key == "trunk" && self.policy.vlan.is_some();
+            ensure!(!is_empty || is_harmless, "{key} is empty; give it a value, or write none to lift the restriction");
+        }
         let Attachment { role, group, strategy, setter, tenant, .. } = &self.attachment;
         let is_ours = *role == SocketRole::Listen;
         ensure!(is_ours || group.is_none(), "with socket=connect the VMM owns the socket; leave out group=");

@@ -47,7 +47,7 @@ fn policy_values_mean_the_same_however_they_are_typed() {
         assert_eq!((&typed, &*typed.given.0["allow-mac"]), (&clean, "02:ab:00:00:00:01"));
         assert_eq!(PortSpec::from_stored(&typed.to_stored(), StrategyName::Copy).unwrap(), clean);
     }
-    let cleared = ["trunk=", "allow-mac=none", "isolated=off", "link=up"].map(str::to_owned);
+    let cleared = ["trunk=none", "allow-mac=none", "isolated=off", "link=up"].map(str::to_owned);
     assert_eq!(clean.with(&cleared).unwrap(), parse("a").unwrap());
 }
 
@@ -106,5 +106,16 @@ fn each_mistake_is_named_with_its_remedy() {
     ] {
         let message = format!("{:#}", parse(text).unwrap_err());
         assert!(message.contains(expected) && !message.contains('\n'), "{text:?}: {message}");
+    }
+}
+
+#[test]
+fn an_empty_value_lifts_no_restriction() {
+    let parse = |keys: &str| PortSpec::parse(&format!("a,{keys}"), None, StrategyName::Copy);
+    for keys in ["allow-mac=", "allow-mac=+", "vlan=", "trunk= ", "network=", "peer="] {
+        assert!(format!("{:#}", parse(keys).unwrap_err()).contains("write none"), "{keys}");
+    }
+    for keys in ["allow-mac=none", "vlan=5,trunk="] {
+        PortSpec::from_stored(&parse(keys).unwrap().to_stored(), StrategyName::Copy).unwrap();
     }
 }

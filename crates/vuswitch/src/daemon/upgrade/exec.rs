@@ -1,10 +1,10 @@
 //! The system calls around an `exec` that keeps descriptors.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::io;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -42,12 +42,9 @@ pub fn adopt(number: RawFd) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(number) })
 }
 
-/// Keeps the signals that stop or reload the switch waiting, while it has no handlers for them.
-pub fn defer_signals(is_deferred: bool) {
-    use nix::sys::signal::{SigSet, Signal};
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
-    // This fails only for arguments that are not valid.
-    let _ = if is_deferred { signals.thread_block() } else { signals.thread_unblock() };
+/// The file that this process was started from. A link in its path may lead elsewhere by now.
+pub fn own_file() -> Option<PathBuf> {
+    std::path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes())).ok()
 }
 
 /// A child that shares this process's address space, and only sleeps.

@@ -8,7 +8,10 @@ mod exec;
 mod handover;
 mod new_binary;
 mod old_binary;
+mod signals;
 
+pub use exec::own_file;
 pub use handover::Handover;
 pub use new_binary::{answer_takeover_question, take_over};
 pub use old_binary::hand_over;
+pub use signals::{forget_hang_up, note_signals};

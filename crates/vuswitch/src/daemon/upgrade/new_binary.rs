@@ -11,11 +11,13 @@ use vuswitch_core::bridge::Learned;
 use vuswitch_core::{MacAddr, Tick};
 use vuswitch_vhost_port::{Inherited, SocketFile};
 
-use super::exec::{Holder, defer_signals};
+use super::exec::{Holder, own_file};
 use super::handover::{CONSENT, Handover, Question, SavedPort, SavedWorker, VERSION};
+use super::signals::defer_signals;
 use crate::cli::{Cli, Command, Run};
 use crate::commands::print;
 use crate::control::Answer;
+use crate::daemon::doctor::Recent;
 use crate::daemon::roster::Roster;
 use crate::daemon::{Daemon, Sockets, attach};
 use crate::logging;
@@ -49,6 +51,7 @@ pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, argument
             Err(error) => warn!("a port was lost in the upgrade: {error:#}"),
         }
     }
+    daemon.guard_loose_ends([]);
     // Last, because a port forgets its addresses when its policy changes, as it does when its peer appears.
     let now = Tick::now();
     addresses.iter().for_each(|learned| daemon.bridge.import(learned, now));
@@ -59,13 +62,14 @@ pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, argument
     let metrics = saved.metrics.map(|listener| inherited.claim(listener)).transpose()?.map(Into::into);
     let mut client = UnixStream::from(inherited.claim(saved.client)?);
     drop((inherited, holder));
+    daemon.ports.mark_drops(Recent::start_over);
     saved.dying_setters.into_iter().for_each(vuswitch_strategy_s2h::reap_setter);
     let version = env!("CARGO_PKG_VERSION");
     info!("version {version} has taken over, after a pause of {pause:.1?}");
     let answer = Answer::Result(json!({ "version": version, "pause_seconds": pause.as_secs_f64() }));
     // The client may have left.
     let _ = client.write_all(answer.to_line().as_bytes());
-    Ok((daemon, Sockets { control, metrics, log, binary: std::env::current_exe().ok() }))
+    Ok((daemon, Sockets { control, metrics, log, binary: own_file() }))
 }
 
 fn restore_workers(daemon: &mut Daemon, workers: &[SavedWorker]) -> Result<()> {

@@ -14,8 +14,9 @@ use tracing::info;
 use vuswitch_core::Tick;
 use vuswitch_vhost_port::{Frozen, Keeper};
 
-use super::exec::{Holder, defer_signals, exec};
+use super::exec::{Holder, exec};
 use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};
+use super::signals::{defer_signals, repeat_signals};
 use crate::daemon::ports::{Entry, PATIENCE};
 use crate::daemon::{Daemon, Sockets};
 use crate::spec::{Kind, StoredPort, StrategyName, quoted};
@@ -74,6 +75,7 @@ pub fn hand_over(
         let file = Handover::write(&saved, &backlogs)?;
         saved.descriptors.push(file.as_raw_fd());
         let variable = (VARIABLE, format!("{}:{}", std::process::id(), file.as_raw_fd()));
+        repeat_signals();
         Err(exec(&binary, variable, &saved.descriptors)).with_context(|| format!("cannot run {binary:?}"))
     };
     let failure = attempt();
