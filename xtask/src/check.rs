@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, command, target_dir};
-use crate::{fuzz, packages, race};
+use crate::{dist, fuzz, packages, race};
 
 pub fn everything() -> Result<()> {
     packages::install(packages::FOR_TESTS)?;
@@ -37,6 +37,7 @@ pub fn lint() -> Result<()> {
     packages::install(&[packages::C_COMPILER, packages::SPARSE])?;
 
     command("cargo fmt --all --check").run()?;
+    dist::manifests::check()?;
     command("cargo clippy --workspace --all-targets -- -D warnings").run()?;
     lint_library()?;
     command("cargo fmt --check --manifest-path").arg(fuzz::MANIFEST).run()?;

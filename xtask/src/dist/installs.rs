@@ -28,13 +28,15 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     let outside = TempDir::with_prefix("vuswitch-release-")?;
     let commit = command("git rev-parse HEAD").read()?;
     let url = format!("file://{}", root().display());
-    install_and_try(&outside.path().join("from-git"), &["--git", &url, "--rev", commit.trim()])?;
+    install_and_try(&outside.path().join("from-git"), &["--git", &url, "--rev", commit.trim()], &target_dir())?;
 
     let registry = outside.path().join("registry");
     fill_registry(workspace, &registry)?;
     let (replacement, source) =
         ("source.crates-io.replace-with='packaged'", format!("source.packaged.directory={registry:?}"));
-    install_and_try(&outside.path().join("from-crates"), &["--config", replacement, "--config", &source])
+    // Dependencies from another folder are built anew, and would displace the workspace's own builds of them.
+    let builds = outside.path().join("target");
+    install_and_try(&outside.path().join("from-crates"), &["--config", replacement, "--config", &source], &builds)
 }
 
 fn oldest() -> String {
@@ -62,9 +64,10 @@ fn fill_registry(workspace: &Workspace, registry: &Path) -> Result<()> {
     Ok(())
 }
 
-fn install_and_try(prefix: &Path, source: &[&str]) -> Result<()> {
+fn install_and_try(prefix: &Path, source: &[&str], builds: &Path) -> Result<()> {
     fs::create_dir(prefix)?;
-    oldest_cargo("install --locked vuswitch --root").arg(prefix).args(source).current_dir(prefix).run()?;
+    let mut install = oldest_cargo("install --locked vuswitch --root");
+    install.arg(prefix).arg("--target-dir").arg(builds).args(source).current_dir(prefix).run()?;
     let binary = prefix.join("bin/vuswitch");
     for strategy in ["copy", "remap", "s2h"] {
         let said = Command::new(&binary).args(["demo", "--json", "--strategy", strategy]).current_dir(prefix).read()?;
