@@ -16,10 +16,11 @@ fn the_switch_survives_a_soak() {
 }
 
 #[test]
-fn a_slow_leak_counts_as_growth_and_noise_or_warming_up_does_not() {
+fn a_slow_leak_counts_as_growth_and_noise_a_step_or_warming_up_does_not() {
     let grew = |kib: fn(u64) -> u64| memory_grew(&(0..300).map(kib).collect::<Vec<_>>());
-    assert!(grew(|round| 5000 + 4 * round));
+    assert!(grew(|round| 5000 + round));
     assert!(!grew(|round| 5000 + 2000 * (round % 7)));
     assert!(!grew(|round| 5000 + 100 * round.min(50)));
-    assert!(memory_grew(&[5000, 15_000, 25_000]));
+    assert!(!grew(|round| if round < 150 { 5000 } else { 6000 }));
+    assert!(!memory_grew(&[5000, 5500, 6000, 6500]) && memory_grew(&[5000, 15_000, 25_000, 35_000]));
 }

@@ -5,11 +5,14 @@ use std::time::Instant;
 use crate::process::{private_kib, zombies};
 use crate::{PATIENCE, Resources, Switch, eventually, eventually_some};
 
-/// An allocator reaches its working size within this many rounds.
-const WARM_UP_ROUNDS: usize = 60;
-const SLACK_KIB: u64 = 256;
-/// Before that, each of its arenas may yet come to hold a full backlog.
-const COLD_SLACK_KIB: u64 = 16 << 10;
+/// Memory is judged by the least that each of this many stretches of rounds saw.
+pub const STRETCHES: usize = 4;
+/// An allocator now and then keeps a backlog's worth for good. A leak differs in rising from every stretch to the next.
+const STEADY_RISE_KIB: u64 = 64;
+/// So does warming up, in stretches of fewer rounds than this.
+const WARM_UP_ROUNDS: usize = 30;
+/// More than all of a process's arenas would keep.
+const MOST_GROWTH_KIB: u64 = 16 << 10;
 
 pub struct Watch<'a> {
     switch: &'a Switch,
@@ -51,23 +54,29 @@ impl<'a> Watch<'a> {
     /// Returns the figures, as text.
     pub fn expect_flat_memory(&self) -> String {
         let describe = |(index, (_, samples)): (usize, &(u32, Vec<u64>))| {
-            let (process, (early, late)) = (if index == 0 { "daemon" } else { "setter" }, early_and_late(samples));
+            let process = if index == 0 { "daemon" } else { "setter" };
             assert!(!memory_grew(samples), "the {process}'s private KiB grew, round by round: {samples:?}");
-            format!("{process} {early} and {late}")
+            format!("{process} {:?}", floors(samples))
         };
-        self.memory.iter().enumerate().map(describe).collect::<Vec<_>>().join(", ")
+        let figures: Vec<_> = self.memory.iter().enumerate().map(describe).collect();
+        let caveat = if is_warm(self.samples()) { "" } else { "; too few rounds to tell a slow leak" };
+        figures.join(", ") + caveat
     }
 }
 
-/// Whether a process's KiB after each round, of which there are at least three, show a leak.
+/// Whether a process's KiB after each round, of which there are at least four, show a leak.
 pub fn memory_grew(samples: &[u64]) -> bool {
-    let (early, late) = early_and_late(samples);
-    late > early + if samples.len() / 3 < WARM_UP_ROUNDS { COLD_SLACK_KIB } else { SLACK_KIB }
+    let floors = floors(samples);
+    let rises_steadily = floors.is_sorted_by(|earlier, later| earlier + STEADY_RISE_KIB < *later);
+    floors[STRETCHES - 1] > floors[0] + MOST_GROWTH_KIB || (rises_steadily && is_warm(samples.len()))
 }
 
-/// The most of the first third and the least of the last. Noise brings them together, and a leak apart.
-fn early_and_late(samples: &[u64]) -> (u64, u64) {
-    let third = samples.len() / 3;
-    let (early, late) = (samples[..third].iter().max(), samples[samples.len() - third..].iter().min());
-    early.copied().zip(late.copied()).expect("there are three samples")
+fn is_warm(rounds: usize) -> bool {
+    rounds / STRETCHES >= WARM_UP_ROUNDS
+}
+
+fn floors(samples: &[u64]) -> [u64; STRETCHES] {
+    let start = |stretch| stretch * samples.len() / STRETCHES;
+    let floor = |stretch| samples[start(stretch)..start(stretch + 1)].iter().copied().min();
+    std::array::from_fn(|stretch| floor(stretch).expect("each stretch has a sample"))
 }

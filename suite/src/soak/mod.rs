@@ -27,7 +27,6 @@ use operator::Operator;
 use residents::Residents;
 
 const VISITS_AT_ONCE: usize = 3;
-const FEWEST_CALM_ROUNDS: usize = 3;
 /// Keeps the soak from taking a whole core.
 const REST_BETWEEN_ROUNDS: Duration = Duration::from_millis(400);
 
@@ -75,7 +74,7 @@ pub fn run(duration: Duration, seed: u64) -> Summary {
 
         upgrade_until(&mut soak, &watch, 0.2);
         let calm = Instant::now();
-        while watch.samples() < FEWEST_CALM_ROUNDS || start.elapsed() < duration.mul_f64(0.9) {
+        while watch.samples() < leaks::STRETCHES || start.elapsed() < duration.mul_f64(0.9) {
             round(&mut soak, false);
             watch.expect_no_more_held();
             watch.sample_memory();
@@ -132,6 +131,6 @@ impl fmt::Display for Summary {
         writeln!(f, "residents: {resident_frames} frames, none wrong or lost")?;
         writeln!(f, "visitors: {visitor_frames} frames, none wrong; every loss counted: {drops:?}")?;
         writeln!(f, "held at first: {:?}\nheld at last:  {:?}", held[0], held[1])?;
-        write!(f, "private KiB, early and late in {calm:.0?} without an upgrade: {memory}")
+        write!(f, "least private KiB in each quarter of {calm:.0?} without an upgrade: {memory}")
     }
 }
