@@ -8,7 +8,7 @@ use rustix::net::sockopt::{Timeout, set_socket_recv_buffer_size_force, set_socke
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, recv, send, socket_with};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use vuswitch_guest_driver::{Guest, Mac};
-use vuswitch_suite::{PATIENCE, Switch};
+use vuswitch_suite::{PATIENCE, Switch, eventually};
 
 use crate::support::{Talk, assert_same, frame};
 
@@ -68,6 +68,8 @@ pub struct Cable(OwnedFd);
 
 impl Cable {
     pub fn on(interface: &str) -> Self {
+        // Linux sends nothing from an interface until a moment after its carrier has come.
+        eventually("the interface is in service", || !sh(&format!("ip link show {interface}")).contains("NO-CARRIER"));
         let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None).unwrap();
         set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE)).unwrap();
         set_socket_recv_buffer_size_force(&socket, 16 << 20).unwrap();

@@ -168,7 +168,7 @@ fn a_device_that_the_switch_made_is_made_again_and_goes_with_the_port(rig: &Rig)
     switch.succeed(&["port", "remove", "t0"]);
     for namespace in [elsewhere, home] {
         namespace.enter();
-        assert!(!sh("ip link").contains("t0"));
+        assert!(!sh("ip link").contains(" t0:"));
     }
 }
 

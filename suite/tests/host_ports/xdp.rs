@@ -117,8 +117,6 @@ fn the_port_follows_its_interface_down_away_and_back(rig: &Rig) {
     };
     let mut expect_return = |len: usize| {
         switch.wait_for_state("nic", "up");
-        // Linux brings a veth's other end into service a moment after the carrier.
-        eventually("the other end is up", || sh("ip link show far").contains("state UP"));
         Cable::on("far").converse(&mut a, &[60, len]);
     };
     let under_traffic = |script: &str| {
