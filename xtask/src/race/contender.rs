@@ -23,6 +23,10 @@ pub struct Lane {
 }
 
 impl Lane {
+    pub fn new() -> Result<Self> {
+        Ok(Self { processes: Vec::new(), folder: TempDir::with_prefix("vuswitch-race-")? })
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
@@ -48,11 +52,11 @@ impl Lane {
         })
     }
 
-    fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         self.processes.iter().for_each(|group| group.signal(signal));
     }
 
-    fn failure_of(&self, name: &str) -> String {
+    pub fn failure_of(&self, name: &str) -> String {
         let log = fs::read(self.folder().join("log")).unwrap_or_default();
         let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(600)..]);
         format!("{name} did not finish the race\n{}", tail.trim_end())
@@ -68,10 +72,13 @@ pub struct Contender {
 impl Contender {
     pub fn start(name: &str, options: &Options, programs: &Programs) -> Result<Self> {
         let switch = Switch::named(name);
-        let mut lane = Lane { processes: Vec::new(), folder: TempDir::with_prefix("vuswitch-race-")? };
-        let guest = (switch.start(&mut lane, options, programs))
-            .and_then(|()| Guest::start(&mut lane, options, programs))
-            .with_context(|| lane.failure_of(name))?;
+        let mut lane = Lane::new()?;
+        let started = match options.host {
+            Some(race) => race.start(&switch, &mut lane, options, programs),
+            None => switch.start(&mut lane, options, programs),
+        };
+        let guest =
+            started.and_then(|()| Guest::start(&mut lane, options, programs)).with_context(|| lane.failure_of(name))?;
         sleep(switch.time_to_notice_queues());
         lane.signal(Signal::STOP);
         Ok(Self { name: name.to_owned(), guest, lane })

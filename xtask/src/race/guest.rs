@@ -16,11 +16,11 @@ const MACS: [&str; 2] = ["02:00:00:00:00:01", "02:00:00:00:00:02"];
 const SLICE: Duration = Duration::from_millis(80);
 
 /// dpdk-testpmd on one CPU. Further arguments go to the application, not to DPDK's runtime.
-pub fn testpmd(cpu: usize, runtime: &[&str], devices: [String; 2], options: &Options) -> Command {
+pub fn testpmd(cpu: usize, runtime: &[&str], devices: impl IntoIterator<Item = String>, options: &Options) -> Command {
     let mut command = Command::new("stdbuf");
     command.args(["-oL", "dpdk-testpmd", "--lcores", &format!("0@{cpu},1@{cpu}")]);
     command.args(["--in-memory", "--no-pci", "--no-telemetry"]).args(runtime);
-    command.args(devices.map(|device| format!("--vdev={device}")));
+    command.args(devices.into_iter().map(|device| format!("--vdev={device}")));
     let buffer_size = (options.largest_size() + 64).max(2048) + 128;
     command.args(["--", "--total-num-mbufs=4096", &format!("--mbuf-size={buffer_size}")]);
     command

@@ -3,10 +3,12 @@
 mod contender;
 mod guest;
 mod host;
+mod host_ports;
 mod plot;
 mod process;
 mod report;
 mod switch;
+mod tcp;
 
 use std::path::{Path, PathBuf};
 
@@ -15,6 +17,7 @@ use anyhow::{Result, ensure};
 use crate::packages;
 use crate::shell::{Run, command, root, target_dir};
 use contender::Contender;
+use host_ports::HostRace;
 use switch::Switch;
 
 pub const C_PROGRAMS: [&str; 2] = ["blast", "floor"];
@@ -59,6 +62,9 @@ pub struct Options {
     /// testpmd's virtio-user options, such as packed_vq=1,in_order=0
     #[arg(long, default_value = "queue_size=256")]
     virtio: String,
+    /// Race host ports, by default against the rivals that have them
+    #[arg(long, value_enum, value_name = "RACE")]
+    host: Option<HostRace>,
     /// Also draw the rates, as SVG
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -67,6 +73,10 @@ pub struct Options {
 impl Options {
     fn largest_size(&self) -> u16 {
         self.sizes.iter().copied().max().unwrap_or(PROBE_SIZE)
+    }
+
+    fn mtu(&self) -> u16 {
+        (self.largest_size() - 14).max(1500)
     }
 }
 
@@ -87,7 +97,13 @@ pub fn run(options: &Options) -> Result<()> {
         options.guest != GuestKind::Blast || options.largest_size() <= LARGEST_BLAST_FRAME,
         "blast sends at most {LARGEST_BLAST_FRAME} bytes a frame: use --guest testpmd for larger ones"
     );
+    ensure!(options.host != Some(HostRace::Tcp) || options.plot.is_none(), "a race of TCP has no sizes to plot");
     host::require_cores()?;
+    let mut options = options.clone();
+    if let Some(race) = options.host.filter(|_| options.contenders == DEFAULT_FIELD) {
+        options.contenders = race.default_field().iter().map(ToString::to_string).collect();
+    }
+    let options = &options;
     let races = with_remap(options, Path::new(HELPER).exists());
     let programs = prepare(options, races.iter().any(|race| race.guest == GuestKind::Paged))?;
 
@@ -112,11 +128,14 @@ fn with_remap(options: &Options, has_helper: bool) -> Vec<Options> {
 }
 
 fn race(options: &Options, programs: &Programs) -> Result<()> {
+    if options.host == Some(HostRace::Tcp) {
+        return tcp::race(options, programs);
+    }
     let mut field = (options.contenders.iter())
         .map(|name| Contender::start(name, options, programs))
         .collect::<Result<Vec<_>>>()?;
     // The floor's rate depends on little but the distance between the cores, which can change at any moment.
-    let probing = Options { guest: GuestKind::Blast, window: DEFAULT_WINDOW, ..options.clone() };
+    let probing = Options { guest: GuestKind::Blast, window: DEFAULT_WINDOW, host: None, ..options.clone() };
     let mut probe = Contender::start("floor", &probing, programs)?;
     let _spinners = host::keep_cores_awake()?;
 
@@ -143,6 +162,7 @@ fn prepare(options: &Options, has_paged_guests: bool) -> Result<Programs> {
     if field.contains(&Switch::OpenVswitch) {
         needed.push(packages::OPEN_VSWITCH);
     }
+    needed.extend(options.host.map(|_| packages::IPROUTE));
     packages::install(&needed)?;
 
     let given = std::env::var_os("VUSWITCH").map(PathBuf::from);

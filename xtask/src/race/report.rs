@@ -47,6 +47,9 @@ impl fmt::Display for Results<'_> {
             GuestKind::Paged => write!(f, "\nGuest: paged, batches of {window}.")?,
             GuestKind::Testpmd => write!(f, "\nGuest: testpmd, `{virtio}`.")?,
         }
+        if let Some(race) = self.options.host.and_then(|race| clap::ValueEnum::to_possible_value(&race)) {
+            write!(f, " Each frame leaves by one {} port and returns by another.", race.get_name())?;
+        }
         writeln!(f, " Rounds: {rounds}. A ratio is the median of the rounds' own ratios.")?;
         let (distance, floor) = (distance(&self.probes), range(&self.probes));
         writeln!(f, "Cores: {distance}; with blast, the floor passed {floor} Mpps at {PROBE_SIZE} B.")
@@ -62,11 +65,11 @@ fn distance(probes: &[f64]) -> String {
 }
 
 /// Each round is compared with itself, which cancels the machine's changes of pace.
-fn paired_ratio(ours: &[f64], theirs: &[f64]) -> f64 {
+pub fn paired_ratio(ours: &[f64], theirs: &[f64]) -> f64 {
     median(ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).filter(|ratio| ratio.is_finite()).collect())
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     match values.len() {
         0 => f64::NAN,
@@ -74,7 +77,7 @@ fn median(mut values: Vec<f64>) -> f64 {
     }
 }
 
-fn range(values: &[f64]) -> String {
+pub fn range(values: &[f64]) -> String {
     let extreme = |pick: fn(f64, f64) -> f64| values.iter().copied().reduce(pick).unwrap_or(f64::NAN);
     format!("{:.2} to {:.2}", extreme(f64::min), extreme(f64::max))
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::contender::Lane;
 use super::guest::testpmd;
+use super::host_ports::Namespace;
 use super::process::pinned;
 use super::{Options, Programs, SWITCH_CPU};
 use crate::shell::{Run, command};
@@ -45,7 +46,14 @@ impl<'a> Switch<'a> {
                 let mut wire = testpmd(SWITCH_CPU, &[], devices, options);
                 lane.spawn(wire.args(["--forward-mode=io", "--stats-period=1000"]))?;
             }
-            Self::OpenVswitch => start_open_vswitch(lane, options)?,
+            Self::OpenVswitch => {
+                let mtu = options.mtu();
+                let [a, b] = ["a", "b"].map(|port| {
+                    format!("-- add-port br0 {port} -- set Interface {port} type=dpdkvhostuser mtu_request={mtu}")
+                });
+                Namespace::enter_new()?;
+                start_open_vswitch(lane, &format!("add-br br0 -- set bridge br0 datapath_type=netdev {a} {b}"))?;
+            }
             Self::Floor => lane.spawn(pinned(SWITCH_CPU).arg(&programs.floor).args(&sockets))?,
             Self::Vuswitch { strategy, keys } => {
                 let mut daemon = pinned(SWITCH_CPU);
@@ -66,7 +74,8 @@ impl<'a> Switch<'a> {
     }
 }
 
-fn start_open_vswitch(lane: &mut Lane, options: &Options) -> Result<()> {
+/// It makes devices, so this thread must be in a namespace of its own. `bridges` are words for `ovs-vsctl`.
+pub fn start_open_vswitch(lane: &mut Lane, bridges: &str) -> Result<()> {
     let folder = lane.folder().to_owned();
     // These keep every tool away from an Open vSwitch that the host itself runs.
     let tool = |words: &str| -> Command {
@@ -84,13 +93,10 @@ fn start_open_vswitch(lane: &mut Lane, options: &Options) -> Result<()> {
         .args(["pmd-cpu-mask", "dpdk-lcore-mask"].map(|mask| format!("other_config:{mask}={:x}", 1 << SWITCH_CPU)))
         .arg("other_config:dpdk-extra=--no-pci --no-telemetry")
         .read()?;
-    let mut daemon = tool("unshare --net /usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
+    let mut daemon = tool("/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
     lane.spawn(daemon.arg(format!("unix:{}", socket.display())))?;
 
-    let mtu = (options.largest_size() - 14).max(1500);
-    let [a, b] = ["a", "b"]
-        .map(|port| format!("-- add-port br0 {port} -- set Interface {port} type=dpdkvhostuser mtu_request={mtu}"));
-    tool(&format!("ovs-vsctl --timeout=20 add-br br0 -- set bridge br0 datapath_type=netdev {a} {b}")).read()?;
+    tool(&format!("ovs-vsctl --timeout=20 {bridges}")).read()?;
     Ok(())
 }
 

@@ -1,0 +1,156 @@
+//! Races through host ports. Each contender has two devices in a network namespace of its own.
+//!
+//! Frames go from one guest to the first device, through the kernel to the second, and on to the other guest. So each
+//! frame that is counted has left the switch and come back.
+
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+
+use super::contender::Lane;
+use super::guest::testpmd;
+use super::process::{pinned, wait_for};
+use super::switch::{Switch, start_open_vswitch};
+use super::{Options, Programs, SWITCH_CPU};
+use crate::shell::{Run, command};
+
+pub const DEVICES: [&str; 2] = ["host0", "host1"];
+/// The contender that is copy with a wire from each guest to its device.
+const DIRECT: &str = "direct";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum HostRace {
+    /// From a guest to a TAP device, and from another back. The contender `direct` uses direct receive
+    Tap,
+    /// The same through AF_XDP, on both ends of a veth pair
+    Xdp,
+    /// Bulk TCP between two namespaces on TAP ports, with no guest
+    Tcp,
+}
+
+impl HostRace {
+    pub fn default_field(self) -> &'static [&'static str] {
+        match self {
+            Self::Tap => &["ovs", "dpdk", "copy", DIRECT],
+            Self::Xdp => &["dpdk", "copy"],
+            Self::Tcp => &["ovs", "copy"],
+        }
+    }
+
+    /// Moves this thread into a new namespace, and starts a switch there. Returns once its devices are up.
+    pub fn start(self, switch: &Switch<'_>, lane: &mut Lane, options: &Options, programs: &Programs) -> Result<()> {
+        Namespace::enter_new()?;
+        let mtu = options.mtu();
+        if self == Self::Xdp {
+            command(&format!("ip link add host0 mtu {mtu} type veth peer name host1 mtu {mtu}")).read()?;
+            DEVICES.iter().try_for_each(|device| command(&format!("ip link set {device} up")).read().map(drop))?;
+        }
+        match (switch, self) {
+            (Switch::Vuswitch { strategy, keys }, _) => self.start_vuswitch(strategy, keys, lane, programs)?,
+            (Switch::Dpdk, Self::Tap | Self::Xdp) => self.start_dpdk(lane, options)?,
+            (Switch::OpenVswitch, Self::Tap | Self::Tcp) => start_open_vswitch(lane, &self.bridges(mtu))?,
+            _ => bail!("it has no part in this race; name one of {}, or a strategy", self.default_field().join(", ")),
+        }
+        if self != Self::Tcp {
+            lane.sockets().iter().try_for_each(|socket| lane.await_file(socket))?;
+        }
+        for device in DEVICES {
+            wait_for(device, || {
+                sleep(Duration::from_millis(20));
+                Ok(command(&format!("ip link show {device}")).read().ok().filter(|link| link.contains("LOWER_UP")))
+            })?;
+        }
+        if self == Self::Tap { join_taps(mtu) } else { Ok(()) }
+    }
+
+    fn start_vuswitch(self, strategy: &str, keys: &str, lane: &mut Lane, programs: &Programs) -> Result<()> {
+        let (mut daemon, control) = (pinned(SWITCH_CPU), lane.folder().join("control"));
+        daemon.arg(&programs.vuswitch).args(["run", "--control"]).arg(&control);
+        daemon.args(["--strategy", if strategy == DIRECT { "copy" } else { strategy }]);
+        for (device, socket) in DEVICES.into_iter().zip(lane.sockets()) {
+            let (kind, socket) = (if self == Self::Xdp { "xdp" } else { "tap" }, socket.display());
+            let ports = match self {
+                Self::Tcp => vec![format!("{kind}:{device}{keys}")],
+                _ if strategy == DIRECT => vec![format!("{kind}:{device}"), format!("{socket},peer={device}{keys}")],
+                _ => vec![format!("{kind}:{device},network={device}"), format!("{socket},network={device}{keys}")],
+            };
+            daemon.args(ports.into_iter().map(|port| format!("--port={port}")));
+        }
+        lane.spawn(&mut daemon)?;
+        lane.await_file(&control)
+    }
+
+    /// Two bare wires: testpmd pairs its ports in order.
+    fn start_dpdk(self, lane: &mut Lane, options: &Options) -> Result<()> {
+        let (driver, sockets) = (if self == Self::Xdp { "net_af_xdp" } else { "net_tap" }, lane.sockets());
+        let pair = |n: usize| {
+            [format!("net_vhost{n},iface={}", sockets[n].display()), format!("{driver}{n},iface={}", DEVICES[n])]
+        };
+        let testpmd = testpmd(SWITCH_CPU, &[], [0, 1].into_iter().flat_map(pair), options);
+        // Its AF_XDP driver looks for the interfaces in sysfs, and pins its program.
+        let mounts = r#"mount -t sysfs sysfs /sys; mount -t bpf bpf /sys/fs/bpf; exec "$@""#;
+        let mut wires = Command::new("unshare");
+        wires.args(["--mount", "sh", "-ec", mounts, "sh"]).arg(testpmd.get_program()).args(testpmd.get_args());
+        wires.args(["--total-num-mbufs=16384", "--forward-mode=io", "--stats-period=1000"]);
+        lane.spawn(wires.arg(format!("--max-pkt-len={}", options.mtu() + 18)))
+    }
+
+    /// The devices are DPDK's, which the polling thread serves. Open vSwitch's own TAP ports get its main thread.
+    /// DPDK's driver wants as many receive queues as it is given to send on, and reads none that is empty.
+    fn bridges(self, mtu: u16) -> String {
+        let half = |(n, guest): (usize, &str)| {
+            let (device, bridge) = (DEVICES[n], if self == Self::Tcp { 0 } else { n });
+            let guest =
+                format!("-- add-port br{n} {guest} -- set Interface {guest} type=dpdkvhostuser mtu_request={mtu}");
+            format!(
+                "-- --may-exist add-br br{bridge} -- set bridge br{bridge} datapath_type=netdev {} \
+                 -- add-port br{bridge} p{n} -- set Interface p{n} type=dpdk mtu_request={mtu} \
+                 options:n_rxq=2 options:dpdk-devargs=net_tap{n},iface={device} ",
+                if self == Self::Tcp { "" } else { &guest }
+            )
+        };
+        ["a", "b"].into_iter().enumerate().map(half).collect()
+    }
+}
+
+/// The cheapest way from each TAP device to the other, and the same for every contender.
+fn join_taps(mtu: u16) -> Result<()> {
+    for (from, to) in [(DEVICES[0], DEVICES[1]), (DEVICES[1], DEVICES[0])] {
+        for step in [
+            format!("ip link set {from} mtu {mtu}"),
+            format!("tc qdisc replace dev {from} root noqueue"),
+            format!("tc qdisc replace dev {from} ingress"),
+            format!("tc filter add dev {from} ingress u32 match u32 0 0 action mirred egress redirect dev {to}"),
+        ] {
+            command(&step).read()?;
+        }
+    }
+    Ok(())
+}
+
+/// A network namespace, which lasts while this or anything in it does.
+pub struct Namespace(pub File);
+
+impl Namespace {
+    /// Moves this thread, and what it starts from now on, into a new one.
+    pub fn enter_new() -> Result<Self> {
+        // SAFETY: the table of descriptors stays shared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("cannot make a namespace: run the race as root")?;
+        // Devices then send nothing unasked. A kernel without IPv6 has no such file.
+        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        Self::current()
+    }
+
+    pub fn current() -> Result<Self> {
+        Ok(Self(File::open("/proc/thread-self/ns/net")?))
+    }
+
+    pub fn enter(&self) -> Result<()> {
+        Ok(move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?)
+    }
+}
