@@ -36,9 +36,9 @@ pub enum HostRace {
 impl HostRace {
     pub fn default_field(self) -> &'static [&'static str] {
         match self {
-            Self::Tap => &["ovs", "dpdk", "copy", DIRECT],
+            Self::Tap => &["ovs", "ovs-tap", "dpdk", "copy", DIRECT],
             Self::Xdp => &["dpdk", "copy"],
-            Self::Tcp => &["ovs", "copy"],
+            Self::Tcp => &["ovs", "ovs-tap", "copy"],
         }
     }
 
@@ -53,7 +53,9 @@ impl HostRace {
         match (switch, self) {
             (Switch::Vuswitch { strategy, keys }, _) => self.start_vuswitch(strategy, keys, lane, programs)?,
             (Switch::Dpdk, Self::Tap | Self::Xdp) => self.start_dpdk(lane, options)?,
-            (Switch::OpenVswitch, Self::Tap | Self::Tcp) => start_open_vswitch(lane, &self.bridges(mtu))?,
+            (Switch::OpenVswitch { has_own_taps }, Self::Tap | Self::Tcp) => {
+                start_open_vswitch(lane, &self.bridges(mtu, *has_own_taps))?;
+            }
             _ => bail!("it has no part in this race; name one of {}, or a strategy", self.default_field().join(", ")),
         }
         if self != Self::Tcp {
@@ -62,7 +64,10 @@ impl HostRace {
         for device in DEVICES {
             wait_for(device, || {
                 sleep(Duration::from_millis(20));
-                Ok(command(&format!("ip link show {device}")).read().ok().filter(|link| link.contains("LOWER_UP")))
+                let link = command(&format!("ip link set {device} up"))
+                    .succeeds()
+                    .then(|| command(&format!("ip link show {device}")).read());
+                Ok(link.transpose()?.filter(|link| link.contains("LOWER_UP")))
             })?;
         }
         if self == Self::Tap { join_taps(mtu) } else { Ok(()) }
@@ -100,19 +105,17 @@ impl HostRace {
         lane.spawn(wires.arg(format!("--max-pkt-len={}", options.mtu() + 18)))
     }
 
-    /// The devices are DPDK's, which the polling thread serves. Open vSwitch's own TAP ports get its main thread.
-    /// DPDK's driver wants as many receive queues as it is given to send on, and reads none that is empty.
-    fn bridges(self, mtu: u16) -> String {
+    fn bridges(self, mtu: u16, has_own_taps: bool) -> String {
         let half = |(n, guest): (usize, &str)| {
             let (device, bridge) = (DEVICES[n], if self == Self::Tcp { 0 } else { n });
-            let guest =
-                format!("-- add-port br{n} {guest} -- set Interface {guest} type=dpdkvhostuser mtu_request={mtu}");
-            format!(
-                "-- --may-exist add-br br{bridge} -- set bridge br{bridge} datapath_type=netdev {} \
-                 -- add-port br{bridge} p{n} -- set Interface p{n} type=dpdk mtu_request={mtu} \
-                 options:n_rxq=2 options:dpdk-devargs=net_tap{n},iface={device} ",
-                if self == Self::Tcp { "" } else { &guest }
-            )
+            let port = |name: &str, kind: &str| {
+                format!(" -- add-port br{bridge} {name} -- set Interface {name} mtu_request={mtu} type={kind}")
+            };
+            // DPDK's driver wants as many receive queues as it is given to send on, and reads none that is empty.
+            let of_dpdk = format!("dpdk options:n_rxq=2 options:dpdk-devargs=net_tap{n},iface={device}");
+            let tap = if has_own_taps { port(device, "tap") } else { port(&format!("p{n}"), &of_dpdk) };
+            let guest = if self == Self::Tcp { String::new() } else { port(guest, "dpdkvhostuser") };
+            format!(" -- --may-exist add-br br{bridge} -- set bridge br{bridge} datapath_type=netdev{guest}{tap}")
         };
         ["a", "b"].into_iter().enumerate().map(half).collect()
     }

@@ -62,7 +62,7 @@ pub struct Options {
     /// testpmd's virtio-user options, such as packed_vq=1,in_order=0
     #[arg(long, default_value = "queue_size=256")]
     virtio: String,
-    /// Race host ports, by default against the rivals that have them
+    /// Race host ports, by default against the rivals that have them. ovs has DPDK's TAP driver, and ovs-tap its own
     #[arg(long, value_enum, value_name = "RACE")]
     host: Option<HostRace>,
     /// Also draw the rates, as SVG
@@ -159,7 +159,7 @@ fn prepare(options: &Options, has_paged_guests: bool) -> Result<Programs> {
     if options.guest == GuestKind::Testpmd || field.contains(&Switch::Dpdk) {
         needed.push(packages::TESTPMD);
     }
-    if field.contains(&Switch::OpenVswitch) {
+    if field.iter().any(|switch| matches!(switch, Switch::OpenVswitch { .. })) {
         needed.push(packages::OPEN_VSWITCH);
     }
     needed.extend(options.host.map(|_| packages::IPROUTE));

@@ -16,8 +16,9 @@ use crate::shell::{Run, command};
 pub enum Switch<'a> {
     /// DPDK's vhost library as a bare wire: no lookup at all, so its best case.
     Dpdk,
-    /// Open vSwitch on DPDK as a learning switch, with one polling thread.
-    OpenVswitch,
+    /// Open vSwitch on DPDK as a learning switch, with one polling thread. That thread serves DPDK's TAP ports,
+    /// and its main thread serves its own.
+    OpenVswitch { has_own_taps: bool },
     /// One bare copy with no checks: what the hardware allows.
     Floor,
     /// `keys` is empty or starts with a comma.
@@ -28,7 +29,7 @@ impl<'a> Switch<'a> {
     pub fn named(name: &'a str) -> Self {
         match name {
             "dpdk" => Self::Dpdk,
-            "ovs" => Self::OpenVswitch,
+            "ovs" | "ovs-tap" => Self::OpenVswitch { has_own_taps: name == "ovs-tap" },
             "floor" => Self::Floor,
             _ => {
                 let (strategy, keys) = name.split_at(name.find(',').unwrap_or(name.len()));
@@ -46,7 +47,7 @@ impl<'a> Switch<'a> {
                 let mut wire = testpmd(SWITCH_CPU, &[], devices, options);
                 lane.spawn(wire.args(["--forward-mode=io", "--stats-period=1000"]))?;
             }
-            Self::OpenVswitch => {
+            Self::OpenVswitch { .. } => {
                 let mtu = options.mtu();
                 let [a, b] = ["a", "b"].map(|port| {
                     format!("-- add-port br0 {port} -- set Interface {port} type=dpdkvhostuser mtu_request={mtu}")
@@ -70,7 +71,7 @@ impl<'a> Switch<'a> {
 
     /// Open vSwitch picks up new queues once a second.
     pub fn time_to_notice_queues(&self) -> Duration {
-        Duration::from_millis(if *self == Self::OpenVswitch { 1100 } else { 200 })
+        Duration::from_millis(if matches!(self, Self::OpenVswitch { .. }) { 1100 } else { 200 })
     }
 }
 
