@@ -13,7 +13,7 @@ use vuswitch_virtio_net::{Landing, Mover};
 /// frame's virtio header and first 64 bytes itself, from the private copy on which it decided.
 ///
 /// Each receive queue has a value of its own. Workers call it under a seccomp filter that allows little more than
-/// `read`, `write` and allocation, so open what it needs when it is made. A panic aborts the process.
+/// allocating and using open descriptors with `read` and `write`, so open what it needs when it is made. A panic aborts the process.
 pub trait Strategy: Send + 'static {
     /// Carries out all of `transfers` before it returns. They are for one guest, and may be done in any order.
     fn deliver(&mut self, transfers: &[Transfer<'_>]);
