@@ -47,7 +47,8 @@ pub struct Summary {
 /// Soaks for at least `duration`, and panics at the first thing that is wrong.
 pub fn run(duration: Duration, seed: u64) -> Summary {
     let mut switch = Switch::new("copy", &[]);
-    switch.flags(&["--workers", "2"]).start();
+    // With an arena for each thread, the allocator fills them for many minutes, which looks like a leak.
+    switch.env("MALLOC_ARENA_MAX", "1").flags(&["--workers", "2"]).start();
     let (operator, start) = (Operator::new(&switch), Instant::now());
 
     let mut soak = Soak { operator: &operator, random: Rng::with_seed(seed), summary: Summary::default() };
