@@ -13,6 +13,8 @@ const HEADERS: usize = 54;
 const SEGMENT: usize = 1448;
 /// Each side's buffers hold this many frames.
 const BUFFERS: usize = 16;
+/// How many are sent at a time, so that the switch does not run dry after each.
+const BURST: usize = 4;
 const PAGE_BUFFER: usize = 4096;
 
 pub struct LargeFrames {
@@ -50,10 +52,10 @@ impl LargeFrames {
         let header = Header { flags, gso_type, hdr_len: HEADERS as u16, gso_size, csum_start: 34, csum_offset: 16 };
         let [sender, receiver] = &mut self.guests;
         let one = |_| {
-            submit_offloaded(&mut sender.tx, header, &self.head, FRAME_LEN);
+            (0..BURST).for_each(|_| submit_offloaded(&mut sender.tx, header, &self.head, FRAME_LEN));
             let time = self.network.run_until_sent(&mut sender.tx);
-            assert_eq!(receiver.empty(), self.buffers_a_frame);
-            time
+            assert_eq!(receiver.empty(), BURST * self.buffers_a_frame);
+            time / BURST as u32
         };
         (0..frames).map(one).sum()
     }

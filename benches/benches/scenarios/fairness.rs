@@ -36,7 +36,8 @@ fn round_trips(is_round_robin: bool) -> impl FnMut() -> f64 {
     let [mut client, mut server] = network.pair([&config; 2], worker_of(SENDERS));
     let mut ping = PingPong::new(client.mac, server.mac);
     move || {
-        let is_running = AtomicBool::new(true);
+        // All of it, or the closure would keep only the fields that it names.
+        let (network, is_running) = (&network, AtomicBool::new(true));
         thread::scope(|scope| {
             let workers = &network.workers;
             scope.spawn(|| {

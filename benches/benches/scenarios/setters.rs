@@ -37,7 +37,8 @@ fn round_trips(strategy: &str, keys: &str, senders: usize) -> impl FnMut(f64) ->
     let [mut client, mut server] = ["client", "server"].map(|port| join(&switch, port, &Config::default()));
     let mut ping = PingPong::new(client.mac, server.mac);
     move |quantile| {
-        let _running = &switch;
+        // All of them, or the closure would keep only the fields that it names.
+        let _running = (&switch, &client, &server);
         let ([client], [server]) = (&mut client.pairs[..], &mut server.pairs[..]) else { unreachable!() };
         let mut pump =
             |ping: &mut PingPong| ping.pump((&mut client.tx, &mut client.rx), (&mut server.tx, &mut server.rx));

@@ -4,10 +4,52 @@ use vuswitch_core::Room;
 
 use crate::RingError;
 use crate::memory::Translator;
-use crate::ring::{Chain, DESCRIPTOR_LEN, Descriptor, INDIRECT, MAX_RING_SIZE, NEXT, Ring, WRITE};
+use crate::ring::{Chain, DESCRIPTOR_LEN, Descriptor, INDIRECT, MAX_RING_SIZE, NEXT, Ring, Used, WRITE};
 
 /// The most descriptors that one frame may take, over all its buffers: a ring's worth, and one for each byte.
 const MOST_DESCRIPTORS_A_FRAME: usize = 100_000;
+
+/// The fast path: takes up to `limit` buffers that are one descriptor each, for as long as `accept` says how much
+/// it writes to them. `direction` is as for a [`Walk`].
+#[inline(always)]
+pub(crate) fn pop_plain<'m, R: Ring>(
+    ring: &mut R,
+    memory: &mut Translator<'m>,
+    direction: u16,
+    limit: usize,
+    used: &mut Vec<Used>,
+    mut accept: impl FnMut(Room<'m>) -> Option<usize>,
+) -> Result<(), RingError> {
+    ring.look_for(limit)?;
+    let (mut end, limit) = (used.len(), limit.min(ring.known()));
+    used.resize(end + limit, Used::default());
+    // The inner loop calls nothing, so it has the registers to itself. It is left to change the memory region, and
+    // only so often, because the guest can rewrite the address meanwhile.
+    for _ in 0..limit {
+        let (region, peek, mut count, mut elsewhere) = (*memory, ring.peek(), 0, None);
+        for entry in &mut used[end..] {
+            let Some((id, Descriptor { address, len, flags, .. })) = peek(count) else { break };
+            if flags & (NEXT | INDIRECT | WRITE) != direction {
+                break;
+            }
+            let Some(buffer) = region.nearby(address, len as usize) else {
+                elsewhere = Some(address);
+                break;
+            };
+            let Some(written) = accept(buffer) else { break };
+            *entry = Used::new(Chain { id, slots: 1 }, written, false);
+            count += 1;
+        }
+        drop(peek);
+        ring.skip(count as u16);
+        end += count;
+        if !elsewhere.is_some_and(|address| memory.turn_to(address)) {
+            break;
+        }
+    }
+    used.truncate(end);
+    Ok(())
+}
 
 /// The walk over the buffers of one frame.
 pub(crate) struct Walk<'a, 'm> {

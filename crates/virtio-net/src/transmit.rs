@@ -6,10 +6,10 @@ use std::sync::Arc;
 use vuswitch_core::offload::{Offload, Offloads};
 use vuswitch_core::{Batch, Bells, Fault, MAX_FRAME, Room, Scatter, Source, Span, Wake};
 
-use crate::chain::Walk;
+use crate::chain::{Walk, pop_plain};
 use crate::memory::Translator;
 use crate::queue::Queue;
-use crate::ring::{Chain, Descriptor, INDIRECT, NEXT, Ring, Used, WRITE};
+use crate::ring::{Chain, Descriptor, Ring, Used};
 use crate::{Features, RingError};
 
 pub(crate) struct Transmit<R: Ring> {
@@ -66,8 +66,11 @@ fn take_frames<'m, R: Ring>(
 ) -> Result<(), RingError> {
     let mut pieces = Vec::new();
     while batch.has_room() {
-        take_plain(ring, memory, format, used, batch)?;
-        if !ring.has_more() || !batch.has_room() {
+        match format.has_offloads {
+            true => take_plain::<R, true>(ring, memory, format.header_len, used, batch)?,
+            false => take_plain::<R, false>(ring, memory, format.header_len, used, batch)?,
+        }
+        if ring.known() == 0 || !batch.has_room() {
             break;
         }
         let Some(first) = ring.pop()? else { break };
@@ -78,24 +81,22 @@ fn take_frames<'m, R: Ring>(
 
 /// Takes the frames that lie in one descriptor each, header and all.
 #[inline(never)]
-fn take_plain<'m, R: Ring>(
+fn take_plain<'m, R: Ring, const HAS_OFFLOADS: bool>(
     ring: &mut R,
-    translator: &mut Translator<'m>,
-    format: Format,
+    memory: &mut Translator<'m>,
+    header_len: usize,
     used: &mut Vec<Used>,
     batch: &mut Batch<'m>,
 ) -> Result<(), RingError> {
-    let (mut filler, mut memory) = (batch.filler(), *translator);
-    ring.pop_plain(filler.frames_left(), used, |Descriptor { address, len, flags, .. }| {
-        if flags & (NEXT | INDIRECT | WRITE) != 0 || (len as usize) < format.header_len || !filler.has_bytes_left() {
+    let mut filler = batch.filler();
+    pop_plain(ring, memory, 0, filler.frames_left(), used, |buffer| {
+        if buffer.len() < header_len || !filler.has_bytes_left() {
             return None;
         }
-        let (header, frame) = memory.contiguous(address, len as usize)?.as_span().split_at(format.header_len);
-        filler.push(if format.has_offloads { header } else { Span::EMPTY }, frame);
+        let (header, frame) = buffer.as_span().split_at(header_len);
+        filler.push(if HAS_OFFLOADS { header } else { Span::EMPTY }, frame);
         Some(0)
-    })?;
-    *translator = memory;
-    Ok(())
+    })
 }
 
 #[inline(never)]

@@ -61,7 +61,7 @@ impl Slot {
     }
 }
 
-/// Open addressing with linear probing, at most half full.
+/// Open addressing with linear probing, at most a quarter full: a second probe is a mispredicted branch.
 pub(super) struct Slots {
     slots: Box<[Slot]>,
     seed: [u64; 2],
@@ -77,7 +77,9 @@ impl Slots {
     pub fn prepare(&self, mac: u64, vlan: u16, network: u16) -> Key {
         let word = mac | u64::from(vlan) << 48;
         let hash = mix(mix(word ^ self.seed[0], self.seed[1]) ^ u64::from(network), 0x9e37_79b9_7f4a_7c15) as u32;
-        prefetch(self.slots.as_ptr().wrapping_add(hash as usize & self.slots.len().wrapping_sub(1)));
+        let slot = self.slots.as_ptr().wrapping_add(hash as usize & self.slots.len().wrapping_sub(1));
+        // The next one may lie in another cache line.
+        [slot, slot.wrapping_add(1)].into_iter().for_each(prefetch);
         Key { word, hash, network }
     }
 
@@ -193,7 +195,7 @@ pub(super) struct Writer {
 impl Writer {
     /// Records that `key` is at `port`. A port at its quota gives up one of its own addresses.
     pub fn learn(&mut self, key: Key, port: PortId, now: u32) {
-        if self.taken >= self.table.slots.len() / 2 {
+        if self.taken >= self.table.slots.len() / 4 {
             self.rebuild(now);
         }
         let index = self.claim(key);
@@ -288,7 +290,7 @@ impl Writer {
         let old = self.table.clone();
         let taken = old.slots.iter().filter(|slot| slot.key.load(Relaxed) != 0);
         let live = taken.filter_map(|slot| Some((slot, slot.port(now)?)));
-        let len = (live.clone().count() * 3).next_power_of_two().max(FEWEST_SLOTS);
+        let len = (live.clone().count() * 5).next_power_of_two().max(FEWEST_SLOTS);
         (self.table, self.taken) = (Arc::new(Slots::new(len, old.seed)), 0);
         self.place_in_owned = vec![0; len];
         self.owned.iter_mut().for_each(Vec::clear);

@@ -33,6 +33,8 @@ pub struct Batch<'m> {
     longest: usize,
     /// The frames that ask for an offload.
     offloaded: u64,
+    /// Some slot has a header, an offload or more pieces. Otherwise `push` finds those fields clear, and skips them.
+    pub(super) has_extras: bool,
     pub(super) loan: Option<Loan<'m>>,
 }
 
@@ -59,6 +61,7 @@ impl Default for BatchStore {
             shortest: 0,
             longest: 0,
             offloaded: 0,
+            has_extras: false,
             loan: None,
         }))
     }
@@ -69,12 +72,17 @@ impl BatchStore {
     #[inline]
     pub fn open<'m>(&'m mut self, budget: Budget) -> &'m mut Batch<'m> {
         let batch = &mut *self.0;
+        if std::mem::take(&mut batch.has_extras) {
+            for slot in &mut batch.slots[..batch.len] {
+                (slot.header, slot.more, slot.offload) = (Span::EMPTY, (0, 0), Offload::NONE);
+            }
+        }
         batch.spans.clear();
         batch.loan = None;
         (batch.len, batch.bytes, batch.descriptors) = (0, 0, 0);
         batch.budget = Budget { frames: budget.frames.min(BATCH), ..budget };
         // SAFETY: only the lifetime changes. Spans are reached through a batch that `open` returned and
-        // below its `len`, which is 0 now, so none from an earlier turn can be used.
+        // below its `len`, which is 0 now, and a push replaces the one span that is left in a slot.
         unsafe { &mut *std::ptr::from_mut(batch).cast::<Batch<'m>>() }
     }
 }
@@ -126,7 +134,7 @@ impl<'m> Batch<'m> {
     /// For adding many frames in a tight loop.
     #[inline(always)]
     pub fn filler(&mut self) -> Filler<'_, 'm> {
-        Filler { len: self.len, bytes: self.bytes, batch: self }
+        Filler { len: self.len, bytes: self.bytes, most_bytes: self.budget.bytes, batch: self }
     }
 
     /// Adds a frame that lies in any number of pieces.
@@ -143,7 +151,7 @@ impl<'m> Batch<'m> {
         let slot = &mut self.slots[self.len - 1];
         slot.len = (first.len() + more).min(u32::MAX as usize) as u32;
         (slot.more, slot.offload) = ((start as u32, self.spans.len() as u32), offload);
-        self.bytes += more;
+        (self.bytes, self.has_extras) = (self.bytes + more, true);
     }
 
     /// Counts descriptors that were walked beyond the one that each frame is charged.
@@ -156,19 +164,21 @@ impl<'m> Batch<'m> {
     #[inline]
     pub fn snapshot(&mut self) -> Group<'_> {
         let (mut shortest, mut longest, mut offloaded) = (u32::MAX, 0, 0);
-        for (index, slot) in self.slots[..self.len].iter_mut().enumerate() {
-            if slot.first.len() >= 32 && slot.first.len() >= HEAD.min(slot.len as usize) {
+        for slot in &mut self.slots[..self.len] {
+            if let Some(head) = slot.first.read() {
+                slot.head = head;
+            } else if slot.first.len() >= 32 && slot.first.len() == slot.len as usize {
                 Room::from(&mut slot.head[..]).fill(slot.first);
             } else {
                 gather(&mut slot.head, slot.first, &self.spans[slot.more.0 as usize..slot.more.1 as usize]);
             }
+            (shortest, longest) = (shortest.min(slot.len), longest.max(slot.len));
+        }
+        for (index, slot) in self.slots[..if self.has_extras { self.len } else { 0 }].iter_mut().enumerate() {
             if !slot.header.is_empty() {
                 slot.offload = Offload::read(slot.header);
             }
-            if slot.offload.is_requested() {
-                offloaded |= 1 << index;
-            }
-            (shortest, longest) = (shortest.min(slot.len), longest.max(slot.len));
+            offloaded |= u64::from(slot.offload.is_requested()) << index;
         }
         // Stops the compiler from reading the sender's memory again in place of the snapshot.
         compiler_fence(Ordering::SeqCst);
@@ -205,7 +215,7 @@ impl<'m> Batch<'m> {
     }
 
     pub(crate) fn set_offload(&mut self, index: usize, offload: Offload) {
-        self.slots[index].offload = offload;
+        (self.slots[..self.len][index].offload, self.has_extras) = (offload, true);
     }
 }
 
@@ -214,6 +224,7 @@ pub struct Filler<'b, 'm> {
     batch: &'b mut Batch<'m>,
     len: usize,
     bytes: usize,
+    most_bytes: usize,
 }
 
 impl<'m> Filler<'_, 'm> {
@@ -225,7 +236,7 @@ impl<'m> Filler<'_, 'm> {
 
     #[inline(always)]
     pub fn has_bytes_left(&self) -> bool {
-        self.bytes < self.batch.budget.bytes
+        self.bytes < self.most_bytes
     }
 
     /// As [`Batch::push`], but a frame beyond the 64th is ignored.
@@ -235,9 +246,9 @@ impl<'m> Filler<'_, 'm> {
         frame.prefetch();
         if !header.is_empty() {
             header.prefetch();
+            (slot.header, self.batch.has_extras) = (header, true);
         }
-        (slot.first, slot.header, slot.more) = (frame, header, (0, 0));
-        (slot.len, slot.offload) = (frame.len().min(u32::MAX as usize) as u32, Offload::NONE);
+        (slot.first, slot.len) = (frame, frame.len().min(u32::MAX as usize) as u32);
         self.len += 1;
         self.bytes += frame.len();
     }

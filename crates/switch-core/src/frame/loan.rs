@@ -22,6 +22,7 @@ impl<'m> Batch<'m> {
         mut place: impl FnMut(Span<'m>, &mut Vec<Span<'m>>),
     ) {
         let len = self.len();
+        self.has_extras = true;
         for slot in &mut self.slots[..len] {
             if !slot.header.is_empty() {
                 (slot.offload, slot.header) = (header(slot.header), Span::EMPTY);

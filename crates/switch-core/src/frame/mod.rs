@@ -93,15 +93,23 @@ impl<'a> Frame<'a> {
     /// Copies as much of the frame as fits into one buffer.
     #[inline(always)]
     pub fn write_to(self, room: Room<'_>) {
-        if self.len() <= HEAD {
+        let Some(head) = room.part(0, HEAD).filter(|_| self.len() >= HEAD) else {
             room.fill(self.head().into());
-        } else if self.slot.first.len() == self.len() {
-            let (head, rest) = room.split_at(HEAD);
-            head.fill(Span::from(&self.slot.head[..]));
-            rest.fill(self.slot.first.split_at(HEAD).1);
-        } else {
-            self.scatter(&mut Scatter::new(&[room]));
+            return;
+        };
+        head.fill(Span::from(&self.slot.head[..]));
+        if self.len() == HEAD {
+            return;
         }
+        match self.slot.first.len() == self.len() {
+            true => _ = room.split_at(HEAD).1.fill(self.slot.first.split_at(HEAD).1),
+            false => self.gather_to(room),
+        }
+    }
+
+    #[inline(never)]
+    fn gather_to(self, room: Room<'_>) {
+        self.scatter(&mut Scatter::new(&[room]));
     }
 
     /// Copies as much of the frame as fits into a chain of buffers.

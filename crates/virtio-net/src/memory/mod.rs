@@ -44,7 +44,7 @@ impl GuestMemory {
 
     /// The `len` bytes at `address`, if one region holds them all.
     pub fn bytes(&self, address: u64, len: usize) -> Option<Room<'_>> {
-        self.translator(0).contiguous(address, len)
+        Translator::for_address(self, address).nearby(address, len)
     }
 
     /// `recent` is where the last translator ended up.
@@ -80,12 +80,15 @@ impl<'m> Translator<'m> {
         self.bytes.split_at(address.wrapping_sub(self.start) as usize).1
     }
 
+    /// The `len` bytes at `address`, if they lie in the last region.
     #[inline(always)]
-    pub fn contiguous(&mut self, address: u64, len: usize) -> Option<Room<'m>> {
-        self.bytes.part(address.wrapping_sub(self.start) as usize, len).or_else(|| {
-            *self = Self::for_address(self.memory, address);
-            self.bytes.part(address.wrapping_sub(self.start) as usize, len)
-        })
+    pub fn nearby(&self, address: u64, len: usize) -> Option<Room<'m>> {
+        self.bytes.part(address.wrapping_sub(self.start) as usize, len)
+    }
+
+    /// Turns to the region of `address`, and says whether that is another.
+    pub fn turn_to(&mut self, address: u64) -> bool {
+        std::mem::replace(self, Self::for_address(self.memory, address)).recent != self.recent
     }
 
     #[cold]

@@ -3,7 +3,8 @@
 use arrayvec::ArrayVec;
 use vuswitch_core::{Fault, Filled, Posted, Room, Scatter};
 
-use super::{HEADER_LEN, Mover, Receive};
+use super::mover::HEADER_LEN;
+use super::{Mover, Receive};
 use crate::chain::Walk;
 use crate::queue::Queue;
 use crate::ring::{Chain, Ring, Used, WRITE};

@@ -145,39 +145,15 @@ pub(crate) trait Ring: Sized + Send + 'static {
     /// Finds out what the driver has offered, unless `wanted` buffers are known of already.
     fn look_for(&mut self, wanted: usize) -> Result<(), RingError>;
 
-    /// Whether a buffer is known to be at the cursor.
-    fn has_more(&self) -> bool;
+    /// How many buffers there may be from the cursor on, as far as is known.
+    fn known(&self) -> usize;
 
-    /// The known buffers' ids and first descriptors, taking each to have no other. It ends at a bad one.
-    fn peek(&self) -> impl Iterator<Item = (u16, Descriptor)>;
+    /// For a number below `known`: that buffer's id and first descriptor, taking each before it to have no other.
+    /// `None`: it is bad, or not there.
+    fn peek(&self) -> impl Fn(usize) -> Option<(u16, Descriptor)>;
 
     /// Moves the cursor past buffers of one descriptor each.
     fn skip(&mut self, count: u16);
-
-    /// The fast path: takes up to `limit` buffers, for as long as `accept` finds a first descriptor to be
-    /// the whole buffer and says how much it writes there.
-    #[inline(always)]
-    fn pop_plain(
-        &mut self,
-        limit: usize,
-        used: &mut Vec<Used>,
-        mut accept: impl FnMut(Descriptor) -> Option<usize>,
-    ) -> Result<usize, RingError> {
-        self.look_for(limit)?;
-        if !self.has_more() {
-            return Ok(0);
-        }
-        let (before, mut count) = (used.len(), 0);
-        used.resize(before + limit, Used::default());
-        for (entry, (id, descriptor)) in used[before..].iter_mut().zip(self.peek()) {
-            let Some(written) = accept(descriptor) else { break };
-            *entry = Used::new(Chain { id, slots: 1 }, written, false);
-            count += 1;
-        }
-        used.truncate(before + count);
-        self.skip(count as u16);
-        Ok(count)
-    }
 
     /// The descriptor after `last`, which has the `NEXT` flag.
     fn follow(&mut self, chain: &mut Chain, last: Descriptor) -> Result<Descriptor, RingError>;

@@ -160,7 +160,7 @@ impl Ring for Packed {
 
     #[inline(always)]
     fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError> {
-        let first = self.peek().next();
+        let first = self.peek()(0);
         self.skip(first.is_some().into());
         Ok(first.map(|(id, descriptor)| (Chain { id, slots: 1 }, descriptor)))
     }
@@ -172,25 +172,23 @@ impl Ring for Packed {
     }
 
     #[inline(always)]
-    fn has_more(&self) -> bool {
-        self.has_buffer_at(self.next)
+    fn known(&self) -> usize {
+        if self.has_buffer_at(self.next) { self.size.into() } else { 0 }
     }
 
     #[inline(always)]
-    fn peek(&self) -> impl Iterator<Item = (u16, Descriptor)> {
-        let (slots, mut position) = (self.descriptors.as_chunks().0, self.next);
-        std::iter::from_fn(move || {
-            if usize::from(position & !WRAP) == slots.len() {
-                position = !position & WRAP;
-            }
-            let [address, rest] = slots.get(usize::from(position & !WRAP))?;
+    fn peek(&self) -> impl Fn(usize) -> Option<(u16, Descriptor)> {
+        let (wrapped, onward) = self.descriptors.as_chunks().0.split_at(usize::from(self.next & !WRAP));
+        let lap = self.next;
+        move |number| {
+            let ([address, rest], lap) = match onward.get(number) {
+                Some(slot) => (slot, lap),
+                None => (wrapped.get(number - onward.len())?, !lap),
+            };
             // Acquire: pairs with the driver's write barrier before it stores a chain's first flags.
-            let first =
-                Some(Self::decode(0, rest.load(Acquire))).filter(|it| Self::is_available(it.flags, position))?;
-            position = position.wrapping_add(1);
+            let first = Some(Self::decode(0, rest.load(Acquire))).filter(|it| Self::is_available(it.flags, lap))?;
             Some((first.link, Descriptor { address: address.load(Relaxed), ..first }))
-        })
-        .take(self.size.into())
+        }
     }
 
     #[inline(always)]

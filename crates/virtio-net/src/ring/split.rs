@@ -107,7 +107,7 @@ impl Ring for Split {
     #[inline(always)]
     fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError> {
         self.look_for(1)?;
-        if !self.has_more() {
+        if self.known() == 0 {
             return Ok(None);
         }
         let id = self.available[usize::from(self.next & self.mask)].load(Relaxed);
@@ -117,23 +117,23 @@ impl Ring for Split {
 
     #[inline(always)]
     fn look_for(&mut self, wanted: usize) -> Result<(), RingError> {
-        if usize::from(self.offered.wrapping_sub(self.next)) < wanted { self.read_index() } else { Ok(()) }
+        if self.known() < wanted { self.read_index() } else { Ok(()) }
     }
 
     #[inline(always)]
-    fn has_more(&self) -> bool {
-        self.next != self.offered
+    fn known(&self) -> usize {
+        self.offered.wrapping_sub(self.next).into()
     }
 
     #[inline(always)]
-    fn peek(&self) -> impl Iterator<Item = (u16, Descriptor)> {
-        let (available, descriptors) = (&*self.available, self.descriptors.as_chunks().0);
-        let (first, count) = (usize::from(self.next), usize::from(self.offered.wrapping_sub(self.next)));
-        (first..first + count).map_while(move |position| {
-            let id = available.get(position & available.len().wrapping_sub(1))?.load(Relaxed);
+    fn peek(&self) -> impl Fn(usize) -> Option<(u16, Descriptor)> {
+        let (available, descriptors, first) =
+            (&*self.available, self.descriptors.as_chunks().0, usize::from(self.next));
+        move |number| {
+            let id = available.get((first + number) & available.len().wrapping_sub(1))?.load(Relaxed);
             let [address, rest] = descriptors.get(usize::from(id))?;
             Some((id, Self::decode(address.load(Relaxed), rest.load(Relaxed))))
-        })
+        }
     }
 
     #[inline(always)]
@@ -148,19 +148,20 @@ impl Ring for Split {
 
     #[inline]
     fn publish(&mut self, used: &[Used]) {
-        let (entries, mask, mut position) = (self.used.as_chunks().0, self.mask, self.published);
-        for used in used {
-            let [id, written] = &entries[usize::from(position & mask)];
-            // An entry often holds these values from its last lap. Not storing them keeps its line shared.
-            if (id.load(Relaxed), written.load(Relaxed)) != (used.id().into(), used.written()) {
-                id.store(used.id().into(), Relaxed);
-                written.store(used.written(), Relaxed);
+        let (wrapped, onward) = self.used.as_chunks().0.split_at(usize::from(self.published & self.mask));
+        let (first, rest) = used.split_at(used.len().min(onward.len()));
+        for (entries, used) in [(onward, first), (wrapped, rest)] {
+            for ([id, written], used) in entries.iter().zip(used) {
+                // An entry often holds these values from its last lap. Not storing them keeps its line shared.
+                if (id.load(Relaxed), written.load(Relaxed)) != (used.id().into(), used.written()) {
+                    id.store(used.id().into(), Relaxed);
+                    written.store(used.written(), Relaxed);
+                }
             }
-            position = position.wrapping_add(1);
         }
-        self.published = position;
+        self.published = self.published.wrapping_add(used.len() as u16);
         // Release: pairs with the driver's read barrier between loading the index and reading the entries.
-        self.used_header[INDEX].store(position, Release);
+        self.used_header[INDEX].store(self.published, Release);
     }
 
     fn position(&self) -> u16 {

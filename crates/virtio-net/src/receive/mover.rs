@@ -1,0 +1,74 @@
+//! The part of delivery that a strategy decides.
+
+use vuswitch_core::offload::Offload;
+use vuswitch_core::{Frame, Room, Scatter, Source};
+
+use crate::{Backing, QueueSetup};
+
+pub(super) const HEADER_LEN: usize = Offload::LEN + 2;
+
+/// How frames get into a guest's buffers: the part of delivery that a strategy decides.
+pub trait Mover: Send + 'static {
+    /// Whether the kernel may write frames to the guest's buffers in place of `fill`.
+    const ALLOWS_DIRECT_RECEIVE: bool = false;
+
+    /// Puts each frame, behind its header, in its rooms.
+    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>);
+
+    /// Called before each queue starts, and so before the mover is cloned for it.
+    fn prepare<'a>(&mut self, _queue: &QueueSetup, _memory: impl Iterator<Item = Backing<'a>>) {}
+
+    /// Called on a receive queue's own mover, before a worker gets it.
+    fn start(&mut self) {}
+
+    /// Lets the mover stand between the core and a transmit queue of the same guest.
+    fn adopt(&self, source: Box<dyn Source>) -> Box<dyn Source> {
+        source
+    }
+}
+
+/// A frame, and the part of the guest's buffers that it goes to.
+#[derive(Clone, Copy)]
+pub struct Landing<'a> {
+    pub frame: Frame<'a>,
+    /// Together exactly as long as header and frame.
+    pub rooms: &'a [Room<'a>],
+    pub header_len: usize,
+    pub(super) buffers: u16,
+}
+
+impl Landing<'_> {
+    /// The virtio header; legacy drivers get only the first `header_len` bytes.
+    pub fn header(&self) -> [u8; HEADER_LEN] {
+        let (start, end) = self.header_words();
+        std::array::from_fn(|index| if index < start.len() { start[index] } else { end[index - start.len()] })
+    }
+
+    #[inline(always)]
+    fn header_words(&self) -> ([u8; 8], [u8; 4]) {
+        let (fields, checksum_offset) = self.frame.offload().to_words();
+        (fields.to_le_bytes(), (u32::from(checksum_offset) | u32::from(self.buffers) << 16).to_le_bytes())
+    }
+
+    /// Copies header and frame.
+    #[inline(always)]
+    pub fn copy(self) {
+        match self.rooms {
+            [room] if self.header_len == HEADER_LEN && room.len() >= HEADER_LEN => {
+                let (start, end) = self.header_words();
+                room.update(start);
+                room.split_at(start.len()).1.update(end);
+                self.frame.write_to(room.split_at(HEADER_LEN).1);
+            }
+            rooms => scatter(self.frame, rooms, self.header_len, self.buffers),
+        }
+    }
+}
+
+/// It takes a landing's parts, which fit in registers. A whole one would be stored for each frame.
+#[inline(never)]
+fn scatter(frame: Frame<'_>, rooms: &[Room<'_>], header_len: usize, buffers: u16) {
+    let mut into = Scatter::new(rooms);
+    into.write(Landing { frame, rooms, header_len, buffers }.header()[..header_len].into());
+    frame.scatter(&mut into);
+}

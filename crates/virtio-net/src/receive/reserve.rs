@@ -1,0 +1,144 @@
+//! Finds buffers for a group of frames.
+
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
+use vuswitch_core::{BATCH, Budget, Delivered, Group, Room};
+
+use crate::chain::{Walk, pop_plain};
+use crate::memory::Translator;
+use crate::ring::{Ring, Used, WRITE};
+use crate::{Features, RingError};
+
+enum Search {
+    Found { buffers: u16 },
+    NeverFits,
+    Starved,
+}
+
+/// The buffers that one group's frames got.
+#[derive(Default)]
+pub(super) struct Reservation<'m> {
+    /// The frames that have a place.
+    pub set: u64,
+    /// For each of them in order: its room, or an empty one if its place is in `spread`.
+    pub whole: ArrayVec<Room<'m>, BATCH>,
+    pub spread: Spread<'m>,
+}
+
+#[derive(Default)]
+pub(super) struct Spread<'m> {
+    /// For each of these frames in order: which of `rooms` are its, and how many buffers they make.
+    pub places: Vec<(Range<usize>, u16)>,
+    pub rooms: Vec<Room<'m>>,
+    /// Each room's guest address, while the guest migrates.
+    pub addresses: Vec<u64>,
+}
+
+/// The search for buffers, with the parts of a queue that it changes.
+pub(super) struct Reserver<'q, R> {
+    pub ring: &'q mut R,
+    pub used: &'q mut Vec<Used>,
+    pub starved: &'q mut Option<(u16, usize)>,
+    pub features: Features,
+    pub header_len: usize,
+    pub is_logging: bool,
+}
+
+impl<R: Ring> Reserver<'_, R> {
+    #[inline(always)]
+    pub fn reserve<'m>(
+        &mut self,
+        mut rest: Group<'_>,
+        memory: &mut Translator<'m>,
+        reservation: &mut Reservation<'m>,
+        done: &mut Delivered,
+    ) -> Result<(), RingError> {
+        loop {
+            if !self.is_logging {
+                let (before, used) = (rest.set(), self.used.len());
+                rest = self.reserve_plain(rest, memory, &mut reservation.whole)?;
+                reservation.set |= before ^ rest.set();
+                done.descriptors += self.used.len() - used;
+            }
+            let Some(frame) = rest.first().filter(|_| done.descriptors < Budget::FULL.descriptors) else {
+                return Ok(());
+            };
+            let (spread, start) = (&mut reservation.spread, self.ring.cursor());
+            let (first_room, first_used) = (spread.rooms.len(), self.used.len());
+            let search = self.search(self.header_len + frame.len(), memory, spread, done);
+            if let Ok(Search::Found { buffers }) = search {
+                reservation.whole.push(Room::EMPTY);
+                spread.places.reserve(rest.len());
+                spread.places.push((first_room..spread.rooms.len(), buffers));
+                reservation.set |= rest.set() ^ rest.without_first().set();
+            } else {
+                self.ring.rewind(start);
+                self.used.truncate(first_used);
+                spread.rooms.truncate(first_room);
+                spread.addresses.truncate(first_room);
+                let Search::NeverFits = search? else { return Ok(()) };
+                done.too_big += 1;
+            }
+            rest = rest.without_first();
+        }
+    }
+
+    /// Places the first frames for as long as each fits one descriptor, and returns the others.
+    #[inline(never)]
+    fn reserve_plain<'m, 'g>(
+        &mut self,
+        mut rest: Group<'g>,
+        memory: &mut Translator<'m>,
+        whole: &mut ArrayVec<Room<'m>, BATCH>,
+    ) -> Result<Group<'g>, RingError> {
+        let header_len = self.header_len;
+        pop_plain(self.ring, memory, WRITE, rest.len(), self.used, |buffer| {
+            let room = buffer.part(0, header_len + rest.first()?.len())?;
+            // The header is only read, if it is right already.
+            room.as_span().prefetch();
+            room.split_at(header_len).1.prefetch();
+            whole.try_push(room).ok()?;
+            rest = rest.without_first();
+            Some(room.len())
+        })?;
+        Ok(rest)
+    }
+
+    /// Collects `needed` bytes from a chain, and from further buffers if they are mergeable.
+    #[inline(never)]
+    fn search<'m>(
+        &mut self,
+        needed: usize,
+        memory: &mut Translator<'m>,
+        spread: &mut Spread<'m>,
+        done: &mut Delivered,
+    ) -> Result<Search, RingError> {
+        let allows_indirect = self.features.has(Features::INDIRECT_DESC);
+        let mut walk = Walk { memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
+        let (mut buffers, mut slots) = (0, 0);
+        let search = loop {
+            let before = walk.wanted;
+            let Some((mut chain, first)) = self.ring.pop()? else {
+                *self.starved = Some((self.ring.cursor(), needed - before));
+                break Search::Starved;
+            };
+            spread.rooms.reserve(BATCH);
+            walk.buffer(self.ring, &mut chain, first, |address, room| {
+                room.prefetch();
+                spread.rooms.push(room);
+                spread.addresses.extend(self.is_logging.then_some(address));
+            })?;
+            self.used.push(Used::new(chain, before - walk.wanted, walk.wanted > 0));
+            (buffers, slots) = (buffers + 1, slots + u32::from(chain.slots));
+            if walk.wanted == 0 {
+                break Search::Found { buffers };
+            }
+            if !self.features.has(Features::MRG_RXBUF) || slots >= self.ring.size().into() {
+                break Search::NeverFits;
+            }
+        };
+        done.descriptors += walk.descriptors;
+        Ok(search)
+    }
+}
