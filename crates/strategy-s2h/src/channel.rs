@@ -49,6 +49,7 @@ pub struct Ring {
 struct Header {
     rings: [Ring; 3],
     epoch: AtomicU32,
+    urgent_until: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Header>() <= ARENAS[0]);
@@ -118,6 +119,12 @@ impl Channel {
     #[inline]
     pub fn epoch(&self) -> &AtomicU32 {
         &self.header().epoch
+    }
+
+    /// The switch's word on how long a high-priority guest is busy, as a `Tick`.
+    #[inline]
+    pub(crate) fn urgent_until(&self) -> &AtomicU64 {
+        &self.header().urgent_until
     }
 
     /// Wakes a ring's consumer.

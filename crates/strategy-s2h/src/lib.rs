@@ -12,6 +12,7 @@ pub mod queues;
 pub mod ring;
 pub mod setter;
 mod switch;
+mod urgency;
 
 pub use switch::{Children, Home, S2hStrategy, dying_setters, reap_setter};
 

@@ -10,14 +10,15 @@ use vuswitch_core::{Batch, Bells, Delivered, Fault, Group, Priority, RouteWatche
 
 use crate::channel::{Channel, Side, Way};
 use crate::ring::{Consumer, Corrupt, Producer};
+use crate::urgency;
 
 /// With this many frames waiting, a sleeper is woken at once, and not at the end of the round.
 const ENOUGH_FRAMES: usize = 32;
 
 /// What a source needs from the side that it runs on.
 pub trait End: Send {
-    /// The class in which this side shares its core.
-    fn class(&self) -> Priority;
+    /// Says on what terms this side shares its core. Called after each batch.
+    fn share_core(&self, channel: &Channel, bells: &mut Bells);
 
     /// Called before each batch, and before sleep.
     fn attend(&mut self) {}
@@ -78,7 +79,7 @@ impl<E: End> Wake for RingSource<E> {
 
     fn notify(&mut self, bells: &mut Bells) {
         let Consumer { channel, way, .. } = &self.consumer;
-        bells.share_core(self.end.class());
+        self.end.share_core(channel, bells);
         if let Some(ticket) = unanswered(&channel.ring(*way).producer, self.answered) {
             self.answered = ticket;
             bells.defer(channel.room_bell(*way));
@@ -169,6 +170,7 @@ impl Wake for RingSink {
 
     /// The switch's class is the highest, because every frame waits for it.
     fn notify(&mut self, bells: &mut Bells) {
+        urgency::tell(&self.producer.channel);
         self.notify_as(Priority::High, bells);
     }
 }

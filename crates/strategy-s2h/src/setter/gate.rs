@@ -5,17 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{
-    BATCH, Batch, Bells, Delivered, Fault, Group, Observer, Priority, Routes, Sink, Source, Tick, Wake,
-};
+use vuswitch_core::{BATCH, Batch, Bells, Delivered, Fault, Group, Observer, Routes, Sink, Source, Tick, Wake};
 
 use super::line::Line;
 use super::routes::RouteCache;
 use super::wire::Board;
 use crate::channel::{Channel, Way};
-use crate::lock;
 use crate::queues::{End, RingSink};
 use crate::ring::Corrupt;
+use crate::{lock, urgency};
 
 /// The most frames on their way to the switch. Each is one more that a newer frame waits behind.
 const WINDOW: usize = 512;
@@ -147,8 +145,9 @@ impl Observer for Gatekeeper {
 }
 
 impl End for Gatekeeper {
-    fn class(&self) -> Priority {
-        self.0.board.class()
+    fn share_core(&self, channel: &Channel, bells: &mut Bells) {
+        bells.share_core(self.0.board.class());
+        urgency::heed(channel, bells);
     }
 
     /// The switch has one bell for frames and for room.
@@ -179,7 +178,10 @@ impl Wake for Uplink {
     fn disarm(&mut self) {}
 
     fn notify(&mut self, bells: &mut Bells) {
-        lock(&self.gate.path).iter_mut().for_each(|path| path.sink.notify_as(self.gate.board.class(), bells));
+        if let Some(Path { sink, .. }) = &mut *lock(&self.gate.path) {
+            urgency::heed(&sink.producer.channel, bells);
+            sink.notify_as(self.gate.board.class(), bells);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use vuswitch_core::{DropReason, Fault, Port, Presence, Priority, Queues, RouteWatcher};
+use vuswitch_core::{Bells, DropReason, Fault, Port, Presence, Priority, Queues, RouteWatcher};
 use vuswitch_vhost_port::{Inherited, Keeper, Link, Offer, Progress};
 
 use super::child::Seat;
@@ -19,6 +19,7 @@ use crate::channel::{Channel, Way};
 use crate::protocol::{Descriptors, Inbox, ProtocolError, ToSetter, ToSwitch, plain, send};
 use crate::queues::{End, RingSink, RingSource};
 use crate::ring::Consumer;
+use crate::urgency;
 
 /// The channel's queue numbers, which make a pair as a guest's do.
 const SINK: u16 = 0;
@@ -50,8 +51,8 @@ impl SetterLink {
         port.set_delegate(Some(session.clone()));
         // A change before the delegate was in place reached nobody.
         let latest = port.settings();
+        session.apply(&latest);
         if latest != settings {
-            session.member.iter().for_each(|member| member.is_limited.store(latest.send_rate.is_some(), Relaxed));
             session.ask(&ToSetter::Configure { settings: (&latest).into() });
         }
         Ok(Self { queues, inbox, session, channel, presence: Presence::Absent, has_last_report: false, seat })
@@ -71,6 +72,7 @@ impl SetterLink {
         let member = join_tenancy(seat.as_ref(), queues.port(), &channel);
         let session = Arc::new(Session::resume(inbox.socket.clone(), member, &saved.books));
         queues.port().set_delegate(Some(session.clone()));
+        session.apply(&queues.port().settings());
         queues.set_announced_mtu(saved.mtu);
         let mut link =
             Self { queues, inbox, session, channel, presence: Presence::Absent, has_last_report: false, seat };
@@ -119,7 +121,7 @@ impl SetterLink {
     }
 
     fn start_source(&mut self) {
-        let source = RingSource::new(self.channel.clone(), Way::Up, SwitchEnd(self.session.member.clone()));
+        let source = RingSource::new(self.channel.clone(), Way::Up, SwitchEnd(self.session.clone()));
         self.queues.start_source(SOURCE, Box::new(source));
     }
 
@@ -178,9 +180,7 @@ impl SetterLink {
 }
 
 fn join_tenancy(seat: Option<&Seat>, port: &Port, channel: &Arc<Channel>) -> Option<Arc<Member>> {
-    let member = Member::join(seat?.process.tenancy.clone()?, port.id(), seat?.number, channel);
-    member.is_limited.store(port.settings().send_rate.is_some(), Relaxed);
-    Some(member)
+    Some(Member::join(seat?.process.tenancy.clone()?, port.id(), seat?.number, channel))
 }
 
 impl AsFd for SetterLink {
@@ -232,18 +232,22 @@ impl Drop for SetterLink {
     }
 }
 
-struct SwitchEnd(Option<Arc<Member>>);
+struct SwitchEnd(Arc<Session>);
 
 impl End for SwitchEnd {
-    fn class(&self) -> Priority {
-        Priority::High
+    fn share_core(&self, channel: &Channel, bells: &mut Bells) {
+        bells.share_core(Priority::High);
+        if self.0.is_urgent.load(Relaxed) {
+            urgency::raise();
+        }
+        urgency::tell(channel);
     }
 
     fn attend(&mut self) {
-        self.0.iter().for_each(|member| member.note_epoch());
+        self.0.member.iter().for_each(|member| member.note_epoch());
     }
 
     fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
-        Some(self.0.clone()?)
+        Some(self.0.member.clone()?)
     }
 }

@@ -1,11 +1,11 @@
 //! A setter, as the rest of the switch sees it. Nothing that it reports counts for any port but its own.
 
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use vuswitch_core::{Delegate, DropReason, Drops, PortReport, PortSettings, PortState, Traffic};
+use vuswitch_core::{Delegate, DropReason, Drops, PortReport, PortSettings, PortState, Priority, Traffic};
 
 use super::saved::SavedBooks;
 use super::tenancy::Member;
@@ -18,6 +18,8 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct Session {
     socket: Arc<UnixStream>,
     pub member: Option<Arc<Member>>,
+    /// The port has high priority.
+    pub is_urgent: AtomicBool,
     /// The port's counters when the session began.
     before: Before,
     ledger: Mutex<Ledger>,
@@ -56,7 +58,7 @@ impl Ledger {
 impl Session {
     pub fn new(socket: Arc<UnixStream>, member: Option<Arc<Member>>, before: PortReport) -> Self {
         let before = Before { received: before.received, sent: before.sent };
-        Self { socket, member, before, ledger: Mutex::default(), has_news: Condvar::new() }
+        Self { socket, member, is_urgent: false.into(), before, ledger: Mutex::default(), has_news: Condvar::new() }
     }
 
     pub fn save(&self) -> SavedBooks {
@@ -75,7 +77,13 @@ impl Session {
         let ([received, sent], abandoned) =
             (books.reported.each_ref().map(Traffic::from), Traffic::from(&books.abandoned).drops);
         let ledger = Ledger { asked: books.unanswered, received, sent, abandoned, ..Ledger::default() };
-        Self { socket, member, before, ledger: ledger.into(), has_news: Condvar::new() }
+        Self { socket, member, is_urgent: false.into(), before, ledger: ledger.into(), has_news: Condvar::new() }
+    }
+
+    /// Puts the switch's part of the settings in force.
+    pub fn apply(&self, settings: &PortSettings) {
+        self.is_urgent.store(settings.priority == Priority::High, Relaxed);
+        self.member.iter().for_each(|member| member.is_limited.store(settings.send_rate.is_some(), Relaxed));
     }
 
     pub fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {
@@ -162,10 +170,8 @@ impl Delegate for Session {
     }
 
     fn configure(&self, settings: PortSettings) {
-        if let Some(member) = &self.member {
-            member.is_limited.store(settings.send_rate.is_some(), Relaxed);
-            member.tenancy.revoke();
-        }
+        self.apply(&settings);
+        self.revoke_routes();
         self.ask(&ToSetter::Configure { settings: (&settings).into() });
         self.await_answers(Instant::now());
     }

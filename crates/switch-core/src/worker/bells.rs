@@ -11,7 +11,7 @@ use std::sync::{Arc, Once};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::Priority;
+use crate::{Priority, Tick};
 
 /// Requests in flight. It counts against the host-wide `fs.aio-max-nr`.
 const DEPTH: usize = 32;
@@ -32,6 +32,7 @@ pub struct Bells {
     deferred: Vec<Arc<OwnedFd>>,
     aio: Option<Aio>,
     pub(super) sharing: Option<Priority>,
+    pub(super) gives_way_until: Tick,
     pub(super) is_urged: bool,
 }
 
@@ -53,13 +54,19 @@ impl Default for Bells {
 impl Bells {
     fn with(aio: Option<Aio>) -> Self {
         let (pending, callbacks, deferred) = Default::default();
-        Self { pending, callbacks, deferred, aio, sharing: None, is_urged: false }
+        Self { pending, callbacks, deferred, aio, sharing: None, gives_way_until: Tick(0), is_urged: false }
     }
 
     /// Says that a queue's other end may need this worker's core. `class` is the worker's own among them.
     #[inline]
     pub fn share_core(&mut self, class: Priority) {
         self.sharing = Some(class);
+    }
+
+    /// Says that until then, a peer of high priority wants the core too.
+    #[inline]
+    pub fn give_way_until(&mut self, until: Tick) {
+        self.gives_way_until = self.gives_way_until.max(until);
     }
 
     /// Has a worker that shares its core end its round now.

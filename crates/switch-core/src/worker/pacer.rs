@@ -25,7 +25,7 @@ pub(super) struct Pacer {
     last_yield: Tick,
     suspicion: u32,
     abstains_until: Tick,
-    class: Option<Priority>,
+    slice: Duration,
     is_real_time: bool,
 }
 
@@ -45,8 +45,9 @@ impl Pacer {
     pub fn after_step(&mut self, bells: &mut Bells, has_moved: bool, now: Tick) -> Tick {
         if let Some(class) = bells.sharing.take() {
             self.has_peers_until = now + MEMORY;
-            if self.class.replace(class) != Some(class) {
-                self.is_real_time = !request_time_slice(class);
+            let slice = time_slice(class, now < bells.gives_way_until);
+            if std::mem::replace(&mut self.slice, slice) != slice {
+                self.is_real_time = !request_time_slice(slice);
             }
         }
         let is_urged = std::mem::take(&mut bells.is_urged);
@@ -77,9 +78,20 @@ impl Pacer {
     }
 }
 
+/// A yield forfeits a slice, so a thread with a long one gets its turn seldom. That leaves the core idling among
+/// the others, which is worth it only while one of them is urgent.
+fn time_slice(class: Priority, gives_way: bool) -> Duration {
+    Duration::from_micros(match (class, gives_way) {
+        (Priority::High, _) | (Priority::Normal, false) => 100,
+        (Priority::Low, false) => 200,
+        (Priority::Normal, true) => 6_000,
+        (Priority::Low, true) => 12_000,
+    })
+}
+
 /// From Linux 6.12 on, a thread with a shorter slice runs sooner after it wakes or yields, and needs no
 /// privilege for that. Older kernels ignore the request. `false`: the thread has a real-time policy.
-fn request_time_slice(class: Priority) -> bool {
+fn request_time_slice(slice: Duration) -> bool {
     let size = size_of::<libc::sched_attr>();
     // SAFETY: all zeroes are a valid `sched_attr`, and the kernel touches at most `size` bytes of it.
     unsafe {
@@ -90,11 +102,7 @@ fn request_time_slice(class: Priority) -> bool {
         if [libc::SCHED_FIFO, libc::SCHED_RR].contains(&(attributes.sched_policy as i32)) {
             return false;
         }
-        attributes.sched_runtime = match class {
-            Priority::High => 100_000,
-            Priority::Normal => 200_000,
-            Priority::Low => 400_000,
-        };
+        attributes.sched_runtime = slice.as_nanos() as u64;
         libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
     }
     true
