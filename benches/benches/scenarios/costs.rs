@@ -46,11 +46,12 @@ fn frames_among(count: u32) -> impl FnMut() -> f64 {
 
 pub fn many_addresses() {
     pin_to(SWITCH_CPU);
-    let it = paired(21, frames_among(100_000), frames_among(2));
-    println!(
-        "  a 64 B frame: {:.1} ns with 100,000 addresses, {:.2} x the {:.1} ns with 2",
-        it.ours, it.ratio, it.baseline
-    );
+    // With 2 addresses a whole batch shares one lookup. With 100, each frame has its own.
+    for few in [2, 100] {
+        let it = paired(21, frames_among(100_000), frames_among(few));
+        let (ours, ratio, baseline) = (it.ours, it.ratio, it.baseline);
+        println!("  a 64 B frame: {ours:.1} ns with 100,000 addresses, {ratio:.2} x the {baseline:.1} ns with {few}");
+    }
 }
 
 pub fn broadcast() {

@@ -64,6 +64,7 @@ pub(crate) struct Walk<'a, 'm> {
 
 impl<'m> Walk<'_, 'm> {
     /// Visits each piece of one buffer with its guest address.
+    #[inline]
     pub fn buffer<R: Ring>(
         &mut self,
         ring: &mut R,
@@ -133,7 +134,7 @@ impl<'m> Walk<'_, 'm> {
     }
 
     /// A descriptor has several pieces where it crosses from one memory region into the next.
-    #[inline]
+    #[inline(always)]
     fn pieces(&mut self, descriptor: Descriptor, visit: &mut impl FnMut(u64, Room<'m>)) -> Result<(), RingError> {
         let outside = RingError::OutsideMemory { address: descriptor.address, len: descriptor.len };
         let (mut address, mut left) = (descriptor.address, descriptor.len as usize);

@@ -83,16 +83,17 @@ impl Slots {
         Key { word, hash, network }
     }
 
-    /// The index of the key's slot, or else of the free one where it belongs.
+    /// The key's slot, or else the free one where it belongs, each with its index.
     #[inline(always)]
-    fn probe(&self, key: Key) -> Result<usize, usize> {
-        let mut index = key.hash as usize;
+    fn probe(&self, key: Key) -> Result<(usize, &Slot), (usize, &Slot)> {
+        let (slots, mut index) = (&*self.slots, key.hash as usize);
         loop {
-            index &= self.slots.len() - 1;
+            index &= slots.len() - 1;
+            let slot = &slots[index];
             // Acquire: pairs with the store of the key in `Writer::claim`.
-            match self.slots[index].key.load(Acquire) {
-                0 => return Err(index),
-                word if word == key.word && self.slots[index].network.load(Relaxed) == key.network => return Ok(index),
+            match slot.key.load(Acquire) {
+                0 => return Err((index, slot)),
+                word if word == key.word && slot.network.load(Relaxed) == key.network => return Ok((index, slot)),
                 _ => index += 1,
             }
         }
@@ -100,7 +101,7 @@ impl Slots {
 
     #[inline(always)]
     pub fn find(&self, key: Key) -> Option<&Slot> {
-        self.probe(key).ok().map(|index| &self.slots[index])
+        self.probe(key).ok().map(|(_, slot)| slot)
     }
 }
 
@@ -243,8 +244,7 @@ impl Writer {
     }
 
     fn claim(&mut self, key: Key) -> usize {
-        self.table.probe(key).unwrap_or_else(|free| {
-            let slot = &self.table.slots[free];
+        self.table.probe(key).map(|(index, _)| index).unwrap_or_else(|(free, slot)| {
             slot.port.store(NOBODY, Relaxed);
             slot.network.store(key.network, Relaxed);
             // Release: a reader that finds the key must not see the port of an empty slot, which is 0.

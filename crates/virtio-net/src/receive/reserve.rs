@@ -117,13 +117,13 @@ impl<R: Ring> Reserver<'_, R> {
         let allows_indirect = self.features.has(Features::INDIRECT_DESC);
         let mut walk = Walk { memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
         let (mut buffers, mut slots) = (0, 0);
+        spread.rooms.reserve(BATCH.saturating_sub(spread.rooms.len()));
         let search = loop {
             let before = walk.wanted;
             let Some((mut chain, first)) = self.ring.pop()? else {
                 *self.starved = Some((self.ring.cursor(), needed - before));
                 break Search::Starved;
             };
-            spread.rooms.reserve(BATCH);
             walk.buffer(self.ring, &mut chain, first, |address, room| {
                 room.prefetch();
                 spread.rooms.push(room);
