@@ -18,6 +18,9 @@ use crate::{Budget, Mode, PortId, Priority, Tick};
 const LEAST_PATIENCE: Duration = Duration::from_micros(10);
 const MOST_PATIENCE: Duration = Duration::from_micros(200);
 
+/// It is also polled at least this often. While others keep the worker busy, each poll may be far from the last.
+const FEWEST_EMPTY_POLLS: u32 = 8;
+
 pub(crate) type QueueKey = (PortId, u16);
 
 pub(super) struct Entry {
@@ -26,6 +29,7 @@ pub(super) struct Entry {
     /// What is left of its turn; negative after an overdraft.
     credit: i64,
     last_frame: Tick,
+    empty_polls: u32,
     patience: Duration,
     throttled_until: Tick,
     /// Hangs up once the queue is found empty.
@@ -37,6 +41,11 @@ impl Entry {
         (self.inlet.port.id, self.inlet.queue)
     }
 
+    #[inline]
+    fn is_quiet(&self, now: Tick) -> bool {
+        self.empty_polls >= FEWEST_EMPTY_POLLS && now - self.last_frame > self.patience
+    }
+
     /// One batch, or `None` if the queue may not be read now.
     #[inline]
     fn serve(&mut self, budget: Budget, pump: &mut Pump, now: Tick) -> Option<Moved> {
@@ -46,7 +55,9 @@ impl Entry {
         let budget = self.inlet.port.limiter.allow(budget, now).map_err(|until| self.throttled_until = until).ok()?;
         let moved = pump.move_batch(&mut self.inlet, budget, now);
         if moved.frames > 0 {
-            self.last_frame = now;
+            (self.last_frame, self.empty_polls) = (now, 0);
+        } else {
+            self.empty_polls = self.empty_polls.saturating_add(1);
         }
         if !moved.has_more && self.on_empty.is_some() {
             self.on_empty = None;
@@ -77,8 +88,16 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn add(&mut self, inlet: Inlet, watch: Option<WatchId>, now: Tick) {
         let (credit, patience, throttled_until) = (0, MOST_PATIENCE / 4, Tick(0));
-        let mut entry =
-            Box::new(Entry { inlet, watch, credit, last_frame: now, patience, throttled_until, on_empty: None });
+        let mut entry = Box::new(Entry {
+            inlet,
+            watch,
+            credit,
+            last_frame: now,
+            empty_polls: 0,
+            patience,
+            throttled_until,
+            on_empty: None,
+        });
         if entry.inlet.source.arm() { self.rest(entry) } else { self.make_light(entry) }
     }
 
@@ -161,10 +180,7 @@ impl Schedule {
             if moved.has_more || moved.cost > cost::SHORTEST_TURN {
                 entry.credit = -(moved.cost as i64);
                 self.busy.push_back(self.light.remove(index));
-            } else if moved.frames == 0
-                && (self.is_hasty || now - entry.last_frame > entry.patience)
-                && entry.inlet.source.arm()
-            {
+            } else if moved.frames == 0 && (self.is_hasty || entry.is_quiet(now)) && entry.inlet.source.arm() {
                 let entry = self.light.remove(index);
                 self.rest(entry);
             } else {
