@@ -13,6 +13,7 @@ mod forward;
 mod frame;
 pub mod offload;
 mod port;
+pub mod prefetch;
 mod queue;
 mod switch;
 #[cfg(test)]

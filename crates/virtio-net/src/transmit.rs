@@ -48,6 +48,9 @@ impl<R: Ring> Source for Transmit<R> {
         let mut memory = setup.memory.translator(*recent_region);
         let outcome = take_frames(ring, &mut memory, self.format, used, into);
         *recent_region = memory.recent;
+        if !into.is_empty() {
+            ring.prepare_to_publish();
+        }
         setup.verdict(outcome)
     }
 

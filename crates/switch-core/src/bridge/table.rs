@@ -12,8 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use arc_swap::ArcSwap;
 
-use crate::frame::prefetch;
-use crate::{Delegate, MacAddr, PortId, lock};
+use crate::{Delegate, MacAddr, PortId, lock, prefetch};
 
 /// How long an address that sends nothing is remembered.
 pub const AGEING_SECONDS: u32 = 300;
@@ -79,7 +78,7 @@ impl Slots {
         let hash = mix(mix(word ^ self.seed[0], self.seed[1]) ^ u64::from(network), 0x9e37_79b9_7f4a_7c15) as u32;
         let slot = self.slots.as_ptr().wrapping_add(hash as usize & self.slots.len().wrapping_sub(1));
         // The next one may lie in another cache line.
-        [slot, slot.wrapping_add(1)].into_iter().for_each(prefetch);
+        [slot, slot.wrapping_add(1)].into_iter().for_each(prefetch::to_read);
         Key { word, hash, network }
     }
 

@@ -11,7 +11,6 @@ pub use batch::{BATCH, Batch, BatchStore, Budget, Filler};
 pub use ethernet::MacAddr;
 pub use group::Group;
 pub(crate) use retag::{Retagger, Retagging};
-pub(crate) use span::prefetch;
 pub use span::{Room, Scatter, Span};
 
 use crate::offload::Offload;

@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::ptr;
 
+use crate::prefetch;
+
 /// Readable bytes that stay mapped for `'m`. Two reads may disagree.
 #[derive(Clone, Copy)]
 pub struct Span<'m> {
@@ -53,7 +55,7 @@ impl<'m> Span<'m> {
     /// Asks for the cache line of the first byte.
     #[inline(always)]
     pub fn prefetch(self) {
-        prefetch(self.start);
+        prefetch::to_read(self.start);
     }
 
     /// The first `N` bytes, if there are as many.
@@ -130,14 +132,7 @@ impl<'m> Room<'m> {
     /// Asks for the cache line of the first byte, to write to it.
     #[inline(always)]
     pub fn prefetch(self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is a hint, which faults on no address. Every x86-64 processor with
-        // virtualisation extensions executes this one, at worst as a no-op.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self.0.start, options(nostack, readonly, preserves_flags));
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        self.0.prefetch();
+        prefetch::to_write(self.0.start);
     }
 
     /// Copies as much of `from` as fits, and says how much that was.
@@ -197,22 +192,6 @@ impl<'a, 'm> Scatter<'a, 'm> {
             transfer(piece, room);
         }
     }
-}
-
-#[inline(always)]
-pub(crate) fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint, which faults on no address.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch is a hint, which faults on no address.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let _ = address;
 }
 
 /// `memmove`, inline for short lengths, touching no byte past `len`.

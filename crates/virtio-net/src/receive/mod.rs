@@ -16,7 +16,7 @@ use vuswitch_core::{Bells, Delivered, Fault, Frame, Group, Posted, Sink, Wake};
 use crate::queue::Queue;
 use crate::ring::Ring;
 pub use mover::{Landing, Mover};
-use reserve::{Reservation, Reserver};
+use reserve::{Reservation, Reserver, prefetch_buffer};
 
 pub(crate) struct Receive<R: Ring, M> {
     queue: Queue<R>,
@@ -42,6 +42,18 @@ impl<R: Ring, M: Mover> Receive<R, M> {
             !self.queue.ring.has_buffer_at(cursor) && group.first().is_some_and(is_too_long)
         })
     }
+
+    /// A lone frame has no batch to hide the wait for its buffer behind, so the delivery before it asks.
+    #[inline]
+    fn prefetch_next_buffer(&self) {
+        let Queue { ring, setup, recent_region, .. } = &self.queue;
+        if ring.known() > 0
+            && let Some((_, next)) = ring.peek()(0)
+            && let Some(buffer) = setup.memory.translator(*recent_region).nearby(next.address, next.len as usize)
+        {
+            prefetch_buffer(buffer, self.header_len);
+        }
+    }
 }
 
 impl<R: Ring, M: Mover> Sink for Receive<R, M> {
@@ -58,6 +70,7 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
             return self.queue.setup.verdict(Ok(()));
         }
         self.starved = None;
+        self.queue.ring.prepare_to_publish();
         let Self { queue: Queue { ring, setup, used, recent_region, .. }, mover, starved, header_len, .. } = self;
         let (header_len, features, is_logging) = (*header_len, setup.features, setup.log.is_some());
         let (mut memory, mut reservation) = (setup.memory.translator(*recent_region), Reservation::default());
@@ -96,6 +109,7 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         (done.frames, done.bytes) = (whole.len(), placed.bytes());
         drop(reservation);
         self.queue.publish();
+        self.prefetch_next_buffer();
         self.queue.setup.verdict(outcome)
     }
 

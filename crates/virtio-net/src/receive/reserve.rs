@@ -95,9 +95,7 @@ impl<R: Ring> Reserver<'_, R> {
         let header_len = self.header_len;
         pop_plain(self.ring, memory, WRITE, rest.len(), self.used, |buffer| {
             let room = buffer.part(0, header_len + rest.first()?.len())?;
-            // The header is only read, if it is right already.
-            room.as_span().prefetch();
-            room.split_at(header_len).1.prefetch();
+            prefetch_buffer(room, header_len);
             whole.try_push(room).ok()?;
             rest = rest.without_first();
             Some(room.len())
@@ -141,4 +139,11 @@ impl<R: Ring> Reserver<'_, R> {
         done.descriptors += walk.descriptors;
         Ok(search)
     }
+}
+
+#[inline(always)]
+pub(super) fn prefetch_buffer(buffer: Room<'_>, header_len: usize) {
+    // The header is only read, if it is right already.
+    buffer.as_span().prefetch();
+    buffer.split_at(header_len).1.prefetch();
 }

@@ -158,6 +158,9 @@ pub(crate) trait Ring: Sized + Send + 'static {
     /// The descriptor after `last`, which has the `NEXT` flag.
     fn follow(&mut self, chain: &mut Chain, last: Descriptor) -> Result<Descriptor, RingError>;
 
+    /// Asks early for the cache lines that `publish` and `wants_interrupt` share with the driver.
+    fn prepare_to_publish(&self) {}
+
     /// Hands buffers back to the driver.
     fn publish(&mut self, used: &[Used]);
 

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use vuswitch_core::prefetch;
+
 use super::words::{AtomicU16, AtomicU32, AtomicU64, Words};
 use super::{Base, Chain, Descriptor, MAX_RING_SIZE, Ring, RingLayout, Used, passed};
 use crate::{Features, GuestMemory, RingError};
@@ -144,6 +146,12 @@ impl Ring for Split {
     #[inline]
     fn follow(&mut self, _: &mut Chain, last: Descriptor) -> Result<Descriptor, RingError> {
         self.descriptor(last.link)
+    }
+
+    #[inline(always)]
+    fn prepare_to_publish(&self) {
+        prefetch::to_write(self.used_header.as_ptr());
+        prefetch::to_read(self.available_header.as_ptr());
     }
 
     #[inline]
