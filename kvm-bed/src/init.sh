@@ -13,6 +13,8 @@ exec </dev/null >/dev/ttyS1 2>&1
 for module in $(cat /modules/order); do
     insmod "/modules/$module.ko"
 done
+keep_vm || poweroff -f
+echo 1 >/sys/devices/system/cpu/cpu1/online || poweroff -f
 
 for step in /steps/*; do
     echo "@@begin"

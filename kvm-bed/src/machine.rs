@@ -15,8 +15,9 @@ use crate::{Kernel, Transcript, helper_source, host, module};
 
 /// Stall detectors are off because a busy real host trips them; the deadline catches real hangs.
 /// Debian zeroes every new page by default, which would hide a module that did not.
+/// The second processor starts late, once the kernel has patched itself: see `keep_vm.c`.
 const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 no_timer_check \
-     init_on_alloc=0";
+     init_on_alloc=0 maxcpus=1";
 
 /// A two-processor host with busybox and KVM, which runs shell steps in order and powers off.
 ///
@@ -38,6 +39,7 @@ impl<'k> Machine<'k> {
         machine.add_script("/init", include_str!("init.sh"))?;
         machine.add_script("/bin/load_helper", include_str!("load_helper.sh"))?;
         machine.add_script("/bin/unload_helper", include_str!("unload_helper.sh"))?;
+        machine.add_c_program("keep_vm", &[concat!(env!("CARGO_MANIFEST_DIR"), "/src/keep_vm.c")])?;
 
         fs::write(machine.staged("/modules/order")?, KVM_MODULES.join("\n"))?;
         let built = module::build(kernel)?;
