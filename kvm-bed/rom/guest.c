@@ -132,6 +132,9 @@ static void receive(struct mailbox *job, u32 stride)
 	}
 }
 
+/* Called by start.S. */
+void serve(void);
+
 void serve(void)
 {
 	start_devices();

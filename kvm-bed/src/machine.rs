@@ -64,6 +64,11 @@ impl<'k> Machine<'k> {
 
     /// Compiles C sources into a program on the machine's `PATH`. They may include `<kvm_helper.h>`.
     pub fn add_c_program(&self, name: &str, sources: &[impl AsRef<OsStr>]) -> Result<()> {
+        const CHECK: &str =
+            r#"sparse -Wsparse-error -multiarch-dir "$(gcc -print-multiarch)" -D_GNU_SOURCE -Iuapi "$1""#;
+        for source in sources {
+            host::script(&helper_source(), CHECK, &[&source.as_ref().to_string_lossy()])?;
+        }
         let mut gcc = Command::new("gcc");
         gcc.args(["-static", "-pthread", "-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I"]);
         gcc.arg(helper_source().join("uapi")).arg("-o").arg(self.staged(&format!("/usr/local/bin/{name}"))?);
@@ -72,7 +77,8 @@ impl<'k> Machine<'k> {
 
     /// Builds the guests' firmware as `/guest.rom`.
     pub fn add_guest_rom(&self) -> Result<()> {
-        const BUILD: &str = r#"gcc -m32 -O2 -Wall -Wextra -Werror -ffreestanding -fno-pic -fno-stack-protector \
+        const BUILD: &str = r#"sparse -m32 -Wsparse-error -ffreestanding guest.c
+            gcc -m32 -O2 -Wall -Wextra -Werror -ffreestanding -fno-pic -fno-stack-protector \
             -mgeneral-regs-only -nostdlib -static -Wl,-T,rom.ld,--oformat=binary,--build-id=none start.S guest.c -o "$1""#;
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("rom");
         host::script(&source, BUILD, &[&self.staged("/guest.rom")?.to_string_lossy()]).map(drop)
