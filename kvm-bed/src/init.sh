@@ -10,11 +10,7 @@ mount -t debugfs debug /sys/kernel/debug
 mount -t cgroup2 cgroup /sys/fs/cgroup
 exec </dev/null >/dev/ttyS1 2>&1
 
-for module in $(cat /modules/order); do
-    insmod "/modules/$module.ko"
-done
-keep_vm || poweroff -f
-echo 1 >/sys/devices/system/cpu/cpu1/online || poweroff -f
+load_kvm || poweroff -f
 
 for step in /steps/*; do
     echo "@@begin"

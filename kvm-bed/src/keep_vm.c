@@ -1,5 +1,5 @@
 /*
- * Leaves an empty VM behind, for as long as the machine runs.
+ * Keeps an empty VM, in the background, until it is killed.
  *
  * Linux patches its scheduler when the first VM comes and when the last goes.
  * If another processor runs that code meanwhile, QEMU 7.2's emulator can keep

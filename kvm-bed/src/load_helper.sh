@@ -5,5 +5,5 @@ if [ "$1" = --without-flush ]; then
     module=helper-without-flush
     shift
 fi
-unload_helper
+unload kvm_helper
 insmod "/modules/$module.ko" "$@"

@@ -21,7 +21,7 @@ const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic nosoftl
 
 /// A two-processor host with busybox and KVM, which runs shell steps in order and powers off.
 ///
-/// A step may call `load_helper [PARAMETER=VALUE]...` and `unload_helper`.
+/// A step may call `load_helper` and `load_kvm`, each with the module's parameters, `unload MODULE` and `unload_kvm`.
 pub struct Machine<'k> {
     kernel: &'k Kernel,
     dir: TempDir,
@@ -38,7 +38,9 @@ impl<'k> Machine<'k> {
         machine.add_with_libraries("/bin/busybox", Path::new("/bin/busybox"))?;
         machine.add_script("/init", include_str!("init.sh"))?;
         machine.add_script("/bin/load_helper", include_str!("load_helper.sh"))?;
-        machine.add_script("/bin/unload_helper", include_str!("unload_helper.sh"))?;
+        machine.add_script("/bin/load_kvm", include_str!("load_kvm.sh"))?;
+        machine.add_script("/bin/unload", include_str!("unload.sh"))?;
+        machine.add_script("/bin/unload_kvm", include_str!("unload_kvm.sh"))?;
         machine.add_c_program("keep_vm", &[concat!(env!("CARGO_MANIFEST_DIR"), "/src/keep_vm.c")])?;
 
         fs::write(machine.staged("/modules/order")?, KVM_MODULES.join("\n"))?;

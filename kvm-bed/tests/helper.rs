@@ -49,8 +49,7 @@ checks! {
         a_leaf_that_does_not_come_from_the_area_is_left_alone,
         an_area_whose_vmm_has_died_can_still_be_swapped,
     ]
-    "unload_helper; rmmod kvm_amd kvm; insmod /modules/kvm.ko tdp_mmu=0; insmod /modules/kvm-amd.ko
-     load_helper in_place=1" => [
+    "unload_kvm; load_kvm tdp_mmu=0; load_helper in_place=1" => [
         without_the_tdp_mmu_swaps_are_portable,
     ]
 }
@@ -73,7 +72,7 @@ fn boot(series: Series) -> Result<Transcript> {
             machine.step(name, &format!("check {name}"));
         }
     }
-    machine.step("unload", "unload_helper; rmmod kvm_amd kvm");
+    machine.step("unload", "unload_kvm");
     machine.run().inspect(|transcript| println!("{transcript}"))
 }
 

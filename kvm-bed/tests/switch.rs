@@ -53,7 +53,7 @@ fn boot(series: Series) -> Result<Transcript> {
     }
     machine.step("demo", "load_helper; vuswitch demo --strategy remap --json");
     machine.step("race", RACE);
-    machine.step("unload", "unload_helper");
+    machine.step("unload", "unload kvm_helper");
     machine.run().inspect(|transcript| println!("{transcript}"))
 }
 
