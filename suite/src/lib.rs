@@ -25,7 +25,7 @@ pub use debs::{Debs, PrivateRoot};
 pub use downloads::promtool;
 pub use process::Resources;
 pub use report::{FdbEntry, Port};
-pub use runner::{Rig, STRATEGIES, Test, run, run_where};
+pub use runner::{Rig, STRATEGIES, Test, run, run_where, slow};
 pub use rustix::process::Signal;
 pub use switch::Switch;
 pub use wait::{PATIENCE, eventually, eventually_some, within};

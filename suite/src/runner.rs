@@ -44,6 +44,13 @@ macro_rules! tests {
     };
 }
 
+const SLOW: &str = "::slow";
+
+/// Marks tests as ignored, so that they run only with `cargo xtask test --all` or `--include-ignored`.
+pub fn slow(tests: Vec<Test>) -> Vec<Test> {
+    tests.into_iter().map(|(path, body)| (path + SLOW, body)).collect()
+}
+
 /// Runs `tests` as `STRATEGY::MODULE::NAME`, taking the usual arguments of a test binary.
 pub fn run(tests: Vec<Test>) -> ExitCode {
     run_where(tests, |_, _| true)
@@ -65,10 +72,11 @@ pub fn run_where(tests: Vec<Test>, applies: fn(&str, &str) -> bool) -> ExitCode 
                 continue;
             }
             let rig = Rig { strategy: strategy.to_owned() };
-            trials.push(Trial::test(format!("{strategy}::{name}"), move || {
+            let trial = Trial::test(format!("{strategy}::{name}"), move || {
                 body(&rig);
                 Ok(())
-            }));
+            });
+            trials.push(trial.with_ignored_flag(name.ends_with(SLOW)));
         }
     }
     libtest_mimic::run(&arguments, trials).exit_code()

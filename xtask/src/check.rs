@@ -5,15 +5,24 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run, command, target_dir};
 use crate::{dist, fuzz, packages, race};
 
-pub fn everything() -> Result<()> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// Also run the slow tests, which are marked as ignored
+    #[arg(long)]
+    all: bool,
+}
+
+pub fn test(options: &Options) -> Result<()> {
     packages::install(packages::FOR_TESTS)?;
     packages::require_lists()?;
     lint()?;
     // With every target named, cargo builds the programs once, with the features that their tests have.
     command("cargo build --workspace --bins --examples --tests").run()?;
     let program = |name| target_dir().join("debug").join(name);
-    command("cargo test --workspace --no-fail-fast").env("VUSWITCH", program("vuswitch")).run()?;
-    command("cargo test --workspace --test black_box")
+    let selection = options.all.then_some("--include-ignored");
+    command("cargo test --workspace --no-fail-fast --").args(selection).env("VUSWITCH", program("vuswitch")).run()?;
+    command("cargo test --workspace --test black_box --")
+        .args(selection)
         .env("VUSWITCH", program("fourth-strategy"))
         .env("VUSWITCH_STRATEGIES", "staged")
         .run()?;

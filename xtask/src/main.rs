@@ -15,8 +15,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
-    /// Install what is missing, then run every lint and test
-    Test,
+    /// Install what is missing, then run the lints and the tests
+    Test(check::Options),
     /// Run the lints alone
     Lint,
     /// Run fuzz targets on nightly Rust
@@ -43,7 +43,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Test => check::everything(),
+        Task::Test(options) => check::test(&options),
         Task::Lint => check::lint(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Race(options) => race::run(&options),
