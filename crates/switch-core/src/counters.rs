@@ -52,6 +52,8 @@ drop_reasons! {
     OverMtu = "over_mtu",
     /// A host port's device or peer would not take it.
     HostRefused = "host_refused",
+    /// A host port's device dropped it before the switch could read it.
+    HostDropped = "host_dropped",
 }
 
 const REASONS: usize = DropReason::ALL.len();

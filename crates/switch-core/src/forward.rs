@@ -16,6 +16,9 @@ impl PortId {
     }
 }
 
+/// The device and the inode of the file that holds a guest's first memory, and the offset in it.
+pub type GuestId = [u64; 3];
+
 /// How far a port takes part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
@@ -36,6 +39,12 @@ pub trait Forward: Send {
 
     /// Tells all handles that a port came or went.
     fn set_presence(&self, port: PortId, presence: Presence);
+
+    /// Ports with the same id belong to one guest.
+    fn identify_guest(&self, _port: PortId, _guest: Option<GuestId>) {}
+
+    /// The port's front end has left, and whoever comes next is another.
+    fn disconnect(&self, _port: PortId) {}
 
     /// The port that gets every frame of `from` unchanged, if there is one.
     fn wire_from(&mut self, _from: PortId) -> Option<PortId> {

@@ -23,7 +23,7 @@ mod worker;
 
 pub use counters::{DropReason, Drops, Mode, QueueReport, Traffic};
 pub use delegate::{Delegate, LogOutlet, Observer, RouteWatcher};
-pub use forward::{Forward, PortId, Presence, Routes};
+pub use forward::{Forward, GuestId, PortId, Presence, Routes};
 pub use frame::{BATCH, Batch, BatchStore, Budget, Filler, Frame, Group, MAX_FRAME, MacAddr, Room, Scatter, Span};
 pub use port::{DEFAULT_MTU, Direction, PortLog, PortSettings, Priority, Rate, Recording, Tap};
 pub use queue::{Delivered, Fault, Filled, Posted, Reader, Sink, Source, Wake};

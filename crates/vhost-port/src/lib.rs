@@ -70,6 +70,9 @@ pub trait Link: AsFd + Send {
         None
     }
 
+    /// Brings up to date the counters that a device keeps by itself.
+    fn refresh_counters(&self) {}
+
     /// Describes the connection for an upgrade, while the workers are on hold. It changes nothing,
     /// so the link carries on if the upgrade fails.
     fn save(&self, _: &mut Keeper) -> io::Result<Value> {

@@ -177,6 +177,11 @@ impl Frozen<'_> {
         self.call(patience, |_| ()).is_some()
     }
 
+    /// See [`Link::refresh_counters`].
+    pub fn refresh_counters(&self, patience: Duration) {
+        self.call(patience, |link| link.into_iter().for_each(Link::refresh_counters));
+    }
+
     /// Call while the workers are on hold.
     pub fn save(&self, keeper: &mut Keeper, patience: Duration) -> io::Result<SavedServer> {
         let save = |link: Option<&dyn Link>| {

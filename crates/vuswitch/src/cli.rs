@@ -63,6 +63,9 @@ pub enum Command {
     /// Report each mistake in a config file
     #[command(after_help = "Example:\n  vuswitch check /etc/vuswitch/vuswitch.toml")]
     Check { file: PathBuf },
+    /// Read the config file again, and apply what changed in it; fail if any of that fails
+    #[command(after_help = "Example:\n  vuswitch reload")]
+    Reload,
     /// Replace the running switch's binary, with no guest disconnected and no frame lost
     #[command(after_help = "Example:\n  cargo install --locked --path crates/vuswitch && vuswitch upgrade")]
     Upgrade {

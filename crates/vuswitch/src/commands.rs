@@ -49,6 +49,7 @@ fn run(Cli { control, command }: Cli) -> Result<()> {
             let (version, pause) = (answer["version"].as_str().unwrap_or("?"), answer["pause_seconds"].as_f64());
             print(&format!("version {version} has taken over, after a pause of {:.1} ms", pause.unwrap_or(0.0) * 1e3))
         }
+        Command::Reload => change(Request::Reload),
         Command::CanTakeOver => daemon::answer_takeover_question(),
         Command::Ports(format) => show(control, &Request::Ports, &format, tables::ports),
         Command::Fdb(format) => show(control, &Request::Fdb, &format, tables::addresses),

@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::Port;
 use crate::offload::Offloads;
-use crate::{Batch, Bells, Fault, Observer, PortLog, Presence, Sink, Source, Span, Wake};
+use crate::{Batch, Bells, DropReason, Fault, GuestId, Observer, PortLog, Presence, Sink, Source, Span, Wake};
 
 /// How long `flush` waits for a source that keeps filling, or is throttled.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
@@ -127,6 +127,16 @@ impl Queues {
         self.port.shared().fail(cause, &*self.port.switch().control().forward);
     }
 
+    /// Counts frames that the port's device dropped before a source could take them.
+    pub fn count_host_drops(&self, frames: u64) {
+        self.port.switch().control().port(self.port.id()).delegated[0].drops.add(DropReason::HostDropped, frames);
+    }
+
+    /// Names the guest by something that only its own VMM can present, until the connection ends.
+    pub fn identify_guest(&mut self, guest: Option<GuestId>) {
+        self.port.switch().control().forward.identify_guest(self.port.id(), guest);
+    }
+
     pub fn is_faulted(&self) -> bool {
         self.port.shared().is_faulted()
     }
@@ -185,7 +195,9 @@ impl Drop for Queues {
         }
         self.set_announced_mtu(None);
         self.update_presence();
-        self.port.switch().control().port(self.port.id()).is_connected = false;
+        let mut control = self.port.switch().control();
+        control.forward.disconnect(self.port.id());
+        control.port(self.port.id()).is_connected = false;
     }
 }
 

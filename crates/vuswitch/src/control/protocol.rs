@@ -18,6 +18,7 @@ pub enum Request {
     Fdb,
     Workers,
     Doctor,
+    Reload,
     /// After the answer, the connection carries pcapng. The client ends it by shutting down its own side.
     Capture {
         name: String,

@@ -72,6 +72,7 @@ impl Daemon {
             Request::Fdb => to_value(reports::addresses(&self.bridge, &self.ports))?,
             Request::Workers => to_value(reports::workers(&self.switch, &self.ports))?,
             Request::Doctor => to_value(doctor::examine(self))?,
+            Request::Reload => self.reload().map(done)?,
             Request::WorkersAdd { cpu } => {
                 let worker = self.switch.add_worker(cpu)?;
                 info!("added worker {worker}");

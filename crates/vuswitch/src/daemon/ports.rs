@@ -18,6 +18,8 @@ use crate::spec::{Attachment, PortSpec, quoted};
 
 /// How long a command waits for a port's thread, which a hostile front end can hold up.
 pub const PATIENCE: Duration = Duration::from_secs(2);
+/// A device's thread that takes longer is busy opening it, and so has nothing to count.
+const DEVICE_PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Entry {
     pub spec: PortSpec,
@@ -53,6 +55,8 @@ impl Ports {
 
     /// Every port with its report. Setters that are slow to answer share one wait.
     pub fn reports(&self) -> impl Iterator<Item = (&Entry, PortReport)> {
+        let devices = self.iter().filter(|entry| entry.spec.attachment.kind.interface().is_some());
+        devices.filter_map(|entry| entry.server.as_ref()).for_each(|it| it.freeze().refresh_counters(DEVICE_PATIENCE));
         self.iter().zip(Port::reports(self.iter().map(|entry| &entry.port)))
     }
 

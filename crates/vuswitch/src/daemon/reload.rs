@@ -10,19 +10,22 @@ use crate::config::Config;
 use crate::spec::{PolicySpec, PortSpec, SocketRole};
 
 impl Daemon {
-    pub fn reload(&mut self) {
-        let Some(path) = self.roster.config_path.clone() else {
-            return info!("SIGHUP changes nothing, because the switch was started without --config");
-        };
-        match Config::load(&path, &self.roster.flags, &self.roster.flagged).and_then(|it| self.vet(it)) {
-            Ok(config) => match self.apply(config) {
-                0 => info!("reloaded {path:?}"),
-                failures => warn!("reloaded {path:?} in part: {failures} of its changes failed"),
-            },
-            Err(error) => format!("the config was not reloaded, and nothing has changed: {error:#}")
-                .lines()
-                .for_each(|line| warn!("{line}")),
-        }
+    /// Logs its outcome too.
+    pub fn reload(&mut self) -> Result<()> {
+        let outcome = self.read_and_apply();
+        self.end_orphaned_captures();
+        outcome.inspect_err(|error| format!("{error:#}").lines().for_each(|line| warn!("{line}")))
+    }
+
+    fn read_and_apply(&mut self) -> Result<()> {
+        let path = self.roster.config_path.clone();
+        let path = path.context("a reload changes nothing, because the switch was started without --config")?;
+        let config = Config::load(&path, &self.roster.flags, &self.roster.flagged).and_then(|it| self.vet(it));
+        let failures = self.apply(config.context("the config was not reloaded, and nothing has changed")?);
+        let lines: String = failures.iter().map(|error| format!("\n{error:#}")).collect();
+        ensure!(failures.is_empty(), "reloaded {path:?} in part: {} of its changes failed{lines}", failures.len());
+        info!("reloaded {path:?}");
+        Ok(())
     }
 
     /// Finds what would fail half-way, before anything is changed.
@@ -60,8 +63,8 @@ impl Daemon {
         wires.filter(|ends| ends.iter().any(|end| is_changing(end))).flatten().collect()
     }
 
-    /// Returns how many changes failed.
-    fn apply(&mut self, Config { options, ports }: Config) -> usize {
+    /// Returns the changes that failed.
+    fn apply(&mut self, Config { options, ports }: Config) -> Vec<anyhow::Error> {
         self.guard_loose_ends(self.ends_of_changing_wires(&ports));
         let options = self.roster.flags.clone().or(options);
         self.options.strategy = options.strategy;
@@ -109,7 +112,7 @@ impl Daemon {
         let failed = ports.into_iter().filter(|spec| self.ports.get(&spec.name).is_err());
         self.roster.jilted = failed.filter_map(|spec| spec.policy.peer).collect();
         self.guard_loose_ends([]);
-        outcomes.into_iter().filter_map(Result::err).inspect(|error| warn!("{error:#}")).count()
+        outcomes.into_iter().filter_map(Result::err).collect()
     }
 }
 

@@ -117,8 +117,8 @@ async fn serve(daemon: &Rc<RefCell<Daemon>>, sockets: &Rc<Sockets>, signals: [Si
     let reloads = async {
         while hang_up.recv().await.is_some() {
             upgrade::forget_hang_up();
-            daemon.borrow_mut().reload();
-            daemon.borrow_mut().end_orphaned_captures();
+            // The log is the only place for the outcome, and has it.
+            let _ = daemon.borrow_mut().reload();
         }
     };
     let is_auto = daemon.borrow().options.workers == Some(Workers::Auto);

@@ -1,10 +1,9 @@
 //! The guest's NIC that suits a port.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+
+use crate::spec::{address_of_socket, parse_address};
 
 const LONGEST_PATH: usize = 107;
 
@@ -20,10 +19,8 @@ pub struct Nic {
 impl Nic {
     /// For a port without keys.
     pub fn at(socket: &str) -> Result<Self> {
-        let hash = fnv1a(std::path::absolute(Path::new(socket))?.as_os_str().as_bytes());
-        // Folding lets every bit of the hash count.
-        let digits = format!("{:010x}", (hash ^ (hash >> 40)) & 0xff_ffff_ffff);
-        let mac = normal_mac(&format!("02{digits}")).context("an address has six bytes")?;
+        let mac = address_of_socket(&std::path::absolute(socket)?).to_string();
+        let digits = mac[2..].replace(':', "");
         Ok(Self { socket: socket.to_owned(), id: format!("vu{digits}"), mac, vmm_listens: false, mtu: None })
     }
 
@@ -37,25 +34,14 @@ impl Nic {
         );
         let setting = |key: &str| port["settings"][key].as_str().unwrap_or_default().trim();
         let plain = Self::at(socket)?;
+        let mut named = setting("allow-mac").split('+').chain([setting("mac")]);
         Ok(Self {
-            mac: setting("allow-mac").split('+').find_map(normal_mac).unwrap_or(plain.mac),
+            mac: named.find_map(|text| parse_address(text).ok()).map_or(plain.mac, |mac| mac.to_string()),
             vmm_listens: setting("socket").eq_ignore_ascii_case("connect"),
             mtu: setting("mtu").parse().ok(),
             ..plain
         })
     }
-}
-
-/// Guests' addresses come from this, so it must never change.
-fn fnv1a(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
-}
-
-/// In lower case and with colons, however the user wrote it.
-fn normal_mac(text: &str) -> Option<String> {
-    let digits: String = text.trim().split([':', '-', '.']).map(|group| format!("{group:0>2}")).collect();
-    let number = u64::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 12)?;
-    Some(number.to_be_bytes()[2..].iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":"))
 }
 
 #[cfg(test)]

@@ -1,12 +1,12 @@
 //! The keys of a port: what each is called, and what it sets.
 
 use anyhow::{Result, bail};
-use vuswitch_core::Priority;
+use vuswitch_core::{MacAddr, Priority};
 
 use super::{PortSpec, SetterHome, SocketRole, policy, values};
 
 /// Each key, with an example of its values and its meaning.
-const KEYS: [(&str, &str, &str); 22] = [
+const KEYS: [(&str, &str, &str); 23] = [
     ("name", "NAME", "default: the file name without .sock, or the interface's"),
     ("strategy", "copy|remap|s2h", "how frames reach this guest"),
     ("swap-from", "BYTES", "the shortest frame that remap swaps (default: 1024)"),
@@ -21,6 +21,7 @@ const KEYS: [(&str, &str, &str); 22] = [
     ("peer", "NAME", "a wire: the two ports exchange every frame, with nobody else"),
     ("vlan", "10", "the untagged VLAN"),
     ("trunk", "20+30-40", "the tagged VLANs"),
+    ("mac", "ADDRESS", "the guest's address, which the port owns (default: from the path)"),
     ("allow-mac", "A+B", "the only source addresses that the port may use"),
     ("isolated", "on|off", "exchange no frames with other isolated ports"),
     ("send-rate", "100mbit|10kpps|off", "limit on what the port sends"),
@@ -82,6 +83,7 @@ impl PortSpec {
             "peer" => policy.peer = some.map(values::name).transpose()?,
             "vlan" => policy.vlan = some.map(policy::vlan).transpose()?,
             "trunk" => policy.trunk = policy::trunk(some.unwrap_or_default())?,
+            "mac" => policy.mac = some.map(policy::address).transpose()?,
             "allow-mac" => policy.allowed_sources = policy::addresses(some.unwrap_or_default())?,
             "isolated" => policy.is_isolated = values::switch(value, ["on", "off"])?,
             "send-rate" => settings.send_rate = values::rate(value)?,
@@ -94,11 +96,11 @@ impl PortSpec {
             _ => bail!(no_such_key(key, key_names())),
         }
         // Other commands pass these addresses on, so they are kept in the one form that every program reads.
-        let addresses = policy.allowed_sources.iter().map(ToString::to_string);
-        let text = if key == "allow-mac" && some.is_some() {
-            addresses.collect::<Vec<_>>().join("+")
-        } else {
-            value.to_owned()
+        let join = |addresses: &[MacAddr]| addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join("+");
+        let text = match (key, some) {
+            ("allow-mac", Some(_)) => join(&policy.allowed_sources),
+            ("mac", Some(_)) => join(policy.mac.as_slice()),
+            _ => value.to_owned(),
         };
         self.given.0.insert(key.to_owned(), text);
         Ok(())

@@ -18,7 +18,7 @@ use vuswitch_vhost_port::Offer;
 
 pub use keys::{key_names, keys_help, no_such_key, normal_key};
 pub use kind::Kind;
-pub use policy::PolicySpec;
+pub use policy::{PolicySpec, address as parse_address, address_of_socket};
 pub use strategy::StrategyName;
 pub use values::{group as parse_group, variant as parse_variant};
 

@@ -1,6 +1,8 @@
 //! The keys that say whom a port may talk to.
 
 use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use vuswitch_core::MacAddr;
@@ -17,6 +19,7 @@ pub struct PolicySpec {
     pub vlan: Option<u16>,
     /// Ascending, and apart.
     pub trunk: Vec<RangeInclusive<u16>>,
+    pub mac: Option<MacAddr>,
     pub allowed_sources: Vec<MacAddr>,
     pub is_isolated: bool,
 }
@@ -116,7 +119,7 @@ pub fn addresses(text: &str) -> Result<Vec<MacAddr>> {
 }
 
 /// Reads `02:ab:00:00:00:01`, `02-AB-00-00-00-01`, `2:ab:0:0:0:1`, `02ab.0000.0001` and `02ab00000001`.
-fn address(text: &str) -> Result<MacAddr> {
+pub fn address(text: &str) -> Result<MacAddr> {
     let groups: Vec<_> = text.split([':', '-', '.']).collect();
     let width = 12 / groups.len().min(12);
     let fits = |group: &&str| group.len() == width || (width == 2 && group.len() == 1);
@@ -128,4 +131,13 @@ fn address(text: &str) -> Result<MacAddr> {
     let [_, _, bytes @ ..] = number.to_be_bytes();
     ensure!(bytes[0] & 1 == 0 && number != 0, "{text} is a multicast or zero address, which no frame may come from");
     Ok(MacAddr(bytes))
+}
+
+/// The address of the guest at a socket's absolute path, unless a key names another. It must never change.
+pub fn address_of_socket(path: &Path) -> MacAddr {
+    let fnv1a = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = path.as_os_str().as_bytes().iter().fold(0xcbf2_9ce4_8422_2325, fnv1a);
+    // Folding lets every bit of the hash count.
+    let [.., a, b, c, d, e] = (hash ^ (hash >> 40)).to_be_bytes();
+    MacAddr([2, a, b, c, d, e])
 }
