@@ -66,6 +66,8 @@ const SETTER: &[c_long] = &[
     SYS_readlink,
     SYS_eventfd2,
     SYS_preadv2,
+    // Interrupts through a pipe.
+    SYS_pwritev2,
     // New threads. `clone3` has a filter of its own.
     SYS_clone3,
     SYS_rseq,

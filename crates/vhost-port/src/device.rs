@@ -13,11 +13,12 @@ use vm_memory::ByteValued;
 use vuswitch_core::{MacAddr, Queues};
 use vuswitch_virtio_net::{Base, Features, MAX_RING_SIZE, Mover, RingError};
 
+use crate::call::{Call, is_eventfd};
 use crate::error::MessageError;
 use crate::memory::{LogFile, MAX_REGIONS, MemoryTable};
 use crate::message::Message;
 use crate::rings::Rings;
-use crate::{MAX_QUEUE_PAIRS, Offer};
+use crate::{MAX_QUEUE_PAIRS, Offer, config_space};
 
 const SMALLEST_MTU: u16 = 68;
 /// In the body of the requests that carry an eventfd.
@@ -47,18 +48,27 @@ impl<M: Mover + Clone> Device<M> {
     }
 
     pub fn handle(&mut self, request: Request, message: &mut Message) -> Answer {
+        // QEMU begins with `GET_FEATURES`.
+        let may_lack_vmm = *self.rings.state.began_with_set_owner.get_or_insert(request == Request::SET_OWNER);
         match request {
             Request::GET_FEATURES => return answer(self.offer.features().0),
-            Request::GET_PROTOCOL_FEATURES => return answer(self.offer.protocol_features().bits()),
+            Request::GET_PROTOCOL_FEATURES => return answer(self.offer.protocol_features(may_lack_vmm).bits()),
             // QEMU reads this as pairs and Cloud Hypervisor as rings, so rings satisfy both.
             Request::GET_QUEUE_NUM => return answer(2 * MAX_QUEUE_PAIRS as u64),
             Request::GET_MAX_MEM_SLOTS => return answer(MAX_REGIONS as u64),
             Request::GET_STATUS => return answer(self.rings.state.status),
             Request::GET_VRING_BASE => return self.hand_over_ring(message.parse()?),
             Request::SET_LOG_BASE => return self.set_log(message),
+            Request::GET_CONFIG => {
+                self.rings.state.has_read_config = true;
+                return config_space::read(message, self.rings.queues.port().settings().mtu).map(Some);
+            }
 
             // Faults are reported in the log, and the log's eventfd is optional.
             Request::SET_OWNER | Request::SET_VRING_ERR | Request::SET_LOG_FD => {}
+            // No field of the configuration is writable.
+            Request::SET_CONFIG => {}
+            Request::SET_BACKEND_REQ_FD => self.rings.backend_channel = Some(message.take_descriptor()?),
             Request::SET_FEATURES => self.set_features(Features(message.parse()?))?,
             Request::SET_PROTOCOL_FEATURES => self.set_protocol_features(message.parse()?)?,
             Request::SET_STATUS => self.set_status(message.parse()?),
@@ -98,7 +108,7 @@ impl<M: Mover + Clone> Device<M> {
     }
 
     fn set_protocol_features(&mut self, features: u64) -> Result<(), MessageError> {
-        match features & !self.offer.protocol_features().bits() {
+        match features & !self.offer.protocol_features(true).bits() {
             0 => self.rings.state.protocol_features = features,
             excess => return Err(MessageError::NotOffered(excess)),
         }
@@ -195,13 +205,15 @@ impl<M: Mover + Clone> Device<M> {
     fn set_ring_eventfd(&mut self, request: Request, message: &mut Message) -> Result<(), MessageError> {
         let body: u64 = message.parse()?;
         let index = self.rings.index((body & RING_NUMBER) as u32)?;
-        let eventfd = if body & NO_DESCRIPTOR == 0 { Some(Arc::new(message.take_eventfd()?)) } else { None };
+        let descriptor = if body & NO_DESCRIPTOR == 0 { Some(message.take_descriptor()?) } else { None };
         if request == Request::SET_VRING_CALL {
-            self.rings.change(index, |_, handles| handles.call = eventfd);
-        } else {
-            let kick = eventfd.ok_or(MessageError::NoKick)?;
-            self.rings.change(index, |ring, handles| (ring.is_started, handles.kick) = (true, Some(kick)));
+            return self.rings.set_call(index, descriptor.map(Call::new).transpose()?);
         }
+        let kick = Arc::new(descriptor.ok_or(MessageError::NoKick)?);
+        if !is_eventfd(&kick) {
+            return Err(MessageError::NotAnEventfd);
+        }
+        self.rings.change(index, |ring, handles| (ring.is_started, handles.kick) = (true, Some(kick)));
         Ok(())
     }
 

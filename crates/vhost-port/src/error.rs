@@ -28,6 +28,10 @@ pub(crate) enum MessageError {
     DescriptorCount { needed: usize, got: usize },
     #[error("its descriptor is not an eventfd")]
     NotAnEventfd,
+    #[error("its descriptor is not an eventfd, a pipe or a socket")]
+    BadCall,
+    #[error("interrupts cannot be passed to its pipe or socket: {0}; check `ulimit -n` and `ulimit -u`")]
+    NoRelay(io::Error),
     #[error("rings without a kick eventfd are not supported")]
     NoKick,
     #[error("queue {0} is out of range: a port has at most {MAX_QUEUE_PAIRS} queue pairs")]

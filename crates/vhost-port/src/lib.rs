@@ -5,6 +5,8 @@
 //!
 //! This crate is internal to vuswitch and makes no promise of stability.
 
+mod call;
+mod config_space;
 mod connection;
 mod device;
 mod error;
@@ -12,6 +14,7 @@ mod handover;
 mod memory;
 mod message;
 mod offer;
+mod poller;
 mod rings;
 mod saved;
 mod server;

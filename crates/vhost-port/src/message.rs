@@ -5,7 +5,7 @@
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::io::Errno;
@@ -52,18 +52,6 @@ impl Message {
 
     pub fn take_descriptor(&mut self) -> Result<OwnedFd, MessageError> {
         Ok(self.take_descriptors(1)?.remove(0))
-    }
-
-    /// Anything else could do what it likes to a worker that polls or signals it.
-    pub fn take_eventfd(&mut self) -> Result<OwnedFd, MessageError> {
-        const ANON_INODE_FS_MAGIC: u32 = 0x0904_1934;
-        let fd = self.take_descriptor()?;
-        let is_eventfd = match std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())) {
-            Ok(name) => name.as_os_str() == "anon_inode:[eventfd]",
-            // Without /proc, this at least keeps out files, pipes, sockets and devices.
-            Err(_) => rustix::fs::fstatfs(&fd).is_ok_and(|status| status.f_type as u32 == ANON_INODE_FS_MAGIC),
-        };
-        if is_eventfd { Ok(fd) } else { Err(MessageError::NotAnEventfd) }
     }
 }
 

@@ -58,7 +58,8 @@ impl Offer {
         accepted & !(self.features() | FRONT_ENDS_OWN)
     }
 
-    pub(crate) fn protocol_features(self) -> Protocol {
+    /// `may_lack_vmm` adds what User-Mode Linux needs. QEMU's NIC prints a warning if it is offered `CONFIG`.
+    pub(crate) fn protocol_features(self, may_lack_vmm: bool) -> Protocol {
         let mut protocol = Protocol::MQ
             | Protocol::LOG_SHMFD
             | Protocol::RARP
@@ -67,6 +68,7 @@ impl Offer {
             | Protocol::CONFIGURE_MEM_SLOTS
             | Protocol::STATUS;
         protocol.set(Protocol::MTU, self.features().has(F::MTU));
+        protocol.set(Protocol::CONFIG | Protocol::BACKEND_REQ, may_lack_vmm);
         protocol
     }
 }

@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 use vuswitch_core::{Bell, Fault, Queues};
 use vuswitch_virtio_net::{Base, Features, Mover, Position, QueueSetup, RingLayout};
 
+use crate::call::{self, Call};
+use crate::config_space::{CONTROL_QUEUE, serve_control_queue};
 use crate::error::MessageError;
 use crate::memory::{LogFile, MemoryTable};
+use crate::poller::Poller;
 use crate::saved::SavedRings;
 use crate::{Inherited, Keeper, MAX_QUEUE_PAIRS, sharing};
 
@@ -19,6 +22,12 @@ pub(crate) struct Negotiated {
     pub protocol_features: u64,
     pub status: u64,
     pub rings: Vec<RingState>,
+    /// `None` before the first message.
+    #[serde(default)]
+    pub began_with_set_owner: Option<bool>,
+    /// Then the control queue is ours to serve too.
+    #[serde(default)]
+    pub has_read_config: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +44,9 @@ pub(crate) struct RingState {
 #[derive(Default)]
 pub(crate) struct RingHandles {
     pub kick: Option<Arc<OwnedFd>>,
-    pub call: Option<Arc<OwnedFd>>,
+    call: Option<Call>,
+    /// In place of the core, for the control queue.
+    server: Option<Poller>,
     /// While the core has the queue.
     running: Option<Position>,
     /// The core knows of the queue, or of its failure to start.
@@ -48,25 +59,33 @@ pub(crate) struct Rings<M> {
     pub state: Negotiated,
     pub memory: MemoryTable,
     pub log: Option<LogFile>,
+    /// We send nothing on it, but User-Mode Linux removes its NIC when it closes.
+    pub backend_channel: Option<OwnedFd>,
     handles: Vec<RingHandles>,
+    call_relay: Option<Poller>,
     mover: M,
 }
 
 impl<M: Mover + Clone> Rings<M> {
     pub fn new(queues: Queues, mover: M) -> Self {
         let (state, memory, log, handles) = Default::default();
-        Self { queues, state, memory, log, handles, mover }
+        Self { queues, state, memory, log, backend_channel: None, handles, call_relay: None, mover }
     }
 
     pub fn save(&self, keeper: &mut Keeper) -> SavedRings {
         let mut state = self.state.clone();
         for (ring, handles) in state.rings.iter_mut().zip(&self.handles) {
-            ring.base = handles.running.as_ref().map(|position| Base::Known(position.get())).or(ring.base);
+            // The control queue runs on while the workers are on hold, so only its ring will know its position.
+            let base = if handles.server.is_some() { Base::Claimed } else { Base::Known };
+            ring.base = handles.running.as_ref().map(|position| base(position.get())).or(ring.base);
         }
-        let eventfds = self.handles.iter().map(|it| [&it.kick, &it.call].map(|fd| Some(keeper.keep(fd.as_ref()?))));
+        let eventfds = self.handles.iter().map(|it| {
+            [it.kick.as_ref(), it.call.as_ref().map(|call| &call.descriptor)].map(|fd| Some(keeper.keep(fd?)))
+        });
         SavedRings {
             state,
             eventfds: eventfds.collect(),
+            backend_channel: self.backend_channel.as_ref().map(|fd| keeper.keep(fd)),
             mtu: self.queues.announced_mtu(),
             memory: self.memory.files().map(|(spec, file)| (spec, keeper.keep(file))).collect(),
             log: self.log.as_ref().map(|it| (keeper.keep(&it.file), it.offset, it.size)),
@@ -82,9 +101,12 @@ impl<M: Mover + Clone> Rings<M> {
             self.log = Some(LogFile::map(inherited.claim(file)?, offset, size)?);
         }
         for eventfds in saved.eventfds {
-            let [kick, call] = eventfds.map(|fd| fd.map(|fd| inherited.claim(fd).map(Arc::new)).transpose());
-            self.handles.push(RingHandles { kick: kick?, call: call?, ..RingHandles::default() });
+            let [kick, call] = eventfds.map(|fd| fd.map(|fd| inherited.claim(fd)).transpose());
+            let call = call?.map(Call::new).transpose()?;
+            self.handles.push(RingHandles { kick: kick?.map(Arc::new), call, ..RingHandles::default() });
         }
+        self.restart_call_relay()?;
+        self.backend_channel = saved.backend_channel.map(|fd| inherited.claim(fd)).transpose()?;
         self.state = saved.state;
         self.state.rings.resize_with(self.handles.len(), RingState::default);
         self.queues.set_announced_mtu(saved.mtu);
@@ -103,6 +125,23 @@ impl<M: Mover + Clone> Rings<M> {
             self.state.rings.resize_with(index + 1, RingState::default);
         }
         Ok(index)
+    }
+
+    pub fn set_call(&mut self, index: usize, call: Option<Call>) -> Result<(), MessageError> {
+        let affects_relay = call.iter().chain(&self.handles[index].call).any(Call::needs_relay);
+        self.change(index, |_, handles| handles.call = call);
+        if affects_relay { self.restart_call_relay() } else { Ok(()) }
+    }
+
+    fn restart_call_relay(&mut self) -> Result<(), MessageError> {
+        self.call_relay = None;
+        let calls = self.handles.iter().filter_map(|handles| handles.call.as_ref());
+        self.call_relay = call::relay(calls).map_err(MessageError::NoRelay)?;
+        Ok(())
+    }
+
+    fn is_control_queue(&self, index: usize) -> bool {
+        index == CONTROL_QUEUE && self.state.has_read_config && self.state.features.has(Features::CTRL_VQ)
     }
 
     pub fn is_running(&self, index: usize) -> bool {
@@ -148,6 +187,7 @@ impl<M: Mover + Clone> Rings<M> {
 
     fn pause(&mut self, index: usize) {
         if let Some(position) = self.handles[index].running.take() {
+            self.handles[index].server = None;
             self.queues.pause(index as u16);
             self.state.rings[index].base = Some(Base::Known(position.get()));
         }
@@ -186,10 +226,13 @@ impl<M: Mover + Clone> Rings<M> {
         let others = (0..self.handles.len()).filter(|&other| self.is_running(other));
         let layouts = others.filter_map(|other| self.layout(other).ok());
         RingLayout::check_apart(layouts.chain([setup.layout]), setup.features)?;
-        self.mover.prepare(&setup, self.memory.backings());
-        if index.is_multiple_of(2) {
+        if self.is_control_queue(index) {
+            self.handles[index].server = Some(serve_control_queue(setup, &position, self.queues.log().clone())?);
+        } else if index.is_multiple_of(2) {
+            self.mover.prepare(&setup, self.memory.backings());
             self.queues.start_sink(index as u16, setup.into_sink(self.mover.clone(), &position)?);
         } else {
+            self.mover.prepare(&setup, self.memory.backings());
             let mut source = self.mover.adopt(setup.clone().into_source(&position)?);
             if let (1, Ok(receive)) = (index, self.setup(0)) {
                 source = sharing::watch(source, [receive, setup], self.queues.log());
@@ -223,7 +266,7 @@ impl<M: Mover + Clone> Rings<M> {
             layout,
             base: ring.base.unwrap_or(Base::Claimed(features.fresh_position())),
             kick: handles.kick.clone().ok_or("the ring has no kick eventfd")?,
-            call: handles.call.clone().map(Bell::Eventfd),
+            call: handles.call.as_ref().map(|call| Bell::Eventfd(call.eventfd.clone())),
             log: log.map(|log| (log, ring.log_address.unwrap_or(layout.device))),
         })
     }

@@ -29,4 +29,6 @@ pub(crate) struct SavedRings {
     pub log: Option<(Kept, u64, u64)>,
     /// Each ring's kick and call.
     pub eventfds: Vec<[Option<Kept>; 2]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend_channel: Option<Kept>,
 }

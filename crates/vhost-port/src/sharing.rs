@@ -3,11 +3,9 @@
 //! With `share=off`, QEMU sends a memory table that looks valid, but the guest's writes go to private
 //! copies of its pages. The only sign is a kick for rings that, to us, were never touched.
 
-use std::io::IoSliceMut;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::io::{ReadWriteFlags, preadv2};
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Batch, Bells, Fault, PortLog, Source, Wake};
 use vuswitch_virtio_net::QueueSetup;
@@ -19,7 +17,7 @@ pub(crate) fn watch(source: Box<dyn Source>, pair: [QueueSetup; 2], log: &PortLo
     }
     // Front ends start a ring with a kick of their own, which must not count. The worker looks at the ring
     // before it waits, so a real kick is not lost. If there is none, the read fails at once.
-    let _ = preadv2(&pair[1].kick, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
+    crate::poller::clear(&pair[1].kick);
     Box::new(Watched { source, pair: Some(pair), log: log.clone() })
 }
 

@@ -9,6 +9,9 @@ use crate::ring::{Chain, DESCRIPTOR_LEN, Descriptor, INDIRECT, MAX_RING_SIZE, NE
 /// The most descriptors that one frame may take, over all its buffers: a ring's worth, and one for each byte.
 const MOST_DESCRIPTORS_A_FRAME: usize = 100_000;
 
+/// The direction of a [`Walk`] whose buffers have both readable and writable descriptors.
+pub(crate) const EITHER_DIRECTION: u16 = u16::MAX;
+
 /// The fast path: takes up to `limit` buffers that are one descriptor each, for as long as `accept` says how much
 /// it writes to them. `direction` is as for a [`Walk`].
 #[inline(always)]
@@ -128,6 +131,7 @@ impl<'m> Walk<'_, 'm> {
     fn check_direction(&self, descriptor: Descriptor) -> Result<(), RingError> {
         match descriptor.flags & WRITE {
             direction if direction == self.direction => Ok(()),
+            _ if self.direction == EITHER_DIRECTION => Ok(()),
             WRITE => Err(RingError::WritableTransmitBuffer),
             _ => Err(RingError::ReadOnlyReceiveBuffer),
         }

@@ -6,6 +6,7 @@
 //! This crate is internal to vuswitch and makes no promise of stability.
 
 mod chain;
+mod control;
 mod error;
 mod features;
 mod memory;
@@ -14,6 +15,7 @@ mod receive;
 mod ring;
 mod transmit;
 
+pub use control::ControlQueue;
 pub use error::RingError;
 pub use features::Features;
 pub use memory::{Backing, DirtyLog, GuestMemory, Mapping, Region, survive_shrinking_memory};

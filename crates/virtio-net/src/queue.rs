@@ -9,7 +9,7 @@ use vuswitch_core::{Bell, Bells, Fault, Sink, Source};
 use crate::receive::Receive;
 use crate::ring::{Packed, Ring, Split, Used};
 use crate::transmit::Transmit;
-use crate::{Base, DirtyLog, Features, GuestMemory, Mover, RingError, RingLayout};
+use crate::{Base, ControlQueue, DirtyLog, Features, GuestMemory, Mover, RingError, RingLayout};
 
 /// Everything that a queue runs on. To change any of it, stop the queue and start another.
 #[derive(Clone)]
@@ -54,6 +54,14 @@ impl QueueSetup {
         Ok(match self.is_packed() {
             true => Box::new(Receive::new(Queue::<Packed>::open(self, position)?, mover)),
             false => Box::new(Receive::new(Queue::<Split>::open(self, position)?, mover)),
+        })
+    }
+
+    /// Starts a control queue.
+    pub fn into_control_queue(self, position: &Position) -> Result<Box<dyn ControlQueue>, RingError> {
+        Ok(match self.is_packed() {
+            true => Box::new(Queue::<Packed>::open(self, position)?),
+            false => Box::new(Queue::<Split>::open(self, position)?),
         })
     }
 

@@ -57,6 +57,14 @@ impl Bells {
         Self { pending, callbacks, deferred, aio, sharing: None, gives_way_until: Tick(0), is_urged: false }
     }
 
+    /// For a thread that is no worker. A front end that fills its eventfd at the right moment can make this wait.
+    pub fn ring_now(bell: &Bell) {
+        match bell {
+            Bell::Eventfd(eventfd) => write_unless_full(eventfd),
+            Bell::Callback(callback) => callback(),
+        }
+    }
+
     /// Says that a queue's other end may need this worker's core. `class` is the worker's own among them.
     #[inline]
     pub fn share_core(&mut self, class: Priority) {

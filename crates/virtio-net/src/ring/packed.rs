@@ -66,7 +66,7 @@ impl Packed {
     /// `None`: the crash came in the middle of publishing a chain.
     fn find_boundary(&self) -> Option<u16> {
         let lap = self.last_lap(0);
-        let boundary = (0..self.size).find(|&index| self.last_lap(index) != lap).unwrap_or(self.size);
+        let boundary = (1..self.size).find(|&index| self.last_lap(index) != lap).unwrap_or(self.size);
         let (last, position) = ((boundary - 1) | lap, self.after((boundary - 1) | lap));
         // A chain as long as the ring, published but for its first slot, also leaves one boundary. It shows
         // as a slot that is on offer again before the ones that lie ahead of it.
@@ -129,6 +129,9 @@ impl Ring for Packed {
             _ if base.position() & !WRAP >= ring.size => {
                 return Err(RingError::IndexOutOfRange(base.position() & !WRAP));
             }
+            // User-Mode Linux gives a fresh ring's base without its wrap counter. A ring that really stands at 0
+            // has just finished a lap that set `USED` bits.
+            Base::Claimed(0) if (0..ring.size).all(|index| ring.last_lap(index) == 0) => Some(WRAP),
             Base::Claimed(position) => ring.adopt(position),
             Base::Known(position) => Some(position),
         };

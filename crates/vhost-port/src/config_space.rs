@@ -1,0 +1,56 @@
+//! The parts of a virtio-net device that a VMM usually provides: its configuration space and its control queue.
+//!
+//! User-Mode Linux has no VMM. Its driver takes every feature that is offered, and it cannot be told from DPDK or
+//! Cloud Hypervisor before the offer is made. So a front end that asks for the configuration gets both from us.
+
+use std::time::Duration;
+
+use vhost::vhost_user::message::VhostUserConfig;
+use vm_memory::ByteValued;
+use vuswitch_core::{Bell, Bells, Fault, PortLog};
+use vuswitch_virtio_net::{Position, QueueSetup};
+
+use crate::error::MessageError;
+use crate::message::Message;
+use crate::poller::Poller;
+
+/// It follows the one queue pair that the configuration announces.
+pub(crate) const CONTROL_QUEUE: usize = 2;
+/// Commands are rare, and a storm of them must not take a core.
+const COMMAND_TIME: Duration = Duration::from_millis(2);
+
+/// The answer to `GET_CONFIG`.
+pub(crate) fn read(message: &Message, port_mtu: Option<u16>) -> Result<Vec<u8>, MessageError> {
+    const LINK_UP: u16 = 1;
+    const PAIRS: u16 = 1;
+    const ETHERNET_MTU: u16 = 1500;
+    // The driver chooses its own address (5.1.4). It must not find the MTU invalid: Linux then negotiates again,
+    // and User-Mode Linux loses the feature with which it stops rings.
+    let mtu = port_mtu.unwrap_or(ETHERNET_MTU);
+    let space = [&[0; 6][..], &LINK_UP.to_le_bytes(), &PAIRS.to_le_bytes(), &mtu.to_le_bytes()].concat();
+    let header: VhostUserConfig = message.parse_at(0)?;
+    if message.body.len() != size_of::<VhostUserConfig>() + header.size as usize {
+        return Err(MessageError::BadSize(message.body.len()));
+    }
+    let bytes = space.into_iter().skip(header.offset as usize).chain(std::iter::repeat(0));
+    Ok(header.as_slice().iter().copied().chain(bytes.take(header.size as usize)).collect())
+}
+
+/// Answers commands until the result is dropped, or the ring is broken.
+pub(crate) fn serve_control_queue(setup: QueueSetup, position: &Position, log: PortLog) -> Result<Poller, Fault> {
+    let (kick, call): (_, Option<Bell>) = (setup.kick.clone(), setup.call.clone());
+    let mut queue = Some(setup.into_control_queue(position)?);
+    let react = move |_| {
+        let outcome = queue.as_mut().map_or(Ok(false), |queue| queue.answer_one());
+        if let (true, Some(call)) = (queue.as_mut().is_some_and(|queue| queue.wants_interrupt()), &call) {
+            Bells::ring_now(call);
+        }
+        std::thread::sleep(COMMAND_TIME);
+        outcome.unwrap_or_else(|cause| {
+            log.warn(format_args!("the control queue stopped: {cause}"));
+            queue = None;
+            false
+        })
+    };
+    Ok(Poller::start("control-queue", vec![kick], react)?)
+}
