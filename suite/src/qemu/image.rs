@@ -1,11 +1,13 @@
 //! Builds the guests' kernel and initramfs from Debian's packages, once for each target folder.
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
+
+use crate::downloads::{Made, made, make_once, run_script};
 
 const BUILD: &str = include_str!("build-image");
 const GUEST_PROGRAMS: [(&str, &str); 3] = [
@@ -16,8 +18,8 @@ const GUEST_PROGRAMS: [(&str, &str); 3] = [
 
 /// The folder that holds `vmlinuz` and `initramfs`.
 pub fn folder() -> &'static Path {
-    static FOLDER: LazyLock<Result<PathBuf, String>> = LazyLock::new(cached);
-    FOLDER.as_ref().unwrap_or_else(|complaint| panic!("cannot build the guest image:\n{complaint}"))
+    static FOLDER: LazyLock<Made> = LazyLock::new(|| build("qemu-guest", BUILD));
+    made(&FOLDER)
 }
 
 /// Appends a program, and the one library that the image lacks for it, to the `initramfs` in `folder`.
@@ -32,31 +34,17 @@ pub fn add_program(folder: &Path, program: &Path) {
     assert!(status.expect("sh runs").success(), "cannot add {} to the guest", program.display());
 }
 
-fn cached() -> Result<PathBuf, String> {
-    let test_binary = std::env::current_exe().expect("the test knows its path");
-    let cache = test_binary.ancestors().nth(3).expect("a test lies in TARGET/PROFILE/deps").join("guest-image");
+/// Runs `script` beside a folder `root` that holds the guest's own programs, unless the same recipe has run before.
+pub(crate) fn build(name: &str, script: &str) -> Made {
     let mut recipe = DefaultHasher::new();
-    (BUILD, GUEST_PROGRAMS).hash(&mut recipe);
-    let image = cache.join(format!("{:016x}", recipe.finish()));
-
-    fs::create_dir_all(&cache).expect("the target folder is writable");
-    let lock = File::create(cache.join("lock")).expect("the cache is writable");
-    lock.lock().expect("the cache can be locked");
-    if !image.exists() {
-        let scratch = tempfile::tempdir_in(&cache).expect("the cache is writable");
-        build(scratch.path())?;
-        fs::rename(scratch.path().join("image"), &image).expect("the script made the image");
-    }
-    Ok(image)
-}
-
-fn build(scratch: &Path) -> Result<(), String> {
-    fs::create_dir_all(scratch.join("root/bin")).expect("the cache is writable");
-    for (name, text) in GUEST_PROGRAMS {
-        let path = scratch.join("root").join(name);
-        fs::write(&path, text).expect("the cache is writable");
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).expect("the file is ours");
-    }
-    let output = Command::new("sh").args(["-c", BUILD]).current_dir(scratch).output().expect("sh runs");
-    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into_owned()) }
+    (script, GUEST_PROGRAMS).hash(&mut recipe);
+    make_once(&format!("{name}-{:016x}", recipe.finish()), |scratch| {
+        fs::create_dir_all(scratch.join("root/bin")).expect("the cache is writable");
+        for (name, text) in GUEST_PROGRAMS {
+            let path = scratch.join("root").join(name);
+            fs::write(&path, text).expect("the cache is writable");
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).expect("the file is ours");
+        }
+        run_script(script, scratch)
+    })
 }
