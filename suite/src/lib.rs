@@ -18,6 +18,7 @@ mod runner;
 pub mod soak;
 mod switch;
 pub mod testpmd;
+pub mod uml;
 mod wait;
 
 pub use binary::{binary, example};

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Signal, geteuid, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, geteuid, kill_process_group, set_parent_process_death_signal};
 
 /// How long an emulated machine may take over one step, on a host that is busy with much else.
 pub const GUEST_PATIENCE: Duration = Duration::from_secs(120);
@@ -36,7 +36,7 @@ impl User {
     }
 }
 
-/// A child that is killed on drop, or when the thread that started it ends.
+/// A child that is killed on drop, with its process group if it leads one, or when the thread that started it ends.
 pub struct Child {
     name: String,
     process: process::Child,
@@ -93,7 +93,8 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // Errors mean that it is gone already.
+        // Errors mean that it is gone already, or leads no group. It is not reaped yet, so the id is still its own.
+        let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

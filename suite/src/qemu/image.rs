@@ -9,7 +9,6 @@ use std::sync::LazyLock;
 
 use crate::downloads::{Made, made, make_once, run_script};
 
-const BUILD: &str = include_str!("build-image");
 const GUEST_PROGRAMS: [(&str, &str); 3] = [
     ("init", include_str!("guest/init")),
     ("bin/flood", include_str!("guest/flood")),
@@ -18,7 +17,7 @@ const GUEST_PROGRAMS: [(&str, &str); 3] = [
 
 /// The folder that holds `vmlinuz` and `initramfs`.
 pub fn folder() -> &'static Path {
-    static FOLDER: LazyLock<Made> = LazyLock::new(|| build("qemu-guest", BUILD));
+    static FOLDER: LazyLock<Made> = LazyLock::new(|| build("qemu-guest", include_str!("build-image")));
     made(&FOLDER)
 }
 
@@ -36,8 +35,9 @@ pub fn add_program(folder: &Path, program: &Path) {
 
 /// Runs `script` beside a folder `root` that holds the guest's own programs, unless the same recipe has run before.
 pub(crate) fn build(name: &str, script: &str) -> Made {
+    let script = [include_str!("image.sh"), script].concat();
     let mut recipe = DefaultHasher::new();
-    (script, GUEST_PROGRAMS).hash(&mut recipe);
+    (&script, GUEST_PROGRAMS).hash(&mut recipe);
     make_once(&format!("{name}-{:016x}", recipe.finish()), |scratch| {
         fs::create_dir_all(scratch.join("root/bin")).expect("the cache is writable");
         for (name, text) in GUEST_PROGRAMS {
@@ -45,6 +45,6 @@ pub(crate) fn build(name: &str, script: &str) -> Made {
             fs::write(&path, text).expect("the cache is writable");
             fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).expect("the file is ours");
         }
-        run_script(script, scratch)
+        run_script(&script, scratch)
     })
 }

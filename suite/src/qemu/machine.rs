@@ -7,7 +7,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Child, Guest, User, image};
+use super::{Child, FrontEnd, Guest, User, image};
+use crate::qemu_10;
 
 /// When memory is a multiple of 256 KiB, QEMU 7.2 loses an emulated CPU's own writes during a migration.
 pub const MEMORY_BYTES: u64 = (192 << 20) + 8192;
@@ -45,6 +46,10 @@ impl Nic {
         Self { listens: true, ..self }
     }
 
+    pub(crate) fn socket(&self) -> &Path {
+        &self.socket
+    }
+
     pub fn mac(&self) -> String {
         format!("52:54:00:00:00:{:02x}", self.number)
     }
@@ -57,14 +62,15 @@ impl Nic {
         format!("2001:db8::{}", self.number)
     }
 
-    fn add_to(&self, qemu: &mut Command, id: usize) {
+    fn add_to(&self, qemu: &mut Command, id: usize, is_qemu_10: bool) {
         let Self { socket, pairs, properties, .. } = self;
-        let role = if self.listens { "server=on,wait=off" } else { "reconnect=1" };
+        // Without KVM, QEMU 7.2 crashes when a vhost-user NIC uses MSI-X.
+        let (reconnect, vectors) = if is_qemu_10 { ("reconnect-ms=200", "") } else { ("reconnect=1", ",vectors=0") };
+        let role = if self.listens { "server=on,wait=off" } else { reconnect };
         let multiqueue = if *pairs > 1 { "on" } else { "off" };
         qemu.arg("-chardev").arg(format!("socket,id=c{id},path={},{role}", socket.display()));
         qemu.arg("-netdev").arg(format!("vhost-user,id=n{id},chardev=c{id},queues={pairs}"));
-        // Without KVM, QEMU 7.2 crashes when a vhost-user NIC uses MSI-X.
-        let device = format!("virtio-net-pci,netdev=n{id},mac={},mq={multiqueue},vectors=0,romfile=", self.mac());
+        let device = format!("virtio-net-pci,netdev=n{id},mac={},mq={multiqueue}{vectors},romfile=", self.mac());
         qemu.arg("-device").arg(format!("{device},{properties}").trim_end_matches(','));
     }
 }
@@ -77,6 +83,7 @@ pub struct Machine {
     shares_memory: Option<bool>,
     arguments: Vec<String>,
     program: Option<PathBuf>,
+    is_qemu_10: bool,
 }
 
 impl Machine {
@@ -88,12 +95,18 @@ impl Machine {
             shares_memory: Some(true),
             arguments: Vec::new(),
             program: None,
+            is_qemu_10: false,
         }
     }
 
     /// A machine whose memory and NICs come from these arguments alone.
     pub fn described_by(arguments: &[&str]) -> Self {
         Self { shares_memory: None, ..Self::new([]).arguments(arguments) }
+    }
+
+    /// Runs it on QEMU 10, with MSI-X, and not on the installed QEMU.
+    pub fn on_qemu_10(self) -> Self {
+        Self { is_qemu_10: true, ..self }
     }
 
     pub fn run_by(self, user: User) -> Self {
@@ -126,11 +139,11 @@ impl Machine {
         self.program.iter().for_each(|program| image::add_program(folder.path(), program));
         self.user.take_over(folder.path());
         let qemu = Child::spawn(&mut self.command(folder.path()), self.user);
-        Guest { qemu, folder, nics: self.nics }
+        Guest::new(FrontEnd::Qemu, qemu, folder, self.nics)
     }
 
     fn command(&self, folder: &Path) -> Command {
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let mut qemu = if self.is_qemu_10 { qemu_10() } else { Command::new("qemu-system-x86_64") };
         qemu.current_dir(folder).stderr(File::create(folder.join("qemu.log")).expect("the log opens"));
         qemu.args(["-accel", "tcg", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         if let Some(shares) = self.shares_memory {
@@ -141,7 +154,7 @@ impl Machine {
         qemu.args(["-kernel", "vmlinuz", "-initrd", "initramfs", "-append", KERNEL_OPTIONS]);
         qemu.args(["-serial", "file:kernel.log", "-serial", "stdio", "-qmp", "unix:monitor,server=on,wait=off"]);
         for (id, nic) in self.nics.iter().enumerate() {
-            nic.add_to(&mut qemu, id);
+            nic.add_to(&mut qemu, id, self.is_qemu_10);
         }
         qemu.args(&self.arguments);
         qemu

@@ -1,14 +1,14 @@
 //! Unmodified Debian guests under stock QEMU, driven through a serial port and QMP.
 
 mod child;
-mod image;
+pub(crate) mod image;
 mod machine;
 mod monitor;
 mod stream;
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub use child::{Child, GUEST_PATIENCE, User, show_on_failure};
@@ -25,28 +25,53 @@ pub fn prepare_image() {
 /// Boots machines side by side, and brings up the first NIC of each.
 pub fn boot<const N: usize>(machines: [Machine; N]) -> [Guest; N] {
     let guests = machines.map(Machine::launch);
-    for guest in &guests {
-        guest.answer();
-        if !guest.nics.is_empty() {
-            guest.bring_up(0);
-        }
-    }
+    guests.iter().for_each(Guest::await_boot);
     guests
 }
 
-/// A running QEMU. Dropping it kills it, and shows its logs if the test has failed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum FrontEnd {
+    Qemu,
+    Uml,
+}
+
+/// A running QEMU or User-Mode Linux. Dropping it kills it, and shows its logs if the test has failed.
 pub struct Guest {
-    qemu: Child,
+    front_end: FrontEnd,
+    process: Child,
     folder: TempDir,
     nics: Vec<Nic>,
 }
 
 impl Guest {
+    pub(crate) fn new(front_end: FrontEnd, process: Child, folder: TempDir, nics: Vec<Nic>) -> Self {
+        Self { front_end, process, folder, nics }
+    }
+
+    /// Waits for the shell of a machine that was launched, and brings up its first NIC.
+    #[track_caller]
+    pub fn await_boot(&self) {
+        self.answer();
+        if !self.nics.is_empty() {
+            self.bring_up(0);
+        }
+    }
+
+    /// Restarts the guest's kernel, in the same process of the host.
+    #[track_caller]
+    pub fn reboot(&self) {
+        if self.front_end == FrontEnd::Qemu {
+            self.monitor("set-action", json!({ "reboot": "reset" }));
+        }
+        self.process.say("reboot -f");
+        self.await_boot();
+    }
+
     pub fn nic(&self, index: usize) -> &Nic {
         &self.nics[index]
     }
 
-    /// QEMU's working folder.
+    /// The front end's working folder.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
@@ -54,7 +79,7 @@ impl Guest {
     /// Runs a line of shell in the guest. Its output is the error if it fails.
     #[track_caller]
     pub fn try_run(&self, command: &str) -> Result<String, String> {
-        self.qemu.say(command);
+        self.process.say(command);
         let (output, succeeded) = self.answer();
         if succeeded { Ok(output) } else { Err(output) }
     }
@@ -82,6 +107,9 @@ impl Guest {
 
     #[track_caller]
     pub fn bring_up(&self, index: usize) {
+        if self.front_end == FrontEnd::Uml {
+            self.run(&format!("ip link set eth{index} address {}", self.nics[index].mac()));
+        }
         self.run(&format!("ifconfig eth{index} {} netmask 255.255.255.0 up", self.nics[index].ipv4()));
     }
 
@@ -126,14 +154,14 @@ impl Guest {
 
     #[track_caller]
     fn answer(&self) -> (String, bool) {
-        let (output, status) = self.qemu.read_until("@status ");
+        let (output, status) = self.process.read_until("@status ");
         (output.trim().to_owned(), status == "0")
     }
 }
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        for log in ["qemu.log", "kernel.log"] {
+        for log in ["qemu.log", "kernel.log"].into_iter().filter(|log| self.folder().join(log).exists()) {
             show_on_failure(&format!("{log} of {:?}", self.nics.first().map(Nic::ipv4)), &self.folder().join(log));
         }
     }

@@ -5,43 +5,49 @@ use vuswitch_suite::qemu::{GUEST_PATIENCE, Machine, Nic, Stream, boot};
 use vuswitch_suite::{Rig, Test, tests, within};
 
 use crate::feature::RING_PACKED;
-use crate::plain;
+use crate::{plain, uml};
 
 pub fn all() -> Vec<Test> {
     tests![
-        a_guest_is_reachable_after_each_of_50_driver_reloads_under_a_flood,
+        guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood,
         a_paused_guest_holds_up_nobody_and_carries_on_afterwards,
         after_a_crash_packed_rings_resume_or_say_that_their_position_is_unknown,
     ]
 }
 
-const BROADCAST: &str = "ff:ff:ff:ff:ff:ff";
+fn guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood(rig: &Rig) {
+    let switch = rig.switch(&["peer", "qemu", "uml"]);
+    let ([qemu], peer) = (boot([plain(&switch, "qemu", 2)]), uml(&switch, "peer", 1));
+    // Each ping is four frames, to a network that nobody is in.
+    peer.run("ip address add 198.51.100.1/24 broadcast + dev eth0");
+    peer.run("ping -q -c 500000 -i 0.002 -s 5000 198.51.100.255 >/dev/null &");
 
-fn a_guest_is_reachable_after_each_of_50_driver_reloads_under_a_flood(rig: &Rig) {
-    let switch = rig.switch(&["a", "b"]);
-    let [a, b] = boot([plain(&switch, "a", 1), plain(&switch, "b", 2)]);
-    a.run(&format!("flood {BROADCAST} 2000000 2000 &"));
-    switch.wait_for_port("b", "is flooded", |port| port.tx_frames > 100);
-
-    for _ in 0..50 {
-        b.reload_driver();
-        b.ping(a.nic(0));
+    // QEMU stops the rings for a reset, and User-Mode Linux only disables them.
+    for (port, guest) in [("qemu", qemu), ("uml", uml(&switch, "uml", 3))] {
+        switch.wait_for_port(port, "is flooded", |port| port.tx_frames > 100);
+        for _ in 0..25 {
+            guest.reload_driver();
+            guest.ping(peer.nic(0));
+        }
+        guest.assert_unharmed();
     }
-    a.run("grep 'Running: eth0' /proc/net/pktgen/kpktgend_0");
-    b.assert_unharmed();
+    peer.run("pidof ping");
     assert_eq!(switch.log_lines(&["stopped:"]), [""; 0]);
 }
 
 fn a_paused_guest_holds_up_nobody_and_carries_on_afterwards(rig: &Rig) {
     let switch = rig.switch(&["a", "b", "paused"]);
     let sleeper = Machine::new([Nic::new(switch.socket("paused"), 3).with("packed=on")]);
-    let [a, b, paused] = boot([plain(&switch, "a", 1), plain(&switch, "b", 2), sleeper]);
+    let ([paused], a, b) = (boot([sleeper]), uml(&switch, "a", 1), uml(&switch, "b", 2));
     let interrupted = Stream::start(&b, &paused, &paused.nic(0).ipv4());
 
     paused.monitor("stop", json!({}));
     let delivered = switch.wait_for_state("paused", "connected").tx_frames;
-    // More than a ring and a backlog hold, so the sender finishes only if its buffers keep coming back.
-    a.run(&format!("flood {} 3000 100000", paused.nic(0).mac()));
+    // More than a ring and a backlog hold, so the sender gets so far only if its buffers keep coming back.
+    a.run(&format!("arp -s {} {}", paused.nic(0).ipv4(), paused.nic(0).mac()));
+    a.run(&format!("ping -q -c 20000 -i 0.005 -s 30000 {} >/dev/null &", paused.nic(0).ipv4()));
+    switch.wait_for_port("a", "has sent 3,000 frames", |port| port.rx_frames >= 3000);
+    a.run("kill $(pidof ping)");
     Stream::start(&a, &b, &b.nic(0).ipv4()).finish();
     assert_eq!(switch.port("paused").tx_frames, delivered, "a stopped guest's memory was written");
 
@@ -54,15 +60,18 @@ fn a_paused_guest_holds_up_nobody_and_carries_on_afterwards(rig: &Rig) {
 /// QEMU keeps no record of a packed ring's position that outlasts its back end.
 fn after_a_crash_packed_rings_resume_or_say_that_their_position_is_unknown(rig: &Rig) {
     let mut switch = rig.switch(&["a", "packed"]);
-    let [a, packed] =
-        boot([plain(&switch, "a", 1), Machine::new([Nic::new(switch.socket("packed"), 2).with("packed=on")])]);
+    let [packed] = boot([Machine::new([Nic::new(switch.socket("packed"), 2).with("packed=on")])]);
+    let mut a = uml(&switch, "a", 1);
     assert!(packed.negotiated(0, RING_PACKED));
     let ping = format!("ping -c 1 -W 1 {}", packed.nic(0).ipv4());
 
     // The rings stop within their first lap, and then within their second, where the wrap counters differ.
     for frames in [20, 300] {
         a.run(&format!("ping -q -A -c {frames} {}", packed.nic(0).ipv4()));
+        drop(a);
         switch.restart();
+        // User-Mode Linux does not reconnect.
+        a = uml(&switch, "a", 1);
         let fault = within(GUEST_PATIENCE, "traffic resumes or the port says why not", || {
             if a.try_run(&ping).is_ok() { Some(None) } else { switch.port("packed").fault.map(Some) }
         });

@@ -1,16 +1,18 @@
-//! The switch under front ends that we did not write: QEMU with Debian guests, and DPDK's driver.
+//! The switch under front ends that we did not write: QEMU with Debian guests, User-Mode Linux, and DPDK's driver.
 
 mod dpdk;
 mod lifecycle;
 mod memory;
 mod nics;
+mod qemu_10;
 mod queues;
 mod remap;
+mod uml;
 mod users;
 
 use std::process::ExitCode;
 
-use vuswitch_suite::qemu::{Machine, Nic};
+use vuswitch_suite::qemu::{Guest, Machine, Nic};
 use vuswitch_suite::{Switch, run_where};
 
 /// Bit numbers from the virtio specification.
@@ -39,11 +41,36 @@ fn plain(switch: &Switch, port: &str, number: u8) -> Machine {
     Machine::new([Nic::new(switch.socket(port), number)])
 }
 
+/// A running guest for a part that needs Linux but not QEMU.
+fn uml(switch: &Switch, port: &str, number: u8) -> Guest {
+    vuswitch_suite::uml::Machine::new([Nic::new(switch.socket(port), number)]).boot()
+}
+
+#[track_caller]
+fn upgrade(switch: &Switch) {
+    assert!(switch.succeed(&["upgrade"]).contains("has taken over"));
+}
+
 fn main() -> ExitCode {
-    let modules = [nics::all, lifecycle::all, memory::all, queues::all, users::all, dpdk::all, remap::all];
-    // To a guest without an area remap is copy, so it repeats only the tests of set-up and of memory.
-    run_where(modules.iter().flat_map(|tests| tests()).collect(), |strategy, test| match strategy {
-        "remap" => ["remap::", "memory::", "users::two_guests"].iter().any(|start| test.starts_with(start)),
-        _ => !test.starts_with("remap::"),
+    let modules = [
+        nics::all,
+        lifecycle::all,
+        memory::all,
+        queues::all,
+        qemu_10::all,
+        users::all,
+        uml::all,
+        dpdk::all,
+        remap::all,
+    ];
+    run_where(modules.iter().flat_map(|tests| tests()).collect(), |strategy, test| {
+        let is_among = |starts: &[&str]| starts.iter().any(|start| test.starts_with(start));
+        match strategy {
+            "copy" => !is_among(&["remap::"]),
+            // To a guest without an area remap is copy, so it repeats only the tests of set-up and of memory.
+            "remap" => is_among(&["remap::", "memory::", "users::two_guests", "addresses::a_bond"]),
+            // The strategies share the code for addresses, and `queues::` and `memory::` have the rest of `qemu_10::`.
+            _ => !is_among(&["remap::", "addresses::a_guest", "qemu_10::"]),
+        }
     })
 }

@@ -7,7 +7,7 @@ use vuswitch_suite::qemu::{GUEST_PATIENCE, Guest, MEMORY_BYTES, Machine, Nic, St
 use vuswitch_suite::{Rig, Switch, Test, eventually, tests, within};
 
 use crate::feature::GUEST_ANNOUNCE;
-use crate::plain;
+use crate::{plain, uml};
 
 pub fn all() -> Vec<Test> {
     tests![
@@ -31,7 +31,7 @@ fn memory_is_plugged_in_during_a_transfer(rig: &Rig) {
     const MODULES: usize = 9;
     let switch = rig.switch(&["a", "b"]);
     let growing = plain(&switch, "b", 2).arguments(&["-m", &format!("slots={MODULES},maxmem=2G")]);
-    let [a, b] = boot([plain(&switch, "a", 1), growing]);
+    let ([b], a) = (boot([growing]), uml(&switch, "a", 1));
     // The new memory becomes the kernel's Normal zone, from which it prefers to take its buffers.
     b.run("echo online_kernel >/sys/devices/system/memory/auto_online_blocks");
     let blocks = || b.run("cat /sys/devices/system/memory/memory*/state | grep -c online").parse().unwrap_or(0_usize);
@@ -68,7 +68,7 @@ fn a_guest_migrates_during_a_transfer_with_all_its_pages_and_addresses(rig: &Rig
     let machine = |host: &str| {
         Machine::new((0..NICS.len()).map(|i| Nic::new(switch.socket(&port(host, i)), 10 + i as u8).with(NICS[i])))
     };
-    let [peer, mut guest] = boot([plain(&switch, "peer", 1), machine("here")]);
+    let ([mut guest], peer) = (boot([machine("here")]), uml(&switch, "peer", 1));
     assert!(guest.negotiated(2, GUEST_ANNOUNCE) && !guest.negotiated(3, GUEST_ANNOUNCE));
     for index in 1..NICS.len() {
         guest.bring_up(index);
@@ -98,7 +98,7 @@ fn a_guest_migrates_during_a_transfer_with_all_its_pages_and_addresses(rig: &Rig
     }
 }
 
-fn migrate(source: &Guest, target: &Guest) {
+pub fn migrate(source: &Guest, target: &Guest) {
     let uri = json!({ "uri": format!("unix:{}", target.folder().join("migration").display()) });
     target.monitor("migrate-incoming", uri.clone());
     // Allow no pause at first, so that the switch writes to pages that have been sent already.
@@ -118,7 +118,7 @@ fn migrate(source: &Guest, target: &Guest) {
 }
 
 /// Both guests are stopped, so a page that differs was written without a mark in the dirty log.
-fn assert_same_memory(source: &Guest, target: &Guest) {
+pub fn assert_same_memory(source: &Guest, target: &Guest) {
     const PAGE: usize = 4096;
     let [sent, received] = [source, target].map(|guest| {
         let dump = guest.folder().join("memory");
@@ -136,7 +136,7 @@ fn assert_same_memory(source: &Guest, target: &Guest) {
     assert!(stale.is_empty(), "pages were left behind, which first differ at {stale:x?}");
 }
 
-fn await_address(switch: &Switch, nic: &Nic, port: &str) {
+pub fn await_address(switch: &Switch, nic: &Nic, port: &str) {
     eventually(&format!("{} moves to {port}", nic.mac()), || {
         switch.fdb().iter().any(|entry| entry.mac == nic.mac() && entry.port == port)
     });

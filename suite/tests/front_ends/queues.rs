@@ -13,8 +13,8 @@ const PAIRS: u16 = 4;
 
 fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_switch(rig: &Rig) {
     let mut switch = rig.switch(&["a", "b"]);
-    let [a, b] =
-        boot([("a", 1), ("b", 2)].map(|(port, n)| Machine::new([Nic::new(switch.socket(port), n).pairs(PAIRS)])));
+    let machine = |port, number| Machine::new([Nic::new(switch.socket(port), number).pairs(PAIRS)]);
+    let [a, b] = boot([machine("a", 1).on_qemu_10(), machine("b", 2)]);
     assert!(b.negotiated(0, MQ));
     a.run(&format!("ethtool -L eth0 combined {PAIRS}"));
     // With one CPU, Linux starts with one pair.

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 
 use vuswitch_suite::qemu::{Child, Machine, Nic, Stream, User, boot};
-use vuswitch_suite::{Rig, Test, binary, eventually, tests};
+use vuswitch_suite::{Rig, Test, binary, eventually, tests, uml};
 
 use crate::plain;
 
@@ -32,7 +32,8 @@ fn two_guests_ping_and_copy_a_file_without_root_or_huge_pages(rig: &Rig) {
     eventually("the control socket appears", || switch.control().exists());
     assert_ne!(fs::metadata(switch.socket("a")).expect("the socket exists").uid(), 0);
 
-    let [a, b] = boot([plain(&switch, "a", 1).run_by(user), plain(&switch, "b", 2).run_by(user)]);
+    let [a] = boot([plain(&switch, "a", 1).run_by(user)]);
+    let b = uml::Machine::new([Nic::new(switch.socket("b"), 2)]).run_by(user).boot();
     for (from, to) in [(&a, &b), (&b, &a)] {
         from.ping(to.nic(0));
         Stream::start(from, to, &to.nic(0).ipv4()).finish();
