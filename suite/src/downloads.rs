@@ -35,6 +35,13 @@ pub fn qemu_10() -> Command {
     qemu
 }
 
+/// iPXE with all its drivers, as an image for QEMU's `-kernel`. Its command line is a script.
+pub fn ipxe() -> PathBuf {
+    const UNPACK: &str = "apt-get -o Acquire::Retries=3 download ipxe; dpkg -x ./*.deb result";
+    static ROOT: LazyLock<Made> = LazyLock::new(|| make_once("ipxe", |scratch| run_script(UNPACK, scratch)));
+    made(&ROOT).join("boot/ipxe.lkrn")
+}
+
 /// A folder, or why it could not be made. Each test that needs the folder then fails with that cause.
 pub(crate) type Made = Result<PathBuf, String>;
 

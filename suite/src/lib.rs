@@ -23,7 +23,7 @@ mod wait;
 
 pub use binary::{binary, example};
 pub use debs::{Debs, PrivateRoot};
-pub use downloads::{promtool, qemu_10, qemu_10_root};
+pub use downloads::{ipxe, promtool, qemu_10, qemu_10_root};
 pub use process::Resources;
 pub use report::{FdbEntry, Port};
 pub use runner::{Rig, STRATEGIES, Test, run, run_where, slow};

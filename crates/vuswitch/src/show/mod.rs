@@ -1,8 +1,11 @@
 //! `vuswitch port show`: one port's details, or what a VMM needs to use it.
 
 mod nic;
+mod qemu;
+mod text;
 mod vmm;
 
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -14,12 +17,13 @@ use crate::commands::print;
 use crate::control::{self, Request};
 use crate::spec::quoted;
 pub use nic::Nic;
-pub use vmm::qemu;
+use qemu::{Accel, Qemu, Version};
 
 pub const EXAMPLES: &str = "\
 Examples:
   vuswitch port show a
   vuswitch port show a --for libvirt
+  vuswitch port show a --for qemu --accel tcg --qemu-version 7.2
   eval \"qemu-system-x86_64 -accel kvm -drive file=a.qcow2,if=virtio $(vuswitch port show a --for qemu)\"";
 
 #[derive(Args)]
@@ -29,6 +33,12 @@ pub struct Show {
     /// Print only what to paste into this program's command line or XML
     #[arg(long = "for", value_enum, value_name = "VMM", ignore_case = true, conflicts_with = "json")]
     vmm: Option<Vmm>,
+    /// For QEMU and libvirt: how the guest will run [default: kvm if this host has it]
+    #[arg(long, value_enum, ignore_case = true, requires = "vmm")]
+    accel: Option<Accel>,
+    /// For QEMU and libvirt: the version that will run the guest [default: the installed one]
+    #[arg(long, value_name = "X.Y", requires = "vmm")]
+    qemu_version: Option<Version>,
     #[command(flatten)]
     format: Format,
 }
@@ -38,20 +48,42 @@ enum Vmm {
     Qemu,
     Libvirt,
     CloudHypervisor,
+    Uml,
 }
 
-pub fn run(control: Option<&Path>, Show { name, vmm, format }: &Show) -> Result<()> {
+pub fn run(control: Option<&Path>, show: &Show) -> Result<()> {
+    let name = quoted(&show.name);
     let ports = control::ask(control, &Request::Ports)?;
-    let port = ports.as_array().into_iter().flatten().find(|port| port["name"] == **name);
-    let port = port.with_context(|| format!("there is no port {}; `vuswitch ports` lists them", quoted(name)))?;
-    let nic = || Nic::of_port(port).with_context(|| format!("port {name}"));
-    print(&match vmm {
-        Some(Vmm::Qemu) => qemu(&nic()?)?.join(" \\\n"),
-        Some(Vmm::Libvirt) => vmm::libvirt(&nic()?)?,
-        Some(Vmm::CloudHypervisor) => vmm::cloud_hypervisor(&nic()?)?.join(" \\\n"),
-        None if format.json => serde_json::to_string_pretty(port)?,
-        None => details(port),
+    let port = ports.as_array().into_iter().flatten().find(|port| port["name"] == *show.name);
+    let port = port.with_context(|| format!("there is no port {name}; `vuswitch ports` lists them"))?;
+    let Some(vmm) = show.vmm else {
+        return print(&if show.format.json { serde_json::to_string_pretty(port)? } else { details(port) });
+    };
+    let (text, note) = configuration(port, vmm, show).with_context(|| format!("port {name}"))?;
+    if let Some(note) = note {
+        writeln!(io::stderr(), "note: {note}")?;
+    }
+    print(&text)
+}
+
+/// What to paste, and what that leaves to the user.
+fn configuration(port: &Value, vmm: Vmm, show: &Show) -> Result<(String, Option<String>)> {
+    let nic = Nic::of_port(port)?;
+    let qemu = || Qemu::new(show.qemu_version, show.accel);
+    Ok(match vmm {
+        Vmm::Qemu => {
+            let qemu = qemu();
+            (qemu.flags(&nic)?.join(" \\\n"), qemu.note(&nic))
+        }
+        Vmm::Libvirt => (vmm::libvirt(&nic, &qemu())?, None),
+        Vmm::CloudHypervisor => (vmm::cloud_hypervisor(&nic)?.join(" \\\n"), None),
+        Vmm::Uml => (vmm::uml(&nic)?, Some(vmm::uml_note(&nic))),
     })
+}
+
+/// Lines of shell words for the installed QEMU, under KVM.
+pub fn qemu(nic: &Nic) -> Result<Vec<String>> {
+    Qemu::new(None, Some(Accel::Kvm)).flags(nic)
 }
 
 /// Every field that has a value, so that a newer switch's fields show too.
@@ -67,7 +99,7 @@ fn details(port: &Value) -> String {
 fn plain(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
-        Value::String(text) if text.contains(char::is_control) => quoted(text),
+        Value::String(text) if !text.chars().all(text::is_printable) => format!("{text:?}"),
         Value::String(text) => text.clone(),
         Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
         Value::Object(fields) => {

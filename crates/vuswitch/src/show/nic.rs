@@ -1,13 +1,22 @@
 //! The guest's NIC that suits a port.
 
-use anyhow::{Context, Result, ensure};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use crate::spec::{address_of_socket, parse_address};
 
 const LONGEST_PATH: usize = 107;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Protocol {
+    VhostUser,
+    Stream,
+}
+
 pub struct Nic {
+    pub(super) protocol: Protocol,
     pub(super) socket: String,
     /// Tells this NIC from the guest's others in a VMM's configuration.
     pub(super) id: String,
@@ -21,13 +30,28 @@ impl Nic {
     pub fn at(socket: &str) -> Result<Self> {
         let mac = address_of_socket(&std::path::absolute(socket)?).to_string();
         let digits = mac[2..].replace(':', "");
-        Ok(Self { socket: socket.to_owned(), id: format!("vu{digits}"), mac, vmm_listens: false, mtu: None })
+        Ok(Self {
+            protocol: Protocol::VhostUser,
+            socket: socket.to_owned(),
+            id: format!("vu{digits}"),
+            mac,
+            vmm_listens: false,
+            mtu: None,
+        })
     }
 
     /// For a row of the `ports` request.
     pub(super) fn of_port(port: &Value) -> Result<Self> {
-        let socket = port["socket"].as_str().filter(|path| path.starts_with('/'));
-        let socket = socket.context("it has no vhost-user socket, so no VMM can use it")?;
+        let target = port["socket"].as_str().unwrap_or_default();
+        let (protocol, socket) = match target.strip_prefix("stream:") {
+            Some(socket) => (Protocol::Stream, socket),
+            None => (Protocol::VhostUser, target),
+        };
+        ensure!(socket.starts_with('/'), "it has no socket, so no VMM can use it; name a guest's port");
+        // JSON has put this character in place of any bytes of the folder's name that are not UTF-8.
+        let is_mangled = socket.contains(char::REPLACEMENT_CHARACTER)
+            && Path::new(socket).parent().is_some_and(|folder| matches!(folder.try_exists(), Ok(false)));
+        ensure!(!is_mangled, "the path of its socket is not UTF-8; put the socket in another folder");
         ensure!(
             socket.len() <= LONGEST_PATH,
             "a VMM cannot reach a socket whose path has over {LONGEST_PATH} bytes; choose a shorter one"
@@ -39,8 +63,17 @@ impl Nic {
             mac: named.find_map(|text| parse_address(text).ok()).map_or(plain.mac, |mac| mac.to_string()),
             vmm_listens: setting("socket").eq_ignore_ascii_case("connect"),
             mtu: setting("mtu").parse().ok(),
+            protocol,
             ..plain
         })
+    }
+
+    pub(super) fn vhost_user_socket(&self) -> Result<&str> {
+        ensure!(
+            self.protocol == Protocol::VhostUser,
+            "it is a stream port, which only --for qemu can use; add a port without stream: for this VMM"
+        );
+        Ok(&self.socket)
     }
 }
 

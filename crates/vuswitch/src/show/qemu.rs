@@ -1,0 +1,142 @@
+//! QEMU's flags, which depend on its version and on whether it has KVM.
+
+use std::process::Command;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use rustix::fs::{Access, access};
+
+use super::nic::{Nic, Protocol};
+use super::text::shell_word;
+
+/// In Mbit/s. It limits nothing, but a guest's bonding driver needs one.
+const LINK_SPEED: i32 = 10_000;
+
+const STREAM_RECONNECT: Version = Version(8, 0);
+const RECONNECT_MS: Version = Version(9, 2);
+/// Without KVM, 7.2 crashes when a vhost-user NIC uses MSI-X. This is the first version that is known not to.
+const EMULATED_MSIX: Version = Version(10, 0);
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub struct Version(u32, u32);
+
+impl FromStr for Version {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut numbers = text.split('.').map(|number| number.parse().ok());
+        let numbers = numbers.next().flatten().zip(numbers.next().unwrap_or(Some(0)));
+        numbers.map(|(major, minor)| Self(major, minor)).context("write a version such as 7.2 or 10.0")
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Accel {
+    Kvm,
+    Tcg,
+}
+
+/// The value of a property of `virtio-net-pci`. libvirt has to be told its type.
+pub enum Property {
+    Signed(i32),
+    Unsigned(u16),
+    Text(&'static str),
+    Off,
+}
+
+/// The QEMU that will run the guest.
+pub struct Qemu {
+    version: Version,
+    accel: Accel,
+}
+
+impl Qemu {
+    /// Whatever is not given is as on this host. A QEMU that is not installed is taken to be recent.
+    pub fn new(version: Option<Version>, accel: Option<Accel>) -> Self {
+        Self {
+            version: version.or_else(installed_version).unwrap_or(EMULATED_MSIX),
+            accel: accel.unwrap_or_else(|| if has_kvm() { Accel::Kvm } else { Accel::Tcg }),
+        }
+    }
+
+    /// Lines of shell words.
+    pub fn flags(&self, nic: &Nic) -> Result<Vec<String>> {
+        let Nic { id, mac, .. } = nic;
+        let path = nic.socket.replace(',', ",,");
+        let mut lines = match nic.protocol {
+            Protocol::VhostUser => {
+                let role = if nic.vmm_listens { "server=on,wait=off" } else { self.reconnect() };
+                vec![
+                    "-m 1G -object memory-backend-memfd,id=ram,size=1G,share=on -machine memory-backend=ram".to_owned(),
+                    format!("-chardev {}", shell_word(&format!("socket,id={id}-socket,path={path},{role}"))?),
+                    format!("-netdev vhost-user,id={id},chardev={id}-socket"),
+                ]
+            }
+            Protocol::Stream => {
+                let role = match nic.vmm_listens {
+                    true => "server=on".to_owned(),
+                    false if self.version < STREAM_RECONNECT => "server=off".to_owned(),
+                    false => format!("server=off,{}", self.reconnect()),
+                };
+                vec![format!(
+                    "-netdev {}",
+                    shell_word(&format!("stream,id={id},addr.type=unix,addr.path={path},{role}"))?
+                )]
+            }
+        };
+        let properties = self.properties(nic).into_iter().map(|(name, value)| match value {
+            Property::Signed(number) => format!(",{name}={number}"),
+            Property::Unsigned(number) => format!(",{name}={number}"),
+            Property::Text(text) => format!(",{name}={text}"),
+            Property::Off => format!(",{name}=off"),
+        });
+        lines.push(format!("-device virtio-net-pci,netdev={id},mac={mac}{}", properties.collect::<String>()));
+        Ok(lines)
+    }
+
+    /// What the flags cannot do for this NIC.
+    pub fn note(&self, nic: &Nic) -> Option<String> {
+        let Version(major, minor) = self.version;
+        (nic.protocol == Protocol::Stream && !nic.vmm_listens && self.version < STREAM_RECONNECT).then(|| {
+            format!(
+                "QEMU {major}.{minor} cannot reconnect to a stream port after the switch restarts; \
+                 give the port socket=connect, and the switch will reconnect instead"
+            )
+        })
+    }
+
+    pub fn properties(&self, nic: &Nic) -> Vec<(&'static str, Property)> {
+        let mut properties = vec![("speed", Property::Signed(LINK_SPEED)), ("duplex", Property::Text("full"))];
+        properties.extend(nic.mtu.map(|mtu| ("host_mtu", Property::Unsigned(mtu))));
+        if nic.protocol == Protocol::VhostUser {
+            // QEMU would let the guest turn receive offloads off, as XDP needs, and never tell the switch.
+            properties.push(("ctrl_guest_offloads", Property::Off));
+            if self.accel == Accel::Tcg && self.version < EMULATED_MSIX {
+                properties.push(("vectors", Property::Unsigned(0)));
+            }
+        }
+        properties
+    }
+
+    fn reconnect(&self) -> &'static str {
+        if self.version < RECONNECT_MS { "reconnect=1" } else { "reconnect-ms=1000" }
+    }
+}
+
+fn installed_version() -> Option<Version> {
+    let programs = [&format!("qemu-system-{}", std::env::consts::ARCH), "qemu-kvm", "/usr/libexec/qemu-kvm"];
+    programs.into_iter().find_map(|program| {
+        let text = String::from_utf8(Command::new(program).arg("--version").output().ok()?.stdout).ok()?;
+        text.split_once("version ")?.1.split(|c: char| !c.is_ascii_digit() && c != '.').next()?.parse().ok()
+    })
+}
+
+/// In doubt it says no, since the flags for emulation also work under KVM.
+fn has_kvm() -> bool {
+    // Some virtual x86 hosts have the device, but no hardware behind it that an ordinary guest can run on.
+    let has_hardware = !cfg!(target_arch = "x86_64")
+        || std::fs::read_to_string("/proc/cpuinfo")
+            .is_ok_and(|cpus| cpus.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"));
+    has_hardware && access("/dev/kvm", Access::READ_OK | Access::WRITE_OK).is_ok()
+}
