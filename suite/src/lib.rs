@@ -21,7 +21,7 @@ pub mod testpmd;
 pub mod uml;
 mod wait;
 
-pub use binary::{binary, example};
+pub use binary::{binary, example, released_binary, with_binary};
 pub use debs::{Debs, PrivateRoot};
 pub use downloads::{ipxe, promtool, qemu_10, qemu_10_root};
 pub use process::Resources;

@@ -46,6 +46,7 @@ pub const FOR_TESTS: &[Package] = &[
     package("cpio", "cpio"),
     package("dkms", "/usr/sbin/dkms"),
     package("ethtool", "ethtool"),
+    package("git", "git"),
     package("frr", "/usr/lib/frr/bgpd"),
     IPROUTE,
     // It has the server too, without a service.
