@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
@@ -19,7 +19,7 @@ pub fn ask(control: Option<&Path>, request: &Request) -> Result<Value> {
 
 /// Returns the result, and the connection with whatever follows it.
 pub fn open(control: Option<&Path>, request: &Request) -> Result<(Value, BufReader<UnixStream>)> {
-    let mut socket = BufReader::new(connect(control)?);
+    let mut socket = BufReader::new(connect(control)?.0);
     let mut request = serde_json::to_value(request)?;
     request["version"] = VERSION.into();
     let line = exchange(&mut socket, &format!("{request}\n"))
@@ -41,14 +41,24 @@ fn exchange(socket: &mut BufReader<UnixStream>, request: &str) -> io::Result<Str
     Ok(line)
 }
 
-fn connect(control: Option<&Path>) -> Result<UnixStream> {
+/// The control socket that commands reach without `--control`.
+pub fn default_switch() -> Option<PathBuf> {
+    connect(None).ok().map(|(_, path)| path)
+}
+
+fn connect(control: Option<&Path>) -> Result<(UnixStream, PathBuf)> {
     let places = control.map_or_else(places_to_look, |path| vec![path.to_owned()]);
+    // The service turns other users away, who may have a switch of their own further on.
+    let mut refusal = None;
     for path in &places {
         match UnixStream::connect(path) {
-            Ok(socket) => return Ok(socket),
+            Ok(socket) => return Ok((socket, path.clone())),
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {}
-            Err(error) => bail!("cannot reach the switch at {path:?}: {error}; only the user who runs it may"),
+            Err(error) => refusal = refusal.or(Some((path, error))),
         }
+    }
+    if let Some((path, error)) = refusal {
+        bail!("cannot reach the switch at {path:?}: {error}; only the user who runs it may");
     }
     let places: Vec<_> = places.iter().map(|path| format!("{path:?}")).collect();
     bail!(

@@ -5,7 +5,7 @@ mod paths;
 mod protocol;
 mod server;
 
-pub use client::{ask, open};
-pub use paths::prepare_default_path;
+pub use client::{ask, default_switch, open};
+pub use paths::{prepare_default_path, service_path};
 pub use protocol::{AddressRow, Answer, Finding, PortRow, QueueRow, Request, WorkerRow};
 pub use server::{Reply, accept_clients, converse};
