@@ -72,6 +72,8 @@ mod spec;
 mod tables;
 #[cfg(feature = "daemon")]
 mod top;
+#[cfg(feature = "daemon")]
+mod unit;
 
 #[cfg(feature = "daemon")]
 pub use commands::run_command_line;

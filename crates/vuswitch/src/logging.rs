@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use tracing::Level;
+use tracing::{Level, Metadata};
+use tracing_subscriber::fmt::MakeWriter;
 
 const WAITING_LINES: usize = 4096;
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
@@ -26,16 +27,51 @@ enum Entry {
     Flush(mpsc::Sender<()>),
 }
 
-#[derive(Clone)]
-struct Writer {
+struct Queue {
     entries: SyncSender<Entry>,
     lost: Arc<AtomicU64>,
+    is_journal: bool,
 }
 
-impl Write for Writer {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.lost.fetch_add(self.entries.try_send(Entry::Line(line.to_vec())).is_err().into(), Relaxed);
-        Ok(line.len())
+impl<'q> MakeWriter<'q> for Queue {
+    type Writer = Writer<'q>;
+
+    fn make_writer(&'q self) -> Writer<'q> {
+        Writer { queue: self, prefix: "" }
+    }
+
+    fn make_writer_for(&'q self, event: &Metadata<'_>) -> Writer<'q> {
+        Writer { queue: self, prefix: if self.is_journal { journal_prefix(*event.level()) } else { "" } }
+    }
+}
+
+/// The journal takes a line's priority from this, and removes it.
+fn journal_prefix(level: Level) -> &'static str {
+    match level {
+        Level::ERROR => "<3>",
+        Level::WARN => "<4>",
+        Level::INFO => "<6>",
+        _ => "<7>",
+    }
+}
+
+/// systemd names the stream's device and inode, because the variable outlasts a redirection.
+fn stderr_is_journal() -> bool {
+    let ours = rustix::fs::fstat(io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
+    ours.is_ok_and(|ours| std::env::var("JOURNAL_STREAM") == Ok(ours))
+}
+
+struct Writer<'q> {
+    queue: &'q Queue,
+    prefix: &'static str,
+}
+
+impl Write for Writer<'_> {
+    fn write(&mut self, text: &[u8]) -> io::Result<usize> {
+        let lines = text.split_inclusive(|&byte| byte == b'\n');
+        let bytes = lines.flat_map(|line| [self.prefix.as_bytes(), line]).flatten().copied().collect();
+        self.queue.lost.fetch_add(self.queue.entries.try_send(Entry::Line(bytes)).is_err().into(), Relaxed);
+        Ok(text.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -52,8 +88,8 @@ pub fn start(level: Level) -> io::Result<Log> {
 
 pub fn start_as(format: LogFormat, level: Level) -> io::Result<Log> {
     let (entries, waiting) = mpsc::sync_channel(WAITING_LINES);
-    let writer = Writer { entries: entries.clone(), lost: Arc::default() };
-    let lost = writer.lost.clone();
+    let queue = Queue { entries: entries.clone(), lost: Arc::default(), is_journal: stderr_is_journal() };
+    let lost = queue.lost.clone();
     std::thread::Builder::new().name("log".to_owned()).spawn(move || {
         let mut last_loss = None;
         // If standard error fails, there is nowhere left to say so.
@@ -71,7 +107,7 @@ pub fn start_as(format: LogFormat, level: Level) -> io::Result<Log> {
         }
     })?;
     let log = tracing_subscriber::fmt().with_max_level(level).with_ansi(false).with_target(false);
-    let log = log.with_writer(move || writer.clone());
+    let log = log.with_writer(queue);
     match format {
         LogFormat::Plain => log.init(),
         LogFormat::Json => log.json().flatten_event(true).init(),

@@ -1,8 +1,12 @@
-//! Guests that outlive their switch.
+//! Guests that outlive their switch, and signals at the worst moment.
+
+use std::process::Command;
+use std::time::Duration;
 
 use vuswitch_guest_driver::{Config, Guest, feature};
-use vuswitch_suite::{Rig, Switch, Test, eventually_some, tests};
+use vuswitch_suite::{Rig, Signal, Switch, Test, binary, eventually, eventually_some, tests};
 
+use crate::config::write_config;
 use crate::multiqueue::expect_all_pairs_to_carry_traffic;
 use crate::support::*;
 
@@ -14,6 +18,9 @@ pub fn tests() -> Vec<Test> {
         packed_rings_resume_from_a_known_position,
         packed_rings_resume_after_a_crash_or_say_why_not,
         a_fresh_packed_ring_may_start_as_dpdk_starts_it,
+        a_switch_that_is_killed_during_an_upgrade_can_start_again_at_once,
+        no_reload_is_lost_in_an_upgrade,
+        no_stop_is_lost_in_an_upgrade,
     ]
 }
 
@@ -120,4 +127,68 @@ fn a_fresh_packed_ring_may_start_as_dpdk_starts_it(rig: &Rig) {
     a.vrings.iter_mut().for_each(|vring| vring.base = 0x8000);
     a.start().unwrap();
     converse(&mut a, &mut join(&switch, "b", split()));
+}
+
+/// A new binary that runs a line of shell between the old one's `exec` and its own start.
+fn interposed(switch: &Switch, line: &str) -> String {
+    let path = switch.folder().join("interposed").display().to_string();
+    let text = format!("#!/bin/bash\n[ $1 = can-take-over ] || {line}\nexec {:?} \"$@\"\n", binary());
+    // Written by another process, so that no child of this one can hold it open for writing.
+    let written = Command::new("sh").args(["-c", r#"printf %s "$0" >"$1"; chmod +x "$1""#, &text, &path]).status();
+    assert!(written.unwrap().success());
+    path
+}
+
+fn a_switch_that_is_killed_during_an_upgrade_can_start_again_at_once(rig: &Rig) {
+    let (mut switch, [mut a, mut b]) = network(rig, [split(), split()]);
+    switch.refuse(&["upgrade", "--binary", &interposed(&switch, "kill -KILL $$")]);
+    eventually("the switch has died", || !switch.is_running());
+    // The old one's folder, while whatever that has left behind still runs.
+    let mut successor = rig.unstarted_switch(&[]);
+    let [path_a, path_b] = ["a", "b"].map(|port| switch.socket(port).display().to_string());
+    successor.flags(&["--port", &path_a, "--port", &path_b]).start();
+    for (port, guest) in [("b", &mut b), ("a", &mut a)] {
+        guest.reconnect(dial(&switch, port)).unwrap();
+        successor.wait_for_state(port, "up");
+    }
+    a.reach(&mut b);
+    switch.wait_for_exit();
+}
+
+/// Sends `signal` while an upgrade is under way. Rounds differ in how long after its last line in the log.
+fn signal_an_upgrade(switch: &Switch, signal: Signal, round: u64) {
+    let before = switch.log_lines(&["upgrading to"]).len();
+    std::thread::scope(|scope| {
+        let upgrade = scope.spawn(|| switch.command(&["upgrade"]));
+        while switch.log_lines(&["upgrading to"]).len() == before && !upgrade.is_finished() {
+            std::thread::yield_now();
+        }
+        std::thread::sleep(Duration::from_micros(round * 100));
+        switch.signal(signal);
+    });
+}
+
+fn no_reload_is_lost_in_an_upgrade(rig: &Rig) {
+    let mut switch = rig.unstarted_switch(&[]);
+    let config = write_config(&switch, &["a"]);
+    switch.flags(&["--config", &config]).start();
+    for round in 0..30 {
+        signal_an_upgrade(&switch, Signal::HUP, round);
+        eventually("the reload is logged", || switch.log_lines(&["reloaded"]).len() as u64 > round);
+    }
+    // No sample of moments shows that there is no bad one. A signal that no thread takes outlasts any `exec`.
+    for thread in std::fs::read_dir(format!("/proc/{}/task", switch.pid().as_raw_pid())).unwrap().flatten() {
+        let Ok(status) = std::fs::read_to_string(thread.path().join("status")) else { continue };
+        let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+        assert_eq!(u64::from_str_radix(blocked.trim(), 16).unwrap() & 1 << (Signal::HUP.as_raw() - 1), 1, "{status}");
+    }
+}
+
+fn no_stop_is_lost_in_an_upgrade(rig: &Rig) {
+    let mut switch = rig.unstarted_switch(&["a"]);
+    for round in 0..20 {
+        switch.start();
+        signal_an_upgrade(&switch, if round % 2 == 0 { Signal::TERM } else { Signal::INT }, round);
+        assert!(switch.wait_for_exit().success() && !switch.socket("a").exists());
+    }
 }

@@ -1,6 +1,8 @@
 //! The state file.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
 
 use serde_json::{Value, json};
 use vuswitch_suite::{Rig, Switch, Test, tests};
@@ -13,6 +15,8 @@ pub fn tests() -> Vec<Test> {
         changes_survive_a_crash,
         the_config_wins_and_the_log_says_so,
         version_one_opens_whole,
+        the_switch_starts_on_a_full_disk,
+        temporary_files_of_a_crash_are_removed,
         a_damaged_file_is_refused_and_kept,
         a_saved_port_that_cannot_start_stops_no_other_and_leaves_its_peer_off_the_bridge,
     ]
@@ -88,6 +92,42 @@ fn version_one_opens_whole(rig: &Rig) {
     fs::create_dir(switch.folder().join("not-yet")).unwrap();
     switch.restart();
     assert_eq!(port_names(&switch), ["later", "new", "web"]);
+}
+
+/// It takes root, for a disk of its own.
+fn the_switch_starts_on_a_full_disk(rig: &Rig) {
+    let scene = || {
+        // SAFETY: the table of descriptors stays shared.
+        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }.expect("the test runs as root");
+        let (mut switch, disk) = (rig.unstarted_switch(&[]), tempfile::tempdir().unwrap());
+        let sh =
+            |script| assert!(Command::new("sh").args(["-ec", script]).arg(disk.path()).status().unwrap().success());
+        sh(r#"mount --make-rprivate /; mount -t tmpfs -o size=16k tmpfs "$0""#);
+        let state = disk.path().join("state.json").display().to_string();
+        switch.flags(&["--state", &state]).start();
+        add(&switch, "a", ",vlan=5");
+        fs::write(disk.path().join("filler"), [1; 16 << 10]).expect_err("the disk fills");
+        let inode = fs::metadata(&state).unwrap().ino();
+
+        switch.restart();
+        assert_eq!(settings(&switch, "a"), json!({ "vlan": "5" }));
+        assert_eq!((fs::metadata(&state).unwrap().ino(), switch.log_lines(&["state file"])), (inode, vec![]));
+        assert!(switch.refuse(&["port", "set", "a", "vlan=6"]).contains("make room"));
+        // The config takes the port over, which the file cannot record.
+        let config = write_config(&switch, &["a\nvlan = 7"]);
+        switch.flags(&["--state", &state, "--config", &config]).restart();
+        assert_eq!(settings(&switch, "a"), json!({ "vlan": "7" }));
+        sh(r#"umount "$0""#);
+    };
+    std::thread::scope(|scope| scope.spawn(scene).join().unwrap());
+}
+
+fn temporary_files_of_a_crash_are_removed(rig: &Rig) {
+    let (mut switch, _) = with_state(rig, &[]);
+    let files = [".vuswitch-a1B2c3", ".vuswitch-notes.txt"].map(|name| switch.folder().join(name));
+    files.iter().for_each(|file| fs::write(file, "{").unwrap());
+    switch.start();
+    assert_eq!(files.map(|file| file.exists()), [false, true]);
 }
 
 fn a_damaged_file_is_refused_and_kept(rig: &Rig) {

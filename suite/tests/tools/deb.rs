@@ -8,17 +8,21 @@ use vuswitch_suite::{Debs, PrivateRoot, Rig, Test, eventually, tests};
 pub fn all() -> Vec<Test> {
     tests![
         the_package_installs_a_working_system_and_leaves_no_hook_behind,
+        commands_look_for_a_switch_in_the_documented_order_and_the_hook_only_for_the_service,
+        check_refuses_a_socket_that_the_service_could_not_make,
+        after_a_crash_the_service_starts_from_the_config_that_it_last_accepted,
         installing_a_newer_package_upgrades_the_running_switch_in_place,
     ]
 }
 
 /// Containers tell dpkg to leave out documentation, and triggers would only rebuild this system's indexes.
 const INSTALL: &str = r#"dpkg --path-include='*' --no-triggers --install "$1" 2>&1"#;
+const DROP_INS: &str = "/etc/systemd/system/vuswitch.service.d";
 /// Does what systemd would: makes the unit's folders, and runs its command as its user.
 const START_UNIT: &str = r#"
     unit() { sed -n "s/^$1=//p" /lib/systemd/system/vuswitch.service; }
     install -d -o "$(unit User)" "/run/$(unit RuntimeDirectory)" "/var/lib/$(unit StateDirectory)" "$1"
-    setpriv --reuid "$(unit User)" --regid "$(unit User)" --groups "$(unit SupplementaryGroups)" --no-new-privs \
+    RUNTIME_DIRECTORY="/run/$(unit RuntimeDirectory)" setpriv --reuid "$(unit User)" --regid "$(unit User)" --groups "$(unit SupplementaryGroups)" --no-new-privs \
         $(unit ExecStart) >"$1/log" 2>&1 &
     echo $! >/run/pid"#;
 
@@ -45,6 +49,97 @@ fn the_package_installs_a_working_system_and_leaves_no_hook_behind(_: &Rig) {
     ] {
         root.run(check, &[&debs.vuswitch]);
     }
+}
+
+/// A private root with the package installed, and the folder that it shares.
+fn installed() -> (PrivateRoot, tempfile::TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let root = PrivateRoot::new(&[folder.path()]);
+    root.run(INSTALL, &[&Debs::build(1, folder.path()).vuswitch]);
+    (root, folder)
+}
+
+/// Waits until the switch that `command` reaches has a port of that name.
+#[track_caller]
+fn expect_port(root: &PrivateRoot, command: &str, name: &str) {
+    let lists_it = || root.run(&format!("{command} ports --json || true"), &[]).contains(&format!("\"{name}\""));
+    eventually(&format!("`{command}` reaches the switch of port {name}"), lists_it);
+}
+
+fn configure(root: &PrivateRoot, port: &str) {
+    root.run(r#"printf '[[port]]\n%s\n' "$1" >/etc/vuswitch/vuswitch.toml"#, &[port.as_ref()]);
+}
+
+fn commands_look_for_a_switch_in_the_documented_order_and_the_hook_only_for_the_service(_: &Rig) {
+    const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups vuswitch";
+    const IN_SESSION: &str = "XDG_RUNTIME_DIR=/run/session vuswitch";
+    let (root, folder) = installed();
+    configure(&root, "path = '/run/vuswitch/service.sock'");
+    root.run(START_UNIT, &[folder.path()]);
+    expect_port(&root, "vuswitch", "service");
+    assert!(root.run(&format!("! {AS_NOBODY} ports 2>&1"), &[]).contains("only the user who runs it"));
+
+    root.run("mkdir /run/session", &[]);
+    for (command, port) in [("vuswitch", "stray"), (IN_SESSION, "session"), (AS_NOBODY, "own")] {
+        root.run(&format!("{command} run --port /tmp/{port} >/tmp/{port}.log 2>&1 &"), &[]);
+        eventually("it runs", || root.run(&format!("cat /tmp/{port}.log || true"), &[]).contains("running"));
+    }
+    expect_port(&root, "vuswitch", "service");
+    expect_port(&root, IN_SESSION, "session");
+    expect_port(&root, AS_NOBODY, "own");
+    root.run("grep 'another switch runs at \"/run/vuswitch/control.sock' /tmp/stray.log", &[]);
+
+    let hook = r#"echo "<domain><metadata><ports xmlns='urn:vuswitch:1'><port path='$1'/></ports></metadata>
+        <devices><interface type='vhostuser'><source path='$1'/></interface></devices></domain>" |
+        XDG_RUNTIME_DIR=/run/session /etc/libvirt/hooks/qemu.d/vuswitch web prepare begin -"#;
+    root.run(hook, &["/run/vuswitch/web.sock".as_ref()]);
+    expect_port(&root, "vuswitch", "libvirt/web/0");
+}
+
+fn check_refuses_a_socket_that_the_service_could_not_make(_: &Rig) {
+    const CHECK: &str = "vuswitch check /etc/vuswitch/vuswitch.toml 2>&1";
+    let (root, _folder) = installed();
+    for path in ["web.sock", "/tmp/web.sock", "stream:/srv/web.sock", "/run/vuswitch2/web.sock"] {
+        configure(&root, &format!("path = '{path}'"));
+        let complaint = root.run(&format!("! {CHECK}"), &[]);
+        assert!(complaint.contains("line 1") && complaint.contains("\"/run/vuswitch/web.sock\""), "{complaint}");
+        root.run("cp /etc/vuswitch/vuswitch.toml /tmp/other.toml; vuswitch check /tmp/other.toml", &[]);
+    }
+    root.run(r#"mkdir "$1"; printf '[Service]\nReadWritePaths=-/srv\n' >"$1/override.conf""#, &[DROP_INS.as_ref()]);
+    for port in
+        ["path = '/var/run/vuswitch/a'", "path = '/srv/a'", "path = '/tmp/a'\nsocket = 'connect'", "path = 'nat'"]
+    {
+        configure(&root, port);
+        root.run(CHECK, &[]);
+    }
+}
+
+fn after_a_crash_the_service_starts_from_the_config_that_it_last_accepted(_: &Rig) {
+    const RELOAD: &str = r#"$(sed -n s/^ExecReload=//p /lib/systemd/system/vuswitch.service) 2>&1"#;
+    let (root, folder) = installed();
+    let restart = |signal: &str| {
+        root.run(&format!("kill -{signal} $(cat /run/pid)"), &[]);
+        // Nobody reaps it here, and its last thread has the sockets.
+        let threads = || root.run("ls /proc/$(cat /run/pid)/task/*/fd 2>/dev/null || true", &[]);
+        eventually("the switch ends", || threads().is_empty());
+        root.run(START_UNIT, &[folder.path()]);
+    };
+    configure(&root, "path = '/run/vuswitch/first'");
+    root.run(START_UNIT, &[folder.path()]);
+    expect_port(&root, "vuswitch", "first");
+    configure(&root, "path = '/run/vuswitch/second'");
+    root.run(RELOAD, &[]);
+    for (mistake, complaint) in [("path = '/run/vuswitch/a'\nvlna = 1", "line 3"), ("path = 'a'", "ReadWritePaths=")] {
+        configure(&root, mistake);
+        let said = root.run(&format!("! {RELOAD}"), &[]);
+        assert!(said.contains(complaint), "{said}");
+        restart("KILL");
+        expect_port(&root, "vuswitch", "second");
+        eventually("the log says so", || root.run(r#"cat "$1/log""#, &[folder.path()]).contains("has changed since"));
+    }
+    configure(&root, "path = '/run/vuswitch/third'");
+    restart("TERM");
+    expect_port(&root, "vuswitch", "third");
 }
 
 fn installing_a_newer_package_upgrades_the_running_switch_in_place(_: &Rig) {

@@ -1,16 +1,19 @@
 //! The systemd unit, the completions and the man page.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
 use vuswitch_suite::{Rig, Test, binary, tests};
 
-use crate::{dist, succeed};
+use crate::{attempt, dist, succeed};
 
 pub fn all() -> Vec<Test> {
     tests![
         systemd_accepts_the_unit_and_finds_it_well_confined,
         the_units_filter_allows_what_workers_setters_and_upgrades_call,
+        log_lines_carry_their_priority_only_to_the_journal,
+        checking_megabytes_of_mistakes_takes_little_memory,
         bash_completes_a_subcommand,
         the_man_page_formats_cleanly_and_covers_nested_commands,
         a_closed_pipe_ends_the_generators_quietly,
@@ -42,9 +45,33 @@ fn the_units_filter_allows_what_workers_setters_and_upgrades_call(_: &Rig) {
         allowed.extend(listing.lines().skip(1).map(|line| line.trim().to_owned()));
     }
     let needed = "io_uring_setup io_uring_enter io_uring_register io_setup io_submit sched_setaffinity memfd_create \
-                  lchown seccomp landlock_restrict_self prctl capset execve";
+                  lchown seccomp landlock_restrict_self prctl capset execve close_range signalfd4 flock";
     for call in needed.split(' ') {
         assert!(allowed.iter().any(|name| name == call), "the unit forbids {call}");
+    }
+}
+
+fn log_lines_carry_their_priority_only_to_the_journal(rig: &Rig) {
+    for is_journal in [true, false] {
+        let mut switch = rig.unstarted_switch(&[]);
+        let log = fs::File::create(switch.folder().join("log")).unwrap().metadata().unwrap();
+        let inode = if is_journal { log.ino() } else { 1 };
+        switch.env("JOURNAL_STREAM", &format!("{}:{inode}", log.dev())).start();
+        switch.refuse(&["reload"]);
+        assert_eq!(switch.wait_for_log(&["INFO"]).starts_with("<6>"), is_journal);
+        assert_eq!(switch.wait_for_log(&["WARN"]).starts_with("<4>"), is_journal);
+    }
+}
+
+fn checking_megabytes_of_mistakes_takes_little_memory(_: &Rig) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let long_line = format!("=\na = {{ {} }}", (0..80_000).map(|key| format!("k{key} = 1,")).collect::<String>());
+    for text in ["=\n".repeat(2 << 20), "a = x\n".repeat(600_000), long_line] {
+        fs::write(file.path(), text).unwrap();
+        let mut check = Command::new("sh");
+        check.args(["-c", r#"ulimit -d 131072; exec "$0" check "$1""#]).arg(binary()).arg(file.path());
+        let complaint = attempt(&mut check).unwrap_err();
+        assert!(complaint.contains("line 1:") && complaint.lines().count() < 60, "{complaint}");
     }
 }
 

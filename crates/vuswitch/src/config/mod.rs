@@ -1,13 +1,16 @@
 //! The config file: the switch's options, and a `[[port]]` table for each port.
 
+mod accepted;
+mod neighbours;
 mod options;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod text;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::Spanned;
@@ -15,7 +18,10 @@ use toml::de::{DeTable, DeValue};
 use vuswitch_core::MAX_PORTS;
 use vuswitch_vhost_port::SocketFile;
 
-use crate::spec::{PortSpec, key_names, no_such_key, normal_key, quoted};
+use crate::spec::{PortSpec, SocketRole, key_names, no_such_key, normal_key, quoted};
+use crate::unit::WritableFolders;
+pub use accepted::AcceptedCopy;
+use neighbours::Neighbours;
 pub use options::{Options, Workers};
 
 const MOST_MISTAKES: usize = 50;
@@ -26,30 +32,59 @@ pub struct Config {
     pub ports: Vec<PortSpec>,
 }
 
+/// A config file's text, as it was at one time.
+pub struct Source {
+    path: PathBuf,
+    text: String,
+}
+
+impl Source {
+    fn read(path: &Path) -> Result<Self> {
+        let text = text::read(path).with_context(|| format!("cannot read the config file {path:?}"))?;
+        Ok(Self { path: path.to_owned(), text })
+    }
+}
+
 impl Config {
-    /// The error names every mistake with its line. `flags` override the file's options, and
+    /// The error names the first mistakes, each with its line. `flags` override the file's options, and
     /// `beside` are ports that the file's must agree with.
     pub fn load(path: &Path, flags: &Options, beside: &[PortSpec]) -> Result<Self> {
-        let text = text::read(path).with_context(|| format!("cannot read the config file {path:?}"))?;
-        let mut reader = Reader { directory: path.parent(), mistakes: Vec::new() };
-        let config = reader.document(&text, flags, beside);
-        if reader.mistakes.is_empty() {
+        Self::parse(&Source::read(path)?, flags, beside)
+    }
+
+    pub fn parse(Source { path, text }: &Source, flags: &Options, beside: &[PortSpec]) -> Result<Self> {
+        let part = syntax::part_worth_reading(text);
+        let mut reader = Reader {
+            directory: path.parent(),
+            writable: WritableFolders::for_config(path),
+            line_ends: part.match_indices('\n').map(|(at, _)| at).collect(),
+            broken_lines: BTreeSet::new(),
+            mistakes: Vec::new(),
+        };
+        let config = reader.document(part, flags, beside);
+        let Reader { mut mistakes, .. } = reader;
+        let is_whole = part.len() == text.len() && mistakes.len() <= MOST_MISTAKES;
+        if mistakes.is_empty() && is_whole {
             return Ok(config);
         }
-        reader.mistakes.sort_by_key(|(at, _)| *at);
-        let line = |(at, mistake): &(usize, String)| {
-            let number = text.as_bytes()[..text.len().min(*at)].split(|&byte| byte == b'\n').count();
-            format!("\n{path:?}, line {number}: {mistake}")
-        };
-        let lines: String = reader.mistakes.iter().take(MOST_MISTAKES).map(line).collect();
-        bail!("mistakes in the config file: {}{lines}", reader.mistakes.len())
+        mistakes.sort_by_key(|(line, _)| *line);
+        mistakes.truncate(MOST_MISTAKES);
+        let lines: String =
+            mistakes.iter().map(|(line, mistake)| format!("\n{path:?}, line {line}: {mistake}")).collect();
+        let rest = if is_whole { "" } else { ", and perhaps more after these" };
+        bail!("mistakes in the config file: {}{rest}{lines}", mistakes.len())
     }
 }
 
 struct Reader<'a> {
     /// Where relative paths start.
     directory: Option<&'a Path>,
-    /// Each with its offset in the text.
+    /// Of the service, if the file is its config.
+    writable: Option<WritableFolders>,
+    line_ends: Vec<usize>,
+    /// What the parser made of a line that it could not read is no mistake of its own.
+    broken_lines: BTreeSet<usize>,
+    /// Each with its line.
     mistakes: Vec<(usize, String)>,
 }
 
@@ -57,53 +92,86 @@ struct Reader<'a> {
 type Entry<'t, 'i> = (String, Range<usize>, &'t DeValue<'i>);
 
 impl Reader<'_> {
+    fn line_of(&self, offset: usize) -> usize {
+        self.line_ends.partition_point(|&end| end < offset) + 1
+    }
+
+    fn has_enough(&self) -> bool {
+        self.mistakes.len() > MOST_MISTAKES
+    }
+
     fn note<T>(&mut self, place: &Range<usize>, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.mistakes.push((place.start, format!("{error:#}")))).ok()
+        let line = self.line_of(place.start);
+        if let Err(error) = &outcome
+            && !self.has_enough()
+            && !self.broken_lines.contains(&line)
+        {
+            self.mistakes.push((line, format!("{error:#}")));
+        }
+        outcome.ok()
     }
 
     fn document(&mut self, text: &str, flags: &Options, beside: &[PortSpec]) -> Config {
-        let (mut config, (document, errors)) = (Config::default(), DeTable::parse_recoverable(text));
+        let (document, mut errors) = DeTable::parse_recoverable(text);
+        errors.sort_by_key(syntax::offset);
         for error in &errors {
-            let at = error.span().map_or(0, |span| span.start);
-            self.mistakes.push((at, error.message().replace('\n', "; ") + &look_alike_hint(text, at)));
+            let line = self.line_of(syntax::offset(error));
+            if !self.has_enough() && self.broken_lines.insert(line) {
+                self.mistakes.push((line, syntax::explain(text, error)));
+            }
         }
-        let (lists, options): (Vec<_>, _) = self.entries(document.get_ref()).into_iter().partition(|it| it.0 == "port");
-        for (key, place, value) in options {
-            // A table under a wrong name is better served by the nearest name than by a word on its type.
-            let value = if Options::has_key(&key) { text_of(value) } else { Ok(String::new()) };
-            self.note(&place, value.and_then(|value| config.options.set(&key, value.trim())).context(quoted(&key)));
-        }
-        let options = flags.clone().or(config.options.clone());
+        let (lists, entries): (Vec<_>, _) = self.entries(document.get_ref()).into_iter().partition(|it| it.0 == "port");
+        let options = self.options(entries);
+        let in_force = flags.clone().or(options.clone());
+        let mut ports = Neighbours::new(beside);
         for (_, place, list) in lists {
             let tables = list.as_array().context("write each port as a [[port]] table, with two brackets");
             for (index, table) in self.note(&place, tables).into_iter().flatten().enumerate() {
-                if index == MAX_PORTS {
-                    self.mistakes.push((table.span().start, format!("a switch has at most {MAX_PORTS} ports")));
+                if index == MAX_PORTS || self.has_enough() {
+                    self.note::<()>(&table.span(), Err(anyhow!("a switch has at most {MAX_PORTS} ports")));
                     break;
                 }
-                let Some(port) = self.port(table, &options) else { continue };
-                if self.note(&table.span(), port.check_beside(config.ports.iter().chain(beside))).is_some() {
-                    config.ports.push(port);
-                }
+                let Some(port) = self.port(table, &in_force) else { continue };
+                self.note(&table.span(), ports.add(port));
             }
         }
-        // What the parser made of a line that it could not read is no mistake of its own.
-        let broken: BTreeSet<_> =
-            self.mistakes[..errors.len()].iter().take(MOST_MISTAKES).map(|it| line_start(text, it.0)).collect();
-        let later = self.mistakes.split_off(errors.len());
-        self.mistakes
-            .extend(later.into_iter().filter(|it| broken.is_empty() || !broken.contains(&line_start(text, it.0))));
-        config
+        Config { options, ports: ports.into_added() }
+    }
+
+    fn options(&mut self, entries: Vec<Entry<'_, '_>>) -> Options {
+        let mut options = Options::default();
+        for (key, place, value) in entries {
+            if self.has_enough() {
+                break;
+            }
+            let outcome = if Options::has_key(&key) {
+                text_of(value).and_then(|value| options.set(&key, value.trim()))
+            } else if port_keys().any(|known| known == key) {
+                Err(anyhow!("it is a key of a port; move it below that port's [[port]]"))
+            } else {
+                // A table under a wrong name is better served by the nearest name than by a word on its type.
+                options.set(&key, "")
+            };
+            self.note(&place, outcome.context(quoted(&key)));
+        }
+        options
     }
 
     fn entries<'t, 'i>(&mut self, table: &'t DeTable<'i>) -> Vec<Entry<'t, 'i>> {
         let mut seen = BTreeSet::new();
         let entry = |(key, value): (&Spanned<std::borrow::Cow<'i, str>>, &'t Spanned<DeValue<'i>>)| {
             let (name, place) = (normal_key(key.get_ref()), key.span());
+            // A list may go on over several lines.
+            let lines = self.line_of(place.start)..self.line_of(value.span().end.max(place.start)) + 1;
+            if name != "port" && self.broken_lines.range(lines.clone()).next().is_some() {
+                self.broken_lines.insert(lines.start);
+            }
             let once = if seen.insert(name.clone()) { Ok(()) } else { Err(anyhow!("{name} is given twice; keep one")) };
             self.note(&place, once).map(|()| (name, place, value.get_ref()))
         };
-        table.iter().filter_map(entry).collect()
+        let mut in_order: Vec<_> = table.iter().collect();
+        in_order.sort_by_key(|(key, _)| key.span().start);
+        in_order.into_iter().filter_map(entry).collect()
     }
 
     fn port(&mut self, table: &Spanned<DeValue<'_>>, options: &Options) -> Option<PortSpec> {
@@ -117,37 +185,41 @@ impl Reader<'_> {
                 text_of(value).and_then(|path| PortSpec::at(&path, self.directory, strategy)).context("path"),
             )
         });
+        let is_placed = spec.is_some();
         // Without a path, the other keys are still worth checking.
         let mut spec = spec.or_else(|| PortSpec::at("/port", None, strategy).ok())?;
+        let mut is_sound = is_placed && self.mistakes.len() == before;
         for (key, place, value) in keys {
-            let outcome = match key_names().any(|known| known == key) {
-                true => text_of(value).and_then(|value| spec.set(&key, &value)),
-                false => Err(anyhow!(no_such_key(&key, key_names().chain(["path"])))),
+            if self.has_enough() {
+                return None;
+            }
+            let outcome = if port_keys().any(|known| known == key) {
+                text_of(value).and_then(|value| spec.set(&key, &value))
+            } else if Options::has_key(&key) && key != "port" {
+                Err(anyhow!("it is an option of the whole switch; move it above the first [[port]]"))
+            } else {
+                Err(anyhow!(no_such_key(&key, port_keys())))
             };
-            self.note(&place, outcome.context(quoted(&key)));
+            is_sound &= self.note(&place, outcome.context(quoted(&key))).is_some();
         }
-        (self.mistakes.len() == before)
-            .then(|| self.note(&whole, spec.check().and_then(|()| can_start(&spec, options))))?
-            .map(|()| spec)
+        let outcome =
+            is_sound.then(|| spec.check().and_then(|()| can_start(&spec, options, self.writable.as_ref())))?;
+        self.note(&whole, outcome).map(|()| spec)
     }
 }
 
-fn can_start(spec: &PortSpec, options: &Options) -> Result<()> {
+fn port_keys() -> impl Iterator<Item = &'static str> + Clone {
+    key_names().chain(["path"])
+}
+
+fn can_start(spec: &PortSpec, options: &Options, writable: Option<&WritableFolders>) -> Result<()> {
     if let (Some(pin), Some(Workers::Fixed(count))) = (spec.settings.worker, options.workers) {
         ensure!(pin < count.into(), "with workers = {count} there is no worker {pin}; they are numbered from 0");
     }
+    if spec.attachment.kind.has_socket() && spec.attachment.role == SocketRole::Listen {
+        writable.map_or(Ok(()), |writable| writable.check(&spec.attachment.path))?;
+    }
     Ok(SocketFile::check_length(spec.attachment.socket_path())?)
-}
-
-fn line_start(text: &str, at: usize) -> usize {
-    text.as_bytes()[..at.min(text.len())].iter().rposition(|&byte| byte == b'\n').map_or(0, |newline| newline + 1)
-}
-
-/// Text from a web page or a word processor has spaces and quotes that only look like TOML's.
-fn look_alike_hint(text: &str, at: usize) -> String {
-    let line = text[line_start(text, at)..].chars().take(200).take_while(|&it| it != '\n' && it != '#');
-    let found = line.filter(|it| !it.is_ascii()).find(|it| it.is_whitespace() || "‘’“”\u{200b}".contains(*it));
-    found.map(|it| format!("; type a plain space or quote in place of U+{:04X}", u32::from(it))).unwrap_or_default()
 }
 
 /// A value as it would be typed on the command line.

@@ -90,6 +90,69 @@ fn files_that_are_too_large_or_no_text_are_refused_by_name() {
     assert!(load(format!("a = {}", "[".repeat(100_000))).is_err());
 }
 
+#[test]
+fn text_without_quotes_is_named_with_its_remedy() {
+    for (line, value) in [
+        ("trunk = [10, 20-29]", "20-29"),
+        ("trunk = [1000-1010, 5] # uplink", "1000-1010"),
+        ("trunk = [\n  20-29,\n]", "20-29"),
+        ("trunk = 10+20", "10+20"),
+        ("send-rate = 100mbit", "100mbit"),
+        ("allow-mac = [02:00:00:00:00:0a]", "02:00:00:00:00:0a"),
+        ("network = lab", "lab"),
+    ] {
+        let complaint = load(format!("[[port]]\npath = 'a'\n{line}\n")).unwrap_err();
+        assert!(complaint.ends_with(&format!("write \"{value}\"")) && complaint.lines().count() == 2, "{complaint}");
+    }
+    assert!(!load("[[port]]\npath = 'a'\ntrunk = [10, 20").unwrap_err().contains("quotes"));
+}
+
+#[test]
+fn a_key_in_the_wrong_part_of_the_file_is_sent_to_the_right_one() {
+    for option in ["workers = 3", "metrics = '9464'", "Log_Format = 'json'", "addresses-per-port = 5"] {
+        assert!(load(format!("[[port]]\npath = 'a'\n{option}")).unwrap_err().contains("above the first [[port]]"));
+    }
+    for key in ["vlan = 3", "path = 'a'"] {
+        assert!(load(key).unwrap_err().contains("below that port's [[port]]"));
+    }
+}
+
+#[test]
+fn ports_that_clash_are_found_among_thousands_that_do_not() {
+    let crowd: String = (0..3000).map(|number| format!("[[port]]\npath = 'p{number}'\n")).collect();
+    let first = "[[port]]\npath = 'a'\npeer = 'b'\n[[port]]\npath = 'tap:t'\n[[port]]\npath = 'v'\nvlan = 1\n";
+    assert_eq!(load(format!("{first}{crowd}")).unwrap().ports.len(), 3003);
+    for (last, complaint) in [
+        ("'x/a'", "a port a already"),
+        ("'stream:v'\nname = 'x'", "in use"),
+        ("'tap:t'\nname = 'x'", "interface"),
+        ("'xdp:t'\nname = 'x'", "interface"),
+        ("'c'\npeer = 'b'", "one peer"),
+        ("'c'\npeer = 'a'", "one peer"),
+        ("'b'\nvlan = 1", "wire"),
+        ("'c'\npeer = 'v'", "wire"),
+    ] {
+        let said = load(format!("{first}{crowd}[[port]]\npath = {last}\n")).unwrap_err();
+        assert!(said.contains(complaint), "{said}");
+    }
+}
+
+#[test]
+fn the_parser_sees_few_errors_wherever_in_a_large_file_the_damage_starts() {
+    let sound = "# nothing but a comment\n".repeat(5000);
+    for junk in ["=\n", "=", "]", "a = x\n", "a = 1\n", "\u{1}", "é"] {
+        for (before, after) in [("", ""), (&*sound, ""), (&*sound, "\n=\n"), ("=\n", "")] {
+            let text = format!("{before}{}{after}", junk.repeat((1 << 18) / junk.len()));
+            let part = syntax::part_worth_reading(&text);
+            let errors = DeTable::parse_recoverable(part).1.len();
+            assert!(errors < 200_000 && (errors < 9 || part.len() < before.len() + 70_000), "{junk:?}: {errors}");
+            let complaint = load(&text).unwrap_err();
+            assert!(complaint.lines().count() <= 1 + MOST_MISTAKES && complaint.len() < 20_000, "{junk:?}");
+            assert!(complaint.contains(", line "), "{junk:?}: {complaint}");
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),

@@ -10,18 +10,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing::{Level, info};
+use tracing::{Level, info, warn};
 use vuswitch_vhost_port::SocketFile;
 
 use super::roster::Roster;
-use super::state::State;
-use super::upgrade::{self, Handover};
+use super::state::{DiskFull, State};
+use super::upgrade::{self, Handover, HangUps};
 use super::{Daemon, doctor, limits, metrics, monitor};
 use crate::cli::Run;
-use crate::config::{Config, Workers};
-use crate::control::{self, accept_clients};
+use crate::config::{AcceptedCopy, Config, Workers};
+use crate::control::{self, Request, accept_clients};
 use crate::logging::{self, Log};
 use crate::spec::PortSpec;
+use crate::unit;
 
 /// What the process has besides its switch.
 pub struct Sockets {
@@ -39,18 +40,17 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
         // Before any socket exists, so that none is left behind.
-        let [terminate, interrupt, hang_up] =
-            [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
-        let signals = [terminate?, interrupt?, hang_up?];
-        upgrade::note_signals()?;
+        let stops = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        let hang_ups = upgrade::note_signals()?;
+        let accepted = AcceptedCopy::new(arguments.config.as_deref(), control_path);
         let (daemon, sockets) = match handover {
             Some(handover) => upgrade::take_over(handover, arguments)?,
-            None => start(arguments, control_path)?,
+            None => start(arguments, control_path, &accepted).map_err(unit::explain)?,
         };
         // Without systemd there is nobody to tell.
         let _ = sd_notify::notify(&[NotifyState::Ready]);
         let daemon = Rc::new(RefCell::new(daemon));
-        let outcome = serve(&daemon, &Rc::new(sockets), signals).await;
+        let outcome = serve(&daemon, &Rc::new(sockets), &accepted, stops, &hang_ups).await;
         daemon.borrow_mut().ports.close_all();
         // A worker can be stalled by a guest's disk. The end of the process does not wait for it.
         std::mem::forget(daemon);
@@ -58,16 +58,20 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
     })
 }
 
-fn start(arguments: &Run, control_path: Option<&Path>) -> Result<(Daemon, Sockets)> {
+fn start(arguments: &Run, control_path: Option<&Path>, accepted: &AcceptedCopy) -> Result<(Daemon, Sockets)> {
+    let is_default = control_path.is_none();
+    let control_path = control_path.map_or_else(control::prepare_default_path, |path| Ok(path.to_owned()))?;
+    // Before any file is changed, which the switch that runs here may be using.
+    let cannot_open = "cannot open the control socket (--control names another)";
+    SocketFile::check_free(&control_path).context(cannot_open)?;
     let flags = &arguments.options;
-    let config = arguments.config.as_deref().map(|path| Config::load(path, flags, &[])).transpose()?;
+    let source = arguments.config.as_deref().map(|path| accepted.source_at_start(path)).transpose()?;
+    let config = source.as_ref().map(|source| Config::parse(source, flags, &[])).transpose()?;
     let Config { options, ports } = config.unwrap_or_default();
     let options = flags.clone().or(options);
     let roster = Roster::new(arguments, options.strategy.unwrap_or_default())?;
-    let control_path = control_path.map_or_else(control::prepare_default_path, |path| Ok(path.to_owned()))?;
-    // Before the state file is written, which the switch that runs here may be using.
-    let cannot_open = "cannot open the control socket (--control names another)";
-    SocketFile::check_free(&control_path).context(cannot_open)?;
+    // What cannot be removed does no harm.
+    roster.state.iter().for_each(|state| _ = state.tidy());
     let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
 
     let listen = |address: &str| {
@@ -78,8 +82,17 @@ fn start(arguments: &Run, control_path: Option<&Path>) -> Result<(Daemon, Socket
     };
     let metrics = options.metrics.as_deref().map(listen).transpose()?;
     let mut daemon = Daemon { roster, ..Daemon::new(options)? };
-    daemon.populate(ports)?;
+    match daemon.populate(ports) {
+        // The ports run, and the file that is there gives the same ones again.
+        Err(error) if error.is::<DiskFull>() => warn!("{error:#}"),
+        outcome => outcome?,
+    }
+    let other = is_default.then(control::default_switch).flatten();
     let control = SocketFile::listen(&control_path, None).context(cannot_open)?;
+    source.iter().for_each(|source| accepted.keep(source));
+    if let Some(other) = other {
+        warn!("another switch runs at {other:?}; give each command --control, so that it reaches the right one");
+    }
     info!("running with {} ports; the control socket is {control_path:?}", daemon.ports.iter().count());
     Ok((daemon, Sockets { control, metrics, log, binary: upgrade::own_file() }))
 }
@@ -97,12 +110,23 @@ impl Roster {
     }
 }
 
-async fn serve(daemon: &Rc<RefCell<Daemon>>, sockets: &Rc<Sockets>, signals: [Signal; 3]) -> Result<()> {
-    let [mut terminate, mut interrupt, mut hang_up] = signals;
+async fn serve(
+    daemon: &Rc<RefCell<Daemon>>,
+    sockets: &Rc<Sockets>,
+    accepted: &AcceptedCopy,
+    [mut terminate, mut interrupt]: [Signal; 2],
+    hang_ups: &HangUps,
+) -> Result<()> {
     let control = tokio::net::UnixListener::from_std(sockets.control.0.try_clone()?)?;
     let clients = accept_clients(async || {
         let (socket, daemon, sockets) = (control.accept().await?.0, daemon.clone(), sockets.clone());
-        Ok(control::converse(socket, move |request, client| daemon.borrow_mut().handle(request, client, &sockets)))
+        let accepted = accepted.clone();
+        Ok(control::converse(socket, move |request, client| {
+            let is_reload = matches!(request, Request::Reload);
+            let handle = || daemon.borrow_mut().handle(request, client, &sockets);
+            let outcome = if is_reload { accepted.around_reload(handle) } else { handle() };
+            outcome.map_err(unit::explain)
+        }))
     });
     let metrics = sockets.metrics.as_ref().map(|listener| {
         listener.set_nonblocking(true)?;
@@ -115,10 +139,9 @@ async fn serve(daemon: &Rc<RefCell<Daemon>>, sockets: &Rc<Sockets>, signals: [Si
         Ok(metrics::converse(socket, move || metrics::render(&daemon.borrow())))
     });
     let reloads = async {
-        while hang_up.recv().await.is_some() {
-            upgrade::forget_hang_up();
+        while hang_ups.next().await.is_ok() {
             // The log is the only place for the outcome, and has it.
-            let _ = daemon.borrow_mut().reload();
+            let _ = accepted.around_reload(|| daemon.borrow_mut().reload());
         }
     };
     let is_auto = daemon.borrow().options.workers == Some(Workers::Auto);
@@ -132,6 +155,7 @@ async fn serve(daemon: &Rc<RefCell<Daemon>>, sockets: &Rc<Sockets>, signals: [Si
         _ = interrupt.recv() => {}
     }
     info!("stopping");
+    accepted.discard();
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     Ok(())
 }

@@ -1,13 +1,15 @@
 //! The system calls around an `exec` that keeps descriptors.
 
 use std::ffi::{CString, OsStr, OsString};
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, getppid, kill_process, set_parent_process_death_signal, waitpid,
+};
 
 /// Replaces this process with `binary`, with the same command line and one more variable. It returns
 /// only if that fails, with everything as it was. `descriptors` must be open, and stay so meanwhile.
@@ -51,6 +53,7 @@ pub fn own_file() -> Option<PathBuf> {
 ///
 /// Tearing down guests' mappings and the AIO contexts takes tens of milliseconds. While the child has
 /// the address space, that does not happen within the `exec`, but when the child is ended afterwards.
+/// It has no descriptor and ends with this process, so that it keeps nothing from a switch that starts after a crash.
 pub struct Holder {
     pub pid: Pid,
     _stack: Vec<u8>,
@@ -59,16 +62,28 @@ pub struct Holder {
 impl Holder {
     /// Call with signals deferred, so that the child runs none of this process's handlers.
     pub fn start() -> Option<Self> {
-        extern "C" fn sleep(_: *mut libc::c_void) -> libc::c_int {
-            // A bare system call, because the child has no thread-local storage of its own.
-            let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 10, tv_nsec: 0 });
+        // Bare system calls only, because the child has no thread-local storage of its own.
+        extern "C" fn sleep(parent: *mut libc::c_void) -> libc::c_int {
+            let is_tied = set_parent_process_death_signal(Some(Signal::KILL)).is_ok()
+                && getppid().is_some_and(|pid| pid.as_raw_pid() as usize == parent.addr());
+            // SAFETY: the child has a table of descriptors of its own, and uses none of them.
+            if is_tied && unsafe { libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, 0) } == 0 {
+                let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 10, tv_nsec: 0 });
+            }
             0
         }
+        let (mut closed, open) = io::pipe().ok()?;
         let mut stack = vec![0; 64 << 10];
         let top = stack.as_mut_ptr_range().end.map_addr(|address| address & !15);
-        // SAFETY: the child runs `sleep` on a stack that outlives it, and touches no other memory.
-        let pid = unsafe { libc::clone(sleep, top.cast(), libc::CLONE_VM | libc::SIGCHLD, std::ptr::null_mut()) };
-        Some(Self { pid: Pid::from_raw(pid.max(0))?, _stack: stack })
+        let parent = std::ptr::without_provenance_mut(getpid().as_raw_pid() as usize);
+        // SAFETY: the child runs `sleep` on a stack that outlives it. The only other memory that it can touch is this
+        // thread's `errno`, while this thread waits for it below.
+        let pid = unsafe { libc::clone(sleep, top.cast(), libc::CLONE_VM | libc::SIGCHLD, parent) };
+        let holder = Self { pid: Pid::from_raw(pid.max(0))?, _stack: stack };
+        // The pipe ends once the child has closed its descriptors.
+        drop(open);
+        let _ = closed.read_to_end(&mut Vec::new());
+        Some(holder)
     }
 
     /// The one that the old binary started.

@@ -1,35 +1,69 @@
 //! Carries the signals that stop or reload the switch across an upgrade.
+//!
+//! `exec` keeps a signal only while it is blocked and pending, and not once any thread's handler has taken it.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock};
 
 use nix::sys::signal::{SigSet, Signal, raise};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
-const SIGNALS: [Signal; 3] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM];
+/// These have handlers. Blocking them for good would make the switch's children deaf to them.
+const STOPS: [Signal; 2] = [Signal::SIGINT, Signal::SIGTERM];
 
-/// For each signal, whether it has come and has not been acted on.
-static HAS_COME: LazyLock<[Arc<AtomicBool>; 3]> = LazyLock::new(Default::default);
+static MUST_STOP: AtomicBool = AtomicBool::new(false);
+static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
 
-pub fn note_signals() -> io::Result<()> {
-    let register =
-        |(signal, flag): (Signal, &Arc<AtomicBool>)| signal_hook::flag::register(signal as _, flag.clone()).map(drop);
-    SIGNALS.into_iter().zip(&*HAS_COME).try_for_each(register)
+/// SIGHUP. Every thread blocks it, so it stays pending until a reload is about to begin.
+pub struct HangUps(AsyncFd<SignalFd>);
+
+impl HangUps {
+    pub async fn next(&self) -> io::Result<()> {
+        let read = |signals: &SignalFd| signals.read_signal()?.map(drop).ok_or(io::ErrorKind::WouldBlock.into());
+        self.0.async_io(Interest::READABLE, read).await
+    }
 }
 
-/// Call before a reload.
-pub fn forget_hang_up() {
-    HAS_COME[0].store(false, SeqCst);
+/// Call in the main thread, before it starts any other.
+pub fn note_signals() -> io::Result<HangUps> {
+    for signal in STOPS {
+        // SAFETY: `note_stop` uses only atomics and system calls, which a signal handler may.
+        unsafe { signal_hook::low_level::register(signal as _, note_stop) }?;
+    }
+    let hang_up = SigSet::from(Signal::SIGHUP);
+    hang_up.thread_block()?;
+    let signals = SignalFd::with_flags(&hang_up, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    // SAFETY: a `SignalFd` owns its one descriptor until it is dropped.
+    Ok(HangUps(unsafe { AsyncFd::register_with_interest(signals, Interest::READABLE) }?))
 }
 
-/// Keeps the signals waiting for this thread, while the process has no handlers for them.
+fn note_stop() {
+    MUST_STOP.store(true, SeqCst);
+    if IS_DEFERRED.load(SeqCst) {
+        let main_thread = rustix::process::getpid().as_raw_pid();
+        // SAFETY: the call takes numbers, and touches no memory.
+        unsafe { libc::syscall(libc::SYS_tgkill, main_thread, main_thread, libc::SIGTERM) };
+    }
+}
+
+/// Keeps a request to stop waiting for the main thread, while the process has no handlers.
 pub(super) fn defer_signals(is_deferred: bool) {
-    let signals = SigSet::from_iter(SIGNALS);
-    // This fails only for arguments that are not valid.
-    let _ = if is_deferred { signals.thread_block() } else { signals.thread_unblock() };
+    // The flag is set only while the signals are blocked, or this thread's handler would signal itself for ever.
+    // Changing the mask fails only for arguments that are not valid.
+    if is_deferred {
+        let _ = SigSet::from_iter(STOPS).thread_block();
+        IS_DEFERRED.store(true, SeqCst);
+    } else {
+        IS_DEFERRED.store(false, SeqCst);
+        let _ = SigSet::from_iter(STOPS).thread_unblock();
+    }
 }
 
-/// Has the signals that a handler has swallowed wait again, as `exec` keeps only those. They must be deferred.
+/// Has a request to stop that a handler took earlier wait again. The signals must be deferred.
 pub(super) fn repeat_signals() {
-    SIGNALS.into_iter().zip(&*HAS_COME).filter(|(_, it)| it.load(SeqCst)).for_each(|(signal, _)| _ = raise(signal));
+    if MUST_STOP.load(SeqCst) {
+        let _ = raise(Signal::SIGTERM);
+    }
 }

@@ -1,0 +1,72 @@
+//! The service's copy of the config that it last accepted, from which it starts again after a crash.
+//!
+//! Without it, an edit that a reload refused would keep every guest offline after the next crash.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use tracing::warn;
+
+use super::Source;
+use crate::unit;
+
+const FILE_NAME: &str = "accepted.toml";
+
+/// It does nothing unless the switch is a service with a config file.
+#[derive(Clone)]
+pub struct AcceptedCopy(Option<Paths>);
+
+#[derive(Clone)]
+struct Paths {
+    config: PathBuf,
+    copy: PathBuf,
+}
+
+impl AcceptedCopy {
+    pub fn new(config: Option<&Path>, control: Option<&Path>) -> Self {
+        // A switch that some other service starts inherits the variable, and has its control socket elsewhere.
+        let folder = unit::runtime_folder().filter(|folder| control.and_then(Path::parent) == Some(folder));
+        Self(
+            config
+                .zip(folder)
+                .map(|(config, folder)| Paths { config: config.to_owned(), copy: folder.join(FILE_NAME) }),
+        )
+    }
+
+    /// The copy if a crash left one, or else the file. The copy gets one try, in case it is what cannot start.
+    pub fn source_at_start(&self, config: &Path) -> Result<Source> {
+        let copy = self.0.as_ref().and_then(|paths| fs::read_to_string(&paths.copy).ok());
+        self.discard();
+        copy.map_or_else(|| Source::read(config), |text| Ok(Source { path: config.to_owned(), text }))
+    }
+
+    /// Call once the switch runs with `source`.
+    pub fn keep(&self, source: &Source) {
+        let Some(Paths { config, copy }) = &self.0 else { return };
+        let write = || -> io::Result<()> {
+            let unfinished = copy.with_extension("new");
+            fs::File::create(&unfinished)?.write_all(source.text.as_bytes())?;
+            fs::rename(unfinished, copy)
+        };
+        if let Err(error) = write() {
+            warn!("cannot write {copy:?}: {error}; after a crash the switch starts from {config:?} as it is then");
+            self.discard();
+        }
+        if !Source::read(config).is_ok_and(|now| now.text == source.text) {
+            warn!("{config:?} has changed since the switch last accepted it; `vuswitch reload` applies the changes");
+        }
+    }
+
+    /// Keeps the file if `reload` succeeds.
+    pub fn around_reload<T>(&self, reload: impl FnOnce() -> Result<T>) -> Result<T> {
+        let source = self.0.as_ref().and_then(|paths| Source::read(&paths.config).ok());
+        reload().inspect(|_| source.iter().for_each(|source| self.keep(source)))
+    }
+
+    /// Call when the switch is told to stop, so that the next start reads the file.
+    pub fn discard(&self) {
+        self.0.iter().for_each(|paths| _ = fs::remove_file(&paths.copy));
+    }
+}
