@@ -45,10 +45,15 @@ pub struct Child {
 
 impl Child {
     pub fn spawn(command: &mut Command, user: User) -> Self {
+        Self::spawn_with_death_signal(command, user, Signal::KILL)
+    }
+
+    /// The child gets `signal` when the thread that started it ends.
+    pub(crate) fn spawn_with_death_signal(command: &mut Command, user: User, signal: Signal) -> Self {
         let name = command.get_program().to_string_lossy().into_owned();
         command.uid(user.uid).gid(user.gid).stdin(Stdio::piped()).stdout(Stdio::piped());
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) };
         let mut process = command
             .spawn()
             .unwrap_or_else(|error| panic!("cannot run {name}: {error}; `cargo xtask test` installs it"));

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::downloads::{Made, made};
@@ -66,7 +67,9 @@ impl Machine {
         linux.env("TMPDIR", "/dev/shm");
         // Each of its processes is one of the host's, and they end together only as a group.
         linux.process_group(0).stderr(File::create(folder.path().join("kernel.log")).expect("the log opens"));
-        let guest = Guest::new(FrontEnd::Uml, Child::spawn(&mut linux, self.user), folder, self.nics);
+        // If the tests are interrupted, nobody kills the group, and the kernel has to end the others itself.
+        let process = Child::spawn_with_death_signal(&mut linux, self.user, Signal::TERM);
+        let guest = Guest::new(FrontEnd::Uml, process, folder, self.nics);
         guest.await_boot();
         guest
     }

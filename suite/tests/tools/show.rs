@@ -121,7 +121,9 @@ fn the_flags_suit_the_installed_qemu_unless_another_is_named(rig: &Rig) {
     let mut without_kvm = Command::new("unshare");
     without_kvm.args(["--map-root-user", "--mount", "sh", "-ec", "mount -t tmpfs none /dev; exec \"$@\"", "sh"]);
     without_kvm.arg(binary()).args(arguments).arg(switch.control()).args(["--qemu-version", "7.2"]);
-    assert!(succeed(&mut without_kvm).contains("vectors=0"));
+    let output = without_kvm.output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("vectors=0"), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("--accel kvm"), "{output:?}");
 }
 
 fn user_mode_linux_boots_from_the_printed_parameter_or_is_told_why_not(rig: &Rig) {

@@ -75,7 +75,10 @@ fn configuration(port: &Value, vmm: Vmm, show: &Show) -> Result<(String, Option<
             let qemu = qemu();
             (qemu.flags(&nic)?.join(" \\\n"), qemu.note(&nic))
         }
-        Vmm::Libvirt => (vmm::libvirt(&nic, &qemu())?, None),
+        Vmm::Libvirt => {
+            let qemu = qemu();
+            (vmm::libvirt(&nic, &qemu)?, qemu.note(&nic))
+        }
         Vmm::CloudHypervisor => (vmm::cloud_hypervisor(&nic)?.join(" \\\n"), None),
         Vmm::Uml => (vmm::uml(&nic)?, Some(vmm::uml_note(&nic))),
     })

@@ -49,6 +49,7 @@ pub enum Property {
 pub struct Qemu {
     version: Version,
     accel: Accel,
+    is_accel_given: bool,
 }
 
 impl Qemu {
@@ -57,6 +58,7 @@ impl Qemu {
         Self {
             version: version.or_else(installed_version).unwrap_or(EMULATED_MSIX),
             accel: accel.unwrap_or_else(|| if has_kvm() { Accel::Kvm } else { Accel::Tcg }),
+            is_accel_given: accel.is_some(),
         }
     }
 
@@ -95,15 +97,20 @@ impl Qemu {
         Ok(lines)
     }
 
-    /// What the flags cannot do for this NIC.
+    /// What the flags cannot do for this NIC, or had to guess.
     pub fn note(&self, nic: &Nic) -> Option<String> {
         let Version(major, minor) = self.version;
-        (nic.protocol == Protocol::Stream && !nic.vmm_listens && self.version < STREAM_RECONNECT).then(|| {
-            format!(
+        match nic.protocol {
+            Protocol::Stream if !nic.vmm_listens && self.version < STREAM_RECONNECT => Some(format!(
                 "QEMU {major}.{minor} cannot reconnect to a stream port after the switch restarts; \
                  give the port socket=connect, and the switch will reconnect instead"
-            )
-        })
+            )),
+            Protocol::VhostUser if !self.has_msix() && !self.is_accel_given => Some(format!(
+                "you have no KVM here, so MSI-X is off, as QEMU {major}.{minor} then needs; \
+                 if the guest will have KVM, add --accel kvm"
+            )),
+            _ => None,
+        }
     }
 
     pub fn properties(&self, nic: &Nic) -> Vec<(&'static str, Property)> {
@@ -112,11 +119,15 @@ impl Qemu {
         if nic.protocol == Protocol::VhostUser {
             // QEMU would let the guest turn receive offloads off, as XDP needs, and never tell the switch.
             properties.push(("ctrl_guest_offloads", Property::Off));
-            if self.accel == Accel::Tcg && self.version < EMULATED_MSIX {
+            if !self.has_msix() {
                 properties.push(("vectors", Property::Unsigned(0)));
             }
         }
         properties
+    }
+
+    fn has_msix(&self) -> bool {
+        self.accel == Accel::Kvm || self.version >= EMULATED_MSIX
     }
 
     fn reconnect(&self) -> &'static str {
