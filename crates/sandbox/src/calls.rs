@@ -31,6 +31,7 @@ const POLL_LOOP: &[c_long] = &[
     SYS_clock_nanosleep,
     SYS_futex,
     SYS_getcpu,
+    SYS_getrusage,
     SYS_restart_syscall,
     SYS_sched_getattr,
     SYS_sched_yield,

@@ -32,6 +32,10 @@ drop_reasons! {
     BadOffload = "bad_offload",
     /// From an address that its port may not use.
     SourceNotAllowed = "source_not_allowed",
+    /// From an address that another port owns.
+    AddressTaken = "address_taken",
+    /// From a port that is blocked, because it forms a loop.
+    Loop = "loop",
     /// Its tag, or lack of one, is not allowed on its port.
     WrongVlan = "wrong_vlan",
     /// From one isolated port to another.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::frame::Retagging;
-use crate::{BATCH, Delegate, DropReason, Drops, Group, MAX_PORTS, Tick};
+use crate::{BATCH, Delegate, DropReason, Drops, Group, MAX_PORTS, PortLog, Tick};
 
 /// A port's number within its switch. Numbers of removed ports are used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -37,6 +37,16 @@ pub trait Forward: Send {
     /// Another handle on the same decisions, for another worker.
     fn fork(&self) -> Box<dyn Forward>;
 
+    /// Called before anything else that names the port.
+    fn add_port(&self, _port: PortId, _log: &PortLog) {}
+
+    fn remove_port(&self, _port: PortId) {}
+
+    /// Whether its ports are all one party's, so that none needs protecting from another's slow memory.
+    fn serves_one_tenant(&self) -> bool {
+        true
+    }
+
     /// Tells all handles that a port came or went.
     fn set_presence(&self, port: PortId, presence: Presence);
 
@@ -62,7 +72,11 @@ pub struct Routes {
     drops: Option<Drops>,
     /// The frames whose destination is not known.
     pub(crate) flooded: u64,
-    /// By port: the frames that lose their tag, and those that get one. Empty until a frame does either.
+    /// At most a batch of frames that the port is to send next, as if they were its own.
+    pub(crate) follow_ups: Vec<Vec<u8>>,
+    /// The work of deciding, where it is more than a lookup.
+    pub(crate) cost: u64,
+    /// By port: the frames that lose their tag, and those that get one. It grows as far as it is needed.
     retagged: Vec<[u64; 2]>,
     vlans: [u16; BATCH],
 }
@@ -74,6 +88,8 @@ impl Default for Routes {
             ports: Vec::new(),
             drops: None,
             flooded: 0,
+            follow_ups: Vec::new(),
+            cost: 0,
             retagged: Vec::new(),
             vlans: [0; BATCH],
         }
@@ -133,8 +149,8 @@ impl Routes {
     pub fn clear(&mut self) {
         for port in self.ports.drain(..) {
             self.sets[port.index() % MAX_PORTS] = 0;
+            self.retagged.get_mut(port.index()).into_iter().for_each(|sets| *sets = [0; 2]);
         }
-        self.retagged.clear();
-        (self.drops, self.flooded) = (None, 0);
+        (self.drops, self.flooded, self.cost) = (None, 0, 0);
     }
 }

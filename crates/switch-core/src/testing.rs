@@ -31,6 +31,18 @@ pub struct Ring {
     pub room: usize,
     /// How many descriptors each frame costs beyond its first.
     pub chain: usize,
+    /// How long a page fault takes, each time that frames are touched.
+    pub stall: Duration,
+}
+
+impl Ring {
+    fn touch(&self) {
+        if !self.stall.is_zero() {
+            // So large that it comes fresh from the kernel.
+            std::hint::black_box(vec![0u8; 64 << 20])[32 << 20] = 1;
+            std::thread::sleep(self.stall);
+        }
+    }
 }
 
 /// Either end of a ring. It never sleeps, so no test depends on a kick.
@@ -82,6 +94,7 @@ impl Source for End {
             if into.has_room() {
                 into.push(Span::EMPTY, frame[..].into());
                 into.charge(ring.chain);
+                ring.touch();
                 ring.frames.pop_front();
             }
         }
@@ -102,6 +115,7 @@ impl Sink for End {
             if ring.room > 0 && done.descriptors < Budget::FULL.descriptors {
                 ring.frames.push_back(frame.to_vec());
                 ring.room -= 1;
+                ring.touch();
                 (done.frames, done.bytes) = (done.frames + 1, done.bytes + frame.len());
                 done.descriptors += 1 + ring.chain;
             }
@@ -148,6 +162,24 @@ impl TestNet {
         let net = Self::with_ports(policies.len());
         net.ports.iter().zip(policies).for_each(|(port, policy)| _ = net.bridge.set_policy(port.port.id(), policy));
         net
+    }
+
+    /// As a guest's driver stops.
+    pub fn stop(&mut self, port: usize) {
+        [0, 1].into_iter().for_each(|queue| self.ports[port].queues.stop(queue));
+    }
+
+    pub fn restart(&mut self, port: usize) {
+        self.stop(port);
+        let TestPort { queues, tx, rx, .. } = &mut self.ports[port];
+        queues.start_sink(0, Box::new(rx.clone()));
+        queues.start_source(1, Box::new(tx.clone()));
+    }
+
+    /// Gives the port another guest.
+    pub fn reconnect(&mut self, port: usize) {
+        self.ports[port].queues = self.ports[port].port.connect();
+        self.restart(port);
     }
 
     pub fn step(&mut self) -> bool {

@@ -14,7 +14,18 @@ impl Tick {
 
     #[inline]
     pub fn now() -> Self {
-        let time = clock_gettime(ClockId::Monotonic);
+        Self::of(ClockId::Monotonic)
+    }
+
+    /// A few milliseconds behind `now`, and far cheaper.
+    #[inline]
+    pub(crate) fn coarse() -> Self {
+        Self::of(ClockId::MonotonicCoarse)
+    }
+
+    #[inline(always)]
+    fn of(clock: ClockId) -> Self {
+        let time = clock_gettime(clock);
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 

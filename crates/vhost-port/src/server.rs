@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::Port;
 
-use crate::thread::{Duty, Job, PortThread, Role};
+use crate::thread::{Duty, Order, PortThread, Role};
 use crate::{Device, Inherited, Keeper, Link, SavedSocket, SocketError, SocketFile, Strategy, socket};
 
 /// Where a port's front ends come from.
@@ -41,7 +41,7 @@ impl Endpoint {
 pub struct Server {
     socket: Option<(Arc<UnixListener>, SocketFile)>,
     bell: Arc<OwnedFd>,
-    freezes: Option<mpsc::Sender<mpsc::Receiver<Job>>>,
+    freezes: Option<mpsc::Sender<mpsc::Receiver<Order>>>,
     /// Hangs up when the thread has let go of the port.
     ended: mpsc::Receiver<()>,
     mode: Arc<Mutex<Option<&'static str>>>,
@@ -49,11 +49,17 @@ pub struct Server {
 }
 
 /// A port, as one version of the switch hands it to the next.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct SavedServer {
     /// `None` if the switch connects, or has a device.
     socket: Option<SavedSocket>,
     link: Option<Value>,
+}
+
+impl SavedServer {
+    pub fn is_connected(&self) -> bool {
+        self.link.is_some()
+    }
 }
 
 impl Server {
@@ -111,12 +117,9 @@ impl Server {
             _ => None,
         };
         let mode = Arc::new(Mutex::new(link.as_ref().and_then(|link| link.mode())));
-        let thread =
-            PortThread { port, mode: mode.clone(), bell: bell.clone(), freezes, link, paid_until: Instant::now() };
-        std::thread::Builder::new().name("port".to_owned()).stack_size(256 << 10).spawn(move || {
-            thread.run(duty);
-            drop(alive);
-        })?;
+        let (duty, paid_until) = (Some(duty), Instant::now());
+        PortThread { duty, port, mode: mode.clone(), bell: bell.clone(), freezes, link, paid_until, _alive: alive }
+            .spawn()?;
         Ok(Self { socket, bell, freezes: Some(freezer), ended, mode, first_failure: None })
     }
 
@@ -137,10 +140,10 @@ impl Server {
 
     /// Has the thread stop between two messages, until the result is dropped.
     pub fn freeze(&self) -> Frozen<'_> {
-        let (jobs, for_thread) = mpsc::channel();
+        let (orders, for_thread) = mpsc::channel();
         self.freezes.as_ref().map(|freezes| freezes.send(for_thread));
         self.ring();
-        Frozen { server: self, jobs }
+        Frozen { server: self, orders, suspended: None }
     }
 
     /// Disconnects, and waits until the port is let go. `false`: a front end still holds the thread up.
@@ -168,13 +171,30 @@ impl Drop for Server {
 
 pub struct Frozen<'s> {
     server: &'s Server,
-    jobs: mpsc::Sender<Job>,
+    orders: mpsc::Sender<Order>,
+    suspended: Option<PortThread>,
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        if let Some(thread) = self.suspended.take() {
+            let log = thread.port.log().clone();
+            thread.spawn().unwrap_or_else(|error| log.warn(format_args!("cannot start its thread again: {error}")));
+        }
+    }
 }
 
 impl Frozen<'_> {
-    /// `false`: a front end or setter holds the thread up.
-    pub fn wait(&self, patience: Duration) -> bool {
-        self.call(patience, |_| ()).is_some()
+    /// Says whether it has a link. `None`: a front end or setter holds the thread up.
+    pub fn wait(&self, patience: Duration) -> Option<bool> {
+        self.call(patience, |link| link.is_some())
+    }
+
+    /// Ends the thread until this is dropped, so that an `exec` need not. Call it last, and only without a link.
+    pub fn suspend(&mut self, patience: Duration) {
+        let (keeper, thread) = mpsc::sync_channel(0);
+        let _ = self.orders.send(Order::Suspend(keeper));
+        self.suspended = thread.recv_timeout(patience).ok();
     }
 
     /// See [`Link::refresh_counters`].
@@ -182,7 +202,7 @@ impl Frozen<'_> {
         self.call(patience, |link| link.into_iter().for_each(Link::refresh_counters));
     }
 
-    /// Call while the workers are on hold.
+    /// If it has a link, call while the workers are on hold.
     pub fn save(&self, keeper: &mut Keeper, patience: Duration) -> io::Result<SavedServer> {
         let save = |link: Option<&dyn Link>| {
             let mut kept = Keeper::default();
@@ -196,7 +216,7 @@ impl Frozen<'_> {
 
     fn call<R: Send + 'static>(&self, patience: Duration, job: fn(Option<&dyn Link>) -> R) -> Option<R> {
         let (reply, result) = mpsc::channel();
-        self.jobs.send(Box::new(move |link| drop(reply.send(job(link))))).ok()?;
+        self.orders.send(Order::Do(Box::new(move |link| drop(reply.send(job(link)))))).ok()?;
         result.recv_timeout(patience).ok()
     }
 }

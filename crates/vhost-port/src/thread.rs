@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
@@ -38,28 +39,53 @@ pub(crate) enum Duty {
 /// Something to do with a port's link, on its thread.
 pub(crate) type Job = Box<dyn FnOnce(Option<&dyn Link>) + Send>;
 
+pub(crate) enum Order {
+    Do(Job),
+    /// End, and leave what it takes to start again.
+    Suspend(mpsc::SyncSender<PortThread>),
+}
+
 pub(crate) struct PortThread {
+    /// `None` while the thread runs.
+    pub duty: Option<Duty>,
     pub link: Option<Box<dyn Link>>,
     /// That of the link of a device.
     pub mode: Arc<Mutex<Option<&'static str>>>,
     pub port: Port,
     /// Signals a new entry of `freezes`, or its end, which stops the thread.
     pub bell: Arc<OwnedFd>,
-    /// The thread does nothing but an entry's jobs, until that hangs up.
-    pub freezes: mpsc::Receiver<mpsc::Receiver<Job>>,
+    /// The thread does nothing but an entry's orders, until that hangs up.
+    pub freezes: mpsc::Receiver<mpsc::Receiver<Order>>,
     pub paid_until: Instant,
+    /// Last, so that it hangs up when the port has been let go.
+    pub _alive: mpsc::Sender<()>,
 }
 
-/// The port is being removed.
-struct Stopped;
+/// The port is being removed, or else suspended.
+struct Stopped(Option<mpsc::SyncSender<PortThread>>);
+
+/// Makes a link's panic a fault. The link is dropped then, so nothing that it left half done is used again.
+fn contain<T>(step: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    catch_unwind(AssertUnwindSafe(step))
+        .unwrap_or_else(|_| Err("a bug in the switch; please report its message".into()))
+}
 
 impl PortThread {
-    pub fn run(mut self, duty: Duty) {
-        let (Ok(()) | Err(Stopped)) = match duty {
-            Duty::Serve(Role::Listen(listener), mut strategy) => self.accept_for_ever(&listener, &mut *strategy),
-            Duty::Serve(Role::Connect(path, at), mut strategy) => self.connect_for_ever(&path, &at, &mut *strategy),
-            Duty::Open(mut device, complaint) => self.open_for_ever(&mut *device, complaint),
+    pub fn spawn(self) -> io::Result<()> {
+        std::thread::Builder::new().name("port".to_owned()).stack_size(256 << 10).spawn(|| self.run()).map(drop)
+    }
+
+    fn run(mut self) {
+        let Some(mut duty) = self.duty.take() else { return };
+        let outcome = match &mut duty {
+            Duty::Serve(Role::Listen(listener), strategy) => self.accept_for_ever(listener, &mut **strategy),
+            Duty::Serve(Role::Connect(path, at), strategy) => self.connect_for_ever(path, at, &mut **strategy),
+            Duty::Open(device, complaint) => self.open_for_ever(&mut **device, complaint.take()),
         };
+        if let Err(Stopped(Some(keeper))) = outcome {
+            // A keeper that has given up waiting expects the thread to carry on.
+            keeper.send(Self { duty: Some(duty), ..self }).unwrap_or_else(|mpsc::SendError(thread)| thread.run());
+        }
     }
 
     fn open_for_ever(&mut self, device: &mut dyn Device, mut complaint: Option<String>) -> Result<(), Stopped> {
@@ -89,7 +115,7 @@ impl PortThread {
             *self.mode.lock().unwrap_or_else(PoisonError::into_inner) = self.link.as_ref().and_then(|link| link.mode());
             let Some(link) = &self.link else { return Ok(()) };
             self.wait([Some(link.as_fd())], None)?;
-            match self.link.as_mut().map(|link| link.advance()) {
+            match self.link.as_mut().map(|link| contain(|| link.advance())) {
                 Some(Ok(Progress::Open)) => self.pay(MESSAGE_TIME)?,
                 Some(Err(cause)) => {
                     self.port.log().warn(format_args!("{cause}"));
@@ -169,7 +195,7 @@ impl PortThread {
     }
 
     fn attach(&mut self, connection: UnixStream, strategy: &mut dyn Strategy) -> Result<(), Stopped> {
-        match strategy.attach(connection, self.port.connect()) {
+        match contain(|| Ok(strategy.attach(connection, self.port.connect())?)) {
             Ok(link) => {
                 self.port.log().info(format_args!("connected"));
                 self.link = Some(link);
@@ -184,7 +210,7 @@ impl PortThread {
     }
 
     fn drive(&mut self, step: impl FnOnce(&mut dyn Link) -> Result<Progress, Fault>) -> Result<(), Stopped> {
-        match self.link.as_mut().map_or(Ok(Progress::Open), |link| step(&mut **link)) {
+        match self.link.as_mut().map_or(Ok(Progress::Open), |link| contain(|| step(&mut **link))) {
             Ok(Progress::Open) => return self.pay(MESSAGE_TIME),
             Ok(Progress::Closed) => self.port.log().info(format_args!("disconnected")),
             Err(cause) => self.port.log().warn(format_args!("stopped: {cause}; the connection is closed")),
@@ -224,9 +250,16 @@ impl PortThread {
         let _ = rustix::io::read(&self.bell, &mut [0; 8]);
         loop {
             match self.freezes.try_recv() {
-                Ok(jobs) => jobs.iter().for_each(|job| job(self.link.as_deref())),
+                Ok(orders) => {
+                    for order in orders {
+                        match order {
+                            Order::Do(job) => job(self.link.as_deref()),
+                            Order::Suspend(keeper) => return Err(Stopped(Some(keeper))),
+                        }
+                    }
+                }
                 Err(mpsc::TryRecvError::Empty) => return Ok(()),
-                Err(mpsc::TryRecvError::Disconnected) => return Err(Stopped),
+                Err(mpsc::TryRecvError::Disconnected) => return Err(Stopped(None)),
             }
         }
     }

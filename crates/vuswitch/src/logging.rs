@@ -7,15 +7,13 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
 use tracing::{Level, Metadata};
 use tracing_subscriber::fmt::MakeWriter;
 
 const WAITING_LINES: usize = 4096;
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum LogFormat {
     #[default]
     Plain,

@@ -37,6 +37,8 @@ pub fn ports(ports: &[PortRow]) -> String {
         [
             port.name.clone(),
             port.state.clone(),
+            port.link.clone(),
+            list(port.network.iter().cloned()),
             match (&port.mode, port.direct_frames) {
                 (Some(mode), _) => format!("{} ({mode})", port.strategy),
                 (None, 1..) => format!("{} (direct)", port.strategy),
@@ -48,15 +50,23 @@ pub fn ports(ports: &[PortRow]) -> String {
             counts(&port.drops),
         ]
     };
-    let titles = ["NAME", "STATE", "STRATEGY", "WORKERS", "RX FRAMES", "TX FRAMES", "DROPS"];
+    let titles = ["NAME", "STATE", "LINK", "NETWORK", "STRATEGY", "WORKERS", "RX FRAMES", "TX FRAMES", "DROPS"];
     let faults =
         ports.iter().filter_map(|port| Some(format!("\nport {}: stopped: {}", port.name, port.fault.as_ref()?)));
     table(titles, ports.iter().map(row)) + &swaps(ports) + &faults.collect::<String>()
 }
 
 pub fn addresses(addresses: &[AddressRow]) -> String {
-    let row = |it: &AddressRow| [it.mac.clone(), it.vlan.to_string(), it.port.clone(), format!("{} s", it.age)];
-    table(["MAC", "VLAN", "PORT", "AGE"], addresses.iter().map(row))
+    let row = |it: &AddressRow| {
+        [
+            it.mac.clone(),
+            list(it.network.iter().cloned()),
+            it.vlan.to_string(),
+            it.port.clone(),
+            format!("{} s", it.age),
+        ]
+    };
+    table(["MAC", "NETWORK", "VLAN", "PORT", "AGE"], addresses.iter().map(row))
 }
 
 pub fn workers(workers: &[WorkerRow]) -> String {

@@ -9,6 +9,7 @@ use crate::support::*;
 pub fn tests() -> Vec<Test> {
     tests![
         a_reload_applies_the_difference_and_disturbs_no_other_port,
+        a_reload_changes_only_what_changed_in_the_file,
         a_bad_file_changes_nothing,
         a_reload_may_rewire_ports,
         the_far_end_of_a_wire_never_joins_the_bridge_during_a_reload,
@@ -27,7 +28,7 @@ pub fn write_config(switch: &Switch, ports: &[&str]) -> String {
     path.display().to_string()
 }
 
-fn configured(rig: &Rig, flagged: &[&str], ports: &[&str]) -> Switch {
+pub fn configured(rig: &Rig, flagged: &[&str], ports: &[&str]) -> Switch {
     let mut switch = rig.unstarted_switch(flagged);
     let path = write_config(&switch, ports);
     switch.flags(&["--config", &path]).start();
@@ -35,7 +36,7 @@ fn configured(rig: &Rig, flagged: &[&str], ports: &[&str]) -> Switch {
 }
 
 /// Returns whether the file was taken.
-fn reload(switch: &Switch, ports: &[&str]) -> bool {
+pub fn reload(switch: &Switch, ports: &[&str]) -> bool {
     write_config(switch, ports);
     let (before, refusals) = (switch.log_lines(&["reloaded"]).len(), switch.log_lines(&["not reloaded"]).len());
     switch.signal(Signal::HUP);
@@ -63,6 +64,24 @@ fn a_reload_applies_the_difference_and_disturbs_no_other_port(rig: &Rig) {
     assert_flawless(traffic.stop());
 }
 
+fn a_reload_changes_only_what_changed_in_the_file(rig: &Rig) {
+    let switch = configured(rig, &[], &["a", "b\nmtu = 1400\npriority = 'low'"]);
+    let settings = || switch.json::<serde_json::Value>("ports")[0]["settings"].clone();
+    switch.succeed(&["port", "remove", "a"]);
+    switch.succeed(&["port", "set", "b", "link=down,isolated=on", "mtu=1300"]);
+    switch.wait_for_log(&["port b", "link=down,isolated=on,mtu=1300"]);
+    let before = settings();
+    for command in ["reload", "upgrade", "reload"] {
+        switch.succeed(&[command]);
+        assert_eq!((port_names(&switch), settings()), (vec!["b".to_owned()], before.clone()));
+    }
+    assert!(reload(&switch, &["a\nvlan = 2", "b\nmtu = 1200"]));
+    assert_eq!(settings(), serde_json::json!({ "link": "down", "isolated": "on", "mtu": "1200" }));
+    assert_eq!(port_names(&switch), ["a", "b"]);
+    write_config(&switch, &["a\nvlna = 2"]);
+    assert!(switch.refuse(&["reload"]).contains("line 3"));
+}
+
 fn a_bad_file_changes_nothing(rig: &Rig) {
     let switch = configured(rig, &["flag"], &["a", "b"]);
     let [mut a, mut b] = ["a", "b"].map(|port| join(&switch, port, split()));
@@ -86,20 +105,21 @@ fn a_reload_may_rewire_ports(rig: &Rig) {
 }
 
 fn the_far_end_of_a_wire_never_joins_the_bridge_during_a_reload(rig: &Rig) {
-    let switch = configured(rig, &[], &["a\npeer = 'b'", "b", "open"]);
+    let switch = configured(rig, &[], &["a\npeer = 'b'", "b", "open\ntrunk = 'all'"]);
     let (mut b, _open) = (join(&switch, "b", split()), join(&switch, "open", split()));
     // Other ports to add, which makes the reload take a while.
     let others: Vec<_> = (0..40).map(|number| format!("other{number}")).collect();
     let mut ports: Vec<_> = others.iter().map(String::as_str).collect();
-    ports.extend(["a\npeer = 'b'\ndisable = 'uso'", "b", "open"]);
+    ports.extend(["a\npeer = 'b'\ndisable = 'uso'", "b", "open\ntrunk = 'all'"]);
     std::thread::scope(|scope| {
-        let reloading = scope.spawn(|| reload(&switch, &ports) && reload(&switch, &["open", "b\nvlan = 10"]));
+        let reloading =
+            scope.spawn(|| reload(&switch, &ports) && reload(&switch, &["open\ntrunk = 'all'", "b\nvlan = 10"]));
         while !reloading.is_finished() {
             b.say(BROADCAST, 60);
         }
         assert!(reloading.join().unwrap());
     });
-    // In its VLAN, its frames reach a port that has none, but tagged.
+    // In its VLAN, its frames reach a port that has all, but tagged.
     let open = switch.port("open");
     assert_eq!(open.tx_bytes, 64 * open.tx_frames);
 }

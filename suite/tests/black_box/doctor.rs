@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use serde_json::Value;
-use vuswitch_guest_driver::{Descriptor, Guest, Tx};
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
+use vuswitch_guest_driver::{Config, Descriptor, Guest, Tx};
+use vuswitch_suite::{Rig, Switch, Test, binary, eventually, tests};
 
+use crate::policy::guests;
 use crate::support::*;
 
 pub fn tests() -> Vec<Test> {
@@ -16,13 +18,16 @@ pub fn tests() -> Vec<Test> {
         memory_that_is_not_shared_is_named,
         a_guest_without_buffers_is_named,
         drops_by_vlan_and_mtu_are_named_until_the_settings_change,
-        two_guests_with_one_address_are_named_but_a_move_is_not,
+        a_guest_that_was_late_to_post_buffers_is_not_named,
+        a_port_that_can_reach_nobody_is_named,
+        tenants_that_can_talk_are_named,
+        a_suggested_command_works_whatever_the_name,
     ]
 }
 
 /// Waits until the findings are exactly these, as `PORT PROBLEM`.
 #[track_caller]
-fn expect(switch: &Switch, expected: &[&str]) {
+pub fn expect(switch: &Switch, expected: &[&str]) {
     let mut found = Vec::new();
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         eventually("doctor finds what was caused", || {
@@ -71,6 +76,11 @@ fn sockets_that_cannot_be_reached_are_named(rig: &Rig) {
 fn memory_that_is_not_shared_is_named(rig: &Rig) {
     let (switch, mut private) = (rig.switch(&["a"]), split());
     private.refill = false;
+    let mut earlier = join(&switch, "a", split());
+    earlier.say(BROADCAST, 60);
+    expect_drops(&switch, "a", "no_destination", 1);
+    drop(earlier);
+    switch.wait_for_port("a", "has had a guest", |port| port.state == "waiting");
     // To the switch, a guest with private memory is one that kicks with nothing in its rings.
     let mut guest = Guest::unstarted(dial(&switch, "a"), private).unwrap();
     guest.regions[0].span().fill(0);
@@ -94,10 +104,10 @@ fn a_guest_without_buffers_is_named(rig: &Rig) {
 fn drops_by_vlan_and_mtu_are_named_until_the_settings_change(rig: &Rig) {
     let switch = rig.switch(&["a,vlan=10", "b,vlan=10,mtu=500", "c"]);
     let [mut a, b, _c] = ["a", "b", "c"].map(|port| join(&switch, port, split()));
-    expect(&switch, &["c sees_every_vlan"]);
+    expect(&switch, &["c wrong_vlan"]);
     a.send(&tagged(&frame(b.mac, a.mac, 60), &[0x8100, 20])).unwrap();
     a.say(b.mac, 1000);
-    expect(&switch, &["a wrong_vlan", "b mtu", "c sees_every_vlan"]);
+    expect(&switch, &["a wrong_vlan", "b mtu", "c wrong_vlan"]);
     for (port, setting) in [("a", "trunk=20"), ("b", "mtu=1500"), ("c", "vlan=30")] {
         switch.succeed(&["port", "set", port, setting]);
     }
@@ -106,13 +116,44 @@ fn drops_by_vlan_and_mtu_are_named_until_the_settings_change(rig: &Rig) {
     expect(&switch, &[]);
 }
 
-fn two_guests_with_one_address_are_named_but_a_move_is_not(rig: &Rig) {
-    let (switch, [mut a, mut b]) = network(rig, [split(), split()]);
-    b.mac = a.mac;
-    a.expect(&b.say(BROADCAST, 60));
+fn a_guest_that_was_late_to_post_buffers_is_not_named(rig: &Rig) {
+    let (switch, [mut a, mut b]) = strangers(rig, [split(), Config { refill: false, ..split() }]);
+    a.say(BROADCAST, 60);
+    expect_drops(&switch, "b", "backlog_expired", 1);
+    expect(&switch, &["b no_receive_buffers"]);
+    b.rx().refill();
     expect(&switch, &[]);
-    b.expect(&a.say(BROADCAST, 60));
-    expect(&switch, &["a duplicate_address"]);
-    drop(b);
-    expect(&switch, &["b nobody_connected"]);
+}
+
+fn findings(switch: &Switch) -> String {
+    String::from_utf8(switch.command(&["doctor"]).stdout).unwrap()
+}
+
+fn a_port_that_can_reach_nobody_is_named(rig: &Rig) {
+    let ports = ["a,network=lab", "b,network=lab", "c,network=lba", "d,isolated=on", "e,isolated=on"];
+    let (switch, _guests) = guests(rig, ports, split());
+    expect(&switch, &["c reaches_nobody", "d reaches_nobody", "e reaches_nobody"]);
+    assert!(findings(&switch).contains(r#"the nearest is "lab""#));
+    switch.succeed(&["port", "set", "c", "network=none"]);
+    expect(&switch, &[]);
+}
+
+fn tenants_that_can_talk_are_named(rig: &Rig) {
+    let (switch, _guests) = guests(rig, ["a,tenant=acme", "b,tenant=rival", "c"], split());
+    expect(&switch, &["b mixed_tenants"]);
+    switch.wait_for_log(&["WARN", "port b", "acme", "network="]);
+    ["a", "b"].into_iter().for_each(|port| drop(switch.succeed(&["port", "set", port, "isolated=on"])));
+    expect(&switch, &[]);
+}
+
+fn a_suggested_command_works_whatever_the_name(rig: &Rig) {
+    let switch = rig.switch(&["a,name=web 1,link=down", "b,name=$(echo x);y,link=down", "c,name=-'c,link=down"]);
+    let text = findings(&switch);
+    let commands = text.split('`').filter_map(|part| part.strip_prefix("vuswitch "));
+    for command in commands.inspect(|command| assert!(command.starts_with("port "))) {
+        let script = format!(r#""$0" --control "$1" {command}"#);
+        let output = Command::new("sh").args(["-c", &script]).arg(binary()).arg(switch.control()).output().unwrap();
+        assert!(output.status.success(), "{command}: {output:?}");
+    }
+    assert!(text.contains("link is down") && !findings(&switch).contains("link is down"));
 }

@@ -44,12 +44,14 @@ mod features;
 mod huge_pages;
 mod layouts;
 mod lifecycle;
+mod links;
 mod memory;
 mod metrics;
 mod migration;
 mod mixing;
 mod multiqueue;
 mod offloads;
+mod ownership;
 mod packets;
 mod policy;
 mod privacy;
@@ -78,12 +80,14 @@ fn main() -> ExitCode {
         huge_pages::tests(),
         layouts::tests(),
         lifecycle::tests(),
+        links::tests(),
         memory::tests(),
         metrics::tests(),
         migration::tests(),
         mixing::tests(),
         multiqueue::tests(),
         offloads::tests(),
+        ownership::tests(),
         policy::tests(),
         privacy::tests(),
         restart::tests(),

@@ -17,7 +17,7 @@ pub fn tests() -> Vec<Test> {
         the_log_may_move_and_end,
         a_guest_moves_to_another_port_with_its_rings,
     ];
-    [both, tests![a_rarp_announces_the_guest_and_moves_its_address]].concat()
+    [both, tests![a_rarp_announces_the_guest_and_moves_its_address, a_rarp_is_sent_in_each_vlan_of_a_trunk]].concat()
 }
 
 /// Every page of a guest, by its number.
@@ -124,7 +124,8 @@ fn a_guest_moves_to_another_port_with_its_rings(rig: &Rig, config: Config) {
 }
 
 pub fn a_rarp_announces_the_guest_and_moves_its_address(rig: &Rig) {
-    let (switch, [old, mut peer, mut new]) = network(rig, [split(), split(), split()]);
+    let (switch, [mut old, mut peer, mut new]) = network(rig, [split(), split(), split()]);
+    old.stop().unwrap();
     new.mac = old.mac;
     new.send_rarp().unwrap();
     let rarp = peer.next_frame().bytes;
@@ -133,4 +134,14 @@ pub fn a_rarp_announces_the_guest_and_moves_its_address(rig: &Rig) {
     assert!(rarp[42..].iter().all(|&byte| byte == 0));
     assert_eq!(learned_on(&switch, new.mac).as_deref(), Some("c"));
     peer.tell(&mut new, 60);
+}
+
+fn a_rarp_is_sent_in_each_vlan_of_a_trunk(rig: &Rig) {
+    let switch = rig.switch(&["new,trunk=10+20", "a,vlan=10", "b,vlan=20"]);
+    let [new, a, b] = ["new", "a", "b"].map(|port| join(&switch, port, split()));
+    new.send_rarp().unwrap();
+    for mut peer in [a, b] {
+        assert_same(&peer.next_frame().bytes[6..14], &[&new.mac[..], &[0x80, 0x35]].concat());
+    }
+    assert_eq!((switch.fdb().len(), switch.port("new").all_dropped()), (2, 0));
 }

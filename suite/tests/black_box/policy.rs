@@ -12,6 +12,7 @@ const TAG: u16 = 0x8100;
 pub fn tests() -> Vec<Test> {
     tests![
         vlans_are_tagged_and_learned_apart,
+        a_port_without_vlan_keys_neither_hears_nor_reaches_a_named_vlan,
         no_tag_gets_a_frame_out_of_its_vlan,
         a_header_rewritten_in_flight_gets_round_nothing,
         a_large_frame_is_retagged_and_converted_for_each_receiver,
@@ -20,7 +21,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn guests<const N: usize>(rig: &Rig, ports: [&str; N], config: Config) -> (Switch, [Guest; N]) {
+pub fn guests<const N: usize>(rig: &Rig, ports: [&str; N], config: Config) -> (Switch, [Guest; N]) {
     let switch = rig.switch(&ports);
     let guests = ports.map(|port| join(&switch, port.split(',').next().unwrap(), config.clone()));
     (switch, guests)
@@ -54,6 +55,19 @@ fn vlans_are_tagged_and_learned_apart(rig: &Rig) {
     assert_eq!(delivered(&switch, &mut trunk), [1, 1, 2]);
 }
 
+fn a_port_without_vlan_keys_neither_hears_nor_reaches_a_named_vlan(rig: &Rig) {
+    let (switch, [mut ten, mut plain, mut all]) = guests(rig, ["a,vlan=10", "b", "c,trunk=all"], split());
+    switch.succeed(&["upgrade"]);
+    all.expect(&tagged(&ten.say(BROADCAST, 60), &[TAG, 10]));
+    let frames = [10, 11].map(|vlan| tagged(&frame(BROADCAST, plain.mac, 60), &[TAG, vlan]));
+    frames.iter().for_each(|frame| plain.send(frame).unwrap());
+    all.expect(&frames[1]);
+    assert_eq!((delivered(&switch, &mut plain), switch.port("b").dropped("wrong_vlan")), (vec![0, 0, 2], 1));
+    switch.succeed(&["port", "remove", "a"]);
+    plain.send(&frames[0]).unwrap();
+    all.expect(&frames[0]);
+}
+
 fn no_tag_gets_a_frame_out_of_its_vlan(rig: &Rig) {
     let (switch, [mut a, mut b, _c]) = guests(rig, ["a,vlan=10", "b,vlan=10,trunk=20", "c,vlan=20"], split());
     for tags in
@@ -69,7 +83,7 @@ fn no_tag_gets_a_frame_out_of_its_vlan(rig: &Rig) {
 }
 
 fn a_header_rewritten_in_flight_gets_round_nothing(rig: &Rig) {
-    let (switch, [mut a, mut b]) = guests(rig, ["a,trunk=10", "b"], split());
+    let (switch, [mut a, mut b]) = guests(rig, ["a,trunk=10", "b,trunk=all"], split());
     switch.succeed(&["port", "set", "a", &format!("allow-mac={}", mac_text(a.mac))]);
     let (good, bad) = (tagged(&frame(b.mac, a.mac, 100), &[TAG, 10]), tagged(&frame(b.mac, NOBODY, 100), &[TAG, 20]));
     let (mut arrived, mut recent) = (0, Vec::new());

@@ -159,5 +159,6 @@ fn a_saved_port_that_cannot_start_stops_no_other_and_leaves_its_peer_off_the_bri
     assert!(String::from_utf8(switch.command(&["doctor"]).stdout).unwrap().contains("peer could not start"));
     assert!(fs::read_to_string(&state).unwrap().contains("no-such-group"));
     switch.succeed(&["port", "remove", "a"]);
+    switch.succeed(&["port", "set", "b", "peer=none"]);
     converse(&mut b, &mut c);
 }

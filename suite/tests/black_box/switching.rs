@@ -58,6 +58,8 @@ fn a_frame_with_nobody_to_receive_it_is_counted(rig: &Rig) {
 
 fn frames_follow_an_address_that_moves(rig: &Rig) {
     let (switch, [mut a, mut b, mut c]) = network(rig, [split(), split(), split()]);
+    (b.mac, c.mac) = ([2, 0, 0, 0, 9, 1], [2, 0, 0, 0, 9, 2]);
+    b.tell(&mut a, 60);
     for _ in 0..3 {
         a.tell(&mut b, 60);
         std::mem::swap(&mut b.mac, &mut c.mac);
@@ -114,6 +116,8 @@ fn short_frames_pass_unpadded_and_runts_are_counted(rig: &Rig) {
 
 fn tags_pass_unchanged_and_each_vlan_learns_apart(rig: &Rig) {
     let (switch, [mut a, mut b, mut c]) = network(rig, [split(), split(), split()]);
+    b.mac = NOBODY;
+    b.tell(&mut a, 60);
     let tagged = |to, from| {
         let mut bytes = frame(to, from, 60);
         bytes.splice(12..12, [0x81, 0, 0xa0, 10]);

@@ -57,15 +57,20 @@ fn no_frame_is_lost_and_nothing_leaks(rig: &Rig, mut config: Config) {
 
 fn the_table_counters_settings_and_workers_carry_over(rig: &Rig) {
     let (switch, [mut a, mut b, mut c]) = network(rig, [split(), packed(), split()]);
-    for command in
-        ["workers add", "workers add", "port set b worker=2 mtu=1000", "workers remove 0", "port set c vlan=5"]
-    {
+    for command in [
+        "workers add",
+        "workers add",
+        "port set b worker=2 mtu=1000",
+        "workers remove 0",
+        "port set c vlan=5",
+        "port set a trunk=all",
+    ] {
         switch.succeed(&command.split(' ').collect::<Vec<_>>());
     }
     converse(&mut a, &mut b);
     a.say(b.mac, 1500);
     c.say(BROADCAST, 60);
-    [&mut a, &mut b].into_iter().for_each(|guest| assert_eq!(guest.next_frame().bytes.len(), 64));
+    assert_eq!(a.next_frame().bytes.len(), 64);
     expect_drops(&switch, "b", "over_mtu", 1);
     let view = || {
         let fdb: Vec<_> = switch.fdb().into_iter().map(|entry| (entry.mac, entry.vlan, entry.port)).collect();

@@ -10,6 +10,7 @@ use crate::tap::{expect_segments, offloading, udp_host};
 
 pub fn all() -> Vec<Test> {
     tests![
+        it_is_off_unless_asked_for,
         a_wire_carries_frames_in_order_into_every_shape_of_buffer,
         large_frames_are_read_whole_or_segmented_as_the_guest_needs,
         a_guest_without_buffers_gets_its_frames_later,
@@ -17,7 +18,18 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-const WIRE: [&str; 2] = ["a", "tap:t0,peer=a"];
+const WIRE: [&str; 2] = ["a", "tap:t0,peer=a,direct=on"];
+
+fn it_is_off_unless_asked_for(rig: &Rig) {
+    isolate();
+    let switch = rig.switch(&["a", "tap:t0,peer=a"]);
+    let (cable, mut a) = (Cable::on("t0"), join(&switch, "a", split()));
+    cable.converse(&mut a, &[60, 1514]);
+    assert_eq!(switch.port("t0").direct_frames, 0);
+    switch.succeed(&["port", "set", "a", "direct=on"]);
+    cable.converse(&mut a, &[60, 1514]);
+    assert_eq!(switch.port("t0").direct_frames, if rig.strategy == "copy" { 2 } else { 0 });
+}
 
 fn a_wire_carries_frames_in_order_into_every_shape_of_buffer(rig: &Rig) {
     isolate();
@@ -95,7 +107,7 @@ fn a_guest_without_buffers_gets_its_frames_later(rig: &Rig) {
 
 fn the_mtu_the_link_and_captures_still_apply(rig: &Rig) {
     isolate();
-    let switch = rig.switch(&["a,mtu=1000", "tap:t0,peer=a"]);
+    let switch = rig.switch(&["a,mtu=1000", "tap:t0,peer=a,direct=on"]);
     let (mut a, cable) = (join(&switch, "a", split()), Cable::on("t0"));
     cable.say(a.mac, 1015);
     expect_drops(&switch, "a", "over_mtu", 1);

@@ -89,7 +89,7 @@ fn a_guest_reaches_the_host_through_a_tap_and_then_on_a_wire(rig: &Rig) {
     transfer(&switch, &guest, || upgrade(&switch));
     use_redis(&switch, &guest);
 
-    switch.succeed(&["port", "set", "t0", "peer=a"]);
+    switch.succeed(&["port", "set", "t0", "peer=a", "direct=on"]);
     transfer(&switch, &guest, || {});
     assert_eq!(switch.port("t0").direct_frames > 0, rig.strategy == "copy");
     guest.assert_unharmed();

@@ -47,7 +47,7 @@ fn a_guests_spanning_tree_leaves_only_on_a_wire(rig: &Rig) {
         assert_same(&peer.next_frame(), &upstream);
         [&mut a, &mut b].into_iter().for_each(|guest| guest.expect(&upstream));
     }
-    switch.succeed(&["port", "set", "t0", "peer=a"]);
+    switch.succeed(&["port", "set", "t0", "peer=a", "direct=on"]);
     cables[0].expect(&a.say(SPANNING_TREES[0], 60));
 }
 

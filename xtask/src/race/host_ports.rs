@@ -81,7 +81,9 @@ impl HostRace {
             let (kind, socket) = (if self == Self::Xdp { "xdp" } else { "tap" }, socket.display());
             let ports = match self {
                 Self::Tcp => vec![format!("{kind}:{device}{keys}")],
-                _ if strategy == DIRECT => vec![format!("{kind}:{device}"), format!("{socket},peer={device}{keys}")],
+                _ if strategy == DIRECT => {
+                    vec![format!("{kind}:{device}"), format!("{socket},peer={device},direct=on{keys}")]
+                }
                 _ => vec![format!("{kind}:{device},network={device}"), format!("{socket},network={device}{keys}")],
             };
             daemon.args(ports.into_iter().map(|port| format!("--port={port}")));

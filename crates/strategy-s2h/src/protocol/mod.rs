@@ -109,6 +109,8 @@ pub struct Report {
     pub interrupts: u64,
     #[serde(default)]
     pub times_full: u64,
+    #[serde(default)]
+    pub is_out_of_buffers: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -62,6 +62,7 @@ impl Station {
         Report {
             state: report.state.clone(),
             is_leaving: false,
+            is_out_of_buffers: report.is_out_of_buffers,
             received: report.received.since(&received).into(),
             sent: report.sent.since(&sent).into(),
             backlog_frames: report.backlog_frames as u32,

@@ -47,6 +47,7 @@ pub(super) struct Ledger {
     backlog_frames: usize,
     interrupts: u64,
     times_full: u64,
+    is_out_of_buffers: bool,
 }
 
 impl Ledger {
@@ -108,6 +109,7 @@ impl Session {
         (ledger.received, ledger.sent) = ((&report.received).into(), (&report.sent).into());
         (ledger.is_leaving, ledger.backlog_frames) = (report.is_leaving, report.backlog_frames as usize);
         (ledger.interrupts, ledger.times_full) = (report.interrupts, report.times_full);
+        ledger.is_out_of_buffers = report.is_out_of_buffers;
         self.has_news.notify_all();
     }
 
@@ -156,7 +158,7 @@ impl Delegate for Session {
         (report.sent.frames, report.sent.bytes) = (self.before.sent.frames, self.before.sent.bytes);
         report.sent.add(&ledger.sent);
         report.backlog_frames += ledger.backlog_frames;
-        report.is_stalled = ledger.is_slow;
+        (report.is_stalled, report.is_out_of_buffers) = (ledger.is_slow, ledger.is_out_of_buffers);
         // Users ask about the guest's rings, not the channel's.
         report.sources.iter_mut().for_each(|(.., source)| source.interrupts = 0);
         for (_, sink) in &mut report.sinks {

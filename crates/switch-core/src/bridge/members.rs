@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Policy, Side};
+use super::{Policy, Side, VlanSet, Vlans};
 use crate::PortId;
 
 static DEFAULT: Policy = Policy {
     network: 0,
     wire: None,
     is_down: false,
-    vlans: None,
+    vlans: Vlans::Unnamed,
     allowed_sources: Vec::new(),
     is_isolated: false,
     side: Side::Guest,
@@ -19,6 +19,8 @@ static DEFAULT: Policy = Policy {
 pub(super) struct Members {
     /// By port. `None` is the default.
     policies: Arc<Vec<Option<Arc<Policy>>>>,
+    /// By network: the VLANs that its ports name, if any.
+    named: Arc<Vec<Option<Arc<VlanSet>>>>,
     /// The ports that can receive, with their networks, in order of those.
     receivers: Vec<(u16, PortId)>,
 }
@@ -27,6 +29,17 @@ impl Members {
     #[inline(always)]
     pub fn policy(&self, port: PortId) -> &Policy {
         self.policies.get(port.index()).and_then(Option::as_deref).unwrap_or(&DEFAULT)
+    }
+
+    #[inline(always)]
+    pub fn named_vlans(&self, network: u16) -> Option<&VlanSet> {
+        self.named.get(usize::from(network))?.as_deref()
+    }
+
+    /// Whether the port is on the bridge, in that VLAN of that network.
+    pub fn is_in(&self, port: PortId, network: u16, vlan: u16) -> bool {
+        let (policy, named) = (self.policy(port), self.named_vlans(network).unwrap_or(&VlanSet::EMPTY));
+        policy.is_bridged() && policy.network == network && policy.vlans.leaves_tagged(vlan, named).is_some()
     }
 
     /// The ports that a flood in `network` may go to.
@@ -50,6 +63,25 @@ impl Members {
         policies.resize(policies.len().max(port.index() + 1), None);
         policies[port.index()] = (*policy != DEFAULT).then(|| Arc::new(policy.clone()));
         let is_receiving = self.receivers.iter().any(|&(_, other)| other == port);
-        Self { policies: Arc::new(policies), receivers: self.receivers.clone() }.with_receiver(port, is_receiving)
+        let mut changed = Self { policies: Arc::new(policies), ..self.clone() };
+        let former = self.policy(port);
+        if former.vlans.named() != VlanSet::EMPTY {
+            let mut rest = VlanSet::EMPTY;
+            let neighbours = changed.policies.iter().flatten().filter(|other| other.network == former.network);
+            neighbours.for_each(|other| rest |= &other.vlans.named());
+            changed.set_named_vlans(former.network, rest);
+        }
+        let mut named = policy.vlans.named();
+        if named != VlanSet::EMPTY {
+            changed.named_vlans(policy.network).into_iter().for_each(|others| named |= others);
+            changed.set_named_vlans(policy.network, named);
+        }
+        changed.with_receiver(port, is_receiving)
+    }
+
+    fn set_named_vlans(&mut self, network: u16, vlans: VlanSet) {
+        let (named, network) = (Arc::make_mut(&mut self.named), usize::from(network));
+        named.resize(named.len().max(network + 1), None);
+        named[network] = (vlans != VlanSet::EMPTY).then(|| Arc::new(vlans));
     }
 }

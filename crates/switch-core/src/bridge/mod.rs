@@ -1,23 +1,37 @@
 //! The MAC-learning bridge.
 
+mod learner;
+mod loops;
 mod members;
+mod owners;
+#[cfg(test)]
+mod ownership_tests;
 mod policy;
 mod run;
 mod table;
 #[cfg(test)]
 mod tests;
+mod vlan;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use arc_swap::{ArcSwap, Cache};
+use arc_swap::{ArcSwap, Cache, Guard};
 
-use crate::{BATCH, Delegate, DropReason, Forward, Frame, Group, MacAddr, PortId, Presence, Routes, Tick};
+use crate::worker::cost;
+use crate::{
+    BATCH, Delegate, DropReason, Forward, Frame, Group, GuestId, PortId, PortLog, Presence, Routes, Tick, lock,
+};
+use learner::Learner;
+pub use learner::{Conflict, ConflictKind};
+use loops::FloodControl;
 use members::Members;
-pub use policy::{Policy, Side, Vlans, Wire};
+pub use owners::{FirstAddress, Identity, Usage};
+pub use policy::{Policy, Side, Wire};
 use run::Run;
+use table::Slots;
 pub(crate) use table::mix;
 pub use table::{AGEING_SECONDS, Learned};
-use table::{Slots, Table};
+pub use vlan::{VlanSet, Vlans};
 
 /// How many addresses one port may have in the table, unless set otherwise.
 pub const DEFAULT_ADDRESSES_PER_PORT: usize = 8192;
@@ -27,85 +41,133 @@ type Cached<T> = Cache<Arc<ArcSwap<T>>, Arc<T>>;
 /// Learns source addresses, forwards known unicast and floods the rest. Clones share one table.
 #[derive(Clone)]
 pub struct Bridge {
-    table: Arc<Table>,
+    learner: Arc<Mutex<Learner>>,
     slots: Cached<Slots>,
     members: Cached<Members>,
+    floods: Arc<FloodControl>,
     runs: Box<[Run; BATCH]>,
 }
 
 impl Bridge {
     pub fn new(addresses_per_port: usize) -> Self {
-        let table = Arc::new(Table::new(addresses_per_port));
+        let learner = Learner::new(addresses_per_port);
         Self {
-            slots: Cache::new(table.current.clone()),
-            table,
+            slots: Cache::new(learner.table.published.clone()),
             members: Cache::new(Arc::default()),
+            floods: learner.loops.control.clone(),
+            learner: Arc::new(Mutex::new(learner)),
             runs: Box::new([Run::default(); BATCH]),
         }
     }
 
+    fn learner(&self) -> MutexGuard<'_, Learner> {
+        lock(&self.learner)
+    }
+
+    fn members(&self) -> Guard<Arc<Members>> {
+        self.members.arc_swap().load()
+    }
+
     /// Every address that is known now, in no order.
     pub fn learned(&self, now: Tick) -> Vec<Learned> {
-        self.table.rows(now.seconds())
+        self.slots.arc_swap().load().rows(now.seconds()).collect()
     }
 
     /// Changes a port's policy, for the batches that start from now on, and says whether it was another.
     /// If so, `forget` the port's addresses once the earlier batches have ended.
     pub fn set_policy(&self, port: PortId, policy: &Policy) -> bool {
-        let is_new = self.members.arc_swap().load().policy(port) != policy;
+        let is_new = self.members().policy(port) != policy;
         if is_new {
             self.members.arc_swap().rcu(|members| members.with_policy(port, policy));
         }
         is_new
     }
 
-    /// The addresses that two ports have both used within the last minute, by turns, each with those ports.
-    pub fn contested(&self, now: Tick) -> Vec<(MacAddr, [PortId; 2])> {
-        self.table.writer().contested(now.seconds())
+    pub fn set_identity(&self, port: PortId, identity: Identity) {
+        if self.learner().owners.set_identity(port, identity) {
+            self.forget(port);
+        }
     }
 
-    /// Adds an address that another bridge had learned. Its port must have its policy.
-    pub fn import(&self, learned: &Learned, now: Tick) {
-        let [a, b, c, d, e, f] = learned.mac.0;
-        let network = self.members.arc_swap().load().policy(learned.port).network;
-        let key =
-            self.table.current.load().prepare(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]), learned.vlan, network);
-        self.table.writer().learn(key, learned.port, now.seconds().saturating_sub(learned.age_seconds));
+    /// The conflicts that go on, at most one for each port.
+    pub fn conflicts(&self, now: Tick) -> Vec<Conflict> {
+        self.learner().conflicts(now)
     }
 
+    pub fn usage(&self, port: PortId) -> Usage {
+        self.learner().owners.usage(port)
+    }
+
+    /// Carries on from another bridge, with what that knew of a port. The port must have its policy, and run.
+    /// Without `usage`, the addresses have to tell.
+    pub fn import(&self, port: PortId, usage: Option<Usage>, learned: &[Learned], now: Tick) {
+        let (mut learner, members) = (self.learner(), self.members());
+        let Learner { table, owners, .. } = &mut *learner;
+        let mut own = learned.iter().map(|it| it.mac).filter(|&mac| !owners::is_virtual_router(mac));
+        // Of several, the first is not known, and to guess would pin down an address that should move.
+        let has_several = own.next().is_some_and(|first| own.any(|other| other != first));
+        owners.set_usage(port, usage.unwrap_or(Usage { has_spoken: has_several, ..Usage::default() }));
+        for it in learned {
+            let key = table.table.key(it.mac, it.vlan, members.policy(port).network);
+            if usage.is_some() || owners.admit(key, port, None, &members, now.seconds()).is_ok() {
+                table.learn(key, port, now.seconds().saturating_sub(it.age_seconds));
+            }
+        }
+        if usage.is_none() {
+            learner.enforce_claims(port, &members);
+        }
+    }
+
+    /// Has a port start afresh under its present policy.
     pub fn forget(&self, port: PortId) {
-        self.table.writer().forget(port);
+        let mut learner = self.learner();
+        learner.forget(port);
+        learner.loops.pardon(port);
+        learner.enforce_claims(port, &self.members());
     }
 }
 
 impl Forward for Bridge {
     fn route(&mut self, from: PortId, frames: Group<'_>, now: Tick, to: &mut Routes) {
-        let (members, now) = (&**self.members.load(), now.seconds());
+        let (members, seconds) = (&**self.members.load(), now.seconds());
         let sender = members.policy(from);
         if !sender.is_bridged() {
             return route_on_wire(members, sender, frames.set(), to);
         }
+        let (named, frames) = match members.named_vlans(sender.network) {
+            Some(named) => (named, vet_tags(frames, sender, named, &self.learner, to)),
+            None => (&VlanSet::EMPTY, frames),
+        };
         let mut slots = self.slots.load();
-        let count = find_runs(frames, sender, slots, &mut self.runs, to);
-        let (mut writer, mut floods) = (None, 0);
+        let count = find_runs(frames, sender, named, slots, &mut self.runs, to);
+        let (mut learner, mut floods) = (None, 0);
         for index in 0..count {
             let run = &self.runs[index];
-            if !slots.find(run.source).is_some_and(|slot| slot.refresh(from, now)) {
-                writer.get_or_insert_with(|| self.table.writer()).learn(run.source, from, now);
+            if !slots.find(run.source).is_some_and(|slot| slot.refresh(from, seconds)) {
+                let learner = learner.get_or_insert_with(|| lock(&self.learner));
+                let is_learned = learn(learner, run, frames, from, members, now, to);
                 slots = self.slots.load();
+                if !is_learned {
+                    continue;
+                }
             }
             // Multicast addresses are never learned, so they are never found.
-            match slots.find(run.destination).and_then(|slot| slot.port(now)) {
+            match slots.find(run.destination).and_then(|slot| slot.port(seconds)) {
                 Some(port) if port == from => to.discard(run.frames, DropReason::NoDestination),
-                Some(port) => match members.policy(port).leaves_tagged(run.vlan, sender) {
+                Some(port) => match members.policy(port).leaves_tagged(run.vlan, sender, named) {
                     Ok(leaves_tagged) => run.send(port, leaves_tagged, to),
                     Err(reason) => to.discard(run.frames, reason),
                 },
                 None => floods = add_flood(&mut self.runs, floods, index),
             }
         }
-        drop(writer);
-        self.runs[..floods].iter().for_each(|run| flood(members, from, run, to));
+        drop(learner);
+        for run in &self.runs[..floods] {
+            if self.floods.is_watched(from) {
+                lock(&self.learner).flooded(from, frames.only(run.frames), members, now);
+            }
+            flood(members, from, run, |port| self.floods.is_blocked(port, now), to);
+        }
     }
 
     fn wire_from(&mut self, from: PortId) -> Option<PortId> {
@@ -118,21 +180,106 @@ impl Forward for Bridge {
         Box::new(self.clone())
     }
 
+    fn add_port(&self, port: PortId, log: &PortLog) {
+        let mut learner = self.learner();
+        learner.owners.add_port(port);
+        learner.logs.insert(port, log.clone());
+    }
+
+    fn remove_port(&self, port: PortId) {
+        self.set_policy(port, &Policy::default());
+        self.learner().logs.remove(&port);
+    }
+
+    fn serves_one_tenant(&self) -> bool {
+        false
+    }
+
     fn set_delegate(&self, port: PortId, delegate: Option<Arc<dyn Delegate>>) {
-        self.table.writer().set_delegate(port, delegate);
+        self.learner().table.set_delegate(port, delegate);
     }
 
     fn set_presence(&self, port: PortId, presence: Presence) {
         self.members.arc_swap().rcu(|members| members.with_receiver(port, presence == Presence::Receiving));
-        if presence == Presence::Absent {
-            self.forget(port);
+        let mut learner = self.learner();
+        if learner.owners.set_running(port, presence != Presence::Absent) {
+            learner.enforce_claims(port, &self.members());
+        } else if presence == Presence::Absent {
+            learner.forget(port);
         }
+    }
+
+    fn identify_guest(&self, port: PortId, guest: Option<GuestId>) {
+        let mut learner = self.learner();
+        if learner.owners.set_guest(port, guest) {
+            learner.table.forget(port);
+        }
+    }
+
+    fn disconnect(&self, port: PortId) {
+        let mut learner = self.learner();
+        learner.owners.set_guest(port, None);
+        learner.owners.set_usage(port, Usage::default());
+        learner.loops.pardon(port);
+    }
+}
+
+/// Says whether the run may go on.
+#[inline(never)]
+fn learn(
+    learner: &mut Learner,
+    run: &Run,
+    frames: Group<'_>,
+    from: PortId,
+    members: &Members,
+    now: Tick,
+    to: &mut Routes,
+) -> bool {
+    let Some(frame) = frames.only(run.frames).first() else { return false };
+    let scanned = learner.table.slots_scanned;
+    let outcome = learner.learn(run, frame, from, members, now);
+    to.cost += cost::LEARNING + cost::of_lookups(learner.table.slots_scanned - scanned);
+    outcome.map_err(|reason| to.discard(run.frames, reason)).is_ok()
+}
+
+/// Returns the frames that go on, in a network that has VLANs.
+#[inline(never)]
+fn vet_tags<'a>(
+    frames: Group<'a>,
+    sender: &Policy,
+    named: &VlanSet,
+    learner: &Mutex<Learner>,
+    to: &mut Routes,
+) -> Group<'a> {
+    match &sender.vlans {
+        Vlans::Unnamed => {
+            let hidden = frames.select(|frame| vlan::may_pass_for(frame.head(), named));
+            if !hidden.is_empty() {
+                to.discard(hidden.set(), DropReason::WrongVlan);
+            }
+            frames.only(!hidden.set())
+        }
+        Vlans::Named { untagged, tagged: Some(tagged) } => {
+            let Some((bit, frame)) = frames.with_bits().find(|(_, it)| vlan::is_announcement(*it)) else {
+                return frames;
+            };
+            to.follow_ups = vlan::announcements(frame, tagged, &lock(learner).table.vlans);
+            frames.only(if untagged.is_some() { u64::MAX } else { !bit })
+        }
+        Vlans::Named { tagged: None, .. } | Vlans::All { .. } => frames,
     }
 }
 
 /// Splits the frames into runs, drops those that the sender may not send, and returns how many are left.
 #[inline(always)]
-fn find_runs(mut rest: Group<'_>, sender: &Policy, slots: &Slots, runs: &mut [Run; BATCH], to: &mut Routes) -> usize {
+fn find_runs(
+    mut rest: Group<'_>,
+    sender: &Policy,
+    named: &VlanSet,
+    slots: &Slots,
+    runs: &mut [Run; BATCH],
+    to: &mut Routes,
+) -> usize {
     let mut count = 0;
     while let Some(start) = rest.first().map(Frame::start) {
         let before = rest.set();
@@ -140,7 +287,7 @@ fn find_runs(mut rest: Group<'_>, sender: &Policy, slots: &Slots, runs: &mut [Ru
         while rest.first().is_some_and(|frame| frame.start() == start) {
             rest = rest.without_first();
         }
-        match Run::admit(before ^ rest.set(), start, sender, slots) {
+        match Run::admit(before ^ rest.set(), start, sender, named, slots) {
             Ok(run) => (runs[count % BATCH], count) = (run, count + 1),
             Err(reason) => to.discard(before ^ rest.set(), reason),
         }
@@ -160,14 +307,22 @@ fn add_flood(runs: &mut [Run; BATCH], floods: usize, index: usize) -> usize {
     floods + 1
 }
 
-fn flood(members: &Members, from: PortId, run: &Run, to: &mut Routes) {
+fn flood(members: &Members, from: PortId, run: &Run, is_blocked: impl Fn(PortId) -> bool, to: &mut Routes) {
+    if is_blocked(from) {
+        return to.discard(run.frames, DropReason::Loop);
+    }
     let (sender, mut has_gone) = (members.policy(from), false);
+    let named = members.named_vlans(sender.network).unwrap_or(&VlanSet::EMPTY);
     to.flooded |= run.frames;
     // An upstream switch that hears a guest's spanning tree may shut the host's link.
     let stays_inside = run.is_spanning_tree() && sender.side != Side::Uplink;
-    let may_hear = |&port: &PortId| port != from && !(stays_inside && members.policy(port).side != Side::Guest);
-    for port in members.receivers(sender.network).filter(may_hear) {
-        if let Ok(leaves_tagged) = members.policy(port).leaves_tagged(run.vlan, sender) {
+    for port in members.receivers(sender.network) {
+        to.cost += cost::of_lookups(1);
+        let receiver = members.policy(port);
+        if port == from || stays_inside && receiver.side != Side::Guest || is_blocked(port) {
+            continue;
+        }
+        if let Ok(leaves_tagged) = receiver.leaves_tagged(run.vlan, sender, named) {
             run.send(port, leaves_tagged, to);
             has_gone = true;
         }

@@ -1,7 +1,8 @@
 //! Consecutive frames with the same addresses and tag, which share one decision.
 
-use super::policy::{Policy, Tag};
+use super::policy::Policy;
 use super::table::{Key, Slots};
+use super::vlan::{Tag, VlanSet};
 use crate::{DropReason, MacAddr, PortId, Routes};
 
 const ADDRESS: u64 = (1 << 48) - 1;
@@ -24,7 +25,13 @@ pub(super) struct Run {
 impl Run {
     /// Applies the sender's policy to a frame's first 16 bytes, and prefetches what the lookups will need.
     #[inline(always)]
-    pub fn admit(frames: u64, start: u128, sender: &Policy, slots: &Slots) -> Result<Self, DropReason> {
+    pub fn admit(
+        frames: u64,
+        start: u128,
+        sender: &Policy,
+        named: &VlanSet,
+        slots: &Slots,
+    ) -> Result<Self, DropReason> {
         let (destination, source) = (start as u64 & ADDRESS, (start >> 48) as u64 & ADDRESS);
         let [source_bytes @ .., _, _] = source.to_le_bytes();
         if source & 1 == 1 || source == 0 {
@@ -37,9 +44,13 @@ impl Run {
             return Err(DropReason::SourceNotAllowed);
         }
         let tag = Tag::new(((start >> 96) as u16).swap_bytes(), ((start >> 112) as u16).swap_bytes());
-        let vlan = sender.vlan_of(tag).ok_or(DropReason::WrongVlan)?;
+        let vlan = sender.vlans.of_frame(tag, named).ok_or(DropReason::WrongVlan)?;
         let [source, destination] = [source, destination].map(|mac| slots.prepare(mac, vlan, sender.network));
         Ok(Self { frames, source, destination, vlan, tag })
+    }
+
+    pub fn is_for_a_group(&self) -> bool {
+        self.destination.word & 1 == 1
     }
 
     #[inline]

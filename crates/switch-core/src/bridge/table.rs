@@ -6,13 +6,14 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use arc_swap::ArcSwap;
 
-use crate::{Delegate, MacAddr, PortId, lock, prefetch};
+use super::VlanSet;
+use crate::{Delegate, MacAddr, PortId, prefetch};
 
 /// How long an address that sends nothing is remembered.
 pub const AGEING_SECONDS: u32 = 300;
@@ -23,12 +24,22 @@ const NOBODY: u16 = u16::MAX;
 const EVICTION_SAMPLE: usize = 8;
 
 /// An address in a VLAN of a network, with its hash.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Key {
     /// The address, first byte lowest, and above it the VLAN. Never zero if learned: the zero address is not.
     pub word: u64,
     hash: u32,
-    network: u16,
+    pub network: u16,
+}
+
+impl Key {
+    pub fn mac(self) -> MacAddr {
+        split(self.word).0
+    }
+
+    pub fn vlan(self) -> u16 {
+        split(self.word).1
+    }
 }
 
 #[derive(Default)]
@@ -46,7 +57,12 @@ impl Slot {
     #[inline(always)]
     pub fn port(&self, now: u32) -> Option<PortId> {
         let port = self.port.load(Relaxed);
-        (port != NOBODY && now.saturating_sub(self.seen.load(Relaxed)) < AGEING_SECONDS).then_some(PortId(port))
+        (port != NOBODY && self.age(now) < AGEING_SECONDS).then_some(PortId(port))
+    }
+
+    #[inline(always)]
+    pub fn age(&self, now: u32) -> u32 {
+        now.saturating_sub(self.seen.load(Relaxed))
     }
 
     /// Notes that the address sent from `port`. `false`: it is not known there, and must be learned.
@@ -82,6 +98,17 @@ impl Slots {
         Key { word, hash, network }
     }
 
+    pub fn key(&self, MacAddr([a, b, c, d, e, f]): MacAddr, vlan: u16, network: u16) -> Key {
+        self.prepare(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]), vlan, network)
+    }
+
+    pub fn rows(&self, now: u32) -> impl Iterator<Item = Learned> {
+        self.slots.iter().filter_map(move |slot| {
+            let (mac, vlan) = split(Some(slot.key.load(Acquire)).filter(|&key| key != 0)?);
+            Some(Learned { mac, vlan, port: slot.port(now)?, age_seconds: slot.age(now) })
+        })
+    }
+
     /// The key's slot, or else the free one where it belongs, each with its index.
     #[inline(always)]
     fn probe(&self, key: Key) -> Result<(usize, &Slot), (usize, &Slot)> {
@@ -89,7 +116,7 @@ impl Slots {
         loop {
             index &= slots.len() - 1;
             let slot = &slots[index];
-            // Acquire: pairs with the store of the key in `Writer::claim`.
+            // Acquire: pairs with the store of the key in `Table::claim`.
             match slot.key.load(Acquire) {
                 0 => return Err((index, slot)),
                 word if word == key.word && slot.network.load(Relaxed) == key.network => return Ok((index, slot)),
@@ -121,66 +148,19 @@ pub struct Learned {
     pub age_seconds: u32,
 }
 
-pub(super) struct Table {
-    pub current: Arc<ArcSwap<Slots>>,
-    writer: Mutex<Writer>,
-}
-
-impl Table {
-    pub fn new(addresses_per_port: usize) -> Self {
-        let random = RandomState::new();
-        let slots = Arc::new(Slots::new(FEWEST_SLOTS, [random.hash_one(0), random.hash_one(1) | 1]));
-        let current = Arc::new(ArcSwap::new(slots.clone()));
-        let writer = Writer {
-            published: current.clone(),
-            table: slots,
-            taken: 0,
-            owned: Vec::new(),
-            place_in_owned: vec![0; FEWEST_SLOTS],
-            quota: addresses_per_port.max(1),
-            hand: 0,
-            delegates: BTreeMap::new(),
-            moves: BTreeMap::new(),
-        };
-        Self { current, writer: Mutex::new(writer) }
-    }
-
-    pub fn writer(&self) -> MutexGuard<'_, Writer> {
-        lock(&self.writer)
-    }
-
-    pub fn rows(&self, now: u32) -> Vec<Learned> {
-        let row = |slot: &Slot| {
-            let (mac, vlan) = split(Some(slot.key.load(Acquire)).filter(|&key| key != 0)?);
-            Some(Learned { mac, vlan, port: slot.port(now)?, age_seconds: now.saturating_sub(slot.seen.load(Relaxed)) })
-        };
-        self.current.load().slots.iter().filter_map(row).collect()
-    }
-}
-
 fn split(key: u64) -> (MacAddr, u16) {
     let [mac @ .., low, high] = key.to_le_bytes();
     (MacAddr(mac), u16::from_le_bytes([low, high]))
 }
 
-struct Move {
-    key: u64,
-    from: PortId,
-    at: u32,
-    is_return: bool,
-}
-
-impl Move {
-    fn is_recent(&self, now: u32) -> bool {
-        now.saturating_sub(self.at) < 60
-    }
-}
-
-pub(super) struct Writer {
-    published: Arc<ArcSwap<Slots>>,
-    table: Arc<Slots>,
+/// The writing side of the table.
+pub(super) struct Table {
+    pub published: Arc<ArcSwap<Slots>>,
+    pub table: Arc<Slots>,
     /// Slots that have a key, forgotten or not.
     taken: usize,
+    /// The VLANs of those keys.
+    pub vlans: VlanSet,
     /// The slots of each port.
     owned: Vec<Vec<u32>>,
     /// For each slot that has a port, its index in that port's list.
@@ -188,11 +168,28 @@ pub(super) struct Writer {
     quota: usize,
     hand: usize,
     delegates: BTreeMap<PortId, Arc<dyn Delegate>>,
-    /// The last address that each port took from another.
-    moves: BTreeMap<PortId, Move>,
+    /// How many slots have been looked through, beyond those of single addresses.
+    pub slots_scanned: usize,
 }
 
-impl Writer {
+impl Table {
+    pub fn new(addresses_per_port: usize) -> Self {
+        let random = RandomState::new();
+        let slots = Arc::new(Slots::new(FEWEST_SLOTS, [random.hash_one(0), random.hash_one(1) | 1]));
+        Self {
+            published: Arc::new(ArcSwap::new(slots.clone())),
+            table: slots,
+            taken: 0,
+            vlans: VlanSet::EMPTY,
+            owned: Vec::new(),
+            place_in_owned: vec![0; FEWEST_SLOTS],
+            quota: addresses_per_port.max(1),
+            hand: 0,
+            delegates: BTreeMap::new(),
+            slots_scanned: 0,
+        }
+    }
+
     /// Records that `key` is at `port`. A port at its quota gives up one of its own addresses.
     pub fn learn(&mut self, key: Key, port: PortId, now: u32) {
         if self.taken >= self.table.slots.len() / 4 {
@@ -209,17 +206,29 @@ impl Writer {
         }
         self.own(index, port, now);
         self.report_loss(former);
-        if former.0 != NOBODY {
-            let is_return =
-                self.moves.get(&former).is_some_and(|it| it.is_recent(now) && (it.key, it.from) == (key.word, port));
-            self.moves.insert(port, Move { key: key.word, from: former, at: now, is_return });
+    }
+
+    /// Forgets an address, if it is at a port for which `is_unwanted` holds.
+    pub fn forget_if(&mut self, key: Key, is_unwanted: impl FnOnce(PortId) -> bool) {
+        let Ok((index, slot)) = self.table.probe(key) else { return };
+        let port = PortId(slot.port.load(Relaxed));
+        if port.0 != NOBODY && is_unwanted(port) {
+            self.clear(index, port);
         }
     }
 
-    /// The addresses that have lately gone from one port to another and back, each with those ports.
-    pub fn contested(&self, now: u32) -> Vec<(MacAddr, [PortId; 2])> {
-        let returns = self.moves.iter().filter(|(_, it)| it.is_return && it.is_recent(now));
-        returns.map(|(&port, it)| (split(it.key).0, [port, it.from])).collect()
+    /// The keys under which these addresses, which are in order, are in a network's VLANs.
+    pub fn keys_of(&mut self, addresses: &[MacAddr], network: u16) -> Vec<Key> {
+        let (table, probes) = (&self.table, addresses.len() * self.vlans.iter().count());
+        self.slots_scanned += probes.min(table.slots.len());
+        let places: Vec<_> = if probes < table.slots.len() {
+            self.vlans.iter().flat_map(|vlan| addresses.iter().map(move |&mac| (mac, vlan))).collect()
+        } else {
+            let all = table.slots.iter().map(|slot| split(slot.key.load(Relaxed)));
+            all.filter(|(mac, _)| addresses.binary_search(mac).is_ok()).collect()
+        };
+        let keys = places.into_iter().map(|(mac, vlan)| table.key(mac, vlan, network));
+        keys.filter(|&key| table.find(key).is_some()).collect()
     }
 
     pub fn set_delegate(&mut self, port: PortId, delegate: Option<Arc<dyn Delegate>>) {
@@ -235,7 +244,6 @@ impl Writer {
     }
 
     pub fn forget(&mut self, port: PortId) {
-        self.moves.retain(|&to, it| to != port && it.from != port);
         for index in self.owned.get_mut(port.index()).map(std::mem::take).unwrap_or_default() {
             self.table.slots[index as usize].port.store(NOBODY, Relaxed);
         }
@@ -249,6 +257,7 @@ impl Writer {
             // Release: a reader that finds the key must not see the port of an empty slot, which is 0.
             slot.key.store(key.word, Release);
             self.taken += 1;
+            self.vlans.insert(key.vlan());
             free
         })
     }
@@ -279,18 +288,24 @@ impl Writer {
         self.hand = self.hand.wrapping_add(EVICTION_SAMPLE + 1);
         let sample = (0..EVICTION_SAMPLE).map(|step| owned[self.hand.wrapping_add(step) % owned.len()] as usize);
         if let Some(oldest) = sample.min_by_key(|&index| self.table.slots[index].seen.load(Relaxed)) {
-            self.disown(oldest);
-            self.table.slots[oldest].port.store(NOBODY, Relaxed);
-            self.report_loss(port);
+            self.clear(oldest, port);
         }
+    }
+
+    fn clear(&mut self, index: usize, port: PortId) {
+        self.disown(index);
+        self.table.slots[index].port.store(NOBODY, Relaxed);
+        self.report_loss(port);
     }
 
     fn rebuild(&mut self, now: u32) {
         let old = self.table.clone();
         let taken = old.slots.iter().filter(|slot| slot.key.load(Relaxed) != 0);
-        let live = taken.filter_map(|slot| Some((slot, slot.port(now)?)));
-        let len = (live.clone().count() * 5).next_power_of_two().max(FEWEST_SLOTS);
-        (self.table, self.taken) = (Arc::new(Slots::new(len, old.seed)), 0);
+        // Collected once: other workers revive aged addresses meanwhile, and a full table would be probed for ever.
+        let live: Vec<_> = taken.filter_map(|slot| Some((slot, slot.port(now)?))).collect();
+        let len = (live.len() * 5).next_power_of_two().max(FEWEST_SLOTS);
+        (self.table, self.taken, self.vlans) = (Arc::new(Slots::new(len, old.seed)), 0, VlanSet::EMPTY);
+        self.slots_scanned += old.slots.len() + len;
         self.place_in_owned = vec![0; len];
         self.owned.iter_mut().for_each(Vec::clear);
         for (slot, port) in live {

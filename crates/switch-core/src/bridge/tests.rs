@@ -44,29 +44,84 @@ fn each_switch_hashes_differently() {
 
 #[test]
 fn readers_never_see_another_addresss_port_while_the_table_is_rebuilt() {
-    let table = Table::new(500);
-    let key = |number: u64| table.current.load().prepare(number << 8 | 2, 0, 0);
+    let mut table = table::Table::new(500);
+    let current = table.published.clone();
+    let key = |number: u64| current.load().prepare(number << 8 | 2, 0, 0);
     let owner = |number: u64| PortId(number as u16 % 7 + 1);
-    table.writer().learn(key(0), PortId(0), 0);
+    table.learn(key(0), PortId(0), 0);
     std::thread::scope(|scope| {
-        let writer = scope.spawn(|| (1..200_000).for_each(|it| table.writer().learn(key(it), owner(it), 0)));
+        let writer = scope.spawn(|| (1..200_000).for_each(|it| table.learn(key(it), owner(it), 0)));
         while !writer.is_finished() {
-            let port = |number| table.current.load().find(key(number)).and_then(|slot| slot.port(0));
+            let port = |number| current.load().find(key(number)).and_then(|slot| slot.port(0));
             assert_eq!(port(0), Some(PortId(0)));
             assert!((1..200_000).step_by(97).all(|it| port(it).is_none_or(|port| port == owner(it))));
         }
     });
 }
 
+#[test]
+fn addresses_that_revive_while_the_table_is_rebuilt_do_not_overfill_it() {
+    const LATER: u32 = 2 * AGEING_SECONDS;
+    for _ in 0..20 {
+        let mut table = table::Table::new(1 << 20);
+        let key = |table: &table::Table, number: u64| table.table.prepare(number << 8 | 2, 0, 0);
+        (0..16_384).for_each(|number| table.learn(key(&table, number), PortId(0), 0));
+        let (old, keys) = (table.table.clone(), (0..16_384).map(|number| key(&table, number)).collect::<Vec<_>>());
+        let start = std::sync::Barrier::new(2);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                start.wait();
+                keys.iter().for_each(|&key| _ = old.find(key).unwrap().refresh(PortId(0), LATER));
+            });
+            start.wait();
+            table.learn(key(&table, 1 << 20), PortId(1), LATER);
+        });
+        assert!(!Arc::ptr_eq(&old, &table.table) && table.table.find(key(&table, 1 << 21)).is_none());
+    }
+}
+
+fn every_vlan() -> Policy {
+    Policy { vlans: Vlans::All { untagged: 0 }, ..Policy::default() }
+}
+
+#[test]
+fn a_port_without_vlans_is_in_none_that_its_network_names() {
+    let elsewhere = Policy { network: 1, ..vlans(Some(20), &[]) };
+    let mut net = TestNet::with_policies(&[vlans(Some(10), &[]), Policy::default(), every_vlan(), elsewhere]);
+    let reach = |net: &mut TestNet, from: usize, tags: &[u16]| -> Vec<_> {
+        net.carry(from, frame(BROADCAST, mac(from as u32), tags, &[0; 60])).into_iter().map(|it| it.0).collect()
+    };
+    assert_eq!((reach(&mut net, 0, &[]), reach(&mut net, 2, &[TAG, 10])), (vec![2], vec![0]));
+    for tags in [&[TAG, 10][..], &[TAG, 0, TAG, 10], &[0x88a8, 0, TAG, 10], &[0x88a8, 10], &[TAG, 0].repeat(14)] {
+        assert_eq!(reach(&mut net, 1, tags), NOWHERE, "{tags:x?}");
+    }
+    for tags in [&[TAG, 20][..], &[TAG, 20, TAG, 10], &[0x88a8, 20], &[TAG, 0xe000]] {
+        assert_eq!(reach(&mut net, 1, tags), [2], "{tags:x?}");
+    }
+    net.bridge.set_policy(PortId(0), &Policy::default());
+    assert_eq!(reach(&mut net, 1, &[TAG, 10]), [0, 2]);
+}
+
+#[test]
+fn a_trunks_announcement_goes_to_a_batch_of_its_vlans_with_those_in_use_first() {
+    let all: Vec<_> = (1..=4094).collect();
+    let mut net = TestNet::with_policies(&[vlans(None, &all), vlans(Some(3000), &[]), every_vlan()]);
+    net.reach(1, BROADCAST, mac(1));
+    let mut rarp = frame(BROADCAST, mac(0), &[], &[0; 46]);
+    rarp[12..14].copy_from_slice(&[0x80, 0x35]);
+    let got = net.carry(0, rarp.clone());
+    assert_eq!((&got[0], got.len(), net.dropped(0, DropReason::WrongVlan)), (&(1, rarp), 1 + BATCH, 0));
+}
+
 fn vlans(untagged: Option<u16>, tagged: &[u16]) -> Policy {
-    let tagged = tagged.iter().map(|&vlan| vlan..=vlan).collect();
-    Policy { vlans: Some(Vlans { untagged, tagged }), ..Policy::default() }
+    let tagged = (!tagged.is_empty()).then(|| Box::new(tagged.iter().map(|&vlan| vlan..=vlan).collect()));
+    Policy { vlans: Vlans::Named { untagged, tagged }, ..Policy::default() }
 }
 
 #[test]
 fn each_receiver_gets_a_vlans_frame_in_its_own_form() {
     let policies =
-        [vlans(Some(10), &[]), vlans(Some(10), &[20]), vlans(None, &[10]), vlans(Some(20), &[]), Policy::default()];
+        [vlans(Some(10), &[]), vlans(Some(10), &[20]), vlans(None, &[10]), vlans(Some(20), &[]), every_vlan()];
     let mut net = TestNet::with_policies(&policies);
     let form = |from, tags: &[u16]| frame(BROADCAST, mac(from), tags, &[7; 100]);
     let (plain, tagged) = (form(0, &[]), form(0, &[TAG, 10]));
@@ -111,16 +166,14 @@ fn isolated_ports_reach_only_the_others_and_only_from_allowed_addresses() {
 proptest! {
     #![proptest_config(seeded(64))]
 
-    /// Each step is a batch from one port, or with no frames, a restart of that port.
+    /// Uplinks own no address. Each step is a batch from one port, or with no frames, a restart of that port.
     #[test]
     fn the_bridge_agrees_with_a_map(steps in prop::collection::vec((0..4usize, prop::collection::vec((0..9u32, 0..8u32), 0..80)), 1..30)) {
-        let (mut net, mut places) = (TestNet::with_ports(4), HashMap::new());
+        let uplink = Policy { side: Side::Uplink, ..every_vlan() };
+        let (mut net, mut places) = (TestNet::with_policies(&vec![uplink; 4]), HashMap::new());
         for (from, frames) in steps {
             if frames.is_empty() {
-                let TestPort { queues, tx, rx, .. } = &mut net.ports[from];
-                [0, 1].into_iter().for_each(|queue| queues.stop(queue));
-                queues.start_sink(0, Box::new(rx.clone()));
-                queues.start_source(1, Box::new(tx.clone()));
+                net.restart(from);
                 places.retain(|_, port| *port != from);
             }
             let mut expected = vec![Vec::new(); 4];
@@ -142,7 +195,7 @@ proptest! {
         from in 0..2usize,
         cut in 14..40usize,
     ) {
-        let policies = [vlans(Some(10), &[]), vlans(None, &[10]), vlans(Some(10), &[20]), vlans(Some(20), &[]), Policy::default()];
+        let policies = [vlans(Some(10), &[]), vlans(None, &[10]), vlans(Some(10), &[20]), vlans(Some(20), &[]), every_vlan()];
         let mut net = TestNet::with_policies(&policies);
         let words: Vec<_> = tags.into_iter().flat_map(|(kind, vlan)| [kind, vlan]).collect();
         let mut bytes = frame(BROADCAST, mac(0), &words, &[0; 30]);

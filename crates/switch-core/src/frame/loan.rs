@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::{Batch, Frame, Slot, Span};
+use super::{Batch, Frame, MAX_FRAME, Slot, Span};
 use crate::Routes;
 use crate::offload::Offload;
 
@@ -23,7 +23,8 @@ impl<'m> Batch<'m> {
     ) {
         let len = self.len();
         self.has_extras = true;
-        for slot in &mut self.slots[..len] {
+        // An oversize frame is dropped unread, however many pages it spans.
+        for slot in self.slots[..len].iter_mut().filter(|slot| slot.len as usize <= MAX_FRAME) {
             if !slot.header.is_empty() {
                 (slot.offload, slot.header) = (header(slot.header), Span::EMPTY);
             }

@@ -1,103 +1,197 @@
 //! Private copies of the frames that a receiver had no room for.
+//!
+//! Each sender has a queue of its own, and they are served in turn, so a flood neither crowds out a quiet sender's
+//! frames nor makes them wait until they expire.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::pool::Share;
 use crate::offload::Offload;
-use crate::{Batch, Frame, Group, Span, Tick};
+use crate::{Batch, Frame, Group, PortId, Span, Tick};
 
-pub(crate) const MOST_BYTES: usize = 1 << 20;
-pub(crate) const LONGEST_WAIT: Duration = Duration::from_millis(100);
-const SWITCH_WIDE_BYTES: usize = 64 << 20;
+const MOST_BYTES: usize = 1 << 20;
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 /// What a shorter frame is charged, for its record.
 const SMALLEST_CHARGE: usize = 64;
-const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 2 << 10..=32 << 10;
+/// What each sender but one is charged, for its queue.
+const QUEUE_CHARGE: usize = 512;
+const LARGEST_CHUNK: usize = 32 << 10;
 
-/// The bytes that all backlogs of one switch hold.
-#[derive(Default)]
-pub(crate) struct Pool(AtomicUsize);
+pub(crate) struct Backlog {
+    /// None is empty. It is the first one's turn.
+    queues: VecDeque<SenderQueue>,
+    /// For the frames of all queues.
+    charged: usize,
+    share: Arc<Share>,
+}
 
-impl Pool {
-    /// How much more a port that holds `held` bytes may take. It never holds more than stays free,
-    /// so stuck receivers cannot use up what the others need for their bursts.
-    pub fn allowance(&self, held: usize) -> usize {
-        SWITCH_WIDE_BYTES.saturating_sub(self.0.load(Relaxed)).saturating_sub(held) / 2
+impl Backlog {
+    pub fn new(share: Arc<Share>) -> Self {
+        Self { queues: VecDeque::new(), charged: 0, share }
+    }
+
+    /// Moves the frames out, and leaves this backlog empty.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.share.clone()))
+    }
+
+    pub fn set_share(&mut self, share: Arc<Share>) {
+        share.adjust(0, self.bytes());
+        std::mem::replace(&mut self.share, share).adjust(self.bytes(), 0);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.queues.iter().map(|queue| queue.frames.len()).sum()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.charged + self.queues.len().saturating_sub(1) * QUEUE_CHARGE
+    }
+
+    /// When the oldest frame has waited too long.
+    pub fn deadline(&self) -> Tick {
+        self.queues.iter().filter_map(SenderQueue::deadline).min().unwrap_or(Tick::NEVER)
+    }
+
+    /// Keeps the frames, and returns how many were dropped for it, all of senders that held the most.
+    /// `elsewhere` is what the port's other backlogs hold.
+    pub fn hold(&mut self, sender: PortId, frames: Group<'_>, elsewhere: usize, now: Tick) -> usize {
+        let before = self.bytes();
+        let limit = MOST_BYTES.min(before + self.share.allowance(before + elsewhere));
+        let own = self.queues.iter().position(|queue| queue.sender == sender).unwrap_or_else(|| {
+            self.queues.push_back(SenderQueue::new(sender));
+            self.queues.len() - 1
+        });
+        let (mut dropped, mut largest) = (0, None);
+        for frame in frames {
+            let charge = frame.len().max(SMALLEST_CHARGE);
+            while self.bytes() + charge > limit {
+                let other = *largest.get_or_insert_with(|| self.largest_queue());
+                if self.queues[other].charged <= self.queues[own].charged + charge {
+                    break;
+                }
+                self.charged -= self.queues[other].pop();
+                (dropped, largest) = (dropped + 1, None);
+            }
+            if self.bytes() + charge <= limit {
+                self.queues[own].push(frame, now);
+                self.charged += charge;
+            } else {
+                dropped += 1;
+            }
+        }
+        self.queues.retain(|queue| !queue.frames.is_empty());
+        self.share.adjust(before, self.bytes());
+        dropped
+    }
+
+    fn largest_queue(&self) -> usize {
+        (0..self.queues.len()).max_by_key(|&index| self.queues[index].charged).unwrap_or(0)
+    }
+
+    /// Each frame with its sender, in the order of delivery.
+    pub fn iter(&self) -> impl Iterator<Item = (PortId, Offload, &[u8])> {
+        let (mut first_round, mut later) = (self.queues.iter().map(|queue| (queue, 0)), VecDeque::new());
+        std::iter::from_fn(move || {
+            let (queue, index) = first_round.next().or_else(|| later.pop_front())?;
+            later.extend((index + 1 < queue.frames.len()).then_some((queue, index + 1)));
+            let (offload, frame) = queue.get(index);
+            Some((queue.sender, offload, frame))
+        })
+    }
+
+    /// Shows the next frames, without removing them.
+    pub fn peek<'m>(&'m self, into: &mut Batch<'m>) {
+        let mut frames = self.iter();
+        while into.has_room()
+            && let Some((_, offload, frame)) = frames.next()
+        {
+            into.push_pieces(offload, [Span::from(frame)]);
+        }
+    }
+
+    /// Removes the next frames, and frees what only they used.
+    pub fn release(&mut self, count: usize) {
+        let before = self.bytes();
+        for _ in 0..count {
+            let Some(queue) = self.queues.front_mut() else { break };
+            self.charged -= queue.pop();
+            if queue.frames.is_empty() { drop(self.queues.pop_front()) } else { self.queues.rotate_left(1) }
+        }
+        self.settle(before);
+    }
+
+    /// Removes the frames that have waited too long, and returns how many.
+    pub fn expire(&mut self, now: Tick) -> usize {
+        let (before, mut count) = (self.bytes(), 0);
+        self.queues.retain_mut(|queue| {
+            while queue.deadline().is_some_and(|deadline| deadline <= now) {
+                (self.charged, count) = (self.charged - queue.pop(), count + 1);
+            }
+            !queue.frames.is_empty()
+        });
+        self.settle(before);
+        count
+    }
+
+    fn settle(&mut self, before: usize) {
+        self.share.adjust(before, self.bytes());
+        if self.queues.capacity() > 4 * self.queues.len().max(1) {
+            self.queues.shrink_to_fit();
+        }
+    }
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        self.share.adjust(self.bytes(), 0);
     }
 }
 
 struct Held {
     since: Tick,
-    /// Chunks are numbered from the first that this backlog ever had.
+    /// Chunks are numbered from the first that the queue ever had.
     chunk: u32,
     start: u32,
     len: u32,
     offload: Offload,
 }
 
-pub(crate) struct Backlog {
+struct SenderQueue {
+    sender: PortId,
     frames: VecDeque<Held>,
     chunks: VecDeque<Vec<u8>>,
     first_chunk: u32,
     charged: usize,
-    pool: Arc<Pool>,
 }
 
-impl Backlog {
-    pub fn new(pool: Arc<Pool>) -> Self {
-        Self { frames: VecDeque::new(), chunks: VecDeque::new(), first_chunk: 0, charged: 0, pool }
+impl SenderQueue {
+    fn new(sender: PortId) -> Self {
+        Self { sender, frames: VecDeque::new(), chunks: VecDeque::new(), first_chunk: 0, charged: 0 }
     }
 
-    /// Moves the frames out, and leaves this backlog empty.
-    pub fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::new(self.pool.clone()))
+    fn deadline(&self) -> Option<Tick> {
+        Some(self.frames.front()?.since + LONGEST_WAIT)
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.frames.is_empty()
+    fn get(&self, index: usize) -> (Offload, &[u8]) {
+        let held = &self.frames[index];
+        let chunk = &self.chunks[held.chunk.wrapping_sub(self.first_chunk) as usize];
+        (held.offload, &chunk[held.start as usize..][..held.len as usize])
     }
 
-    pub fn len(&self) -> usize {
-        self.frames.len()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.charged
-    }
-
-    /// When the oldest frame has waited too long.
-    pub fn deadline(&self) -> Tick {
-        self.frames.front().map_or(Tick::NEVER, |oldest| oldest.since + LONGEST_WAIT)
-    }
-
-    /// Keeps the frames that fit, and returns how many did not. `elsewhere` is what the port's other
-    /// backlogs hold.
-    pub fn hold(&mut self, frames: Group<'_>, elsewhere: usize, now: Tick) -> usize {
-        let before = self.charged;
-        let limit = MOST_BYTES.min(before + self.pool.allowance(before + elsewhere));
-        let mut refused = 0;
-        for frame in frames {
-            let charged = self.charged + frame.len().max(SMALLEST_CHARGE);
-            if charged <= limit {
-                self.append(frame, now);
-                self.charged = charged;
-            } else {
-                refused += 1;
-            }
-        }
-        if self.charged != before {
-            self.pool.0.fetch_add(self.charged - before, Relaxed);
-        }
-        refused
-    }
-
-    fn append(&mut self, frame: Frame<'_>, since: Tick) {
+    fn push(&mut self, frame: Frame<'_>, since: Tick) {
         if self.chunks.back().is_none_or(|chunk| chunk.capacity() - chunk.len() < frame.len()) {
-            let size = self.charged.clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end());
             // A whole number of frames like this one, so that little of the chunk is wasted.
-            self.chunks.push_back(Vec::with_capacity(size.next_multiple_of(frame.len().max(1))));
+            let size = self.charged.clamp(1, LARGEST_CHUNK).next_multiple_of(frame.len().max(1));
+            self.chunks.push_back(Vec::with_capacity(size));
         }
         let last = self.chunks.len() - 1;
         let bytes = &mut self.chunks[last];
@@ -106,53 +200,17 @@ impl Backlog {
         frame.write_to((&mut bytes[start..]).into());
         let (chunk, offload) = (self.first_chunk.wrapping_add(last as u32), *frame.offload());
         self.frames.push_back(Held { since, chunk, start: start as u32, len: frame.len() as u32, offload });
+        self.charged += frame.len().max(SMALLEST_CHARGE);
     }
 
-    /// Oldest first.
-    pub fn iter(&self) -> impl Iterator<Item = (Offload, &[u8])> {
-        self.frames.iter().map(|held| {
-            let chunk = &self.chunks[held.chunk.wrapping_sub(self.first_chunk) as usize];
-            (held.offload, &chunk[held.start as usize..][..held.len as usize])
-        })
-    }
-
-    /// Shows the oldest frames, without removing them.
-    pub fn peek<'m>(&'m self, into: &mut Batch<'m>) {
-        let mut frames = self.iter();
-        while into.has_room()
-            && let Some((offload, frame)) = frames.next()
-        {
-            into.push_pieces(offload, [Span::from(frame)]);
+    /// Removes the oldest frame, and returns what it was charged.
+    fn pop(&mut self) -> usize {
+        let charge = self.frames.pop_front().map_or(0, |held| (held.len as usize).max(SMALLEST_CHARGE));
+        self.charged -= charge;
+        if let Some(oldest) = self.frames.front().filter(|oldest| oldest.chunk != self.first_chunk) {
+            self.chunks.drain(..oldest.chunk.wrapping_sub(self.first_chunk) as usize);
+            self.first_chunk = oldest.chunk;
         }
-    }
-
-    /// Removes the oldest frames, and frees what only they used.
-    pub fn release(&mut self, count: usize) {
-        if count == 0 {
-            return;
-        }
-        let freed: usize = self.frames.drain(..count).map(|held| (held.len as usize).max(SMALLEST_CHARGE)).sum();
-        self.charged -= freed;
-        self.pool.0.fetch_sub(freed, Relaxed);
-        match self.frames.front() {
-            Some(oldest) => {
-                self.chunks.drain(..oldest.chunk.wrapping_sub(self.first_chunk) as usize);
-                self.first_chunk = oldest.chunk;
-            }
-            None => (self.frames, self.chunks) = Default::default(),
-        }
-    }
-
-    /// Removes the frames that have waited too long, and returns how many.
-    pub fn expire(&mut self, now: Tick) -> usize {
-        let count = self.frames.iter().take_while(|held| held.since + LONGEST_WAIT <= now).count();
-        self.release(count);
-        count
-    }
-}
-
-impl Drop for Backlog {
-    fn drop(&mut self) {
-        self.release(self.frames.len());
+        charge
     }
 }

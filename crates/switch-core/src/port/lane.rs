@@ -3,11 +3,13 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::backlog::{Backlog, Pool};
+use super::backlog::Backlog;
+use super::pool::Share;
 use crate::offload::Offloads;
 use crate::worker::cost;
 use crate::{
-    BATCH, BatchStore, Bells, Budget, Delivered, DropReason, Fault, Group, Posted, QueueReport, Sink, Tick, WorkerId,
+    BATCH, BatchStore, Bells, Budget, Delivered, DropReason, Fault, Group, PortId, Posted, QueueReport, Sink, Tick,
+    WorkerId,
 };
 
 /// How many batches of the backlog a sender's turn tries to clear before it adds to it.
@@ -16,6 +18,7 @@ const CATCH_UP_BATCHES: usize = 4;
 /// What a worker brings to a delivery, and takes away from it.
 pub(crate) struct Delivery<'a> {
     pub worker: WorkerId,
+    pub sender: PortId,
     pub now: Tick,
     pub store: &'a mut BatchStore,
     /// Queues whose backlog this worker must drain from now on.
@@ -56,8 +59,8 @@ pub(crate) struct Outlet {
 }
 
 impl Lane {
-    pub fn new(queue: u16, pool: Arc<Pool>) -> Self {
-        Self { queue, outlet: Outlet::default(), backlog: Backlog::new(pool), drainer: None, is_in_use: false }
+    pub fn new(queue: u16, share: Arc<Share>) -> Self {
+        Self { queue, outlet: Outlet::default(), backlog: Backlog::new(share), drainer: None, is_in_use: false }
     }
 
     /// Delivers frames that the sink accepts as they are, behind any that already wait.
@@ -78,7 +81,7 @@ impl Lane {
     #[cold]
     fn hold(&mut self, frames: Group<'_>, held_elsewhere: usize, delivery: &mut Delivery<'_>) {
         self.outlet.report.times_full += 1;
-        let refused = self.backlog.hold(frames, held_elsewhere, delivery.now);
+        let refused = self.backlog.hold(delivery.sender, frames, held_elsewhere, delivery.now);
         self.outlet.count_drops(DropReason::BacklogFull, refused);
         self.find_drainer(delivery);
     }

@@ -77,6 +77,11 @@ impl PortLog {
 
     pub fn warn(&self, message: Arguments<'_>) {
         *lock(&self.0.last_warning) = Some(message.to_string());
+        self.alert(message);
+    }
+
+    /// A warning about the port's traffic, which says nothing of its connection.
+    pub fn alert(&self, message: Arguments<'_>) {
         if let Some(suffix) = lock(&self.0.warnings).spend(Tick::now()) {
             match self.0.outlet.get() {
                 Some(outlet) => outlet(true, &format!("{message}{suffix}")),

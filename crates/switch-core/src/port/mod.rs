@@ -3,8 +3,10 @@
 mod backlog;
 mod lane;
 mod log;
+mod pool;
 mod rate;
 mod receiver;
+mod stalls;
 mod steering;
 mod tap;
 
@@ -15,12 +17,14 @@ use std::time::Duration;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::{Fault, Forward, Group, PortId, Presence, Tick, WorkerId, lock};
-pub(crate) use backlog::Pool;
 pub(crate) use lane::{Delivery, Draining};
 pub use log::PortLog;
+pub(crate) use pool::Pool;
+use pool::Share;
 use rate::Limiter;
 pub use rate::Rate;
 pub(crate) use receiver::Receiver;
+pub(crate) use stalls::{Access, Stalls};
 pub use tap::{Direction, Recording, Tap};
 
 /// The MTU of a port for which neither its settings nor its front end name one.
@@ -43,14 +47,18 @@ pub struct PortSettings {
     pub send_rate: Option<Rate>,
     /// The worker that must read the port's queues.
     pub worker: Option<WorkerId>,
+    /// A wire to or from the port uses direct receive, where its ends can.
+    pub is_direct: bool,
 }
 
 pub(crate) struct SharedPort {
     pub id: PortId,
     pub log: PortLog,
     pub limiter: Limiter,
+    pub stalls: Stalls,
     mtu: AtomicU16,
     priority: AtomicU8,
+    is_direct: AtomicBool,
     is_faulted: AtomicBool,
     /// Also held while the port's presence changes, so that a fault and a restart cannot cross.
     fault: Mutex<Option<String>>,
@@ -64,18 +72,20 @@ pub(crate) struct SharedPort {
 struct Aligned<T>(T);
 
 impl SharedPort {
-    pub fn new(id: PortId, name: &str, pool: Arc<Pool>) -> Self {
+    pub fn new(id: PortId, name: &str, share: Arc<Share>) -> Self {
         Self {
             id,
             log: PortLog::new(name),
             limiter: Limiter::default(),
+            stalls: Stalls::default(),
+            is_direct: false.into(),
             mtu: DEFAULT_MTU.into(),
             priority: (Priority::Normal as u8).into(),
             is_faulted: false.into(),
             fault: Mutex::default(),
             is_tapped: false.into(),
             taps: Mutex::default(),
-            receiver: Aligned(SpinMutex::new(Receiver::new(pool))),
+            receiver: Aligned(SpinMutex::new(Receiver::new(share))),
         }
     }
 
@@ -116,12 +126,23 @@ impl SharedPort {
     pub fn apply(&self, settings: &PortSettings, announced_mtu: Option<u16>) {
         self.mtu.store(settings.mtu.into_iter().chain(announced_mtu).min().unwrap_or(DEFAULT_MTU), Relaxed);
         self.priority.store(settings.priority as u8, Relaxed);
+        self.is_direct.store(settings.is_direct, Relaxed);
         self.limiter.set(settings.send_rate);
+    }
+
+    #[inline]
+    pub fn is_direct(&self) -> bool {
+        self.is_direct.load(Relaxed)
     }
 
     #[inline]
     pub fn is_faulted(&self) -> bool {
         self.is_faulted.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn may_receive(&self, now: Tick) -> bool {
+        !self.is_faulted() && self.stalls.pause(Access::Writing, now).is_none()
     }
 
     #[inline]

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::backlog::Pool;
 use super::lane::{Delivery, Lane};
+use super::pool::Share;
 use super::steering::Steering;
 use crate::frame::ethernet;
 use crate::offload::{Converter, Offload, payload_on_wire};
@@ -15,12 +15,17 @@ pub(crate) struct Receiver {
     steering: Steering,
     /// What no present queue accounts for.
     other: Traffic,
-    pool: Arc<Pool>,
+    share: Arc<Share>,
 }
 
 impl Receiver {
-    pub fn new(pool: Arc<Pool>) -> Self {
-        Self { lanes: Vec::new(), steering: Steering::new(std::iter::empty()), other: Traffic::default(), pool }
+    pub fn new(share: Arc<Share>) -> Self {
+        Self { lanes: Vec::new(), steering: Steering::new(std::iter::empty()), other: Traffic::default(), share }
+    }
+
+    pub fn set_share(&mut self, share: Arc<Share>) {
+        self.lanes.iter_mut().for_each(|lane| lane.backlog.set_share(share.clone()));
+        self.share = share;
     }
 
     /// Delivers, holds or counts every frame.
@@ -86,7 +91,7 @@ impl Receiver {
 
     pub fn visit_backlogs(&self, mut visit: impl FnMut(u16, Offload, &[u8])) {
         for lane in &self.lanes {
-            lane.backlog.iter().for_each(|(offload, frame)| visit(lane.queue, offload, frame));
+            lane.backlog.iter().for_each(|(_, offload, frame)| visit(lane.queue, offload, frame));
         }
     }
 
@@ -97,7 +102,7 @@ impl Receiver {
     /// Adds a queue, or resumes a paused one.
     pub fn start(&mut self, queue: u16, sink: Box<dyn Sink>) {
         if self.lane(queue).is_none() {
-            self.lanes.push(Lane::new(queue, self.pool.clone()));
+            self.lanes.push(Lane::new(queue, self.share.clone()));
             self.steer_anew(None);
         }
         self.lane(queue).map(|lane| lane.outlet.replace_sink(Some(sink)));
@@ -118,21 +123,22 @@ impl Receiver {
         self.steering = Steering::new(self.lanes.iter().map(|lane| lane.is_in_use.then_some(lane.queue)));
         let emptied = self.lanes.iter_mut().map(|lane| lane.backlog.take());
         let backlogs: Vec<_> = emptied.chain(leaving.map(|lane| lane.backlog)).filter(|old| !old.is_empty()).collect();
-        for mut old in backlogs {
+        for old in backlogs {
             if self.lanes.is_empty() {
                 self.other.drops.add(DropReason::ReceiverStopped, old.len() as u64);
                 continue;
             }
             let (mut store, now) = (BatchStore::default(), Tick::now());
-            while !old.is_empty() {
+            // Its bytes are given back first, so that the frames fit again.
+            let frames: Vec<_> = old.iter().map(|(sender, offload, frame)| (sender, offload, frame.to_vec())).collect();
+            drop(old);
+            for (sender, offload, frame) in frames {
                 let batch = store.open(Budget::FULL);
-                old.peek(batch);
-                for (index, share) in self.steering.split(batch.snapshot()) {
+                batch.push_pieces(offload, [frame[..].into()]);
+                for (index, frame) in self.steering.split(batch.snapshot()) {
                     let lane = &mut self.lanes[index];
-                    lane.outlet.count_drops(DropReason::BacklogFull, lane.backlog.hold(share, 0, now));
+                    lane.outlet.count_drops(DropReason::BacklogFull, lane.backlog.hold(sender, frame, 0, now));
                 }
-                let moved = batch.len();
-                old.release(moved);
             }
         }
     }

@@ -28,7 +28,10 @@ impl Port {
         {
             let (batch, mut receiver) = (store.open(Budget::FULL), self.shared().receiver());
             batch.push(offload[..].into(), frame.into());
-            match receiver.lane(u16::from_le_bytes([q0, q1])).map(|lane| lane.backlog.hold(batch.snapshot(), 0, now)) {
+            match receiver
+                .lane(u16::from_le_bytes([q0, q1]))
+                .map(|lane| lane.backlog.hold(self.id(), batch.snapshot(), 0, now))
+            {
                 Some(refused) => receiver.refuse(refused, DropReason::BacklogFull),
                 None => receiver.refuse(1, DropReason::ReceiverStopped),
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{MAX_PORTS, MAX_WORKERS, SwitchError};
 use crate::counters::SourceCounters;
 use crate::port::{Pool, SharedPort};
-use crate::worker::{Handle, Inlet, Ports, QueueKey};
+use crate::worker::{Handle, Inlet, Ports, QueueKey, Remainder};
 use crate::{Delegate, Forward, PortId, PortSettings, Presence, Sink, Source, Traffic, WorkerId};
 
 pub(super) struct Control {
@@ -16,7 +16,7 @@ pub(super) struct Control {
     pub ports: BTreeMap<PortId, PortRecord>,
     pub preparation: Option<Preparation>,
     published: Arc<Ports>,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
 }
 
 /// Runs on a worker's thread.
@@ -32,6 +32,8 @@ pub(super) struct PortRecord {
     pub delegate: Option<Arc<dyn Delegate>>,
     /// What former delegates added to the frames received and sent.
     pub delegated: [Traffic; 2],
+    /// The frames received and sent before the present connection.
+    pub before_connection: [Traffic; 2],
     /// Every source that the port ever had, for their counters.
     pub sources: BTreeMap<u16, SourceRecord>,
 }
@@ -41,6 +43,15 @@ pub(super) struct SourceRecord {
     pub counters: Arc<SourceCounters>,
     /// `None` while it is stopped. A paused source keeps its worker.
     pub worker: Option<WorkerId>,
+    /// What a paused source has yet to deliver.
+    pub rest: Option<Box<Remainder>>,
+}
+
+impl SourceRecord {
+    pub fn stop(&mut self) {
+        self.worker = None;
+        self.rest.take().into_iter().for_each(|rest| rest.discard());
+    }
 }
 
 impl Control {
@@ -57,8 +68,9 @@ impl Control {
         self.check_pin(&settings)?;
         let lowest_free = self.ports.keys().zip(0..).take_while(|(id, number)| id.0 == *number).count();
         let id = (lowest_free < MAX_PORTS).then_some(PortId(lowest_free as u16)).ok_or(SwitchError::TooManyPorts)?;
-        let shared = Arc::new(SharedPort::new(id, name, self.pool.clone()));
+        let shared = Arc::new(SharedPort::new(id, name, self.pool.share_of(0)));
         shared.apply(&settings, None);
+        self.forward.add_port(id, &shared.log);
         let (announced_mtu, is_connected, delegate, delegated, sources) = Default::default();
         let presence = Presence::Absent;
         self.ports.insert(
@@ -71,6 +83,7 @@ impl Control {
                 presence,
                 delegate,
                 delegated,
+                before_connection: Default::default(),
                 sources,
             },
         );
@@ -80,6 +93,7 @@ impl Control {
 
     pub fn remove_port(&mut self, id: PortId) {
         self.ports.remove(&id);
+        self.forward.remove_port(id);
         // No batch that was routed to this port may reach the next one with its number.
         self.wait_for_workers();
         self.publish(id, None);
@@ -168,8 +182,9 @@ impl Control {
         let direct = source.reader().map(|_| Box::default());
         let port = self.port(id);
         let record = port.sources.entry(queue).or_default();
-        let (counters, watcher) = (record.counters.clone(), source.route_watcher());
-        let inlet = Inlet { port: port.shared.clone(), queue, source, counters, watcher, direct };
+        let (counters, watcher, rest) = (record.counters.clone(), source.route_watcher(), record.rest.take());
+        let inlet =
+            Inlet { port: port.shared.clone(), queue, source, counters, watcher, direct, rest, follow_ups: Vec::new() };
         let worker = port.settings.worker.or(record.worker).unwrap_or_else(|| self.least_crowded());
         self.place((id, queue), Some(inlet), worker);
     }

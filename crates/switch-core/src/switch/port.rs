@@ -1,11 +1,11 @@
 //! The owner's handle on a port.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Queues, Switch, SwitchError};
 use crate::port::SharedPort;
-use crate::{Delegate, PortId, PortLog, PortSettings, Presence, QueueReport, Tap, Traffic, WorkerId};
+use crate::{Delegate, PortId, PortLog, PortSettings, Presence, QueueReport, Tap, Tick, Traffic, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PortState {
@@ -26,7 +26,11 @@ pub struct PortReport {
     pub received: Traffic,
     /// What was delivered to the port, and what could not be.
     pub sent: Traffic,
+    /// The same two, when the present connection began.
+    pub before_connection: [Traffic; 2],
     pub backlog_frames: usize,
+    /// It has receive queues, and none of them has a buffer.
+    pub is_out_of_buffers: bool,
     /// Its delegate does not answer.
     pub is_stalled: bool,
     /// The running sources: queue number, worker and counters.
@@ -73,7 +77,11 @@ impl Port {
     /// The handle through which a new connection brings its queues. Drop the previous one first.
     pub fn connect(&self) -> Queues {
         self.log().forget_warning();
-        self.switch().control().port(self.id()).is_connected = true;
+        let PortReport { received, sent, .. } = self.local_report();
+        let mut control = self.switch().control();
+        let record = control.port(self.id());
+        (record.is_connected, record.before_connection) = (true, [received, sent]);
+        drop(control);
         Queues::new(self.clone())
     }
 
@@ -99,15 +107,21 @@ impl Port {
         Ok(())
     }
 
+    /// Ports that name the same network draw on one share of the memory for backlogs.
+    pub fn share_backlog_memory(&self, network: u16) {
+        let share = self.switch().control().pool.share_of(network);
+        self.shared().receiver().set_share(share);
+    }
+
+    /// How long its memory has lately made a worker wait, if it has.
+    pub fn recent_stall(&self) -> Option<Duration> {
+        self.shared().stalls.recent(Tick::now())
+    }
+
     /// Starts or ends a capture of the port's frames.
     pub fn set_tap(&self, tap: &Arc<Tap>, is_on: bool) {
         self.shared().set_tap(tap, is_on);
         self.switch().settle();
-    }
-
-    /// Whether it has receive queues, and none of them has a buffer.
-    pub fn is_out_of_buffers(&self) -> bool {
-        self.shared().receiver().is_out_of_buffers()
     }
 
     fn delegate(&self) -> Option<Arc<dyn Delegate>> {
@@ -147,9 +161,9 @@ impl Port {
     }
 
     fn report_with(&self, amend: impl FnOnce(&dyn Delegate, &mut PortReport)) -> PortReport {
-        let (mut sent, backlog_frames, sinks) = {
+        let (mut sent, backlog_frames, is_out_of_buffers, sinks) = {
             let receiver = self.shared().receiver();
-            (receiver.total(), receiver.backlog_frames(), receiver.reports())
+            (receiver.total(), receiver.backlog_frames(), receiver.is_out_of_buffers(), receiver.reports())
         };
         let mut control = self.switch().control();
         let record = control.port(self.id());
@@ -166,7 +180,17 @@ impl Port {
             None if record.is_connected => PortState::Connected,
             None => PortState::Waiting,
         };
-        let mut report = PortReport { state, received, sent, backlog_frames, is_stalled: false, sources, sinks };
+        let mut report = PortReport {
+            state,
+            received,
+            sent,
+            before_connection: record.before_connection,
+            backlog_frames,
+            is_out_of_buffers,
+            is_stalled: false,
+            sources,
+            sinks,
+        };
         if let Some(delegate) = &record.delegate {
             amend(&**delegate, &mut report);
         }

@@ -76,7 +76,10 @@ impl Queues {
     /// Drops a queue's source or sink once every worker has let go of it. Addresses stay learned, and
     /// frames for a sink wait in its backlog, until the queue is started again or stopped.
     pub fn pause(&mut self, queue: u16) {
-        let source = self.port.switch().control().take_source((self.port.id(), queue));
+        let mut source = self.port.switch().control().take_source((self.port.id(), queue));
+        if let Some(rest) = source.as_mut().and_then(|inlet| inlet.rest.take()) {
+            self.port.switch().control().port(self.port.id()).sources.entry(queue).or_default().rest = Some(rest);
+        }
         let sink = self.port.shared().receiver().lane(queue).and_then(|lane| lane.outlet.replace_sink(None));
         let sink = sink.map(|sink| self.port.switch().control().notify(sink));
         drop((source, sink));
@@ -87,7 +90,7 @@ impl Queues {
         self.pause(queue);
         self.port.shared().receiver().remove(queue);
         if let Some(source) = self.port.switch().control().port(self.port.id()).sources.get_mut(&queue) {
-            source.worker = None;
+            source.stop();
         }
         self.present.remove(&queue);
         self.update_presence();
@@ -117,7 +120,7 @@ impl Queues {
         self.run_source(INJECTED, source);
         self.flush(INJECTED);
         self.pause(INJECTED);
-        self.port.switch().control().port(self.port.id()).sources.entry(INJECTED).or_default().worker = None;
+        self.port.switch().control().port(self.port.id()).sources.entry(INJECTED).or_default().stop();
         self.tell_observer();
         Ok(())
     }

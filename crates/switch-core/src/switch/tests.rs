@@ -187,3 +187,64 @@ fn one_port_too_many_is_refused_and_a_free_number_is_used_again() {
     ports.swap_remove(17);
     assert_eq!(add().unwrap().id(), PortId(17));
 }
+
+#[test]
+fn a_full_backlog_drops_the_frames_of_the_sender_that_holds_the_most() {
+    let mut net = acquainted(3);
+    net.ports[2].rx.ring().room = 0;
+    for quiet in numbered(1, 2, 200, 500) {
+        net.now = net.now + Duration::from_millis(2);
+        net.queue(0, numbered(0, 2, 1500, 100));
+        net.settle();
+        net.queue(1, [quiet]);
+        net.settle();
+        net.ports[2].rx.ring().room = 4;
+        net.settle();
+    }
+    let quiet = net.ports[2].rx.drain().into_iter().filter(|frame| frame.len() == 200);
+    assert!(quiet.eq(numbered(1, 2, 200, 500)) && net.dropped(2, DropReason::BacklogFull) > 10_000);
+}
+
+#[test]
+fn stuck_receivers_leave_another_network_its_share() {
+    let mut net = acquainted(202);
+    net.ports.iter().for_each(|port| port.rx.ring().room = 0);
+    net.ports[201].port.share_backlog_memory(1);
+    for stuck in 1..=201 {
+        net.queue(0, numbered(0, stuck, 8192, 128));
+        net.settle();
+    }
+    assert_eq!([200, 201].map(|port| net.ports[port].port.report().backlog_frames == 128), [false, true]);
+}
+
+#[test]
+fn a_wide_flood_is_cut_into_turns_and_arrives_whole_and_in_order() {
+    let mut net = acquainted(203);
+    let flood = || numbered(0, 999, 1500, 64).chain(numbered(0, 998, 60, 1));
+    net.queue(0, flood());
+    net.step();
+    let served = (1..203).filter(|&port| arrived(&net, port) > 0).count();
+    assert!((1..20).contains(&served), "{served} receivers were served in one step");
+    net.queue(201, numbered(201, 202, 60, 1));
+    net.step();
+    assert!(net.ports[202].rx.drain().into_iter().eq(numbered(201, 202, 60, 1)));
+    let source = net.ports[0].tx.clone();
+    net.ports[0].queues.start_source(1, Box::new(source));
+    net.settle();
+    assert!(net.ports[1..].iter().all(|port| port.rx.drain().into_iter().eq(flood())));
+}
+
+#[test]
+fn a_port_whose_memory_stalls_a_worker_is_paused_and_its_partner_is_not() {
+    for (slow, other) in [(0, 1), (1, 0)] {
+        let mut net = acquainted(2);
+        if slow == 0 { net.ports[0].tx.ring() } else { net.ports[1].rx.ring() }.stall = Duration::from_millis(50);
+        for _ in 0..10 {
+            net.now = Tick::now();
+            net.queue(0, numbered(0, 1, 60, 1));
+            net.settle();
+        }
+        assert!(arrived(&net, 1) <= 2, "it stalled the worker {} times", arrived(&net, 1));
+        assert_eq!([slow, other].map(|port| net.ports[port].port.recent_stall().is_some()), [true, false]);
+    }
+}

@@ -22,7 +22,7 @@ use drains::Drains;
 pub(crate) use handle::Handle;
 use pacer::Pacer;
 use pump::Pump;
-pub(crate) use pump::{Inlet, Ports};
+pub(crate) use pump::{Inlet, Ports, Remainder};
 pub(crate) use schedule::QueueKey;
 use schedule::Schedule;
 use sleeper::Sleeper;
@@ -133,6 +133,7 @@ impl Worker {
         // The step may have swallowed the mailbox's edge, so its flag is what counts.
         if !is_polling && !has_mail() {
             self.pump.bells.ring_deferred();
+            self.pump.stopwatch.expect_sleep(self.now);
             self.sleeper.wait(self.longest_sleep(), &mut self.fired);
             self.now = Tick::now();
             self.pacer.woke(self.now);
@@ -153,10 +154,11 @@ impl Worker {
     fn step_alone(&mut self) -> bool {
         let has_moved = !self.is_held && self.step();
         self.pump.bells.ring_deferred();
-        has_moved
+        has_moved || !self.is_held && self.schedule.is_busy()
     }
 
     pub fn hold(&mut self, is_held: bool) {
+        self.schedule.finish_batches(&mut self.pump, self.now);
         self.pump.bells.ring_deferred();
         (self.is_held, self.now) = (is_held, Tick::now());
     }

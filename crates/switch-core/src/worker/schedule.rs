@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::cost;
 use super::pump::{Inlet, Moved, Pump};
 use super::sleeper::WatchId;
+use crate::port::Access;
 use crate::{Budget, Mode, PortId, Priority, Tick};
 
 /// How long an empty queue is polled before it waits for a kick. A queue whose kicks come soon after
@@ -49,7 +50,14 @@ impl Entry {
     /// One batch, or `None` if the queue may not be read now.
     #[inline]
     fn serve(&mut self, budget: Budget, pump: &mut Pump, now: Tick) -> Option<Moved> {
+        if self.inlet.rest.is_some() {
+            return Some(pump.resume_batch(&mut self.inlet, now));
+        }
         if self.inlet.port.is_faulted() {
+            return None;
+        }
+        if let Some(until) = self.inlet.port.stalls.pause(Access::Reading, now) {
+            self.throttled_until = until;
             return None;
         }
         let budget = self.inlet.port.limiter.allow(budget, now).map_err(|until| self.throttled_until = until).ok()?;
@@ -98,7 +106,11 @@ impl Schedule {
             throttled_until,
             on_empty: None,
         });
-        if entry.inlet.source.arm() { self.rest(entry) } else { self.make_light(entry) }
+        if entry.inlet.rest.is_none() && entry.inlet.follow_ups.is_empty() && entry.inlet.source.arm() {
+            self.rest(entry)
+        } else {
+            self.make_light(entry)
+        }
     }
 
     pub fn remove(&mut self, key: QueueKey) -> Option<Box<Entry>> {
@@ -134,6 +146,15 @@ impl Schedule {
         self.make_light(entry);
     }
 
+    /// Delivers every frame that was taken, however long that takes.
+    pub fn finish_batches(&mut self, pump: &mut Pump, now: Tick) {
+        for entry in self.light.iter_mut().chain(&mut self.busy) {
+            while entry.inlet.rest.is_some() {
+                pump.resume_batch(&mut entry.inlet, now);
+            }
+        }
+    }
+
     /// Brings back the throttled queues whose time has come.
     pub fn unthrottle(&mut self, now: Tick) {
         // In order, so that a port's queues take turns at its allowance.
@@ -147,6 +168,10 @@ impl Schedule {
     #[inline]
     pub fn is_polling(&self) -> bool {
         !self.light.is_empty() || !self.busy.is_empty()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.busy.is_empty()
     }
 
     #[inline]

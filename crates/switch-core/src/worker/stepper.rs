@@ -44,7 +44,7 @@ impl Stepper {
         result
     }
 
-    /// Serves every queue that is due once, and says whether any frame moved. It never sleeps.
+    /// Serves every queue that is due once, and says whether any frame moved or waits for its turn. It never sleeps.
     pub fn step(&self, now: Tick) -> bool {
         let mut worker = lock(&self.0.worker);
         worker.now = now;

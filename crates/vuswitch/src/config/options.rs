@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
-use serde::{Deserialize, Serialize};
 
 use crate::logging::LogFormat;
 use crate::spec::{StrategyName, no_such_key, parse_variant};
@@ -10,7 +9,7 @@ use crate::spec::{StrategyName, no_such_key, parse_variant};
 const KEYS: [&str; 6] = ["strategy", "workers", "addresses-per-port", "metrics", "log-format", "port"];
 
 /// `None`: not given.
-#[derive(Args, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
 #[group(skip)]
 pub struct Options {
     /// How frames reach the guests of ports that name no strategy [default: copy]
@@ -30,8 +29,7 @@ pub struct Options {
     pub log_format: Option<LogFormat>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Workers {
     Fixed(u8),
     Auto,

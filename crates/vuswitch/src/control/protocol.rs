@@ -79,6 +79,10 @@ pub struct PortRow {
     pub settings: BTreeMap<String, String>,
     pub state: String,
     pub fault: Option<String>,
+    #[serde(default)]
+    pub link: String,
+    /// `None` for the default one.
+    pub network: Option<String>,
     /// For a host port, its kind.
     pub strategy: String,
     /// Of an xdp port: `zero-copy` or `copy`.
@@ -102,6 +106,7 @@ pub struct PortRow {
 #[derive(Serialize, Deserialize)]
 pub struct AddressRow {
     pub mac: String,
+    pub network: Option<String>,
     pub vlan: u16,
     pub port: String,
     pub age: u32,

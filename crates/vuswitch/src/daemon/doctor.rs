@@ -1,21 +1,24 @@
 //! Why a port carries nothing, and what to do about it.
 
+use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::Access;
+use vuswitch_core::bridge::{Conflict, ConflictKind};
 use vuswitch_core::{DropReason, Drops, PortReport, PortState, Tick, Traffic};
 
 use super::Daemon;
 use super::ports::Entry;
+use super::reach::{self, Solitude};
 use crate::control::Finding;
-use crate::spec::{Kind, PortSpec, SocketRole, StrategyName};
+use crate::spec::{Kind, Link, PortSpec, SocketRole, StrategyName, quoted, shell_word};
 
 pub const PERIOD: Duration = Duration::from_secs(60);
 
 /// Tells drops that are news from those that are history. News is at most two periods old, and came
-/// after the port's settings last changed.
+/// after the port's settings last changed and its guest connected.
 #[derive(Default)]
 pub struct Recent {
     marks: [Traffic; 2],
@@ -32,6 +35,15 @@ impl Recent {
         self.marks = [both_ways(report); 2];
     }
 
+    fn drops(&self, report: &PortReport) -> Drops {
+        let (now, [mut connected, sent]) = (both_ways(report), report.before_connection);
+        connected.add(&sent);
+        let [recent, of_connection] = [&self.marks[0], &connected].map(|mark| now.since(mark).drops);
+        let mut drops = Drops::default();
+        recent.iter().for_each(|(reason, frames)| drops.add(reason, frames.min(of_connection.get(reason))));
+        drops
+    }
+
     /// Call once a period.
     pub fn age(&mut self, report: &PortReport) {
         self.marks = [self.marks[1], both_ways(report)];
@@ -42,26 +54,32 @@ impl Recent {
 type Problem = (&'static str, String);
 
 pub fn examine(daemon: &Daemon) -> Vec<Finding> {
-    let (mut findings, contested) = (Vec::new(), daemon.bridge.contested(Tick::now()));
-    for (entry, report) in daemon.ports.reports() {
-        let mut problems = connection(entry, &report);
+    let ports = &daemon.ports;
+    let by_id: HashMap<_, _> = ports.iter().map(|entry| (entry.port.id(), &entry.spec)).collect();
+    let names: HashSet<_> = ports.specs().map(|spec| &spec.name).collect();
+    let conflicts: HashMap<_, _> = daemon.bridge.conflicts(Tick::now()).into_iter().map(|it| (it.port, it)).collect();
+    let rivals: HashMap<_, _> = reach::mixed_tenants(ports).into_iter().map(|[it, rival]| (&it.name, rival)).collect();
+    let (mut findings, solitary) = (Vec::new(), reach::solitary(ports));
+    for (entry, report) in ports.reports() {
+        let spec = &entry.spec;
+        let mut problems = if spec.is_plugged() { connection(entry, &report) } else { Vec::new() };
         if report.state == PortState::Up {
-            problems.extend(traffic(entry, &report, &both_ways(&report).since(&entry.recent.marks[0]).drops));
+            problems.extend(traffic(entry, &report, &entry.recent.drops(&report)));
         }
-        if daemon.ports.is_loose_end(&entry.spec.name) && entry.spec.partner(daemon.ports.specs()).is_none() {
-            let message = "the port that names it as its peer could not start; see the log, or remove that port";
-            problems.push(("no_peer", message.to_owned()));
-        } else {
-            problems.extend(settings(&entry.spec, daemon.ports.specs()));
-        }
-        for (mac, [_, rival]) in contested.iter().filter(|(_, [port, _])| *port == entry.port.id()) {
-            let rival =
-                daemon.ports.iter().find(|other| other.port.id() == *rival).map_or("?", |other| &other.spec.name);
+        problems.extend(settings(spec));
+        if let Some(peer) = spec.policy.peer.as_ref().filter(|peer| !names.contains(peer)) {
+            problems.push(("no_peer", format!("its peer {peer} does not exist; add that port, or change peer=")));
+        } else if ports.loose_ends.contains(&spec.name) {
+            let remedy = format!("`vuswitch port set {} network=none`", shell_word(&spec.name));
             let message = format!(
-                "its guest and that of port {rival} both use the address {mac}; give each NIC a mac= of its own"
+                "the port that named it as its peer could not start, or is gone, so it exchanges nothing; add a port that names it \
+                 as its peer, or say where it belongs, as {remedy} does for the default network"
             );
-            problems.push(("duplicate_address", message));
+            problems.push(("no_peer", message));
         }
+        problems.extend(solitary.get(&*spec.name).map(solitude));
+        problems.extend(rivals.get(&spec.name).map(|rival| ("mixed_tenants", reach::describe_mixed_tenants(rival))));
+        problems.extend(conflicts.get(&entry.port.id()).and_then(|it| Some(conflict(it, by_id.get(&it.other)?))));
         let port = &entry.spec.name;
         findings.extend(problems.into_iter().map(|(problem, message)| Finding {
             port: port.clone(),
@@ -78,8 +96,9 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
         // A device's warnings are forgotten when their cause has passed.
         return warning.map(|warning| ("device_unusable", warning)).into_iter().collect();
     }
+    let is_mute = report.received.frames == report.before_connection[0].frames;
     // Only the side that maps the memory can see this, and under s2h its log line is all that we get.
-    let unshared = warning.as_ref().filter(|warning| warning.contains("share=on") && report.received.frames == 0);
+    let unshared = warning.as_ref().filter(|warning| warning.contains("share=on") && is_mute);
     let problem = match (&report.state, unshared) {
         (_, Some(warning)) => ("memory_not_shared", warning.clone()),
         _ if report.is_stalled => {
@@ -91,15 +110,16 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
             ("ring_fault", format!("it was stopped by a fault ({cause}); reset the guest's NIC, or reconnect its VMM"))
         }
         (PortState::Connected, _) => {
-            let remedy = "let the guest boot or resume, and load its virtio-net driver";
+            let remedy = warning.unwrap_or("let the guest boot or resume, and load its virtio-net driver".to_owned());
             ("driver_not_started", format!("a VMM is connected, but the guest's driver has not started; {remedy}"))
         }
         (PortState::Waiting, _) => {
             let last = warning.map(|warning| format!(" (the last connection: {warning})")).unwrap_or_default();
-            let remedy = match entry.spec.attachment.kind {
-                Kind::Stream => format!("start QEMU with -netdev stream on {:?}", entry.spec.attachment.path),
-                _ => format!("start a VMM with the flags from `vuswitch port show {name} --for qemu`"),
+            let arguments = match shell_word(name) {
+                word if name.starts_with('-') => format!("--for qemu {word}"),
+                word => format!("{word} --for qemu"),
             };
+            let remedy = format!("start a VMM with the flags from `vuswitch port show {arguments}`");
             let nobody = ("nobody_connected", format!("nobody is connected{last}; {remedy}{}", who_may_connect(entry)));
             return socket(entry).into_iter().chain([nobody]).collect();
         }
@@ -147,8 +167,15 @@ fn socket(entry: &Entry) -> Option<Problem> {
 fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
     use DropReason::*;
     let mut problems = Vec::new();
-    let is_stuck = report.sent.frames == 0 && report.backlog_frames > 0;
-    if recent.get(BacklogExpired) > 0 || is_stuck || entry.port.is_out_of_buffers() {
+    if let Some(stall) = entry.port.recent_stall() {
+        let remedy = "keep the guest's memory in RAM, and see that its VMM does not cut large holes in it";
+        problems.push((
+            "slow_memory",
+            format!("its memory made a worker wait for {stall:.0?}, so it was paused; {remedy}"),
+        ));
+    }
+    let is_behind = report.backlog_frames > 0 && (report.sent.frames == 0 || recent.get(BacklogExpired) > 0);
+    if is_behind || report.is_out_of_buffers {
         let message = match entry.spec.attachment.kind {
             Kind::VhostUser => {
                 "its guest posts no receive buffers, or too few; bring its interface up, and see that the guest is \
@@ -188,41 +215,57 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
     problems
 }
 
-fn settings<'a>(spec: &'a PortSpec, all: impl Iterator<Item = &'a PortSpec> + Clone) -> Vec<Problem> {
-    let (name, policy, mut problems) = (&spec.name, &spec.policy, Vec::new());
-    if policy.is_down {
-        problems.push(("link_down", format!("its link is down; run `vuswitch port set {name} link=up`")));
+fn settings(spec: &PortSpec) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    if spec.policy.link != Link::Up {
+        let (link, name) = (spec.policy.link.name(), shell_word(&spec.name));
+        problems.push(("link_down", format!("its link is {link}; run `vuswitch port set {name} link=up`")));
     }
     if spec.attachment.strategy == StrategyName::Remap && !vuswitch_strategy_remap::is_helper_loaded() {
         let remedy = "load it with `modprobe kvm-helper`, or use strategy=copy";
         problems
             .push(("no_remap_helper", format!("remap copies every frame, because its helper is not loaded; {remedy}")));
     }
-    if let Some(partner) = spec.partner(all.clone()) {
-        if !all.clone().any(|other| other.name == partner) {
-            problems.push(("no_peer", format!("its peer {partner} does not exist; add that port, or change peer=")));
-        }
-        return problems;
-    }
-    let is_neighbour = |other: &&PortSpec| other.name != *name && other.policy.network == policy.network;
-    let mut neighbours = all.clone().filter(is_neighbour).peekable();
-    if !policy.has_vlans() {
-        if let Some(other) = neighbours.find(|other| other.policy.has_vlans()) {
-            let message = format!(
-                "it has no VLAN keys, so it sees every VLAN, that of port {} too; give it vlan= or trunk=",
-                other.name
-            );
-            problems.push(("sees_every_vlan", message));
-        }
-    } else if neighbours.peek().is_some() && !neighbours.any(|other| shares_a_vlan(spec, other)) {
-        problems.push(("wrong_vlan", "no other port is in any of its VLANs; check its vlan= and trunk=".to_owned()));
-    }
     problems
 }
 
-fn shares_a_vlan(ours: &PortSpec, theirs: &PortSpec) -> bool {
-    let ranges =
-        |spec: &PortSpec| spec.policy.trunk.clone().into_iter().chain(spec.policy.vlan.map(|vlan| vlan..=vlan));
-    !theirs.policy.has_vlans()
-        || ranges(ours).any(|a| ranges(theirs).any(|b| a.start() <= b.end() && b.start() <= a.end()))
+fn solitude(solitude: &Solitude<'_>) -> Problem {
+    let cause = match solitude {
+        Solitude::Vlan => {
+            return ("wrong_vlan", "no other port is in any of its VLANs; check its vlan= and trunk=".to_owned());
+        }
+        Solitude::Isolated => {
+            "it is isolated, and so is every other port that it could reach; add one that is not".into()
+        }
+        Solitude::Network(nearest) => {
+            let nearest = nearest.map_or("the default one".to_owned(), quoted);
+            format!("no other port is in its network, and the nearest is {nearest}; check network=")
+        }
+    };
+    ("reaches_nobody", format!("it can reach nobody: {cause}"))
+}
+
+fn conflict(&Conflict { kind, mac, .. }: &Conflict, other: &PortSpec) -> Problem {
+    let other = &other.name;
+    match kind {
+        ConflictKind::AddressTaken => (
+            "duplicate_address",
+            format!(
+                "it sends from {mac}, which port {other} owns, so those frames are dropped as address_taken; give each \
+                 NIC an address of its own. If both ports are one guest's bond, give them the same tenant=, or list \
+                 the address in the mac= or allow-mac= of both"
+            ),
+        ),
+        ConflictKind::Flapping => (
+            "loop",
+            format!("{mac} flaps between it and port {other}; look for a loop, or for two machines with that address"),
+        ),
+        ConflictKind::Loop => (
+            "loop",
+            format!(
+                "it forms a loop with port {other}, as {mac} shows, so its flooding is stopped for a growing time; \
+                 have its guest stop bridging them, or put them in different networks"
+            ),
+        ),
+    }
 }

@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 use vuswitch_core::{DropReason, Tick};
 
 use super::{Daemon, reports};
+use crate::spec::Link;
 
 const LONGEST_REQUEST: u64 = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -44,6 +45,7 @@ pub fn render(daemon: &Daemon) -> prometheus::Result<String> {
         Ok::<_, prometheus::Error>(move |labels: &[&str], value: f64| family.with_label_values(labels).set(value))
     };
     let state = gauge("port_state", "1 for the state that a port is in.", &["port", "strategy", "state"])?;
+    let link = gauge("port_link", "1 for the value of a port's link key.", &["port", "network", "link"])?;
     let frames =
         counter("port_frames_total", "Frames taken from a port (rx) or delivered to it (tx).", &["port", "direction"])?;
     let bytes =
@@ -56,6 +58,9 @@ pub fn render(daemon: &Daemon) -> prometheus::Result<String> {
         let name = port.name.as_str();
         for one in ["waiting", "connected", "up", "faulted"] {
             state(&[name, &port.strategy, one], f64::from(port.state == one));
+        }
+        for one in Link::ALL.map(Link::name) {
+            link(&[name, port.network.as_deref().unwrap_or_default(), one], f64::from(port.link == one));
         }
         for (direction, count, size) in [("rx", port.rx_frames, port.rx_bytes), ("tx", port.tx_frames, port.tx_bytes)] {
             frames(&[name, direction], count as f64);

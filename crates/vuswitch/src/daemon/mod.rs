@@ -6,6 +6,7 @@ mod limits;
 mod metrics;
 mod monitor;
 mod ports;
+mod reach;
 mod recorder;
 mod reload;
 mod reports;

@@ -1,12 +1,12 @@
 //! The daemon's ports, by name.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
-use vuswitch_core::bridge::{Bridge, Policy, Vlans, Wire};
+use vuswitch_core::bridge::{Bridge, Policy, Wire};
 use vuswitch_core::{Port, PortReport, PortState, Switch};
 use vuswitch_strategy_remap::Tally;
 use vuswitch_vhost_port::Server;
@@ -14,7 +14,7 @@ use vuswitch_vhost_port::Server;
 use super::attach::serve;
 use super::doctor::Recent;
 use super::limits::descriptor_shortage;
-use crate::spec::{Attachment, PortSpec, quoted};
+use crate::spec::{Link, PortSpec, quoted};
 
 /// How long a command waits for a port's thread, which a hostile front end can hold up.
 pub const PATIENCE: Duration = Duration::from_secs(2);
@@ -25,6 +25,7 @@ pub struct Entry {
     pub spec: PortSpec,
     pub port: Port,
     pub tally: Arc<Tally>,
+    /// `None` while it is unplugged.
     pub server: Option<Server>,
     pub recent: Recent,
     /// The number of its network in the bridge.
@@ -36,8 +37,8 @@ pub struct Ports {
     bridge: Bridge,
     /// In the order in which they were added.
     entries: Vec<Entry>,
-    /// The names of ports that stay off the bridge, though no port that runs names them as its peer.
-    loose_ends: BTreeSet<String>,
+    /// The names of ports whose wire has lost its other end. They stay off the bridge until a key places them.
+    pub loose_ends: BTreeSet<String>,
 }
 
 impl Ports {
@@ -71,7 +72,10 @@ impl Ports {
 
     pub fn add(&mut self, spec: PortSpec) -> Result<()> {
         let count = self.entries.len() + 1;
-        self.add_with(spec, serve).map_err(|error| match descriptor_shortage(count) {
+        let start = |port: &Port, spec: &PortSpec, tally: &Arc<Tally>| {
+            spec.is_plugged().then(|| serve(port, &spec.attachment, tally)).transpose()
+        };
+        self.add_with(spec, start).map_err(|error| match descriptor_shortage(count) {
             Some(shortage) => error.context(shortage),
             None => error,
         })?;
@@ -87,7 +91,7 @@ impl Ports {
     pub fn add_with(
         &mut self,
         spec: PortSpec,
-        start: impl FnOnce(&Port, &Attachment, &Arc<Tally>) -> Result<Server>,
+        start: impl FnOnce(&Port, &PortSpec, &Arc<Tally>) -> Result<Option<Server>>,
     ) -> Result<()> {
         let (name, position) = (spec.name.clone(), self.entries.len());
         spec.check_beside(self.specs()).with_context(|| format!("port {name}"))?;
@@ -96,8 +100,8 @@ impl Ports {
         self.entries.push(Entry { spec, port, tally, server, recent, network });
         self.enforce_policy(&name, None);
         let entry = &mut self.entries[position];
-        match start(&entry.port, &entry.spec.attachment, &entry.tally) {
-            Ok(server) => entry.server = Some(server),
+        match start(&entry.port, &entry.spec, &entry.tally) {
+            Ok(server) => entry.server = server,
             Err(error) => {
                 self.take(position);
                 return Err(error.context(format!("port {name}")));
@@ -106,16 +110,27 @@ impl Ports {
         Ok(())
     }
 
+    /// The port is off the bridge when this returns, and its peer is a loose end.
     pub fn remove(&mut self, name: &str) -> Result<()> {
         let position = self.position(name)?;
-        self.entries[position].stop();
+        self.loose_ends.extend(self.partner_of(position).filter(|partner| self.get(partner).is_ok()));
         self.take(position).port.log().info(format_args!("removed"));
         Ok(())
     }
 
+    /// Takes back the last `add`.
+    pub fn undo_add(&mut self) {
+        self.take(self.entries.len() - 1);
+    }
+
     fn take(&mut self, position: usize) -> Entry {
+        self.entries[position].stop();
         let partner = self.partner_of(position);
         let entry = self.entries.remove(position);
+        // A front end can keep the port's thread, and so the port, alive, while its network's number goes to another.
+        self.bridge.set_policy(entry.port.id(), &Policy { is_down: true, ..Policy::default() });
+        self.switch.settle();
+        self.bridge.forget(entry.port.id());
         // The port's number may be another's as soon as it is dropped, so no wire may still lead to it.
         partner.inspect(|partner| self.enforce_policy(partner, None));
         entry
@@ -131,36 +146,62 @@ impl Ports {
         spec.check_beside(self.specs().filter(|other| other.name != name))?;
         let (network, former_partner) = (self.network_number(&spec), self.partner_of(position));
         let entry = &mut self.entries[position];
-        let needs_new_server = spec.attachment != entry.spec.attachment;
-        if needs_new_server && spec.attachment.kind.has_socket() && entry.port.report().state != PortState::Waiting {
+        let is_reattached = spec.attachment != entry.spec.attachment;
+        let (was_plugged, is_plugged) = (entry.spec.is_plugged(), spec.is_plugged());
+        if is_reattached
+            && is_plugged
+            && spec.attachment.kind.has_socket()
+            && entry.port.report().state != PortState::Waiting
+        {
             bail!("port {name} is connected, and that key cannot change under a guest; stop the guest first");
         }
         entry.port.configure(spec.settings)?;
-        if needs_new_server {
+        if is_reattached || !is_plugged {
             entry.stop();
+        }
+        if is_plugged && entry.server.is_none() {
             let started = serve(&entry.port, &spec.attachment, &entry.tally).map(|server| entry.server = Some(server));
             if let Err(error) = started.and_then(|()| entry.check_device()) {
                 entry.stop();
                 entry.port.configure(entry.spec.settings)?;
-                entry.server = Some(serve(&entry.port, &entry.spec.attachment, &entry.tally)?);
+                entry.server =
+                    was_plugged.then(|| serve(&entry.port, &entry.spec.attachment, &entry.tally)).transpose()?;
                 return Err(error);
             }
         }
         (entry.spec, entry.network) = (spec, network);
+        self.loose_ends.extend(former_partner.clone().filter(|partner| self.get(partner).is_ok()));
         self.enforce_policy(&name, former_partner);
         let entry = &mut self.entries[position];
         entry.recent.start_over(&entry.port.report());
         Ok(())
     }
 
-    /// A port whose wire's other end is missing would otherwise join the bridge, in every VLAN.
-    pub fn set_loose_ends(&mut self, names: BTreeSet<String>) {
-        let before = std::mem::replace(&mut self.loose_ends, names);
-        before.symmetric_difference(&self.loose_ends).for_each(|name| self.enforce_policy(name, None));
+    /// Keeps ports off the bridge whenever no port names them as its peer. They need not exist yet.
+    pub fn add_loose_ends(&mut self, names: impl IntoIterator<Item = String>) {
+        let new: Vec<_> = names.into_iter().filter(|name| self.loose_ends.insert(name.clone())).collect();
+        new.iter().for_each(|name| self.enforce_policy(name, None));
     }
 
-    pub fn is_loose_end(&self, name: &str) -> bool {
-        self.loose_ends.contains(name)
+    /// For a port that has been told where it belongs, or is gone for good.
+    pub fn place(&mut self, name: &str) {
+        if self.loose_ends.remove(name) {
+            self.enforce_policy(name, None);
+        }
+    }
+
+    /// Forgets the loose ends that have a peer again, or a key that places them. No policy changes by that.
+    pub fn prune_loose_ends(&mut self) {
+        for PortSpec { name, policy, .. } in self.entries.iter().map(|entry| &entry.spec) {
+            let placed = policy.is_placed().then_some(name);
+            placed.into_iter().chain(&policy.peer).for_each(|name| _ = self.loose_ends.remove(name));
+        }
+    }
+
+    /// Puts the ports in the order of these names.
+    pub fn sort(&mut self, names: &[String]) {
+        let places: HashMap<_, _> = names.iter().zip(0..).collect();
+        self.entries.sort_by_cached_key(|entry| places.get(&entry.spec.name).copied().unwrap_or(usize::MAX));
     }
 
     /// The number that other ports have for the same network, or else the lowest that is free.
@@ -180,26 +221,32 @@ impl Ports {
         let partner = self.position(name).ok().and_then(|position| self.partner_of(position));
         let names = [Some(name), partner.as_deref(), former_partner.as_deref()];
         let entries = names.into_iter().flatten().filter_map(|name| self.get(name).ok());
-        let changed: Vec<_> =
-            entries.filter(|entry| self.bridge.set_policy(entry.port.id(), &self.policy_of(entry))).collect();
+        let changed: Vec<_> = entries.filter(|entry| self.set_policy(entry)).collect();
         if !changed.is_empty() {
             self.switch.settle();
             changed.into_iter().for_each(|entry| self.bridge.forget(entry.port.id()));
         }
     }
 
-    fn policy_of(&self, Entry { spec, network, .. }: &Entry) -> Policy {
+    /// Says whether it was another.
+    fn set_policy(&self, Entry { spec, network, port, .. }: &Entry) -> bool {
         let policy = &spec.policy;
         let wire_to = |partner| self.get(partner).map_or(Wire::Loose, |entry| Wire::To(entry.port.id()));
-        Policy {
+        let is_loose_end = self.loose_ends.contains(&spec.name) && !policy.is_placed();
+        let wire = spec.partner(self.specs()).map(wire_to).or(is_loose_end.then_some(Wire::Loose));
+        // Each end of a wire counts as a network of its own, numbered after the others.
+        port.share_backlog_memory(wire.map_or(*network, |_| u16::MAX - port.id().0));
+        self.bridge.set_identity(port.id(), spec.identity());
+        let policy = Policy {
             network: *network,
-            wire: spec.partner(self.specs()).map(wire_to).or(self.is_loose_end(&spec.name).then_some(Wire::Loose)),
-            is_down: policy.is_down,
-            vlans: policy.has_vlans().then(|| Vlans { untagged: policy.vlan, tagged: policy.trunk.clone() }),
+            wire,
+            is_down: policy.link != Link::Up,
+            vlans: spec.vlans(),
             allowed_sources: policy.allowed_sources.clone(),
             is_isolated: policy.is_isolated,
             side: spec.attachment.kind.side(),
-        }
+        };
+        self.bridge.set_policy(port.id(), &policy)
     }
 
     pub fn mark_drops(&mut self, mark: fn(&mut Recent, &PortReport)) {

@@ -1,13 +1,24 @@
-//! SIGHUP: reads the config file again, and applies the difference.
+//! Reads the config file again, and applies what has changed in it.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 use vuswitch_core::PortState;
 
-use super::state::State;
+use super::ports::Entry;
 use super::{Daemon, attach};
-use crate::config::Config;
-use crate::spec::{PolicySpec, PortSpec, SocketRole};
+use crate::config::{Config, Options};
+use crate::spec::{Link, PLACING_KEYS, PolicySpec, PortSpec, SocketRole, StoredPort};
+
+/// What a reload is to bring about.
+struct Plan {
+    options: Options,
+    /// The file's ports, as it has them.
+    configured: BTreeMap<String, StoredPort>,
+    /// Those that should run, with what commands have changed and the file has not.
+    wanted: Vec<PortSpec>,
+}
 
 impl Daemon {
     /// Logs its outcome too.
@@ -20,7 +31,7 @@ impl Daemon {
     fn read_and_apply(&mut self) -> Result<()> {
         let path = self.roster.config_path.clone();
         let path = path.context("a reload changes nothing, because the switch was started without --config")?;
-        let config = Config::load(&path, &self.roster.flags, &self.roster.flagged).and_then(|it| self.vet(it));
+        let config = Config::load(&path, &self.roster.flags, &self.roster.flagged).and_then(|it| self.plan(it));
         let failures = self.apply(config.context("the config was not reloaded, and nothing has changed")?);
         let lines: String = failures.iter().map(|error| format!("\n{error:#}")).collect();
         ensure!(failures.is_empty(), "reloaded {path:?} in part: {} of its changes failed{lines}", failures.len());
@@ -28,13 +39,31 @@ impl Daemon {
         Ok(())
     }
 
+    fn plan(&self, Config { options, ports }: Config) -> Result<Plan> {
+        let options = self.roster.flags.clone().or(options);
+        let (mut configured, mut wanted) = (BTreeMap::new(), Vec::new());
+        for spec in ports {
+            let (name, new) = (spec.name.clone(), spec.to_stored());
+            match (self.roster.configured.get(&name), self.ports.get(&name).map(|entry| entry.spec.to_stored())) {
+                (Some(old), Err(_)) if *old == new => {}
+                (Some(old), Ok(running)) if running != *old => {
+                    let spec = PortSpec::from_stored(&running.rebased(old, &new), options.strategy.unwrap_or_default());
+                    wanted.push(spec.context("the file disagrees with what `port set` has changed; undo that first")?);
+                }
+                _ => wanted.push(spec),
+            }
+            configured.insert(name, new);
+        }
+        let plan = Plan { options, configured, wanted };
+        self.vet(&plan).map(|()| plan)
+    }
+
     /// Finds what would fail half-way, before anything is changed.
-    fn vet(&self, config: Config) -> Result<Config> {
-        let is_the_configs =
-            |name: &String| self.roster.configured.contains(name) || config.ports.iter().any(|it| it.name == *name);
-        let others: Vec<_> = self.ports.specs().filter(|spec| !is_the_configs(&spec.name)).collect();
+    fn vet(&self, plan: &Plan) -> Result<()> {
+        let is_the_configs = |name| self.roster.configured.contains_key(name) || plan.configured.contains_key(name);
+        let mut others: Vec<_> = self.ports.specs().filter(|spec| !is_the_configs(&spec.name)).collect();
         let workers = self.switch.workers();
-        for spec in &config.ports {
+        for spec in &plan.wanted {
             let vet = || {
                 spec.check_beside(others.iter().copied())?;
                 let pin = spec.settings.worker.filter(|&pin| workers.iter().all(|worker| worker.id != pin));
@@ -49,70 +78,83 @@ impl Daemon {
                 Ok(())
             };
             vet().with_context(|| format!("port {}", spec.name))?;
+            others.push(spec);
         }
-        Ok(config)
-    }
-
-    /// The ends of the wires that are about to be made, cut or taken apart for a moment.
-    fn ends_of_changing_wires(&self, new: &[PortSpec]) -> Vec<String> {
-        let is_changing = |name: &str| match (self.ports.get(name), new.iter().find(|spec| spec.name == name)) {
-            (Ok(old), Some(new)) => old.spec.attachment != new.attachment || old.spec.policy != new.policy,
-            (_, new) => new.is_some() || self.roster.configured.iter().any(|it| it == name),
-        };
-        let wires = self.ports.specs().chain(new).filter_map(|it| Some([it.name.clone(), it.policy.peer.clone()?]));
-        wires.filter(|ends| ends.iter().any(|end| is_changing(end))).flatten().collect()
+        Ok(())
     }
 
     /// Returns the changes that failed.
-    fn apply(&mut self, Config { options, ports }: Config) -> Vec<anyhow::Error> {
-        self.guard_loose_ends(self.ends_of_changing_wires(&ports));
-        let options = self.roster.flags.clone().or(options);
+    fn apply(&mut self, Plan { options, configured, wanted }: Plan) -> Vec<anyhow::Error> {
         self.options.strategy = options.strategy;
         if options != self.options {
             warn!("of the config's options, only strategy changes on a reload; the others need a restart");
         }
-        let before = std::mem::replace(&mut self.roster.configured, ports.iter().map(|it| it.name.clone()).collect());
-        let mut outcomes = Vec::new();
-        // Ports and wires that go, go first, so that their sockets and their peers are free for others.
-        for old in self.ports.specs().cloned().collect::<Vec<_>>() {
-            match ports.iter().find(|new| new.name == old.name) {
-                None if before.contains(&old.name) => {
-                    outcomes.push(self.ports.remove(&old.name));
-                    self.roster.state.iter_mut().for_each(|state| _ = state.forget(&old.name));
-                }
-                Some(new) if new.attachment != old.attachment => {
-                    let state = self.ports.get(&old.name).map(|entry| entry.port.report().state);
-                    if old.attachment.kind.has_socket() && state.is_ok_and(|state| state != PortState::Waiting) {
-                        warn!(
-                            "port {}: its guest must reconnect, because the config changes how it attaches",
-                            old.name
-                        );
-                    }
-                    outcomes.push(self.ports.remove(&old.name));
-                }
-                Some(new)
-                    if new.policy != old.policy
-                        && (old.policy.peer.is_some() || new.partner(ports.iter()).is_some()) =>
-                {
-                    let policy = PolicySpec { is_down: true, ..PolicySpec::default() };
-                    outcomes.push(self.ports.change(PortSpec { policy, ..old }));
-                }
-                _ => {}
+        self.ports.add_loose_ends(wanted.iter().filter_map(|spec| spec.policy.peer.clone()));
+        let before = std::mem::replace(&mut self.roster.configured, configured);
+        let mut failures = self.make_way(&before, &wanted);
+        let (mut placed, mut peers) = (Vec::new(), BTreeSet::new());
+        for spec in wanted {
+            let (name, old) = (spec.name.clone(), before.get(&spec.name));
+            peers.extend(spec.policy.peer.clone());
+            let new = &self.roster.configured[&name];
+            let is_moved =
+                |old: &StoredPort| PLACING_KEYS.iter().any(|&it| old.settings.get(it) != new.settings.get(it));
+            placed.extend(old.is_some_and(is_moved).then(|| name.clone()));
+            if old.is_none() {
+                self.overrule(&name, "the config");
+            }
+            if let Err(error) = self.bring_about(spec) {
+                // So that the next reload tries again.
+                self.roster.configured.remove(&name);
+                self.roster
+                    .configured
+                    .extend(old.filter(|_| self.ports.get(&name).is_ok()).map(|it| (name, it.clone())));
+                failures.push(error);
             }
         }
-        for spec in ports.iter().cloned() {
-            self.overrule(&spec.name, "the config");
-            outcomes.push(match self.ports.get(&spec.name).map(|entry| entry.spec == spec) {
-                Ok(true) => Ok(()),
-                Ok(false) => self.ports.change(spec),
-                Err(_) => self.ports.add(spec),
-            });
+        placed.iter().filter(|&name| !peers.contains(name)).for_each(|name| self.ports.place(name));
+        self.warn_of_mixed_tenants(None);
+        failures.extend(self.save_state().err());
+        failures
+    }
+
+    /// Ports and wires that go, go first, so that their sockets and their peers are free for others.
+    fn make_way(&mut self, before: &BTreeMap<String, StoredPort>, wanted: &[PortSpec]) -> Vec<anyhow::Error> {
+        let mut outcomes = Vec::new();
+        let gone: Vec<_> = before.keys().filter(|&name| !self.roster.configured.contains_key(name)).collect();
+        for &name in &gone {
+            outcomes.extend(self.ports.get(name).is_ok().then(|| self.ports.remove(name)));
+            self.roster.state.iter_mut().for_each(|state| _ = state.forget(name));
         }
-        outcomes.extend(self.roster.state.as_ref().map(State::save));
-        let failed = ports.into_iter().filter(|spec| self.ports.get(&spec.name).is_err());
-        self.roster.jilted = failed.filter_map(|spec| spec.policy.peer).collect();
-        self.guard_loose_ends([]);
+        gone.into_iter().for_each(|name| self.ports.place(name));
+        for new in wanted {
+            let Ok(Entry { spec: old, port, .. }) = self.ports.get(&new.name) else { continue };
+            if new.attachment != old.attachment {
+                if old.attachment.kind.has_socket() && port.report().state != PortState::Waiting {
+                    warn!("port {}: its guest must reconnect, because the config changes how it attaches", old.name);
+                }
+                outcomes.push(self.ports.remove(&new.name));
+            } else if new.policy != old.policy && (old.policy.peer.is_some() || new.partner(wanted.iter()).is_some()) {
+                let link = if old.policy.link == Link::Up { Link::Down } else { old.policy.link };
+                let aside = PortSpec { policy: PolicySpec { link, ..PolicySpec::default() }, ..old.clone() };
+                outcomes.push(self.ports.change(aside));
+            }
+        }
         outcomes.into_iter().filter_map(Result::err).collect()
+    }
+
+    fn bring_about(&mut self, spec: PortSpec) -> Result<()> {
+        let (name, keys, stored) = (spec.name.clone(), spec.describe(), spec.to_stored());
+        match self.ports.get(&name).map(|entry| entry.spec == spec && entry.spec.given.0 == spec.given.0) {
+            Ok(true) => return Ok(()),
+            Ok(false) => self.ports.change(spec).map(|()| info!("port {name}: changed to {keys}"))?,
+            Err(_) => self.ports.add(spec).map(|()| info!("port {name}: added as {keys}"))?,
+        }
+        match self.roster.configured[&name] == stored {
+            true => self.roster.state.iter_mut().for_each(|state| _ = state.forget(&name)),
+            false => self.record(&name),
+        }
+        Ok(())
     }
 }
 

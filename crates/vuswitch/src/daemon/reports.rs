@@ -30,6 +30,8 @@ fn port(Entry { spec, port, tally, server, .. }: &Entry, report: PortReport) -> 
         settings: spec.given.0.clone(),
         state: state.to_owned(),
         fault,
+        link: spec.policy.link.name().to_owned(),
+        network: spec.policy.network.clone(),
         strategy: match &spec.attachment.kind {
             Kind::VhostUser => spec.attachment.strategy.to_string(),
             kind => kind.name().to_owned(),
@@ -49,12 +51,13 @@ fn port(Entry { spec, port, tally, server, .. }: &Entry, report: PortReport) -> 
 }
 
 pub fn addresses(bridge: &Bridge, ports: &Ports) -> Vec<AddressRow> {
-    let names: HashMap<_, _> = ports.iter().map(|entry| (entry.port.id(), &entry.spec.name)).collect();
+    let specs: HashMap<_, _> = ports.iter().map(|entry| (entry.port.id(), &entry.spec)).collect();
     let mut learned = bridge.learned(Tick::now());
     learned.sort_by_key(|it| (it.port, it.vlan, it.mac));
     let rows = learned.into_iter().filter_map(|it| {
-        let port = names.get(&it.port)?.to_string();
-        Some(AddressRow { mac: it.mac.to_string(), vlan: it.vlan, port, age: it.age_seconds })
+        let spec = specs.get(&it.port)?;
+        let (port, network) = (spec.name.clone(), spec.policy.network.clone());
+        Some(AddressRow { mac: it.mac.to_string(), network, vlan: it.vlan, port, age: it.age_seconds })
     });
     rows.collect()
 }

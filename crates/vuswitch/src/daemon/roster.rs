@@ -1,14 +1,15 @@
 //! Where ports come from: flags, the config file and the control socket, and which of them wins.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use tracing::warn;
+use tracing::{info, warn};
 
-use super::Daemon;
 use super::state::{Change, State};
+use super::{Daemon, reach};
 use crate::config::Options;
-use crate::spec::PortSpec;
+use crate::spec::{PLACING_KEYS, PortSpec, StoredPort, normal_key, split_settings};
 
 #[derive(Default)]
 pub struct Roster {
@@ -16,21 +17,19 @@ pub struct Roster {
     pub flags: Options,
     pub flagged: Vec<PortSpec>,
     pub config_path: Option<PathBuf>,
-    /// The names of the config file's ports, when it was last read.
-    pub configured: Vec<String>,
+    /// The config file's ports by name, as they were when it was last applied.
+    pub configured: BTreeMap<String, StoredPort>,
     pub state: Option<State>,
-    /// The peers of the config's ports that the last reload could not start.
-    pub jilted: Vec<String>,
 }
 
 impl Daemon {
     /// Adds the ports of a new switch.
     pub fn populate(&mut self, configured: Vec<PortSpec>) -> Result<()> {
-        self.roster.configured = configured.iter().map(|spec| spec.name.clone()).collect();
+        self.roster.configured = configured.iter().map(|spec| (spec.name.clone(), spec.to_stored())).collect();
         let (strategy, mut flagged, mut saved) = (self.strategy(), self.roster.flagged.clone(), Vec::new());
         for change in self.roster.state.iter().flat_map(|state| state.changes.clone()).collect::<Vec<_>>() {
             let flag = flagged.iter().position(|spec| spec.name == change.name);
-            if self.roster.configured.contains(&change.name) {
+            if self.roster.configured.contains_key(&change.name) {
                 self.overrule(&change.name, "the config");
             } else if flag.is_some_and(|flag| Some(flagged[flag].to_stored()) != change.overrides) {
                 self.overrule(&change.name, "the --port flag");
@@ -39,7 +38,11 @@ impl Daemon {
                 saved.extend(change.port.map(|port| PortSpec::from_stored(&port, strategy)));
             }
         }
-        self.guard_loose_ends(configured.iter().chain(&flagged).filter_map(|spec| spec.policy.peer.clone()));
+        let stored =
+            self.roster.state.iter().flat_map(|state| &state.changes).filter_map(|it| it.port.as_ref()?.peer());
+        let peers = configured.iter().chain(&flagged).filter_map(|spec| spec.policy.peer.as_deref()).chain(stored);
+        let former = self.roster.state.iter().flat_map(|state| state.loose_ends.iter().cloned());
+        self.ports.add_loose_ends(peers.map(str::to_owned).chain(former));
         configured.into_iter().chain(flagged).try_for_each(|spec| self.ports.add(spec))?;
         for spec in saved {
             let pin = spec.as_ref().ok().and_then(|spec| spec.settings.worker);
@@ -50,16 +53,26 @@ impl Daemon {
                 warn!("a saved port cannot start, and stays in the state file: {error:#}");
             }
         }
-        self.guard_loose_ends([]);
-        self.roster.state.as_ref().map_or(Ok(()), State::save)
+        self.warn_of_mixed_tenants(None);
+        self.save_state()
     }
 
-    /// Keeps these ports off the bridge, and the peers of ports that should run and do not.
-    pub fn guard_loose_ends(&mut self, names: impl IntoIterator<Item = String>) {
-        let changes = self.roster.state.iter().flat_map(|state| &state.changes);
-        let saved = changes.filter_map(|change| Some((&change.name, change.port.as_ref()?.peer()?)));
-        let deserted = saved.filter(|(name, _)| self.ports.get(name).is_err()).map(|(_, peer)| peer.to_owned());
-        self.ports.set_loose_ends(deserted.chain(self.roster.jilted.iter().cloned()).chain(names).collect());
+    pub(super) fn save_state(&mut self) -> Result<()> {
+        self.ports.prune_loose_ends();
+        let Some(state) = &mut self.roster.state else { return Ok(()) };
+        state.loose_ends.clone_from(&self.ports.loose_ends);
+        state.save()
+    }
+
+    /// For one port, or all.
+    pub(super) fn warn_of_mixed_tenants(&self, name: Option<&str>) {
+        if name.is_some_and(|name| self.ports.get(name).is_ok_and(|it| it.spec.attachment.tenant.is_none())) {
+            return;
+        }
+        let concerns = |ports: &[&PortSpec; 2]| name.is_none_or(|name| ports.iter().any(|port| port.name == name));
+        for ports in reach::mixed_tenants(&self.ports).into_iter().filter(concerns).take(10) {
+            warn!("port {}: {}", ports[0].name, reach::describe_mixed_tenants(ports[1]));
+        }
     }
 
     /// Drops a port's saved change, and says so.
@@ -77,8 +90,10 @@ impl Daemon {
         let name = spec.name.clone();
         if !self.ports.specs().any(|other| *other == spec) {
             self.ports.add(spec)?;
-            self.ports.get(&name)?.check_device().or_else(|error| self.ports.remove(&name).and(Err(error)))?;
-        } else if self.roster.configured.contains(&name) {
+            self.ports.get(&name)?.check_device().inspect_err(|_| self.ports.undo_add())?;
+            info!("port {name}: added as {}", self.ports.get(&name)?.spec.describe());
+            self.warn_of_mixed_tenants(Some(&name));
+        } else if self.roster.configured.contains_key(&name) {
             return Ok(());
         }
         self.remember(&name)
@@ -90,23 +105,33 @@ impl Daemon {
         if !is_dormant {
             self.ports.remove(name)?;
         }
+        self.ports.place(name);
         self.remember(name)
     }
 
     pub fn set_port(&mut self, name: &str, settings: &[String]) -> Result<()> {
-        let spec = self.ports.get(name)?.spec.with(settings)?;
+        let settings = split_settings(settings);
+        let spec = self.ports.get(name)?.spec.with(&settings)?;
         ensure!(spec.name == name, "a port keeps its name; remove it, and add it with the new one");
         self.ports.change(spec)?;
+        let keys = settings.iter().filter_map(|setting| setting.split_once('='));
+        if keys.into_iter().any(|(key, _)| PLACING_KEYS.contains(&&*normal_key(key))) {
+            self.ports.place(name);
+        }
+        info!("port {name}: set {:?}", settings.join(","));
+        self.warn_of_mixed_tenants(Some(name));
         self.remember(name)
     }
 
     fn remember(&mut self, name: &str) -> Result<()> {
-        let Some(state) = &mut self.roster.state else { return Ok(()) };
+        self.record(name);
+        self.save_state().context("the change is in force, but will not survive a restart")
+    }
+
+    pub(super) fn record(&mut self, name: &str) {
+        let Some(state) = &mut self.roster.state else { return };
         let port = self.ports.get(name).ok().map(|entry| entry.spec.to_stored());
         let overrides = self.roster.flagged.iter().find(|spec| spec.name == name).map(PortSpec::to_stored);
         state.record(Change { name: name.to_owned(), port, overrides });
-        let outcome = state.save().context("the change is in force, but will not survive a restart");
-        self.guard_loose_ends([]);
-        outcome
     }
 }

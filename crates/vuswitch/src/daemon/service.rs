@@ -103,8 +103,7 @@ impl Roster {
             flags: arguments.options.clone(),
             flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, None, strategy)).collect::<Result<_>>()?,
             config_path: arguments.config.clone(),
-            configured: Vec::new(),
-            jilted: Vec::new(),
+            configured: Default::default(),
             state: arguments.state.as_deref().map(State::load).transpose()?,
         })
     }

@@ -1,6 +1,6 @@
 //! The file that keeps run-time changes to ports across restarts. Every later version must read it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
@@ -21,6 +21,8 @@ const RANDOM_LEN: usize = 6;
 struct FileV1 {
     version: u64,
     changes: Vec<ChangeV1>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    loose_ends: BTreeSet<String>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -75,18 +77,20 @@ impl std::fmt::Display for DiskFull {
 pub struct State {
     path: PathBuf,
     pub changes: Vec<Change>,
+    /// The ports whose wire has lost its other end.
+    pub loose_ends: BTreeSet<String>,
 }
 
 impl State {
     /// A file that is missing is empty. One that is damaged is refused, and left as it is.
     pub fn load(path: &Path) -> Result<Self> {
-        let changes = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            file => file.map_err(Into::into).and_then(parse).and_then(checked_changes),
+        let contents = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Default::default()),
+            file => file.map_err(Into::into).and_then(parse).and_then(|it| Ok((checked(it.changes)?, it.loose_ends))),
         };
-        let changes =
-            changes.with_context(|| format!("the state file {path:?} cannot be used; mend it, or move it away"))?;
-        Ok(Self { path: path.to_owned(), changes })
+        let (changes, loose_ends) =
+            contents.with_context(|| format!("the state file {path:?} cannot be used; mend it, or move it away"))?;
+        Ok(Self { path: path.to_owned(), changes, loose_ends })
     }
 
     /// Says whether there was a change to forget.
@@ -105,7 +109,8 @@ impl State {
     /// Replaces the file in one step, so that a crash leaves the old one or the new. A file that has these changes
     /// already is left alone.
     pub fn save(&self) -> Result<()> {
-        let contents = FileV1 { version: VERSION, changes: self.changes.iter().cloned().map(Into::into).collect() };
+        let changes = self.changes.iter().cloned().map(Into::into).collect();
+        let contents = FileV1 { version: VERSION, changes, loose_ends: self.loose_ends.clone() };
         if File::open(&self.path).is_ok_and(|file| parse(file).is_ok_and(|saved| saved == contents)) {
             return Ok(());
         }
@@ -169,8 +174,8 @@ fn parse(file: File) -> Result<FileV1> {
     serde_json::from_str(text).context("it is damaged")
 }
 
-fn checked_changes(contents: FileV1) -> Result<Vec<Change>> {
-    let changes: Vec<Change> = contents.changes.into_iter().map(Into::into).collect();
+fn checked(changes: Vec<ChangeV1>) -> Result<Vec<Change>> {
+    let changes: Vec<Change> = changes.into_iter().map(Into::into).collect();
     for Change { name, port, .. } in &changes {
         // A group that has gone, or another default strategy, is no damage: such a port merely cannot start.
         let mut port = port.clone();

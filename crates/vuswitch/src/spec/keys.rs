@@ -6,7 +6,7 @@ use vuswitch_core::{MacAddr, Priority};
 use super::{PortSpec, SetterHome, SocketRole, policy, values};
 
 /// Each key, with an example of its values and its meaning.
-const KEYS: [(&str, &str, &str); 23] = [
+const KEYS: [(&str, &str, &str); 24] = [
     ("name", "NAME", "default: the file name without .sock, or the interface's"),
     ("strategy", "copy|remap|s2h", "how frames reach this guest"),
     ("swap-from", "BYTES", "the shortest frame that remap swaps (default: 1024)"),
@@ -16,17 +16,18 @@ const KEYS: [(&str, &str, &str); 23] = [
     ("group", "GROUP", "who else may connect to the socket"),
     ("mtu", "BYTES|auto", "default: what the VMM names, or else 9000"),
     ("disable", "packed+uso", "features not to offer"),
-    ("link", "up|down", "down cuts the port's traffic"),
+    ("link", "up|down|unplugged", "down cuts the port's traffic; unplugged also hangs up on its VMM"),
     ("network", "NAME", "a broadcast domain of its own"),
     ("peer", "NAME", "a wire: the two ports exchange every frame, with nobody else"),
     ("vlan", "10", "the untagged VLAN"),
-    ("trunk", "20+30-40", "the tagged VLANs"),
+    ("trunk", "20+30-40|all", "the tagged VLANs"),
     ("mac", "ADDRESS", "the guest's address, which the port owns (default: from the path)"),
     ("allow-mac", "A+B", "the only source addresses that the port may use"),
     ("isolated", "on|off", "exchange no frames with other isolated ports"),
     ("send-rate", "100mbit|10kpps|off", "limit on what the port sends"),
     ("priority", "high|normal|low", "scheduling class"),
     ("worker", "N|auto", "the worker that reads the port"),
+    ("direct", "on|off", "on a wire, read a TAP's frames straight into the guest (default: off)"),
     ("queues", "N", "tap: how many queues to use (default: 1)"),
     ("force", "on|off", "xdp: take an interface that the host uses"),
     ("forward", "2222:22+udp:5353:53", "nat: [udp:][HOST_ADDRESS:]PORT:[GUEST_ADDRESS:]PORT"),
@@ -78,7 +79,8 @@ impl PortSpec {
             "group" => attachment.group = some.map(values::group).transpose()?,
             "disable" => attachment.offer = values::offer(value)?,
             "mtu" => settings.mtu = values::number_or_auto(value, 68..=u16::MAX)?,
-            "link" => policy.is_down = !values::switch(value, ["up", "down"])?,
+            "link" => policy.link = policy::link(value)?,
+            "direct" => settings.is_direct = values::switch(value, ["on", "off"])?,
             "network" => policy.network = some.map(values::name).transpose()?,
             "peer" => policy.peer = some.map(values::name).transpose()?,
             "vlan" => policy.vlan = some.map(policy::vlan).transpose()?,

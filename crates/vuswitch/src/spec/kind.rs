@@ -66,6 +66,7 @@ impl Kind {
         let kinds: &[_] = match key {
             "strategy" | "swap-from" | "tenant" | "setter" | "disable" => &["vhost-user"],
             "socket" | "group" => &["vhost-user", "stream"],
+            "direct" => &["tap", "vhost-user"],
             "queues" => &["tap"],
             "force" => &["xdp"],
             "forward" => &["nat"],

@@ -18,7 +18,7 @@ use vuswitch_vhost_port::Offer;
 
 pub use keys::{key_names, keys_help, no_such_key, normal_key};
 pub use kind::Kind;
-pub use policy::{PolicySpec, address as parse_address, address_of_socket};
+pub use policy::{Link, PLACING_KEYS, PolicySpec, address as parse_address, address_of_socket};
 pub use strategy::StrategyName;
 pub use values::{group as parse_group, variant as parse_variant};
 
@@ -68,6 +68,14 @@ pub struct StoredPort {
 impl StoredPort {
     pub fn peer(&self) -> Option<&str> {
         self.settings.get("peer").map(String::as_str).filter(|peer| !peer.eq_ignore_ascii_case("none"))
+    }
+
+    /// This port, with the changes that lead from `old` to `new`.
+    pub fn rebased(mut self, old: &Self, new: &Self) -> Self {
+        self.settings.retain(|key, _| old.settings.get(key) == new.settings.get(key));
+        let changed = new.settings.iter().filter(|&(key, value)| old.settings.get(key) != Some(value));
+        self.settings.extend(changed.map(|(key, value)| (key.clone(), value.clone())));
+        Self { path: new.path.clone(), ..self }
     }
 }
 
@@ -189,8 +197,37 @@ impl PortSpec {
             *setter != SetterHome::External || is_ours && tenant.is_none(),
             "an external setter connects to the switch, and serves one port; leave out socket=connect and tenant="
         );
+        ensure!(
+            self.is_plugged() || self.attachment.kind.has_socket() && *setter != SetterHome::External,
+            "link=unplugged hangs up on a VMM, and none is connected to this port itself; use link=down"
+        );
         Ok(())
     }
+
+    /// The keys that were given, for the log.
+    pub fn describe(&self) -> String {
+        let keys = self.given.0.iter().map(|(key, value)| format!(",{key}={value}"));
+        format!("{:?}", self.attachment.target().to_string_lossy() + &*keys.collect::<String>())
+    }
+}
+
+/// Takes `a=1,b=2` apart. A comma that no key follows belongs to its value.
+pub fn split_settings(words: &[String]) -> Vec<String> {
+    let mut settings: Vec<String> = Vec::new();
+    for (index, part) in words.iter().flat_map(|word| word.split(',').enumerate()) {
+        let starts_setting = part.split_once('=').is_some_and(|(key, _)| key_names().any(|it| it == normal_key(key)));
+        match settings.last_mut().filter(|_| index > 0 && !starts_setting) {
+            Some(last) => last.extend([",", part]),
+            None => settings.push(part.to_owned()),
+        }
+    }
+    settings
+}
+
+/// A port's name as one word of a suggested command.
+pub fn shell_word(name: &str) -> String {
+    let word = shlex::try_quote(name).unwrap_or_default();
+    if name.starts_with('-') { format!("-- {word}") } else { word.into_owned() }
 }
 
 /// Splits at commas. As in QEMU, two commas stand for one.

@@ -1,24 +1,53 @@
 //! The keys that say whom a port may talk to.
 
-use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use vuswitch_core::MacAddr;
+use vuswitch_core::bridge::{Identity, Side, VlanSet, Vlans};
 
-use super::{PortSpec, quoted};
+use super::{Kind, PortSpec, quoted, values};
 
 const MOST_ADDRESSES: usize = 1024;
+/// The keys that say where a port belongs.
+pub const PLACING_KEYS: [&str; 4] = ["network", "peer", "trunk", "vlan"];
+/// libslirp's router and name server, for IPv4 and for IPv6.
+const NAT_ADDRESSES: [[u8; 6]; 4] =
+    [[0x52, 0x55, 10, 0, 2, 2], [0x52, 0x55, 10, 0, 2, 3], [0x52, 0x56, 0, 0, 0, 2], [0x52, 0x56, 0, 0, 0, 3]];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Link {
+    #[default]
+    Up,
+    Down,
+    /// Down, and closed to its VMM.
+    Unplugged,
+}
+
+impl Link {
+    pub const ALL: [Self; 3] = [Self::Up, Self::Down, Self::Unplugged];
+
+    pub fn name(self) -> &'static str {
+        ["up", "down", "unplugged"][self as usize]
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Trunk {
+    #[default]
+    None,
+    All,
+    Listed(Box<VlanSet>),
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PolicySpec {
-    pub is_down: bool,
+    pub link: Link,
     pub network: Option<String>,
     pub peer: Option<String>,
     pub vlan: Option<u16>,
-    /// Ascending, and apart.
-    pub trunk: Vec<RangeInclusive<u16>>,
+    pub trunk: Trunk,
     pub mac: Option<MacAddr>,
     pub allowed_sources: Vec<MacAddr>,
     pub is_isolated: bool,
@@ -26,7 +55,12 @@ pub struct PolicySpec {
 
 impl PolicySpec {
     pub fn has_vlans(&self) -> bool {
-        self.vlan.is_some() || !self.trunk.is_empty()
+        self.vlan.is_some() || self.trunk != Trunk::None
+    }
+
+    /// Whether a key's value says where the port belongs.
+    pub fn is_placed(&self) -> bool {
+        self.has_vlans() || self.network.is_some() || self.peer.is_some()
     }
 
     /// Whether it has a key that a wire would have to ignore.
@@ -36,6 +70,30 @@ impl PolicySpec {
 }
 
 impl PortSpec {
+    pub fn is_plugged(&self) -> bool {
+        self.policy.link != Link::Unplugged
+    }
+
+    pub fn vlans(&self) -> Vlans {
+        match (self.policy.vlan, &self.policy.trunk) {
+            (None, Trunk::None) if self.attachment.kind.side() == Side::Uplink => Vlans::All { untagged: 0 },
+            (None, Trunk::None) => Vlans::Unnamed,
+            (untagged, Trunk::None) => Vlans::Named { untagged, tagged: None },
+            (untagged, Trunk::All) => Vlans::All { untagged: untagged.unwrap_or(0) },
+            (untagged, Trunk::Listed(tagged)) => Vlans::Named { untagged, tagged: Some(tagged.clone()) },
+        }
+    }
+
+    pub fn identity(&self) -> Identity {
+        let (policy, kind) = (&self.policy, &self.attachment.kind);
+        let mut listed: Vec<_> = policy.allowed_sources.iter().copied().chain(policy.mac).collect();
+        listed.extend(NAT_ADDRESSES.map(MacAddr).into_iter().filter(|_| matches!(kind, Kind::Nat(_))));
+        // As `port show` chooses it.
+        let named = listed.first().copied();
+        let assigned = kind.has_socket().then(|| named.unwrap_or_else(|| address_of_socket(&self.attachment.path)));
+        Identity { tenant: self.attachment.tenant.clone(), assigned, listed }
+    }
+
     /// The name of the port at the other end of its wire, whichever end names it.
     pub fn partner<'a>(&'a self, mut others: impl Iterator<Item = &'a Self>) -> Option<&'a str> {
         let names_it = |other: &&Self| other.policy.peer.as_ref() == Some(&self.name);
@@ -89,7 +147,17 @@ pub fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(['+', ',']).map(str::trim).filter(|item| !item.is_empty())
 }
 
-pub fn trunk(text: &str) -> Result<Vec<RangeInclusive<u16>>> {
+pub fn link(text: &str) -> Result<Link> {
+    match values::switch(text, ["up", "down"]) {
+        Ok(is_up) => Ok(if is_up { Link::Up } else { Link::Down }),
+        Err(_) => values::choice(text, &Link::ALL.map(|link| (link.name(), link))),
+    }
+}
+
+pub fn trunk(text: &str) -> Result<Trunk> {
+    if text.eq_ignore_ascii_case("all") {
+        return Ok(Trunk::All);
+    }
     let range = |item: &str| {
         let (first, last) = item.split_once(['-', '–']).unwrap_or((item, item));
         let range = vlan(first)?..=vlan(last)?;
@@ -97,15 +165,15 @@ pub fn trunk(text: &str) -> Result<Vec<RangeInclusive<u16>>> {
         Ok(range)
     };
     let mut ranges = items(text).map(range).collect::<Result<Vec<_>>>()?;
+    // Overlaps are cut away, so that a long list of wide ranges takes no longer than it is long.
     ranges.sort_by_key(|range| *range.start());
-    ranges.dedup_by(|next, merged| {
-        let touches = *next.start() <= merged.end() + 1;
-        if touches {
-            *merged = *merged.start()..=*merged.end().max(next.end());
-        }
-        touches
+    let mut next = 0;
+    let apart = ranges.iter().map(|range| {
+        let start = next.max(*range.start());
+        next = next.max(range.end() + 1);
+        start..=*range.end()
     });
-    Ok(ranges)
+    Ok(if ranges.is_empty() { Trunk::None } else { Trunk::Listed(Box::new(apart.collect())) })
 }
 
 pub fn addresses(text: &str) -> Result<Vec<MacAddr>> {

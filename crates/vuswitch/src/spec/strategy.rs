@@ -4,7 +4,6 @@ use std::sync::LazyLock;
 
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::custom::Custom;
 
@@ -48,18 +47,5 @@ impl ValueEnum for StrategyName {
 impl std::fmt::Display for StrategyName {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str(self.name_and_help().0)
-    }
-}
-
-impl Serialize for StrategyName {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for StrategyName {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let name = String::deserialize(deserializer)?;
-        Self::from_str(&name, false).map_err(|_| de::Error::custom(format!("there is no strategy {name:?}")))
     }
 }

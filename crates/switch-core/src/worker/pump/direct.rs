@@ -9,6 +9,7 @@ use std::sync::atomic::{Ordering, fence};
 use super::{Inlet, Moved, Pump, inspect, inspect_frame};
 use crate::frame::ethernet::HEADER;
 use crate::offload::{Offload, Offloads};
+use crate::port::Access;
 use crate::worker::cost;
 use crate::{BatchStore, Budget, Fault, Filled, MAX_FRAME, Posted, Reader, Room, Span, Tick};
 
@@ -52,11 +53,19 @@ impl Pump {
         let to = self.forward.wire_from(port.id)?;
         let to = self.ports.load().get(to.index())?.as_ref()?;
         direct.pause = direct.pause.saturating_sub(1);
-        if direct.pause > 0 || port.is_tapped() || to.is_tapped() || to.is_faulted() {
+        let is_wanted = port.is_direct() || to.is_direct();
+        if !is_wanted
+            || direct.pause > 0
+            || port.is_tapped()
+            || to.is_tapped()
+            || to.is_faulted()
+            || to.stalls.is_suspect(now)
+        {
             return None;
         }
         let (store, routes, bells) = (&mut self.store, &mut self.routes, &mut self.bells);
-        let moved = self.courier.visit(to, &*self.forward, now, |receiver, converter, delivery| {
+        self.stopwatch.start(to, now);
+        let moved = self.courier.visit(port.id, to, &*self.forward, now, |receiver, converter, delivery| {
             let outlet = &mut receiver.only_clear_lane()?.outlet;
             let terms = Terms { accepts: outlet.accepts, mtu: port.mtu().min(to.mtu()) };
             let mut done = Outcome::default();
@@ -87,6 +96,7 @@ impl Pump {
             let cost = cost::of_frames(frames, bytes) + cost::of_descriptors(done.descriptors);
             Some(Moved { frames, cost, has_more: !done.is_source_empty })
         })?;
+        self.stopwatch.lap(to, Access::Writing, None, now);
         if moved.frames > 0 {
             self.bells.ring();
             counters.batches.add(1);

@@ -1,6 +1,8 @@
 //! One batch, from a source to its sinks.
 
 mod direct;
+mod remainder;
+mod stopwatch;
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -9,12 +11,15 @@ use arc_swap::{ArcSwap, Cache};
 
 use super::{Bells, WorkerId, cost};
 use crate::counters::SourceCounters;
-use crate::frame::{Retagger, ethernet};
+use crate::frame::{Retagger, Retagging, ethernet};
 use crate::offload::{Converter, Offload, Offloads, payload_on_wire};
-use crate::port::{Delivery, Draining, Receiver, SharedPort};
+use crate::port::{Access, Delivery, Draining, Receiver, SharedPort};
 use crate::{
-    Batch, BatchStore, Budget, Direction, DropReason, Forward, MAX_FRAME, RouteWatcher, Routes, Source, Tick, Wake,
+    Batch, BatchStore, Budget, Direction, DropReason, Forward, Group, MAX_FRAME, PortId, RouteWatcher, Routes, Source,
+    Span, Tick, Wake,
 };
+pub(crate) use remainder::Remainder;
+use stopwatch::Stopwatch;
 
 /// Every port of a switch, by number.
 pub(crate) type Ports = ArcSwap<PortList>;
@@ -29,6 +34,10 @@ pub(crate) struct Inlet {
     pub watcher: Option<Arc<dyn RouteWatcher>>,
     /// For a source that has a reader.
     pub direct: Option<Box<direct::Direct>>,
+    /// Delivered before anything more is taken.
+    pub rest: Option<Box<Remainder>>,
+    /// See [`Routes::follow_ups`].
+    pub follow_ups: Vec<Vec<u8>>,
 }
 
 /// What came of one batch.
@@ -45,14 +54,15 @@ pub(super) struct Pump {
     ports: Cache<Arc<Ports>, Arc<PortList>>,
     store: BatchStore,
     routes: Routes,
-    retagger: Retagger,
     courier: Courier,
+    pub stopwatch: Stopwatch,
     pub bells: Bells,
 }
 
 /// The part of a pump that works under a receiver's lock.
 struct Courier {
     worker: WorkerId,
+    retagger: Option<Box<Retagger>>,
     converter: Converter,
     store: BatchStore,
     queues: Vec<u16>,
@@ -63,12 +73,12 @@ impl Pump {
     pub fn new(worker: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> Self {
         let (converter, store, queues, backlogged) = Default::default();
         Self {
+            stopwatch: Stopwatch::new(!forward.serves_one_tenant()),
             forward,
             ports: Cache::new(ports),
             store: BatchStore::default(),
             routes: Routes::default(),
-            retagger: Retagger::default(),
-            courier: Courier { worker, converter, store, queues, backlogged },
+            courier: Courier { worker, retagger: None, converter, store, queues, backlogged },
             bells: Bells::default(),
         }
     }
@@ -81,11 +91,15 @@ impl Pump {
         {
             return moved;
         }
-        let Inlet { port, source, counters, watcher, .. } = inlet;
+        let Inlet { port, source, counters, watcher, rest, follow_ups, .. } = inlet;
         let requests = source.requests();
+        let made = std::mem::take(follow_ups);
         let batch = self.store.open(budget);
-        let fault = source.take(batch).err();
+        self.stopwatch.start(port, now);
+        made.iter().for_each(|frame| batch.push(Span::EMPTY, frame[..].into()));
+        let fault = if made.is_empty() { source.take(batch).err() } else { None };
         if batch.is_empty() {
+            self.stopwatch.lap(port, Access::Reading, None, now);
             fault.inspect(|fault| port.fail(fault, &*self.forward));
             return Moved::default();
         }
@@ -94,7 +108,16 @@ impl Pump {
 
         port.show(batch.snapshot(), Direction::In, now);
         let sound = inspect(batch, requests, port.mtu(), &mut self.routes);
+        self.stopwatch.lap(port, Access::Reading, None, now);
         self.forward.route(port.id, batch.group(sound), now, &mut self.routes);
+        if self.routes.cost > 0 {
+            moved.cost += self.routes.cost;
+            // Deciding may have waited for a lock.
+            self.stopwatch.start(port, now);
+        }
+        if !self.routes.follow_ups.is_empty() {
+            (*follow_ups, moved.has_more) = (std::mem::take(&mut self.routes.follow_ups), true);
+        }
         batch.note_routes(&self.routes);
         // Only now, or the frames before the fault would teach the port's addresses again.
         fault.inspect(|fault| port.fail(fault, &*self.forward));
@@ -114,31 +137,31 @@ impl Pump {
         if let Some(watcher) = watcher.as_ref().filter(|_| !is_tapped()) {
             watcher.routed(batch.group(sound), &self.routes, now);
         }
+        let mut served = 0;
         for (to, set) in destinations() {
-            let frames = batch.group(set);
             let Some(to) = to else {
-                counters.add_drop(DropReason::NoDestination, frames.len());
+                counters.add_drop(DropReason::NoDestination, set.count_ones() as usize);
                 continue;
             };
-            let sent = frames.len();
-            let frames = self.routes.retagging(to.id).map_or(frames, |how| self.retagger.apply(frames, how));
-            to.show(frames, Direction::Out, now);
-            moved.cost += self.courier.visit(to, &*self.forward, now, |receiver, converter, delivery| {
-                receiver.refuse(sent - frames.len(), DropReason::WrongVlan);
-                if to.is_faulted() {
-                    receiver.refuse(frames.len(), DropReason::ReceiverStopped);
-                } else {
-                    receiver.deliver(frames, to.mtu(), converter, delivery);
-                }
-                delivery.cost
-            });
+            if moved.cost > cost::LONGEST_BATCH || port.stalls.is_suspect(now) || to.stalls.is_suspect(now) {
+                let receivers = destinations().filter_map(|(to, set)| Some((to?, set))).skip(served);
+                self.stopwatch.start(port, now);
+                (*rest, moved.has_more) = (Some(Remainder::new(batch, &self.routes, receivers)), true);
+                self.stopwatch.lap(port, Access::Reading, None, now);
+                break;
+            }
+            let how = self.routes.retagging(to.id);
+            moved.cost += self.courier.deliver(port.id, to, batch.group(set), how, &*self.forward, now);
+            self.stopwatch.lap(to, Access::Writing, Some(port), now);
+            moved.cost += if served == 0 { 0 } else { cost::RECEIVER };
+            served += 1;
         }
         source.give_back();
 
         // Orders the stores that published the batch before the loads of the guests' interrupt
         // wishes. Pairs with a driver's fence between asking for an interrupt and looking again.
         fence(Ordering::SeqCst);
-        destinations().filter_map(|(to, _)| to).for_each(|to| to.receiver().notify(&mut self.bells));
+        destinations().filter_map(|(to, _)| to).take(served).for_each(|to| to.receiver().notify(&mut self.bells));
         counters.interrupts.add(self.bells.count_added(|bells| source.notify(bells)));
         self.bells.ring();
 
@@ -151,11 +174,12 @@ impl Pump {
 
     /// Moves one batch from a backlog to its sink.
     pub fn drain(&mut self, port: &Arc<SharedPort>, queue: u16, grant: u64, now: Tick) -> Draining {
-        let state = self.courier.visit(port, &*self.forward, now, |receiver, _, delivery| {
+        self.stopwatch.start(port, now);
+        let state = self.courier.visit(port.id, port, &*self.forward, now, |receiver, _, delivery| {
             let Some(lane) = receiver.lane(queue).filter(|lane| lane.drainer == Some(delivery.worker)) else {
                 return Draining::Done;
             };
-            if port.is_faulted() {
+            if !port.may_receive(now) {
                 lane.discard_backlog();
             }
             let state = lane.drain(grant, delivery);
@@ -164,6 +188,7 @@ impl Pump {
             receiver.notify(&mut self.bells);
             state
         });
+        self.stopwatch.lap(port, Access::Writing, None, now);
         self.bells.ring();
         state
     }
@@ -187,16 +212,58 @@ impl Pump {
 }
 
 impl Courier {
+    /// Returns the work done.
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        sender: PortId,
+        to: &Arc<SharedPort>,
+        frames: Group<'_>,
+        retagging: Option<Retagging<'_>>,
+        forward: &dyn Forward,
+        now: Tick,
+    ) -> u64 {
+        let Some(how) = retagging else { return self.hand_over(sender, to, frames, forward, now) };
+        let mut retagger = self.retagger.take().unwrap_or_default();
+        let retagged = retagger.apply(frames, how);
+        if retagged.len() < frames.len() {
+            to.receiver().refuse(frames.len() - retagged.len(), DropReason::WrongVlan);
+        }
+        let cost = self.hand_over(sender, to, retagged, forward, now);
+        self.retagger = Some(retagger);
+        cost
+    }
+
+    #[inline]
+    fn hand_over(
+        &mut self,
+        sender: PortId,
+        to: &Arc<SharedPort>,
+        frames: Group<'_>,
+        forward: &dyn Forward,
+        now: Tick,
+    ) -> u64 {
+        to.show(frames, Direction::Out, now);
+        self.visit(sender, to, forward, now, |receiver, converter, delivery| {
+            match to.may_receive(now) {
+                true => receiver.deliver(frames, to.mtu(), converter, delivery),
+                false => receiver.refuse(frames.len(), DropReason::ReceiverStopped),
+            }
+            delivery.cost
+        })
+    }
+
     #[inline]
     fn visit<R>(
         &mut self,
+        sender: PortId,
         port: &Arc<SharedPort>,
         forward: &dyn Forward,
         now: Tick,
         work: impl FnOnce(&mut Receiver, &mut Converter, &mut Delivery<'_>) -> R,
     ) -> R {
         let (worker, store, backlogged) = (self.worker, &mut self.store, &mut self.queues);
-        let mut delivery = Delivery { worker, now, store, backlogged, cost: 0, fault: None };
+        let mut delivery = Delivery { worker, sender, now, store, backlogged, cost: 0, fault: None };
         let mut receiver = port.receiver();
         let result = work(&mut receiver, &mut self.converter, &mut delivery);
         if let Some(fault) = delivery.fault {
@@ -220,6 +287,7 @@ fn inspect(batch: &mut Batch<'_>, requests: Offloads, mtu: usize, routes: &mut R
     while doubtful != 0 {
         let index = doubtful.trailing_zeros() as usize;
         doubtful &= doubtful - 1;
+        routes.cost += cost::INSPECTION;
         if let Err(reason) = inspect_frame(batch, index, requests, mtu) {
             routes.discard(1 << index, reason);
             sound &= !(1 << index);

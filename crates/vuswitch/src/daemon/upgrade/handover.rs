@@ -2,7 +2,7 @@
 //!
 //! It is a memory file: a line of JSON, then each port's backlogs. The environment names its descriptor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::os::fd::RawFd;
@@ -10,13 +10,15 @@ use std::os::fd::RawFd;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
-use vuswitch_core::WorkerId;
+use vuswitch_core::MacAddr;
+use vuswitch_core::bridge::{FirstAddress, Usage};
 use vuswitch_strategy_s2h::protocol::Counts;
 use vuswitch_vhost_port::{Inherited, Kept, SavedServer, SavedSocket};
 
 use super::exec;
-use crate::config::Options;
-use crate::spec::StoredPort;
+use crate::config::{Options, Workers};
+use crate::logging::LogFormat;
+use crate::spec::{StoredPort, parse_variant};
 
 pub const VERSION: u32 = 1;
 pub const VARIABLE: &str = "VUSWITCH_HANDOVER";
@@ -29,14 +31,20 @@ pub struct Question {
     pub version: u32,
     /// The command line, which it will be started with.
     pub arguments: Vec<String>,
-    pub options: Options,
+    pub options: SavedOptions,
     pub ports: Vec<StoredPort>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
-    pub options: Options,
+    pub options: SavedOptions,
+    /// The names of the config file's ports.
     pub configured: Vec<String>,
+    /// Those that commands have changed or removed, as the file had them.
+    #[serde(default)]
+    pub as_configured: BTreeMap<String, StoredPort>,
+    /// The ports whose wire has lost its other end. `None` from a binary that did not hand them over.
+    pub loose_ends: Option<BTreeSet<String>>,
     pub workers: Vec<SavedWorker>,
     pub ports: Vec<SavedPort>,
     pub control: SavedSocket,
@@ -55,7 +63,7 @@ pub struct Saved {
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedWorker {
-    pub id: WorkerId,
+    pub id: u16,
     pub cpu: Option<usize>,
     /// `--workers auto` added it, and may remove it.
     pub is_automatic: bool,
@@ -64,16 +72,96 @@ pub struct SavedWorker {
 #[derive(Serialize, Deserialize)]
 pub struct SavedPort {
     pub port: StoredPort,
-    pub strategy: crate::spec::StrategyName,
+    pub strategy: String,
     pub server: SavedServer,
     pub received: Counts,
     pub sent: Counts,
     pub remapped: BTreeMap<String, u64>,
     /// Each with its VLAN and its age in seconds.
     pub addresses: Vec<([u8; 6], u16, u32)>,
+    /// `None` from a binary without owners of addresses.
+    pub usage: Option<SavedUsage>,
     /// Each source's number and worker.
-    pub sources: Vec<(u16, WorkerId)>,
+    pub sources: Vec<(u16, u16)>,
     pub backlog_bytes: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedUsage {
+    /// With its place among all ports' first addresses.
+    first: Option<([u8; 6], u64)>,
+    former: Option<[u8; 6]>,
+    has_spoken: bool,
+    uses_assigned: bool,
+}
+
+impl From<Usage> for SavedUsage {
+    fn from(Usage { first, former, has_spoken, uses_assigned }: Usage) -> Self {
+        Self {
+            first: first.map(|it| (it.mac.0, it.serial)),
+            former: former.map(|mac| mac.0),
+            has_spoken,
+            uses_assigned,
+        }
+    }
+}
+
+impl From<SavedUsage> for Usage {
+    fn from(SavedUsage { first, former, has_spoken, uses_assigned }: SavedUsage) -> Self {
+        let first = first.map(|(mac, serial)| FirstAddress { mac: MacAddr(mac), serial });
+        Self { first, former: former.map(MacAddr), has_spoken, uses_assigned }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedOptions {
+    strategy: Option<String>,
+    workers: Option<SavedWorkerCount>,
+    addresses_per_port: Option<usize>,
+    metrics: Option<String>,
+    log_format: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum SavedWorkerCount {
+    Fixed(u8),
+    Auto,
+}
+
+impl From<&Options> for SavedOptions {
+    fn from(options: &Options) -> Self {
+        Self {
+            strategy: options.strategy.map(|strategy| strategy.to_string()),
+            workers: options.workers.map(|workers| match workers {
+                Workers::Fixed(count) => SavedWorkerCount::Fixed(count),
+                Workers::Auto => SavedWorkerCount::Auto,
+            }),
+            addresses_per_port: options.addresses_per_port,
+            metrics: options.metrics.clone(),
+            log_format: options.log_format.map(|format| match format {
+                LogFormat::Plain => "plain".to_owned(),
+                LogFormat::Json => "json".to_owned(),
+            }),
+        }
+    }
+}
+
+impl TryFrom<SavedOptions> for Options {
+    type Error = anyhow::Error;
+
+    fn try_from(saved: SavedOptions) -> Result<Self> {
+        Ok(Self {
+            strategy: saved.strategy.as_deref().map(parse_variant).transpose().context("there is no such strategy")?,
+            workers: saved.workers.map(|workers| match workers {
+                SavedWorkerCount::Fixed(count) => Workers::Fixed(count),
+                SavedWorkerCount::Auto => Workers::Auto,
+            }),
+            addresses_per_port: saved.addresses_per_port,
+            metrics: saved.metrics,
+            log_format: saved.log_format.as_deref().map(parse_variant).transpose()?,
+        })
+    }
 }
 
 pub struct Handover {

@@ -1,5 +1,6 @@
 //! The new binary's half of an upgrade.
 
+use std::collections::{BTreeSet, HashSet};
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
@@ -7,8 +8,8 @@ use anyhow::{Result, bail, ensure};
 use clap::Parser;
 use serde_json::json;
 use tracing::{Level, info, warn};
-use vuswitch_core::bridge::Learned;
-use vuswitch_core::{MacAddr, Tick};
+use vuswitch_core::bridge::{Learned, Usage};
+use vuswitch_core::{MacAddr, PortId, Tick};
 use vuswitch_vhost_port::{Inherited, SocketFile};
 
 use super::exec::{Holder, own_file};
@@ -16,19 +17,21 @@ use super::handover::{CONSENT, Handover, Question, SavedPort, SavedWorker, VERSI
 use super::signals::defer_signals;
 use crate::cli::{Cli, Command, Run};
 use crate::commands::print;
+use crate::config::{Config, Options};
 use crate::control::Answer;
 use crate::daemon::doctor::Recent;
 use crate::daemon::roster::Roster;
+use crate::daemon::state::State;
 use crate::daemon::{Daemon, Sockets, attach};
 use crate::logging;
-use crate::spec::{PortSpec, StrategyName};
+use crate::spec::{PortSpec, StrategyName, parse_variant};
 
 pub fn answer_takeover_question() -> Result<()> {
     let question: serde_json::Value = serde_json::from_reader(std::io::stdin().lock())?;
     ensure!(question["version"] == VERSION, "it reads version {VERSION} of the handover, not {}", question["version"]);
     let Question { arguments, options, ports, .. } = serde_json::from_value(question)?;
     let Command::Run(arguments) = Cli::try_parse_from(arguments)?.command else { bail!("only `run` can be upgraded") };
-    Roster::new(&arguments, options.strategy.unwrap_or_default())?;
+    Roster::new(&arguments, Options::try_from(options)?.strategy.unwrap_or_default())?;
     ports.iter().try_for_each(|port| PortSpec::from_stored(port, StrategyName::default()).map(drop))?;
     print(CONSENT)
 }
@@ -37,26 +40,31 @@ pub fn answer_takeover_question() -> Result<()> {
 pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, arguments: &Run) -> Result<(Daemon, Sockets)> {
     defer_signals(false);
     let holder = saved.holder.and_then(Holder::inherit);
-    let log = logging::start_as(saved.options.log_format.unwrap_or_default(), Level::INFO)?;
-    let mut daemon = Daemon::without_workers(saved.options);
-    daemon.roster = Roster { configured: saved.configured, ..Roster::new(arguments, daemon.strategy())? };
+    let options = Options::try_from(saved.options)?;
+    let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
+    let mut daemon = Daemon::without_workers(options);
     restore_workers(&mut daemon, &saved.workers)?;
     daemon.switch.hold(true);
+    let peers = saved.ports.iter().filter_map(|it| it.port.peer().map(str::to_owned));
+    let loose_ends = saved.loose_ends.unwrap_or_else(|| peers_in_files(arguments, &daemon.options));
+    daemon.ports.loose_ends = peers.chain(loose_ends).collect();
 
-    let (mut backlogs, mut addresses) = (&backlogs[..], Vec::new());
-    for port in saved.ports {
-        let backlog = backlogs.split_off(..port.backlog_bytes).unwrap_or_default();
-        match restore_port(&mut daemon, port, backlog, &mut inherited) {
-            Ok(learned) => addresses.extend(learned),
-            Err(error) => warn!("a port was lost in the upgrade: {error:#}"),
-        }
-    }
-    daemon.guard_loose_ends([]);
-    // Last, because a port forgets its addresses when its policy changes, as it does when its peer appears.
-    let now = Tick::now();
-    addresses.iter().for_each(|learned| daemon.bridge.import(learned, now));
+    let (urgent, mut backlogs) = (urgent_ports(&saved.ports), &backlogs[..]);
+    let mut with_backlog = |port: SavedPort| (backlogs.split_off(..port.backlog_bytes).unwrap_or_default(), port);
+    let ports = saved.ports.into_iter().map(&mut with_backlog).enumerate();
+    let (first, later): (Vec<_>, _) = ports.partition(|(index, _)| urgent[*index]);
+    let mut order = restore_ports(&mut daemon, first, &mut inherited);
     daemon.switch.hold(false);
     let pause = Tick::now() - Tick(saved.held_at);
+
+    order.extend(restore_ports(&mut daemon, later, &mut inherited));
+    order.sort_unstable();
+    daemon.ports.sort(&order.into_iter().map(|(_, name)| name).collect::<Vec<_>>());
+    daemon.ports.prune_loose_ends();
+    let in_config: HashSet<_> = saved.configured.into_iter().collect();
+    let running = daemon.ports.specs().filter(|spec| in_config.contains(&spec.name));
+    let configured = running.map(|spec| (spec.name.clone(), spec.to_stored())).chain(saved.as_configured).collect();
+    daemon.roster = Roster { configured, ..Roster::new(arguments, daemon.strategy())? };
 
     let control = SocketFile::resume(saved.control, &mut inherited)?;
     let metrics = saved.metrics.map(|listener| inherited.claim(listener)).transpose()?.map(Into::into);
@@ -80,23 +88,72 @@ fn restore_workers(daemon: &mut Daemon, workers: &[SavedWorker]) -> Result<()> {
     Ok(())
 }
 
-/// Returns the addresses to learn.
+/// For a binary that did not say which wires are loose. Those whose other end runs are found whole afterwards.
+fn peers_in_files(arguments: &Run, options: &Options) -> BTreeSet<String> {
+    let config = arguments.config.iter().flat_map(|path| Config::load(path, options, &[]));
+    let changes = arguments.state.iter().flat_map(|path| State::load(path)).flat_map(|state| state.changes);
+    let configured = config.flat_map(|config| config.ports).filter_map(|spec| spec.policy.peer);
+    configured.chain(changes.filter_map(|change| Some(change.port?.peer()?.to_owned()))).collect()
+}
+
+/// Which ports must be back before frames move: those with a link, and those whose VLANs keep such a port out.
+fn urgent_ports(ports: &[SavedPort]) -> Vec<bool> {
+    let key = |port: &SavedPort, key: &str| {
+        port.port.settings.get(key).filter(|value| !value.eq_ignore_ascii_case("none")).cloned()
+    };
+    let vlans = |port: &SavedPort| [key(port, "vlan"), key(port, "trunk")];
+    let is_kept_out = |port: &&SavedPort| {
+        let is_device = ["tap:", "xdp:"].iter().any(|kind| port.port.path.to_string_lossy().starts_with(kind));
+        port.server.is_connected() && !is_device && vlans(port) == [None, None]
+    };
+    let (networks, mut seen): (HashSet<_>, _) =
+        (ports.iter().filter(is_kept_out).map(|port| key(port, "network")).collect(), HashSet::new());
+    let mut keeps_out = |port: &SavedPort| {
+        let (network, vlans) = (key(port, "network"), vlans(port));
+        vlans != [None, None] && networks.contains(&network) && seen.insert((network, vlans))
+    };
+    ports.iter().map(|port| keeps_out(port) || port.server.is_connected()).collect()
+}
+
+/// Each port comes with its place in the list and its backlog. Returns each one's place and name.
+fn restore_ports(
+    daemon: &mut Daemon,
+    ports: Vec<(usize, (&[u8], SavedPort))>,
+    inherited: &mut Inherited,
+) -> Vec<(usize, String)> {
+    let (mut names, mut tables) = (Vec::new(), Vec::new());
+    for (place, (backlog, mut port)) in ports {
+        let (addresses, usage) = (std::mem::take(&mut port.addresses), port.usage.take().map(Usage::from));
+        match restore_port(daemon, port, backlog, inherited) {
+            Ok((name, port)) => {
+                let learned = |(mac, vlan, age_seconds)| Learned { mac: MacAddr(mac), vlan, port, age_seconds };
+                tables.push((port, usage, addresses.into_iter().map(learned).collect::<Vec<_>>()));
+                names.push((place, name));
+            }
+            Err(error) => warn!("a port was lost in the upgrade: {error:#}"),
+        }
+    }
+    // Last, because a port forgets its addresses when its policy changes, as it does when its peer appears.
+    let now = Tick::now();
+    tables.into_iter().for_each(|(port, usage, learned)| daemon.bridge.import(port, usage, &learned, now));
+    names
+}
+
 fn restore_port(
     daemon: &mut Daemon,
     saved: SavedPort,
     backlog: &[u8],
     inherited: &mut Inherited,
-) -> Result<Vec<Learned>> {
-    let spec = PortSpec::from_stored(&saved.port, saved.strategy)?;
+) -> Result<(String, PortId)> {
+    let spec = PortSpec::from_stored(&saved.port, parse_variant(&saved.strategy)?)?;
     let name = spec.name.clone();
-    daemon.ports.add_with(spec, |port, attachment, tally| {
+    daemon.ports.add_with(spec, |port, spec, tally| {
         port.import_counters(&(&saved.received).into(), &(&saved.sent).into());
         saved.remapped.iter().for_each(|(name, &frames)| tally.import(name, frames));
-        attach::resume(port, attachment, tally, saved.server, inherited)
+        spec.is_plugged().then(|| attach::resume(port, &spec.attachment, tally, saved.server, inherited)).transpose()
     })?;
     let port = &daemon.ports.get(&name)?.port;
     port.import_backlogs(backlog);
     saved.sources.into_iter().for_each(|(queue, worker)| daemon.switch.move_source(port.id(), queue, worker));
-    let learned = |(mac, vlan, age_seconds)| Learned { mac: MacAddr(mac), vlan, port: port.id(), age_seconds };
-    Ok(saved.addresses.into_iter().map(learned).collect())
+    Ok((name, port.id()))
 }

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tracing::info;
 use vuswitch_core::Tick;
-use vuswitch_vhost_port::{Frozen, Keeper};
+use vuswitch_vhost_port::{Frozen, Keeper, Server};
 
 use super::exec::{Holder, exec};
 use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};
@@ -36,30 +36,40 @@ pub fn hand_over(
     info!("upgrading to {binary:?}");
     sockets.log.flush();
 
-    let frozen: Vec<_> =
-        daemon.ports.iter().filter_map(|entry| Some((entry, entry.server.as_ref()?.freeze()))).collect();
-    if let Some((entry, _)) = frozen.iter().find(|(_, port)| !port.wait(PATIENCE)) {
-        bail!("the front end of port {} keeps its thread busy; try again, or remove that port", entry.spec.name);
+    let mut frozen: Vec<_> = daemon.ports.iter().map(|entry| entry.server.as_ref().map(Server::freeze)).collect();
+    let (mut keeper, mut idle) = (Keeper::default(), Vec::new());
+    // Ports without a link change no more, so they are dealt with before the pause.
+    for (entry, server) in daemon.ports.iter().zip(&mut frozen) {
+        let has_link = server.as_ref().map_or(Some(false), |server| server.wait(PATIENCE)).with_context(|| {
+            format!("the front end of port {} keeps its thread busy; try again, or remove that port", entry.spec.name)
+        })?;
+        idle.push((!has_link).then(|| save_port(daemon, entry, server.as_ref(), &mut keeper)).transpose()?);
+        server.iter_mut().filter(|_| !has_link).for_each(|server| server.suspend(PATIENCE));
     }
+    let stored: HashMap<_, _> = daemon.ports.specs().map(|spec| (&spec.name, spec.to_stored())).collect();
+    let is_changed = |(name, port): &(&String, &StoredPort)| stored.get(name) != Some(port);
+    let as_configured = daemon.roster.configured.iter().filter(is_changed);
+    let as_configured = as_configured.map(|(name, port)| (name.clone(), port.clone())).collect();
     defer_signals(true);
     // The new binary cannot attach a swap area while the old address space has the helper's view.
-    let is_remap = |(entry, _): &(&Entry, _)| entry.spec.attachment.strategy == StrategyName::Remap;
-    let has_view = frozen.iter().any(is_remap) && vuswitch_strategy_remap::is_helper_loaded();
+    let is_remap = |entry: &Entry| entry.spec.attachment.strategy == StrategyName::Remap;
+    let has_view = daemon.ports.iter().any(is_remap) && vuswitch_strategy_remap::is_helper_loaded();
     let holder = if has_view { None } else { Holder::start() };
     let held_at = Tick::now();
     daemon.switch.hold(true);
 
     let attempt = || {
-        let mut keeper = Keeper::default();
-        let (ports, backlogs) = save_ports(daemon, &frozen, &mut keeper)?;
+        let (ports, backlogs) = save_ports(daemon, &frozen, idle, &mut keeper)?;
         let worker = |it: vuswitch_core::WorkerReport| SavedWorker {
             id: it.id,
             cpu: it.is_bound.then_some(it.cpu),
             is_automatic: daemon.monitor.added.contains(&it.id),
         };
         let mut saved = Saved {
-            options: daemon.options.clone(),
-            configured: daemon.roster.configured.clone(),
+            options: (&daemon.options).into(),
+            configured: daemon.roster.configured.keys().cloned().collect(),
+            as_configured,
+            loose_ends: Some(daemon.ports.loose_ends.clone()),
             workers: daemon.switch.workers().into_iter().map(worker).collect(),
             ports,
             control: sockets.control.1.save(&sockets.control.0, &mut keeper),
@@ -84,32 +94,43 @@ pub fn hand_over(
     failure
 }
 
+/// `idle` has the ports that are saved already.
 fn save_ports(
     daemon: &Daemon,
-    frozen: &[(&Entry, Frozen<'_>)],
+    frozen: &[Option<Frozen<'_>>],
+    idle: Vec<Option<SavedPort>>,
     keeper: &mut Keeper,
 ) -> Result<(Vec<SavedPort>, Vec<u8>)> {
     let mut addresses: HashMap<_, Vec<_>> = HashMap::new();
     for it in daemon.bridge.learned(Tick::now()) {
         addresses.entry(it.port).or_default().push((it.mac.0, it.vlan, it.age_seconds));
     }
-    let (mut ports, mut backlogs) = (Vec::new(), Vec::new());
-    for (Entry { spec, port, tally, .. }, server) in frozen {
-        let (report, backlog) = (port.local_report(), port.export_backlogs());
-        ports.push(SavedPort {
-            port: spec.to_stored(),
-            strategy: spec.attachment.strategy,
-            server: server.save(keeper, PATIENCE).with_context(|| format!("cannot save port {}", spec.name))?,
-            received: report.received.into(),
-            sent: report.sent.into(),
-            remapped: tally.swapped().chain(tally.copied()).map(|(name, frames)| (name.to_owned(), frames)).collect(),
-            addresses: addresses.remove(&port.id()).unwrap_or_default(),
-            sources: report.sources.iter().map(|&(queue, worker, _)| (queue, worker)).collect(),
-            backlog_bytes: backlog.len(),
-        });
+    let (mut ports, mut backlogs) = (Vec::with_capacity(idle.len()), Vec::new());
+    for ((entry, server), saved) in daemon.ports.iter().zip(frozen).zip(idle) {
+        let saved = saved.map_or_else(|| save_port(daemon, entry, server.as_ref(), keeper), Ok)?;
+        let (backlog, addresses) = (entry.port.export_backlogs(), addresses.remove(&entry.port.id()));
+        ports.push(SavedPort { addresses: addresses.unwrap_or_default(), backlog_bytes: backlog.len(), ..saved });
         backlogs.extend(backlog);
     }
     Ok((ports, backlogs))
+}
+
+/// Without its addresses and its backlog.
+fn save_port(daemon: &Daemon, entry: &Entry, server: Option<&Frozen<'_>>, keeper: &mut Keeper) -> Result<SavedPort> {
+    let Entry { spec, port, tally, .. } = entry;
+    let (report, server) = (port.local_report(), server.map(|server| server.save(keeper, PATIENCE)).transpose());
+    Ok(SavedPort {
+        port: spec.to_stored(),
+        strategy: spec.attachment.strategy.to_string(),
+        server: server.with_context(|| format!("cannot save port {}", spec.name))?.unwrap_or_default(),
+        received: report.received.into(),
+        sent: report.sent.into(),
+        remapped: tally.swapped().chain(tally.copied()).map(|(name, frames)| (name.to_owned(), frames)).collect(),
+        addresses: Vec::new(),
+        usage: Some(daemon.bridge.usage(port.id()).into()),
+        sources: report.sources.iter().map(|&(queue, worker, _)| (queue, worker)).collect(),
+        backlog_bytes: 0,
+    })
 }
 
 /// Runs the new binary beside the old, and has it read all that it would have to understand.
@@ -124,7 +145,7 @@ fn ask(daemon: &Daemon, binary: &Path) -> Result<()> {
     let question = Question {
         version: VERSION,
         arguments: std::env::args_os().map(|argument| argument.to_string_lossy().into_owned()).collect(),
-        options: daemon.options.clone(),
+        options: (&daemon.options).into(),
         ports: daemon.ports.iter().map(with_strategy).collect(),
     };
     // Files, not pipes, so that a program that neither reads nor ends cannot make us wait.
