@@ -17,7 +17,8 @@ pub fn tests() -> Vec<Test> {
         segments_beyond_the_ring_arrive_in_order_or_are_counted,
     ];
     let single = tests![
-        a_flooded_dhcp_offer_reaches_each_guest_in_its_own_form,
+        a_flooded_datagram_reaches_each_guest_in_its_own_form,
+        dhcp_arrives_with_a_finished_checksum_even_where_others_need_not,
         each_receive_offload_admits_only_its_own_kind,
         segmentation_copes_with_any_size_and_ignores_the_length_hint,
         a_large_frame_passes_whole_into_one_large_buffer,
@@ -77,19 +78,33 @@ fn checksums_are_finished_for_a_guest_without_the_offload(rig: &Rig, config: Con
     b.expect(&ones.finished());
 }
 
-fn a_flooded_dhcp_offer_reaches_each_guest_in_its_own_form(rig: &Rig) {
+fn a_flooded_datagram_reaches_each_guest_in_its_own_form(rig: &Rig) {
     let (_switch, [mut a, mut plain, mut able]) =
         network(rig, [offloading(split()), split(), split().with(GUEST_CSUM)]);
-    let mut offer = Packet { ports: [67, 68], ..Packet::udp(BROADCAST, a.mac, Ip::V4, 300) };
+    let mut packet = Packet { ports: [53, 5353], ..Packet::udp(BROADCAST, a.mac, Ip::V4, 300) };
     // Adding a packet's checksum to its payload makes the checksum zero.
-    offer.payload[..2].fill(0);
-    let checksum = offer.finished()[40..42].to_vec();
-    offer.payload[..2].copy_from_slice(&checksum);
-    assert_eq!(offer.finished()[40..42], [0xff, 0xff]);
+    packet.payload[..2].fill(0);
+    let checksum = packet.finished()[40..42].to_vec();
+    packet.payload[..2].copy_from_slice(&checksum);
+    assert_eq!(packet.finished()[40..42], [0xff, 0xff]);
 
-    send(&mut a, &offer.unfinished());
-    plain.expect(&offer.finished());
-    expect_whole(&mut able, &offer.unfinished());
+    send(&mut a, &packet.unfinished());
+    plain.expect(&packet.finished());
+    expect_whole(&mut able, &packet.unfinished());
+}
+
+fn dhcp_arrives_with_a_finished_checksum_even_where_others_need_not(rig: &Rig) {
+    let (_switch, [mut a, mut able]) = network(rig, [offloading(split()), offloading(split())]);
+    for (ip, tags) in EVERY_IP.into_iter().flat_map(|ip| [(ip, 0), (ip, 2)]) {
+        for ports in [[67, 68], [68, 67], [547, 546], [546, 547]] {
+            let dhcp = Packet { ports, tags, ..Packet::udp(able.mac, a.mac, ip, 300) };
+            let tcp = Packet { ports, tags, ..Packet::tcp(able.mac, a.mac, ip, 300) };
+            send(&mut a, &dhcp.unfinished());
+            send(&mut a, &tcp.unfinished());
+            able.expect(&dhcp.finished());
+            expect_whole(&mut able, &tcp.unfinished());
+        }
+    }
 }
 
 fn sixty_thousand_bytes_become_42_segments(rig: &Rig, config: Config) {

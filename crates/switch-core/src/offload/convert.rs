@@ -5,10 +5,8 @@ use std::ops::Range;
 
 use super::checksum::Checksum;
 use super::headers::{Headers, Segment};
-use super::{Offload, Offloads};
+use super::{Offload, Offloads, UDP_CHECKSUM_OFFSET, may_pass_unfinished};
 use crate::{BATCH, BatchStore, Budget, Frame, Group, Span};
-
-const UDP_CHECKSUM_OFFSET: u16 = 6;
 
 /// The scratch space of conversion.
 #[derive(Default)]
@@ -23,7 +21,7 @@ impl Converter {
     #[inline]
     pub fn convert(&mut self, group: Group<'_>, accepts: Offloads, mut deliver: impl FnMut(Group<'_>)) -> usize {
         let offloaded = group.only(group.batch().offloaded());
-        if offloaded.into_iter().all(|frame| accepts.contains(frame.offload().needs())) {
+        if offloaded.into_iter().all(|frame| may_pass_unfinished(frame, accepts)) {
             deliver(group);
             return 0;
         }
@@ -35,7 +33,7 @@ impl Converter {
         let mut dropped = 0;
         for frame in group {
             let offload = frame.offload();
-            if accepts.contains(offload.needs()) {
+            if may_pass_unfinished(frame, accepts) {
                 out.parts.extend(frame.pieces().map(Part::Sent));
                 out.end_frame(*offload);
             } else if !offload.is_segmented() {

@@ -9,7 +9,7 @@ mod tests;
 pub use convert::Converter;
 
 use crate::frame::ethernet;
-use crate::{Frame, Span};
+use crate::{Frame, Room, Scatter, Span};
 use headers::Headers;
 
 const NEEDS_CHECKSUM: u8 = 1;
@@ -17,6 +17,9 @@ const GSO_TCP4: u8 = 1;
 const GSO_TCP6: u8 = 4;
 const GSO_UDP: u8 = 5;
 const GSO_ECN: u8 = 0x80;
+const UDP_CHECKSUM_OFFSET: u16 = 6;
+/// The servers' and the clients' ports, for IPv4 and for IPv6.
+const DHCP_PORTS: [u16; 4] = [67, 68, 547, 546];
 
 /// A set of offloads that one side of a port can handle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -148,6 +151,35 @@ impl Offload {
         let kind = u16::from_le_bytes([NEEDS_CHECKSUM, asked.segmentation()]);
         Some(Self { fields: u64::from(kind) | (sizes as u64) << 16 | (start as u64) << 48, ..asked })
     }
+}
+
+/// Whether a receiver that accepts these offloads may get a checked frame as it is.
+#[inline]
+pub(crate) fn may_pass_unfinished(frame: Frame<'_>, accepts: Offloads) -> bool {
+    let offload = frame.offload();
+    // DHCP clients read from packet sockets, and many check the sum there without asking whether it is finished.
+    let is_udp = offload.checksum_offset == UDP_CHECKSUM_OFFSET && !offload.is_segmented();
+    accepts.contains(offload.needs()) && !(is_udp && DHCP_PORTS.contains(&destination_port(frame)))
+}
+
+/// Of the transport header at which a checked frame's checksum starts.
+#[inline]
+fn destination_port(frame: Frame<'_>) -> u16 {
+    let at = frame.offload().checksum_start() + 2;
+    ethernet::field(frame.head(), at).unwrap_or_else(|| field_beyond_head(frame, at))
+}
+
+#[cold]
+fn field_beyond_head(frame: Frame<'_>, mut at: usize) -> u16 {
+    let mut field = [0; 2];
+    let rooms = [Room::from(&mut field[..])];
+    let mut copy = Scatter::new(&rooms);
+    for piece in frame.pieces() {
+        let (before, rest) = piece.split_at(at);
+        at -= before.len();
+        copy.write(rest);
+    }
+    u16::from_be_bytes(field)
 }
 
 /// What an MTU limits: the longest Ethernet payload that a checked frame puts on a wire.
