@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use vuswitch_core::offload::{Offload, Offloads};
-use vuswitch_core::{Batch, Bells, Fault, Room, Scatter, Source, Span, Wake};
+use vuswitch_core::{Batch, Bells, Fault, MAX_FRAME, Room, Scatter, Source, Span, Wake};
 
 use crate::area::Leases;
 
@@ -33,7 +33,8 @@ impl Source for Lender {
             into.relocate(
                 |header| read_header(header, &mut for_headers),
                 |span, spans| {
-                    if !party.leases.take(span, |room| spans.push(room.as_span())) {
+                    // An oversize frame is dropped, and must not cost a lease for each of its pages.
+                    if span.len() > MAX_FRAME || !party.leases.take(span, |room| spans.push(room.as_span())) {
                         spans.push(span);
                     }
                 },
