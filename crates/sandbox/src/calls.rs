@@ -26,6 +26,8 @@ const POLL_LOOP: &[c_long] = &[
     SYS_io_destroy,
     SYS_write,
     SYS_sendto,
+    // What a large guest's memory files hold, which bounds its page tables.
+    SYS_fstat,
     // Time and turns.
     SYS_clock_gettime,
     SYS_clock_nanosleep,
@@ -60,7 +62,6 @@ const SETTER: &[c_long] = &[
     SYS_recvmsg,
     SYS_sendmsg,
     SYS_shutdown,
-    SYS_fstat,
     SYS_fstatfs,
     SYS_readlinkat,
     #[cfg(target_arch = "x86_64")]
@@ -120,6 +121,8 @@ pub fn of_setter(sockets: Sockets) -> Result<[BpfProgram; 2], Error> {
     let mut calls = Calls::of_poll_loop()?
         .with(SETTER)
         .with_if(SYS_clone, 0, MaskedEq(CLONE_THREAD as u64), CLONE_THREAD as u64)?
+        // Its own limits.
+        .with_if(SYS_prlimit64, 0, Eq, 0)?
         .with_if(SYS_prctl, 0, Eq, PR_SET_NAME as u64)?
         .with_if(SYS_fcntl, 1, Eq, F_DUPFD_CLOEXEC as u64)?
         .with_if(SYS_fcntl, 1, Eq, F_GET_SEALS as u64)?;

@@ -8,8 +8,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
-use vuswitch_core::Room;
+use vuswitch_core::{Room, Traffic};
 use vuswitch_virtio_net::Mapping;
+
+use crate::protocol::LARGEST_COUNT;
 
 /// The most records in a ring.
 pub const SLOTS: usize = 1024;
@@ -50,9 +52,40 @@ struct Header {
     rings: [Ring; 3],
     epoch: AtomicU32,
     urgent_until: AtomicU64,
+    counters: Counters,
 }
 
-const _: () = assert!(size_of::<Header>() <= ARENAS[0]);
+/// What a setter has done with its guest's frames. It is all that a setter leaves behind if it is killed.
+#[repr(C, align(128))]
+pub(crate) struct Counters {
+    /// 0 if the setter keeps none of them.
+    pub are_kept: AtomicU64,
+    pub delivered: Counter,
+    pub routed_from_guest: Counter,
+    pub routed_to_guest: Counter,
+}
+
+#[repr(C)]
+pub(crate) struct Counter {
+    frames: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Counter {
+    /// Only for the setter's one worker.
+    #[inline]
+    pub fn add(&self, frames: usize, bytes: usize) {
+        self.frames.store(self.frames.load(Relaxed).wrapping_add(frames as u64), Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed).wrapping_add(bytes as u64), Relaxed);
+    }
+
+    pub fn get(&self) -> Traffic {
+        let [frames, bytes] = [&self.frames, &self.bytes].map(|count| count.load(Relaxed).min(LARGEST_COUNT));
+        Traffic { frames, bytes, ..Traffic::default() }
+    }
+}
+
+const _: () = assert!(size_of::<Header>() <= ARENAS[0] && std::mem::offset_of!(Header, counters) == 25_472);
 
 impl Ring {
     /// How many records are unconsumed, if both ends are honest.
@@ -125,6 +158,11 @@ impl Channel {
     #[inline]
     pub(crate) fn urgent_until(&self) -> &AtomicU64 {
         &self.header().urgent_until
+    }
+
+    #[inline]
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.header().counters
     }
 
     /// Wakes a ring's consumer.

@@ -11,7 +11,9 @@ use vuswitch_virtio_net::Mover;
 
 use crate::device::Device;
 use crate::error::MessageError;
+use crate::memory::Standing;
 use crate::message::{Channel, Message, Received};
+use crate::reserve::{Allowance, Shortage};
 use crate::saved::SavedConnection;
 use crate::{Inherited, Keeper, Link, Offer, Progress};
 
@@ -20,25 +22,48 @@ pub struct Connection<M> {
     /// Dropped before the socket closes, so a front end that sees the close knows that its rings are free.
     device: Device<M>,
     channel: Channel,
+    descriptors: Allowance,
+    /// How many it held after the last message.
+    descriptors_held: u64,
 }
 
 impl<M: Mover + Clone> Connection<M> {
     pub fn new(socket: UnixStream, queues: Queues, offer: Offer, mover: M) -> Self {
-        Self { device: Device::new(queues, offer, mover), channel: Channel::new(socket) }
+        Self::over(Channel::new(socket), Device::new(queues, offer, mover))
+    }
+
+    fn over(channel: Channel, device: Device<M>) -> Self {
+        Self { device, channel, descriptors: Allowance::new(Shortage::Descriptors), descriptors_held: 0 }
     }
 
     /// Takes over from what `save` returned.
     pub fn resume(saved: Value, inherited: &mut Inherited, queues: Queues, offer: Offer, mover: M) -> io::Result<Self> {
         let SavedConnection { channel, rings } = serde_json::from_value(saved)?;
-        let mut it = Self { device: Device::new(queues, offer, mover), channel: Channel::resume(channel, inherited)? };
+        let mut it = Self::over(Channel::resume(channel, inherited)?, Device::new(queues, offer, mover));
         it.device.rings.restore(rings, inherited).map_err(io::Error::other)?;
+        it.descriptors_held = it.count_descriptors();
+        it.descriptors.grant(it.descriptors_held);
         Ok(it)
+    }
+
+    fn count_descriptors(&self) -> u64 {
+        (self.channel.descriptor_count() + self.device.rings.descriptor_count()) as u64
+    }
+
+    /// Fails if the connection has gained descriptors that the switch cannot spare.
+    fn admit_descriptors(&mut self) -> Result<(), Shortage> {
+        let held = self.count_descriptors();
+        if held <= std::mem::replace(&mut self.descriptors_held, held) {
+            return Ok(());
+        }
+        self.descriptors.admit(held, self.device.rings.memory.standing == Standing::HasRun)
     }
 
     fn serve(&mut self, mut message: Message) -> Result<(), Fault> {
         let request = Request::try_from(message.request);
         let outcome =
             request.map_or(Err(MessageError::Unsupported), |request| self.device.handle(request, &mut message));
+        let outcome = outcome.and_then(|answer| Ok(self.admit_descriptors().map(|()| answer)?));
         match &outcome {
             Ok(Some(answer)) => self.channel.reply(message.request, answer)?,
             _ if message.needs_reply && self.device.acknowledges() => {
@@ -47,6 +72,7 @@ impl<M: Mover + Clone> Connection<M> {
             _ => {}
         }
         outcome.map(drop).map_err(|error| match request {
+            _ if matches!(error, MessageError::Shortage(_)) => error.into(),
             Ok(request) => format!("bad {request:?} message: {error}").into(),
             Err(_) => format!("bad message {}: {error}", message.request).into(),
         })
@@ -68,7 +94,7 @@ impl<M: Mover + Clone> Link for Connection<M> {
     fn advance(&mut self) -> Result<Progress, Fault> {
         match self.channel.receive()? {
             Received::Message(message) => self.serve(message)?,
-            Received::NothingYet => {}
+            Received::NothingYet => self.admit_descriptors()?,
             Received::Closed => return Ok(Progress::Closed),
         }
         Ok(Progress::Open)

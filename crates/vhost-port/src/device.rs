@@ -15,7 +15,7 @@ use vuswitch_virtio_net::{Base, Features, MAX_RING_SIZE, Mover, RingError};
 
 use crate::call::{Call, is_eventfd};
 use crate::error::MessageError;
-use crate::memory::{LogFile, MAX_REGIONS, MemoryTable};
+use crate::memory::MAX_REGIONS;
 use crate::message::Message;
 use crate::rings::Rings;
 use crate::{MAX_QUEUE_PAIRS, Offer, config_space};
@@ -131,7 +131,7 @@ impl<M: Mover + Clone> Device<M> {
             let files = message.take_descriptors(count)?;
             let offsets = (size_of::<VhostUserMemory>()..).step_by(size_of::<VhostUserMemoryRegion>()).take(count);
             let regions = offsets.map(|offset| message.parse_at::<VhostUserMemoryRegion>(offset).map(Into::into));
-            self.rings.memory = MemoryTable::new(regions.collect::<Result<Vec<_>, _>>()?.into_iter().zip(files))?;
+            self.rings.memory.set(regions.collect::<Result<Vec<_>, _>>()?.into_iter().zip(files))?;
         } else {
             let region = (*message.parse::<VhostUserSingleMemoryRegion>()?).into();
             match request {
@@ -139,6 +139,7 @@ impl<M: Mover + Clone> Device<M> {
                 _ => self.rings.memory.remove(region),
             }
         }
+        self.rings.queues.identify_guest(self.rings.memory.guest_id());
         // QEMU reshapes a region by removing and adding it. A fault in between is over with the second step.
         if self.rings.queues.is_faulted() {
             self.rings.restart()
@@ -157,7 +158,7 @@ impl<M: Mover + Clone> Device<M> {
 
     fn set_log(&mut self, message: &mut Message) -> Answer {
         let log @ VhostUserLog { mmap_size, mmap_offset } = message.parse()?;
-        self.rings.log = Some(LogFile::map(message.take_descriptor()?, mmap_offset, mmap_size)?);
+        self.rings.log = Some(self.rings.memory.map_log(message.take_descriptor()?, mmap_offset, mmap_size)?);
         self.rings.refresh();
         // QEMU takes any reply, but Cloud Hypervisor's `vhost` crate may wait for one of exactly this size.
         answer(log)

@@ -34,7 +34,7 @@ pub(crate) enum MessageError {
     NoRelay(io::Error),
     #[error("rings without a kick eventfd are not supported")]
     NoKick,
-    #[error("queue {0} is out of range: a port has at most {MAX_QUEUE_PAIRS} queue pairs")]
+    #[error("queue {0} is out of range: a port has at most {MAX_QUEUE_PAIRS} queue pairs; lower the VMM's queues=")]
     QueueOutOfRange(u32),
     #[error("{0} is not a valid value")]
     BadValue(u64),
@@ -48,6 +48,8 @@ pub(crate) enum MessageError {
     BadRegion(u64),
     #[error("the memory cannot be mapped: {0}")]
     Unmappable(io::Error),
+    #[error(transparent)]
+    Shortage(#[from] crate::Shortage),
     #[error(transparent)]
     Ring(#[from] vuswitch_virtio_net::RingError),
     #[error(transparent)]

@@ -15,6 +15,7 @@ mod memory;
 mod message;
 mod offer;
 mod poller;
+mod reserve;
 mod rings;
 mod saved;
 mod server;
@@ -32,6 +33,7 @@ use vuswitch_core::{Fault, Port, Queues};
 pub use connection::Connection;
 pub use handover::{Inherited, Keeper, Kept};
 pub use offer::Offer;
+pub use reserve::{Shortage, check_descriptor_reserve};
 pub use server::{Endpoint, Frozen, SavedServer, Server};
 pub use socket::{SavedSocket, SocketError, SocketFile};
 

@@ -1,25 +1,27 @@
-//! The memory table of one connection.
+//! The memory table of one connection, and its dirty log.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use serde::{Deserialize, Serialize};
+use rustix::fs::{FileType, fstat};
 use vhost::vhost_user::message::VhostUserMemoryRegion;
+use vuswitch_core::GuestId;
 use vuswitch_virtio_net::{Backing, DirtyLog, GuestMemory, Mapping, Region};
 
 use crate::error::MessageError;
+use crate::reserve::{Allowance, MappingEntry, Shortage};
 
 pub(crate) const MAX_REGIONS: usize = 509;
 /// Mapping costs address space, which all guests share.
 pub(crate) const MAX_BYTES: u64 = 8 << 40;
 
 /// A region as the front end describes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RegionSpec {
-    guest_address: u64,
-    len: u64,
-    front_end_address: u64,
-    file_offset: u64,
+    pub guest_address: u64,
+    pub len: u64,
+    pub front_end_address: u64,
+    pub file_offset: u64,
 }
 
 impl From<VhostUserMemoryRegion> for RegionSpec {
@@ -39,17 +41,26 @@ impl RegionSpec {
         self.guest_address.wrapping_sub(other.guest_address) < other.len
             || other.guest_address.wrapping_sub(self.guest_address) < self.len
     }
-
-    fn map(&self, file: &OwnedFd) -> Result<Arc<Mapping>, MessageError> {
-        Mapping::new(file.as_fd(), self.file_offset, self.len).map(Arc::new).map_err(MessageError::Unmappable)
-    }
 }
 
+/// Whose mappings these are, which decides how far they may go into the switch's reserve.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Newcomer,
+    HasRun,
+    /// The last binary had them mapped.
+    Inherited,
+}
+
+#[derive(Clone)]
 struct Slot {
     spec: RegionSpec,
     /// Kept, to map the region again after its file has let us down.
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
+    /// The device and the inode. A character device has none, as all who open it share its inode.
+    identity: Option<[u64; 2]>,
     mapping: Arc<Mapping>,
+    _entry: Arc<MappingEntry>,
 }
 
 /// A dirty log, and where it came from.
@@ -58,48 +69,108 @@ pub(crate) struct LogFile {
     pub offset: u64,
     pub size: u64,
     pub log: Arc<DirtyLog>,
+    _entry: MappingEntry,
 }
 
-impl LogFile {
-    pub fn map(file: OwnedFd, offset: u64, size: u64) -> Result<Self, MessageError> {
-        if size > MAX_BYTES >> 10 {
-            return Err(MessageError::BadValue(size));
-        }
-        let bitmap = Mapping::new(file.as_fd(), offset, size).map_err(MessageError::Unmappable)?;
-        Ok(Self { file, offset, size, log: Arc::new(DirtyLog::new(bitmap)) })
-    }
-}
-
-#[derive(Default)]
 pub(crate) struct MemoryTable {
     slots: Vec<Slot>,
     /// What queues run on.
     pub current: Arc<GuestMemory>,
+    pub standing: Standing,
+    address_space: Allowance,
+    mappings: Allowance,
+}
+
+impl Default for MemoryTable {
+    fn default() -> Self {
+        Self {
+            slots: Vec::new(),
+            current: Arc::default(),
+            standing: Standing::Newcomer,
+            address_space: Allowance::new(Shortage::AddressSpace),
+            mappings: Allowance::new(Shortage::Mappings),
+        }
+    }
 }
 
 impl MemoryTable {
-    pub fn new(regions: impl Iterator<Item = (RegionSpec, OwnedFd)>) -> Result<Self, MessageError> {
-        let mut table = Self::default();
+    /// Replaces all regions.
+    pub fn set(&mut self, regions: impl Iterator<Item = (RegionSpec, OwnedFd)>) -> Result<(), MessageError> {
+        let old = std::mem::take(&mut self.slots);
         for (spec, file) in regions {
-            table.add(spec, file)?;
+            self.insert(spec, file, &old)?;
         }
-        if table.slots.is_empty() { Err(MessageError::NoMemory) } else { Ok(table) }
+        self.publish();
+        if self.slots.is_empty() { Err(MessageError::NoMemory) } else { Ok(()) }
     }
 
-    /// Some QEMUs repeat a region for each queue pair, so the same one may come again.
     pub fn add(&mut self, spec: RegionSpec, file: OwnedFd) -> Result<(), MessageError> {
+        self.insert(spec, file, &[])?;
+        self.publish();
+        Ok(())
+    }
+
+    /// QEMU repeats regions for each queue pair and after each reset. Those keep their mapping, and need no room.
+    fn insert(&mut self, spec: RegionSpec, file: OwnedFd, old: &[Slot]) -> Result<(), MessageError> {
+        let status = fstat(&file).map_err(|error| MessageError::Unmappable(error.into()))?;
+        let is_regular = FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
+        let identity = is_regular.then_some([status.st_dev, status.st_ino]);
+        let is_whole = is_regular && status.st_size as u64 >= spec.file_offset.saturating_add(spec.len);
+        let is_same = |slot: &&Slot| slot.spec == spec && slot.identity == identity && !slot.mapping.is_lost();
+        let same = self.slots.iter().chain(old).find(is_same).filter(|_| is_whole).cloned();
+
         self.slots.retain(|slot| slot.spec != spec);
         let wraps = spec.guest_address.max(spec.front_end_address).checked_add(spec.len).is_none();
         if wraps || self.slots.iter().any(|slot| slot.spec.overlaps(&spec)) {
             return Err(MessageError::BadRegion(spec.guest_address));
         }
-        let mapped: u64 = self.slots.iter().map(|slot| slot.spec.len).sum();
-        if self.slots.len() == MAX_REGIONS || spec.len > MAX_BYTES - mapped {
+        if self.slots.len() == MAX_REGIONS || spec.len > MAX_BYTES - self.bytes() {
             return Err(MessageError::TooMuchMemory);
         }
-        self.slots.push(Slot { spec, mapping: spec.map(&file)?, file });
-        self.publish();
+        let slot = match same {
+            Some(slot) => slot,
+            None => self.map(spec, Arc::new(file), identity)?,
+        };
+        self.slots.push(slot);
         Ok(())
+    }
+
+    fn map(&mut self, spec: RegionSpec, file: Arc<OwnedFd>, identity: Option<[u64; 2]>) -> Result<Slot, MessageError> {
+        let mut entry = self.make_room(spec.len)?;
+        let mapping = Mapping::of_guest(&file, spec.file_offset, spec.len).map_err(MessageError::Unmappable)?;
+        entry.settle();
+        Ok(Slot { spec, file, identity, mapping: Arc::new(mapping), _entry: Arc::new(entry) })
+    }
+
+    pub fn map_log(&mut self, file: OwnedFd, offset: u64, size: u64) -> Result<LogFile, MessageError> {
+        if size > MAX_BYTES >> 10 {
+            return Err(MessageError::BadValue(size));
+        }
+        let mut entry = self.make_room(size)?;
+        let bitmap = Mapping::new(file.as_fd(), offset, size).map_err(MessageError::Unmappable)?;
+        entry.settle();
+        Ok(LogFile { file, offset, size, log: Arc::new(DirtyLog::new(bitmap)), _entry: entry })
+    }
+
+    /// For one more mapping.
+    fn make_room(&mut self, len: u64) -> Result<MappingEntry, Shortage> {
+        // One at a time, or a request that is about to be refused would count against another.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = MappingEntry::new(len);
+        let (bytes, mappings) = (self.bytes() + len, self.slots.len() as u64 + 1);
+        if self.standing == Standing::Inherited {
+            self.address_space.grant(bytes);
+            self.mappings.grant(mappings);
+        } else {
+            self.address_space.admit(bytes, self.standing == Standing::HasRun)?;
+            self.mappings.admit(mappings, self.standing == Standing::HasRun)?;
+        }
+        Ok(entry)
+    }
+
+    fn bytes(&self) -> u64 {
+        self.slots.iter().map(|slot| slot.spec.len).sum()
     }
 
     pub fn remove(&mut self, spec: RegionSpec) {
@@ -107,12 +178,13 @@ impl MemoryTable {
         self.publish();
     }
 
-    /// Maps again each lost region whose file is whole again.
+    /// Maps again each lost region whose file is whole again. No queue may be running.
     pub fn heal(&mut self) {
-        for slot in self.slots.iter_mut().filter(|slot| slot.mapping.is_lost()) {
-            if let Ok(mapping) = slot.spec.map(&slot.file) {
-                slot.mapping = mapping;
-            }
+        let (lost, whole): (Vec<_>, _) = self.slots.drain(..).partition(|slot| slot.mapping.is_lost());
+        self.slots = whole;
+        for slot in lost {
+            let healed = self.map(slot.spec, slot.file.clone(), slot.identity);
+            self.slots.push(healed.unwrap_or(slot));
         }
         self.publish();
     }
@@ -130,12 +202,18 @@ impl MemoryTable {
         })
     }
 
+    /// Only a VMM that can write to a guest's memory can present its file.
+    pub fn guest_id(&self) -> Option<GuestId> {
+        let lowest = self.slots.iter().min_by_key(|slot| slot.spec.guest_address)?;
+        lowest.identity.map(|[device, inode]| [device, inode, lowest.spec.file_offset])
+    }
+
     pub fn backings(&self) -> impl Iterator<Item = Backing<'_>> {
         self.slots.iter().map(|it| Backing { mapping: &it.mapping, file: it.file.as_fd(), offset: it.spec.file_offset })
     }
 
-    pub fn files(&self) -> impl Iterator<Item = (RegionSpec, &OwnedFd)> {
-        self.slots.iter().map(|slot| (slot.spec, &slot.file))
+    pub fn files(&self) -> impl ExactSizeIterator<Item = (RegionSpec, &OwnedFd)> {
+        self.slots.iter().map(|slot| (slot.spec, &*slot.file))
     }
 
     pub fn is_all_in_ram(&self) -> bool {

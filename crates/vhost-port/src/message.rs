@@ -73,6 +73,11 @@ impl Channel {
         Self { socket, bytes: Vec::new(), descriptors: Vec::new() }
     }
 
+    /// The socket, and those that came with a part of a message.
+    pub fn descriptor_count(&self) -> usize {
+        1 + self.descriptors.len()
+    }
+
     pub fn save(&self, keeper: &mut Keeper) -> SavedChannel {
         let descriptors = self.descriptors.iter().map(|fd| keeper.keep(fd)).collect();
         SavedChannel { socket: keeper.keep(&self.socket), bytes: self.bytes.clone(), descriptors }

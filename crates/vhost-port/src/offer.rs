@@ -1,6 +1,5 @@
 //! The features that a port offers.
 
-use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use vuswitch_virtio_net::Features as F;
 
@@ -32,9 +31,9 @@ const ALWAYS: F = F::union(&[F::STATUS, F::CTRL_VQ, F::LOG_ALL, F::ANY_LAYOUT, F
 const FRONT_ENDS_OWN: F = F(1 << 2 | 1 << 5 | 1 << 18 | 1 << 19 | 1 << 20 | 1 << 23 | 1 << 63);
 
 /// The features that a port offers: by default, all that work.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offer {
-    withheld: F,
+    pub withheld: F,
 }
 
 impl Offer {

@@ -3,34 +3,31 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use vuswitch_core::{Bell, Fault, Queues};
 use vuswitch_virtio_net::{Base, Features, Mover, Position, QueueSetup, RingLayout};
 
 use crate::call::{self, Call};
 use crate::config_space::{CONTROL_QUEUE, serve_control_queue};
 use crate::error::MessageError;
-use crate::memory::{LogFile, MemoryTable};
+use crate::memory::{LogFile, MemoryTable, Standing};
 use crate::poller::Poller;
 use crate::saved::SavedRings;
 use crate::{Inherited, Keeper, MAX_QUEUE_PAIRS, sharing};
 
 /// What a front end has said, apart from its memory table and descriptors.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Negotiated {
     pub features: Features,
     pub protocol_features: u64,
     pub status: u64,
     pub rings: Vec<RingState>,
     /// `None` before the first message.
-    #[serde(default)]
     pub began_with_set_owner: Option<bool>,
     /// Then the control queue is ours to serve too.
-    #[serde(default)]
     pub has_read_config: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct RingState {
     pub size: u32,
     /// Descriptors, driver area and device area, in the front end's address space.
@@ -83,23 +80,26 @@ impl<M: Mover + Clone> Rings<M> {
             [it.kick.as_ref(), it.call.as_ref().map(|call| &call.descriptor)].map(|fd| Some(keeper.keep(fd?)))
         });
         SavedRings {
-            state,
+            state: state.into(),
             eventfds: eventfds.collect(),
             backend_channel: self.backend_channel.as_ref().map(|fd| keeper.keep(fd)),
             mtu: self.queues.announced_mtu(),
-            memory: self.memory.files().map(|(spec, file)| (spec, keeper.keep(file))).collect(),
+            memory: self.memory.files().map(|(spec, file)| (spec.into(), keeper.keep(file))).collect(),
             log: self.log.as_ref().map(|it| (keeper.keep(&it.file), it.offset, it.size)),
         }
     }
 
     /// Call on new rings.
     pub fn restore(&mut self, saved: SavedRings, inherited: &mut Inherited) -> Result<(), MessageError> {
+        self.memory.standing = Standing::Inherited;
         for (spec, file) in saved.memory {
-            self.memory.add(spec, inherited.claim(file)?)?;
+            self.memory.add(spec.into(), inherited.claim(file)?)?;
         }
         if let Some((file, offset, size)) = saved.log {
-            self.log = Some(LogFile::map(inherited.claim(file)?, offset, size)?);
+            self.log = Some(self.memory.map_log(inherited.claim(file)?, offset, size)?);
         }
+        self.memory.standing = Standing::HasRun;
+        self.queues.identify_guest(self.memory.guest_id());
         for eventfds in saved.eventfds {
             let [kick, call] = eventfds.map(|fd| fd.map(|fd| inherited.claim(fd)).transpose());
             let call = call?.map(Call::new).transpose()?;
@@ -107,11 +107,18 @@ impl<M: Mover + Clone> Rings<M> {
         }
         self.restart_call_relay()?;
         self.backend_channel = saved.backend_channel.map(|fd| inherited.claim(fd)).transpose()?;
-        self.state = saved.state;
+        self.state = saved.state.into();
         self.state.rings.resize_with(self.handles.len(), RingState::default);
         self.queues.set_announced_mtu(saved.mtu);
         self.refresh();
         Ok(())
+    }
+
+    pub fn descriptor_count(&self) -> usize {
+        let of_call = |call: &Call| 1 + usize::from(call.needs_relay());
+        let of_ring = |it: &RingHandles| usize::from(it.kick.is_some()) + it.call.as_ref().map_or(0, of_call);
+        let others = usize::from(self.log.is_some()) + usize::from(self.backend_channel.is_some());
+        self.memory.files().len() + self.handles.iter().map(of_ring).sum::<usize>() + others
     }
 
     /// Checks a front end's ring number.
@@ -235,11 +242,12 @@ impl<M: Mover + Clone> Rings<M> {
             self.mover.prepare(&setup, self.memory.backings());
             let mut source = self.mover.adopt(setup.clone().into_source(&position)?);
             if let (1, Ok(receive)) = (index, self.setup(0)) {
-                source = sharing::watch(source, [receive, setup], self.queues.log());
+                source = sharing::watch(source, [receive, setup], &self.memory, self.queues.log());
             }
             self.queues.start_source(index as u16, source);
         }
         self.handles[index].running = Some(position);
+        self.memory.standing = Standing::HasRun;
         Ok(())
     }
 

@@ -13,9 +13,9 @@ const MOST_DESCRIPTORS_A_FRAME: usize = 100_000;
 pub(crate) const EITHER_DIRECTION: u16 = u16::MAX;
 
 /// The fast path: takes up to `limit` buffers that are one descriptor each, for as long as `accept` says how much
-/// it writes to them. `direction` is as for a [`Walk`].
+/// it writes to them. `direction` is as for a [`Walk`], and `IS_TRACKED` is what `memory` says.
 #[inline(always)]
-pub(crate) fn pop_plain<'m, R: Ring>(
+pub(crate) fn pop_plain<'m, R: Ring, const IS_TRACKED: bool>(
     ring: &mut R,
     memory: &mut Translator<'m>,
     direction: u16,
@@ -39,6 +39,9 @@ pub(crate) fn pop_plain<'m, R: Ring>(
                 elsewhere = Some(address);
                 break;
             };
+            if IS_TRACKED {
+                region.note_use(buffer);
+            }
             let Some(written) = accept(buffer) else { break };
             *entry = Used::new(Chain { id, slots: 1 }, written, false);
             count += 1;
@@ -103,7 +106,9 @@ impl<'m> Walk<'_, 'm> {
         let mut index = 0;
         for _ in 0..count {
             let address = table.address.checked_add(u64::from(index) * DESCRIPTOR_LEN);
-            let bytes = address.map_or(Room::EMPTY, |address| self.memory.onward(address)).as_span();
+            let bytes = address.map_or(Room::EMPTY, |address| self.memory.onward(address));
+            self.note_use(bytes.split_at(DESCRIPTOR_LEN as usize).0);
+            let bytes = bytes.as_span();
             let words = bytes.read_once::<8>().zip(bytes.split_at(8).1.read_once::<8>());
             let (address, rest) = words.ok_or(RingError::OutsideMemory { address: table.address, len: table.len })?;
             let entry = R::decode(address, rest);
@@ -125,6 +130,13 @@ impl<'m> Walk<'_, 'm> {
             }
         }
         Err(RingError::EndlessChain)
+    }
+
+    #[inline(always)]
+    fn note_use(&self, bytes: Room<'_>) {
+        if self.memory.is_tracked() {
+            self.memory.note_use(bytes);
+        }
     }
 
     #[inline]
@@ -151,6 +163,7 @@ impl<'m> Walk<'_, 'm> {
             let wanted = piece.split_at(self.wanted).0;
             if !wanted.is_empty() {
                 self.wanted -= wanted.len();
+                self.note_use(wanted);
                 visit(address, wanted);
             }
             left -= piece.len();

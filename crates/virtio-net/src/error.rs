@@ -30,7 +30,7 @@ pub enum RingError {
     MisplacedIndirect,
     #[error("an indirect descriptor table of {0} bytes is not valid")]
     BadIndirectTable(u32),
-    #[error("the guest's memory file shrank, or ran out of pages, while it was mapped (SIGBUS)")]
+    #[error("the guest's memory file shrank, or ran out of pages, while it was mapped (SIGBUS), or it was sealed")]
     MemoryLost,
     #[error("the dirty log is too short for the guest's memory, so this migration would lose pages; cancel it")]
     LogTooShort,

@@ -2,11 +2,10 @@
 
 use std::ops::{BitAnd, BitOr, Not};
 
-use serde::{Deserialize, Serialize};
 use vuswitch_core::offload::{Offload, Offloads};
 
 /// A set of virtio and vhost feature bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Features(pub u64);
 
 impl Features {

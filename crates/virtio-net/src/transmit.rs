@@ -69,9 +69,11 @@ fn take_frames<'m, R: Ring>(
 ) -> Result<(), RingError> {
     let mut pieces = Vec::new();
     while batch.has_room() {
-        match format.has_offloads {
-            true => take_plain::<R, true>(ring, memory, format.header_len, used, batch)?,
-            false => take_plain::<R, false>(ring, memory, format.header_len, used, batch)?,
+        match (format.has_offloads, memory.is_tracked()) {
+            (true, false) => take_plain::<R, true, false>(ring, memory, format.header_len, used, batch)?,
+            (false, false) => take_plain::<R, false, false>(ring, memory, format.header_len, used, batch)?,
+            (true, true) => take_plain::<R, true, true>(ring, memory, format.header_len, used, batch)?,
+            (false, true) => take_plain::<R, false, true>(ring, memory, format.header_len, used, batch)?,
         }
         if ring.known() == 0 || !batch.has_room() {
             break;
@@ -84,7 +86,7 @@ fn take_frames<'m, R: Ring>(
 
 /// Takes the frames that lie in one descriptor each, header and all.
 #[inline(never)]
-fn take_plain<'m, R: Ring, const HAS_OFFLOADS: bool>(
+fn take_plain<'m, R: Ring, const HAS_OFFLOADS: bool, const IS_TRACKED: bool>(
     ring: &mut R,
     memory: &mut Translator<'m>,
     header_len: usize,
@@ -92,7 +94,7 @@ fn take_plain<'m, R: Ring, const HAS_OFFLOADS: bool>(
     batch: &mut Batch<'m>,
 ) -> Result<(), RingError> {
     let mut filler = batch.filler();
-    pop_plain(ring, memory, 0, filler.frames_left(), used, |buffer| {
+    pop_plain::<R, IS_TRACKED>(ring, memory, 0, filler.frames_left(), used, |buffer| {
         if buffer.len() < header_len || !filler.has_bytes_left() {
             return None;
         }

@@ -25,6 +25,8 @@ pub fn tests() -> Vec<Test> {
         a_full_blocking_eventfd,
         an_eventfd_that_never_runs_dry,
         a_full_blocking_socket,
+        a_full_blocking_pipe,
+        a_socket_with_no_reader,
         a_pipe_with_no_reader,
         a_pipe_with_no_writer,
         a_regular_file,
@@ -131,6 +133,17 @@ fn a_full_blocking_socket() -> Ends {
     while near.write(&[0; 4096]).is_ok() {}
     near.set_nonblocking(false).unwrap();
     (near.into(), Some(far.into()))
+}
+
+fn a_full_blocking_pipe() -> Ends {
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    while writer.write(&[0; 4096]).is_ok() {}
+    (writer.into(), Some(reader.into()))
+}
+
+fn a_socket_with_no_reader() -> Ends {
+    (UnixStream::pair().unwrap().0.into(), None)
 }
 
 fn a_pipe_with_no_reader() -> Ends {

@@ -55,6 +55,7 @@ mod ownership;
 mod packets;
 mod policy;
 mod privacy;
+mod reserves;
 mod restart;
 mod saved_ports;
 mod scene;
@@ -64,6 +65,7 @@ mod storms;
 mod support;
 mod switching;
 mod upgrade;
+mod without_vmm;
 mod workers;
 
 fn main() -> ExitCode {
@@ -90,6 +92,7 @@ fn main() -> ExitCode {
         ownership::tests(),
         policy::tests(),
         privacy::tests(),
+        reserves::tests(),
         restart::tests(),
         saved_ports::tests(),
         sleep::tests(),
@@ -97,6 +100,7 @@ fn main() -> ExitCode {
         storms::tests(),
         switching::tests(),
         upgrade::tests(),
+        without_vmm::tests(),
         workers::tests(),
     ];
     vuswitch_suite::run(topics.concat())

@@ -2,7 +2,7 @@
 
 use vuswitch_guest_driver::protocol::{protocol_feature, request};
 use vuswitch_guest_driver::{Config, Descriptor, Guest, Header, PAGE, Region, Span, Tx};
-use vuswitch_suite::{PATIENCE, Rig, Test, eventually, tests};
+use vuswitch_suite::{PATIENCE, Rig, Switch, Test, eventually, tests};
 
 use crate::scene::Scene;
 use crate::support::*;
@@ -18,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         all_509_slots_work_and_one_more_is_refused,
         a_region_may_start_anywhere_in_its_file,
         memory_that_is_not_shared_is_named_in_the_log,
+        a_kick_as_a_ring_starts_is_no_proof_that_memory_is_not_shared,
+        one_kick_from_a_machine_whose_memory_is_blank_is_proof,
     ];
     [both, single].concat()
 }
@@ -157,4 +159,35 @@ fn memory_that_is_not_shared_is_named_in_the_log(rig: &Rig) {
         !switch.log_lines(&["port a:", "share=on"]).is_empty()
     });
     assert_eq!(switch.log_lines(&["port b:", "share=on"]), [""; 0]);
+}
+
+/// A guest whose rings are still empty, in 32 MiB that are filled with `byte`. Each ring is kicked once.
+fn start_with_empty_rings(switch: &Switch, byte: u8) -> Guest {
+    let mut a = Guest::unstarted(dial(switch, "a"), Config { refill: false, ..split() }).unwrap();
+    a.regions[0] = Region::new(0, 32 << 20).unwrap();
+    a.renew_rings().unwrap();
+    a.regions[0].span().fill(byte);
+    a.regions[0].span().part(0, 64 << 10).fill(0);
+    a.start().unwrap();
+    a
+}
+
+fn a_kick_as_a_ring_starts_is_no_proof_that_memory_is_not_shared(rig: &Rig) {
+    let switch = rig.switch(&["a", "b"]);
+    let mut a = start_with_empty_rings(&switch, 1);
+    for _ in 0..3 {
+        eventually("the switch has seen the kick", || switch.is_asleep());
+        a.stop().unwrap();
+        a.start().unwrap();
+    }
+    eventually("the switch has seen the kick", || switch.is_asleep());
+    a.tell(&mut join(&switch, "b", split()), 60);
+    assert_eq!(switch.log_lines(&["share=on"]), [""; 0]);
+}
+
+/// With `EVENT_IDX`, a guest that gets no answer never kicks again.
+fn one_kick_from_a_machine_whose_memory_is_blank_is_proof(rig: &Rig) {
+    let switch = rig.switch(&["a"]);
+    let _a = start_with_empty_rings(&switch, 0);
+    switch.wait_for_log(&["port a:", "share=on"]);
 }

@@ -171,3 +171,35 @@ fn a_setter_works_under_sched_fifo_or_says_why_it_does_without() {
     let real_time = policies.filter(|&policy| policy == libc::SCHED_FIFO).count();
     assert_eq!(real_time + switch.log_lines(&["port a:", "without SCHED_FIFO"]).len(), 1);
 }
+
+#[test]
+fn the_frames_of_a_killed_setter_count_as_delivered_or_as_dropped() {
+    for keys in ["", ",tenant=t"] {
+        let switch = switch(&[&format!("a{keys}"), &format!("b{keys}")]);
+        let mut a = join(&switch, "a", Config { refill: false, ..split() });
+        let setter = switch.children()[0];
+        let mut b = join(&switch, "b", split());
+        a.rx().post(200);
+        a.tell(&mut b, 60);
+        // One at a time, so that a tenant's take a route. Nobody asks the setter for a report.
+        (0..200).for_each(|_| b.tell(&mut a, 100));
+        (0..900).for_each(|_| _ = b.say(a.mac, 100));
+        b.wait_until_sent().unwrap();
+        signal(setter, Signal::KILL);
+        switch.wait_for_log(&["port a:", "died"]);
+        eventually("every frame is counted", || {
+            let (a, b) = (switch.port("a"), switch.port("b"));
+            (b.rx_frames, a.tx_frames, a.tx_bytes, a.all_dropped() + b.all_dropped()) == (1100, 200, 20_000, 900)
+        });
+    }
+}
+
+#[test]
+fn a_hang_up_for_the_whole_process_group_leaves_setters_running() {
+    let switch = switch(&["a", "b"]);
+    let [mut a, mut b] = ["a", "b"].map(|port| join(&switch, port, split()));
+    let setters = switch.children();
+    rustix::process::kill_process_group(switch.pid(), Signal::HUP).unwrap();
+    converse(&mut a, &mut b);
+    assert_eq!(switch.children(), setters);
+}

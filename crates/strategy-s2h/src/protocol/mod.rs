@@ -1,19 +1,18 @@
 //! The messages between a switch and a setter. `docs/s2h.md` describes them, and other programs rely on them.
 
+mod convert;
 mod socket;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use vuswitch_core::{DropReason, PortSettings, PortState, Presence, Priority, Rate, Traffic};
-use vuswitch_vhost_port::Offer;
 
 pub use socket::{Descriptors, Inbox, ProtocolError, send};
 
 pub const VERSION: u32 = 1;
 const LONGEST_TEXT: usize = 1000;
 /// No honest count gets there, and sums of such counts cannot overflow.
-const LARGEST_COUNT: u64 = 1 << 59;
+pub(crate) const LARGEST_COUNT: u64 = 1 << 59;
 
 /// The first message in each direction, in every version.
 #[derive(Serialize, Deserialize)]
@@ -50,8 +49,7 @@ pub enum ToSetter {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ToSwitch {
     Presence {
-        #[serde(with = "PresenceName")]
-        presence: Presence,
+        presence: PresenceName,
     },
     /// Answered with `Synced`, once earlier messages are in force and earlier frames are forwarded.
     Sync {
@@ -71,34 +69,23 @@ pub enum ToSwitch {
     },
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Settings {
-    pub mtu: Option<u16>,
-    #[serde(with = "PriorityName")]
-    pub priority: Priority,
-    pub send_rate: Option<SendRate>,
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Offer {
+    /// Virtio feature bits.
+    pub withheld: u64,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct SendRate(#[serde(with = "RateName")] Rate);
-
-impl From<&PortSettings> for Settings {
-    fn from(settings: &PortSettings) -> Self {
-        Self { mtu: settings.mtu, priority: settings.priority, send_rate: settings.send_rate.map(SendRate) }
-    }
-}
-
-impl From<Settings> for PortSettings {
-    fn from(Settings { mtu, priority, send_rate }: Settings) -> Self {
-        Self { mtu, priority, send_rate: send_rate.map(|rate| rate.0), ..Self::default() }
-    }
+pub struct Settings {
+    pub mtu: Option<u16>,
+    pub priority: PriorityName,
+    pub send_rate: Option<SendRate>,
 }
 
 /// The guest's side of a port, since the session began.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Report {
-    #[serde(with = "StateName")]
-    pub state: PortState,
+    pub state: StateName,
     /// The front end has hung up, and the setter is still busy with its last messages.
     pub is_leaving: bool,
     pub received: Counts,
@@ -120,54 +107,37 @@ pub struct Counts {
     pub drops: BTreeMap<String, u64>,
 }
 
-impl From<Traffic> for Counts {
-    fn from(Traffic { frames, bytes, drops }: Traffic) -> Self {
-        Self { frames, bytes, drops: drops.iter().map(|(reason, count)| (reason.name().to_owned(), count)).collect() }
-    }
-}
-
-impl From<&Counts> for Traffic {
-    fn from(counts: &Counts) -> Self {
-        let [frames, bytes] = [counts.frames, counts.bytes].map(|count| count.min(LARGEST_COUNT));
-        let mut traffic = Self { frames, bytes, ..Self::default() };
-        for reason in DropReason::ALL {
-            traffic.drops.add(reason, counts.drops.get(reason.name()).map_or(0, |&count| count.min(LARGEST_COUNT)));
-        }
-        traffic
-    }
-}
-
 /// The other side's text as one short line, which cannot steer a terminal.
 pub fn plain(text: &str) -> String {
     text.chars().take(LONGEST_TEXT).map(|it| if it == ' ' || it.is_ascii_graphic() { it } else { '?' }).collect()
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Presence", rename_all = "snake_case")]
-enum PresenceName {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PresenceName {
     Absent,
     Sending,
     Receiving,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Priority", rename_all = "snake_case")]
-enum PriorityName {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PriorityName {
     High,
     Normal,
     Low,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Rate", rename_all = "snake_case")]
-enum RateName {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SendRate {
     BitsPerSecond(u64),
     FramesPerSecond(u64),
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "PortState", rename_all = "snake_case")]
-enum StateName {
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StateName {
     Waiting,
     Connected,
     Up,

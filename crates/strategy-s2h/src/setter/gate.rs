@@ -70,6 +70,12 @@ impl Gate {
         lock(&self.path).as_mut().map_or(0, |path| path.routes.route(frames, now, to))
     }
 
+    pub fn count_delivered(&self, frames: usize, bytes: usize) {
+        if let Some(path) = &*lock(&self.path) {
+            path.sink.producer.channel.counters().delivered.add(frames, bytes);
+        }
+    }
+
     fn admit(&self, path: &mut Option<Path>) -> Admission {
         let Some(path) = path.as_mut().filter(|path| path.is_open) else { return Admission::Closed };
         let ring = &mut path.sink.producer;

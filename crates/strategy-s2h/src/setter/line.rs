@@ -44,7 +44,7 @@ impl Line {
         let mut state = lock(&self.state);
         (state.socket, state.unanswered, state.is_slow) = (socket, 0, false);
         state.ask_for_sync();
-        state.tell(&ToSwitch::Presence { presence: state.presence.unwrap_or(Presence::Absent) });
+        state.tell(&ToSwitch::Presence { presence: state.presence.unwrap_or(Presence::Absent).into() });
         self.has_answer.notify_all();
     }
 
@@ -68,7 +68,7 @@ impl Line {
     pub fn set_presence(&self, presence: Presence) {
         let mut state = lock(&self.state);
         if state.presence.replace(presence) != Some(presence) {
-            state.tell(&ToSwitch::Presence { presence });
+            state.tell(&ToSwitch::Presence { presence: presence.into() });
         }
     }
 

@@ -1,5 +1,6 @@
 //! The setter's side: a switch whose ports come in pairs, a guest's and its uplink.
 
+mod copier;
 mod gate;
 mod homes;
 mod line;

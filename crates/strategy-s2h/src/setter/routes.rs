@@ -75,8 +75,14 @@ impl RouteCache {
             match self.routes.get(&flow) {
                 Some(route) if route.until <= now => drop(self.routes.remove(&flow)),
                 Some(route) if route.has_started => {
-                    to.send(before ^ rest.set(), route.to);
-                    routed |= before ^ rest.set();
+                    let run = frames.only(before ^ rest.set());
+                    to.send(run.set(), route.to);
+                    routed |= run.set();
+                    let bytes = run.bytes();
+                    self.grants.channel.counters().routed_from_guest.add(run.len(), bytes);
+                    if let Some(peer) = self.peers.get(&route.to) {
+                        peer.counters().routed_to_guest.add(run.len(), bytes);
+                    }
                 }
                 _ => {}
             }

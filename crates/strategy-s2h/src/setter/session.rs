@@ -1,6 +1,7 @@
 //! A station's time with one switch.
 
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
 use vuswitch_core::{PortSettings, Queues};
@@ -43,9 +44,10 @@ impl<'s> Session<'s> {
         let gate = &station.gate;
         gate.line.hang_up();
         let turn = lock(&station.turn);
-        *lock(&station.offer) = offer;
+        *lock(&station.offer) = offer.into();
 
         station.count_afresh();
+        channel.counters().are_kept.store(1, Relaxed);
         let mut session = Self { station, inbox, channel, queues: station.uplink.connect(), _turn: turn };
         session.configure(settings)?;
         gate.set_channel(Some(&session.channel));
@@ -87,7 +89,7 @@ impl<'s> Session<'s> {
 
     fn configure(&self, settings: Settings) -> Result<(), ProtocolError> {
         let Station { number, guest, uplink, board, .. } = self.station;
-        let priority = settings.priority;
+        let priority = settings.priority.into();
         board.set_peer(*number, Some(Peer { port: guest.id(), channel: self.channel.clone(), priority }));
         let outcome = uplink.configure(PortSettings { priority, ..uplink.settings() });
         Ok(outcome.and_then(|()| guest.configure(settings.into())).map_err(std::io::Error::other)?)

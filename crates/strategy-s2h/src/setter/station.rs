@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vuswitch_core::{Fault, Port, PortSettings, Queues, Traffic};
-use vuswitch_strategy_copy::Copier;
 use vuswitch_vhost_port::{Connection, Link, Offer, Progress, Strategy};
 
 use super::Setter;
+use super::copier::CountingCopier;
 use super::gate::{Gate, Gatekeeper};
 use super::wire::{Board, Role};
 use crate::lock;
@@ -60,7 +60,7 @@ impl Station {
         let (report, [received, sent]) = (self.guest.report(), *lock(&self.before));
         let sinks = || report.sinks.iter().map(|(_, sink)| sink);
         Report {
-            state: report.state.clone(),
+            state: report.state.clone().into(),
             is_leaving: false,
             is_out_of_buffers: report.is_out_of_buffers,
             received: report.received.since(&received).into(),
@@ -71,9 +71,9 @@ impl Station {
         }
     }
 
-    fn connect(&self, socket: UnixStream, mut queues: Queues) -> Connection<Copier> {
+    fn connect(&self, socket: UnixStream, mut queues: Queues) -> Connection<CountingCopier> {
         queues.observe(Gatekeeper(self.gate.clone()));
-        Connection::new(socket, queues, *lock(&self.offer), Copier)
+        Connection::new(socket, queues, *lock(&self.offer), CountingCopier(self.gate.clone()))
     }
 
     /// Takes on a connection. The result serves it to its end, and says what the front end did wrong.
@@ -99,7 +99,7 @@ impl Station {
     }
 }
 
-fn serve(mut connection: Connection<Copier>) -> Result<(), Fault> {
+fn serve(mut connection: Connection<CountingCopier>) -> Result<(), Fault> {
     while connection.advance()? == Progress::Open {
         // After a signal there is nothing to read, and the loop waits again.
         let _ = poll(&mut [PollFd::new(&connection, PollFlags::IN)], None);

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::process::{Pid, Signal, kill_process};
+use vuswitch_sandbox::spawn_deaf_to_sighup;
 use vuswitch_vhost_port::{Inherited, Keeper};
 
 use super::reaper::reap_setter;
@@ -94,7 +95,7 @@ impl Children {
         // It gets no way to write to the switch's log, and none of the secrets that an environment may hold.
         command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "VUSWITCH_IO_URING"));
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        let child = command.spawn().map_err(|error| {
+        let child = spawn_deaf_to_sighup(&mut command).map_err(|error| {
             io::Error::other(format!("cannot start its setter: {error}; check `ulimit -u`, and that /proc is mounted"))
         })?;
         Ok(Arc::new(Process { pid: Pid::from_child(&child), socket, next_number: AtomicU32::new(0), tenancy }))

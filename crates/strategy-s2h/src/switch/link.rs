@@ -43,7 +43,7 @@ impl SetterLink {
         inbox.greet(Some(Instant::now() + if seat.is_some() { CHILD_PATIENCE } else { PATIENCE }))?;
         let (channel, port) = (Channel::create()?, queues.port().clone());
         let settings = port.settings();
-        let welcome = ToSetter::Welcome { offer, settings: (&settings).into() };
+        let welcome = ToSetter::Welcome { offer: offer.into(), settings: (&settings).into() };
         send(&inbox.socket, &welcome, &channel.descriptors())?;
 
         let member = join_tenancy(seat.as_ref(), &port, &channel);
@@ -86,7 +86,7 @@ impl SetterLink {
 
     fn handle(&mut self, message: ToSwitch) -> Result<Progress, Fault> {
         match message {
-            ToSwitch::Presence { presence } => self.set_presence(presence),
+            ToSwitch::Presence { presence } => self.set_presence(presence.into()),
             ToSwitch::Sync { mtu } => {
                 self.queues.set_announced_mtu(mtu);
                 self.drain();
@@ -226,8 +226,8 @@ impl Drop for SetterLink {
         }
         self.set_presence(Presence::Absent);
         self.session.member.iter().for_each(|member| member.leave());
-        let (port, stranded) = (self.queues.port(), self.channel.ring(Way::Down).waiting());
-        self.session.close(&port.local_report(), stranded as u64, self.has_last_report);
+        let port = self.queues.port();
+        self.session.close(&port.local_report(), &self.channel);
         port.set_delegate(None);
     }
 }

@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
 use vuswitch_core::Queues;
-use vuswitch_vhost_port::{Inherited, Link, Offer, Strategy};
+use vuswitch_vhost_port::{Inherited, Link, Offer, Strategy, check_descriptor_reserve};
 
 pub use child::Children;
 use link::SetterLink;
@@ -35,6 +35,7 @@ pub struct S2hStrategy {
 
 impl Strategy for S2hStrategy {
     fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+        check_descriptor_reserve().map_err(io::Error::other)?;
         let (socket, seat) = match &self.home {
             Home::External => (connection, None),
             Home::Child { children, tenant, is_real_time } => {

@@ -9,6 +9,7 @@ use vuswitch_core::{Delegate, DropReason, Drops, PortReport, PortSettings, PortS
 
 use super::saved::SavedBooks;
 use super::tenancy::Member;
+use crate::channel::{Channel, Way};
 use crate::lock;
 use crate::protocol::{Report, ToSetter, plain, send};
 
@@ -102,9 +103,9 @@ impl Session {
         let mut ledger = self.ledger();
         ledger.answered = ledger.asked.min(ledger.answered + 1);
         ledger.is_slow &= !ledger.is_answered();
-        ledger.state = Some(match &report.state {
-            PortState::Faulted(cause) => PortState::Faulted(plain(cause)),
-            state => state.clone(),
+        ledger.state = Some(match report.state.clone().into() {
+            PortState::Faulted(cause) => PortState::Faulted(plain(&cause)),
+            state => state,
         });
         (ledger.received, ledger.sent) = ((&report.received).into(), (&report.sent).into());
         (ledger.is_leaving, ledger.backlog_frames) = (report.is_leaving, report.backlog_frames as usize);
@@ -113,20 +114,31 @@ impl Session {
         self.has_news.notify_all();
     }
 
-    /// Closes the books. `stranded` frames never left the ring. Without a last report, the others that
-    /// went down it count as delivered.
-    pub fn close(&self, local: &PortReport, stranded: u64, has_last_report: bool) {
-        let mut ledger = self.ledger();
-        let seen = local.sent.since(&self.before.sent);
-        let dropped: u64 = ledger.sent.drops.iter().map(|(_, frames)| frames).fold(stranded, u64::saturating_add);
-        let delivered = seen.frames.saturating_sub(dropped);
-        if !has_last_report && delivered > ledger.sent.frames {
-            (ledger.sent.frames, ledger.sent.bytes) = (delivered, seen.bytes.max(ledger.sent.bytes));
+    /// Closes the books: each frame that was on its way to the guest counts as delivered or as dropped.
+    pub fn close(&self, local: &PortReport, channel: &Channel) {
+        let (mut ledger, counters) = (self.ledger(), channel.counters());
+        let total = |drops: &Drops| drops.iter().map(|(_, frames)| frames).fold(0, u64::saturating_add);
+        let mut offered = local.sent.since(&self.before.sent).frames;
+        if counters.are_kept.load(Relaxed) != 0 {
+            offered = offered.saturating_add(counters.routed_to_guest.get().frames);
+            raise(&mut ledger.sent, &counters.delivered.get());
+            let mut taken = local.received.since(&self.before.received);
+            taken.add(&counters.routed_from_guest.get());
+            taken.frames = taken.frames.saturating_add(total(&ledger.abandoned));
+            raise(&mut ledger.received, &taken);
         }
-        ledger.sent.drops.add(DropReason::ReceiverStopped, stranded);
+        // A frame that the setter cut into segments counts once as offered, and so may hide others that are missing.
+        let missing = offered.saturating_sub(ledger.sent.frames).saturating_sub(total(&ledger.sent.drops));
+        ledger.sent.drops.add(DropReason::ReceiverStopped, missing.max(channel.ring(Way::Down).waiting() as u64));
         (ledger.is_over, ledger.backlog_frames) = (true, 0);
         self.has_news.notify_all();
     }
+}
+
+/// Brings reported frames and bytes up to a later count.
+fn raise(reported: &mut Traffic, later: &Traffic) {
+    reported.frames = reported.frames.max(later.frames);
+    reported.bytes = reported.bytes.max(later.bytes);
 }
 
 impl Delegate for Session {

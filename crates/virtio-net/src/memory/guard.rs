@@ -1,6 +1,6 @@
 //! Survives the `SIGBUS` that touching a mapping raises once its file has shrunk.
 //!
-//! The handler puts private zero pages over the whole mapping, so that the interrupted copy can
+//! The handler puts zero pages over the whole mapping, so that the interrupted copy can
 //! finish, and marks it. Its port notices the mark at the end of the batch, and stops.
 
 use std::collections::BTreeMap;
@@ -32,6 +32,11 @@ impl Guard {
         let has_fired = Arc::new(AtomicBool::new(false));
         guarded().insert(start, (len, has_fired.clone()));
         Self { start, has_fired }
+    }
+
+    /// Marks the mapping as lost, but leaves it in place.
+    pub fn fire(&self) {
+        mark(&self.has_fired);
     }
 
     #[inline]
@@ -84,12 +89,17 @@ extern "C" fn handle(signal: libc::c_int, info: *mut libc::siginfo_t, context: *
     }
 }
 
+fn mark(has_fired: &AtomicBool) {
+    FIRED.fetch_add((!has_fired.swap(true, Relaxed)).into(), Relaxed);
+}
+
 fn replace_mapping_at(address: usize) -> bool {
     let guarded = guarded();
     let found = guarded.range(..=address).next_back().filter(|(start, (len, _))| address - **start < *len);
     let Some((&start, (len, has_fired))) = found else { return false };
-    FIRED.fetch_add((!has_fired.swap(true, Relaxed)).into(), Relaxed);
-    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+    mark(has_fired);
+    // Private pages would count against `ulimit -d`, and a refusal here kills the process.
+    let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
     // SAFETY: the range is exactly a guarded mapping, which the lock keeps from being unmapped, and whose
     // users expect its bytes to change at any time.
     unsafe { mmap_anonymous(start as *mut _, *len, ProtFlags::READ | ProtFlags::WRITE, flags) }.is_ok()

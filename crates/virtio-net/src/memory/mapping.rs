@@ -1,7 +1,7 @@
 //! A shared mapping of part of a file that someone else controls.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use vuswitch_core::Room;
 
 use super::guard::Guard;
+use super::page_tables::TouchedBlocks;
 
 pub struct Mapping {
     owner: Owner,
@@ -17,7 +18,9 @@ pub struct Mapping {
     start: *mut u8,
     len: usize,
     is_in_ram: bool,
+    has_small_pages: bool,
     guard: Option<Guard>,
+    pub(super) touched: Option<TouchedBlocks>,
 }
 
 enum Owner {
@@ -48,22 +51,35 @@ impl Mapping {
         let first = offset - offset % page;
         let mapped_len = (end.next_multiple_of(page) - first) as usize;
 
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let base =
-            unsafe { mmap(ptr::null_mut(), mapped_len, access, MapFlags::SHARED | MapFlags::NORESERVE, file, first) }?;
-        for advice in [Advice::LinuxDontDump, Advice::LinuxDontFork] {
-            // SAFETY: neither advice changes what the range holds. They keep guests' memory out of core
-            // dumps and children, where the kernel allows.
-            let _ = unsafe { madvise(base, mapped_len, advice) };
-        }
+        let pages = map_shared(file, first, mapped_len)?;
+        let base = pages.as_ptr();
         Ok(Self {
-            owner: Owner::Us(NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?, mapped_len),
+            owner: Owner::Us(pages, mapped_len),
             start: base.cast::<u8>().wrapping_add((offset - first) as usize),
             len: len as usize,
             is_in_ram: !is_regular || is_huge || file_system.f_type as u32 == libc::TMPFS_MAGIC as u32,
             guard: Some(Guard::new(base.addr(), mapped_len)),
+            has_small_pages: is_regular && !is_huge,
+            touched: None,
         })
+    }
+
+    /// Like `new`, for a part of a guest's memory, whose page tables [`GuestMemory`](super::GuestMemory) bounds.
+    pub fn of_guest(file: &Arc<OwnedFd>, offset: u64, len: u64) -> io::Result<Self> {
+        let mut mapping = Self::new(file.as_fd(), offset, len)?;
+        if let (Owner::Us(pages, len), true) = (&mapping.owner, mapping.has_small_pages) {
+            let start = pages.addr().get();
+            let first = offset - (mapping.start.addr() - start) as u64;
+            mapping.touched = Some(TouchedBlocks::new(file.clone(), first, start, *len, mapping.is_in_ram)?);
+        }
+        Ok(mapping)
+    }
+
+    /// Frees its page tables. A file that cannot be mapped again counts as lost.
+    pub(super) fn release_page_tables(&self) {
+        if !self.is_lost() && self.touched.as_ref().is_some_and(|touched| touched.release().is_err()) {
+            self.guard.iter().for_each(Guard::fire);
+        }
     }
 
     /// Memory that a VMM in this process has mapped.
@@ -71,7 +87,15 @@ impl Mapping {
     /// # Safety
     /// `len` bytes at `start` must stay readable and writable, with no reference to them, while `keeper` lives.
     pub unsafe fn lent(start: *mut u8, len: usize, keeper: Arc<dyn Send + Sync>) -> Self {
-        Self { owner: Owner::Vmm { _keeper: keeper }, start, len, is_in_ram: true, guard: None }
+        Self {
+            owner: Owner::Vmm { _keeper: keeper },
+            start,
+            len,
+            is_in_ram: true,
+            has_small_pages: false,
+            guard: None,
+            touched: None,
+        }
     }
 
     #[inline]
@@ -86,11 +110,24 @@ impl Mapping {
         self.is_in_ram
     }
 
-    /// Whether the file let us down, so that the mapping now holds private zeroes.
+    /// Whether the file let us down, so that the mapping may now hold zeroes of its own.
     #[inline]
     pub fn is_lost(&self) -> bool {
         self.guard.as_ref().is_some_and(Guard::has_fired)
     }
+}
+
+/// Maps whole pages, at an address that the kernel chooses.
+pub(super) fn map_shared(file: impl AsFd, offset: u64, len: usize) -> io::Result<NonNull<libc::c_void>> {
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);
+    // SAFETY: the kernel chooses the address, so nothing is replaced.
+    let pages = unsafe { mmap(ptr::null_mut(), len, access, flags, file, offset) }?;
+    for advice in [Advice::LinuxDontDump, Advice::LinuxDontFork] {
+        // SAFETY: neither advice changes what the range holds. They keep guests' memory out of core
+        // dumps and children, where the kernel allows.
+        let _ = unsafe { madvise(pages, len, advice) };
+    }
+    Ok(NonNull::new(pages).ok_or(io::ErrorKind::OutOfMemory)?)
 }
 
 impl Drop for Mapping {

@@ -3,6 +3,7 @@
 mod dirty;
 mod guard;
 mod mapping;
+mod page_tables;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -33,18 +34,35 @@ pub struct Backing<'a> {
 pub struct GuestMemory {
     /// By address.
     regions: Vec<Region>,
+    /// It is large enough to cost more page tables than it may.
+    is_tracked: bool,
 }
 
 impl GuestMemory {
     /// Where regions overlap, an address belongs to the one that starts nearest below it.
     pub fn new(mut regions: Vec<Region>) -> Self {
         regions.sort_by_key(|region| region.address);
-        Self { regions }
+        let trackable = regions.iter().filter(|region| region.mapping.touched.is_some());
+        let bytes: u64 = trackable.map(|region| region.mapping.bytes().len() as u64).sum();
+        Self { regions, is_tracked: bytes > page_tables::LARGEST_UNTRACKED }
+    }
+
+    #[cold]
+    fn bound_page_tables(&self) {
+        if page_tables::are_too_many(self.regions.iter().filter_map(|region| region.mapping.touched.as_ref())) {
+            self.regions.iter().for_each(|region| region.mapping.release_page_tables());
+        }
     }
 
     /// The `len` bytes at `address`, if one region holds them all.
     pub fn bytes(&self, address: u64, len: usize) -> Option<Room<'_>> {
-        Translator::for_address(self, address).nearby(address, len)
+        let region = Translator::for_address(self, address);
+        let bytes = region.nearby(address, len)?;
+        if self.is_tracked {
+            region.note_use(bytes);
+            region.note_use(bytes.split_at(len.saturating_sub(1)).1);
+        }
+        Some(bytes)
     }
 
     /// `recent` is where the last translator ended up.
@@ -84,6 +102,25 @@ impl<'m> Translator<'m> {
     #[inline(always)]
     pub fn nearby(&self, address: u64, len: usize) -> Option<Room<'m>> {
         self.bytes.part(address.wrapping_sub(self.start) as usize, len)
+    }
+
+    /// Whether `note_use` must be called.
+    #[inline(always)]
+    pub fn is_tracked(&self) -> bool {
+        self.memory.is_tracked
+    }
+
+    /// Call before a frame's worth of these bytes of the last region is touched.
+    #[inline]
+    pub fn note_use(&self, bytes: Room<'_>) {
+        const MOST_USED: usize = 2 * vuswitch_core::MAX_FRAME;
+        let Some(touched) = self.memory.regions.get(self.recent).and_then(|it| it.mapping.touched.as_ref()) else {
+            return;
+        };
+        let first = bytes.as_span().as_ptr().addr();
+        if touched.note(first) | touched.note(first + bytes.len().clamp(1, MOST_USED) - 1) {
+            self.memory.bound_page_tables();
+        }
     }
 
     /// Turns to the region of `address`, and says whether that is another.

@@ -57,7 +57,10 @@ impl<R: Ring> Reserver<'_, R> {
         loop {
             if !self.is_logging {
                 let (before, used) = (rest.set(), self.used.len());
-                rest = self.reserve_plain(rest, memory, &mut reservation.whole)?;
+                rest = match memory.is_tracked() {
+                    true => self.reserve_plain::<true>(rest, memory, &mut reservation.whole)?,
+                    false => self.reserve_plain::<false>(rest, memory, &mut reservation.whole)?,
+                };
                 reservation.set |= before ^ rest.set();
                 done.descriptors += self.used.len() - used;
             }
@@ -86,14 +89,14 @@ impl<R: Ring> Reserver<'_, R> {
 
     /// Places the first frames for as long as each fits one descriptor, and returns the others.
     #[inline(never)]
-    fn reserve_plain<'m, 'g>(
+    fn reserve_plain<'m, 'g, const IS_TRACKED: bool>(
         &mut self,
         mut rest: Group<'g>,
         memory: &mut Translator<'m>,
         whole: &mut ArrayVec<Room<'m>, BATCH>,
     ) -> Result<Group<'g>, RingError> {
         let header_len = self.header_len;
-        pop_plain(self.ring, memory, WRITE, rest.len(), self.used, |buffer| {
+        pop_plain::<R, IS_TRACKED>(self.ring, memory, WRITE, rest.len(), self.used, |buffer| {
             let room = buffer.part(0, header_len + rest.first()?.len())?;
             prefetch_buffer(room, header_len);
             whole.try_push(room).ok()?;

@@ -11,8 +11,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Features, GuestMemory, RingError};
 pub(crate) use packed::Packed;
 pub(crate) use split::Split;
@@ -57,7 +55,7 @@ impl RingLayout {
 }
 
 /// Where in a ring to start. A packed ring's position has its wrap counter in bit 15.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
     /// By the front end, whose word is stale if the back end before us crashed.
     Claimed(u16),
