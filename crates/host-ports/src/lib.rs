@@ -15,6 +15,7 @@
 mod arena;
 mod interface;
 mod nat;
+mod netlink;
 mod stream;
 mod tap;
 mod watch;
@@ -31,6 +32,10 @@ pub use xdp::Xdp;
 
 pub const ABSENT: io::ErrorKind = io::ErrorKind::NetworkDown;
 pub const REFUSED: io::ErrorKind = io::ErrorKind::InvalidInput;
+
+/// The service's unit forbids what TAP and AF_XDP ports need.
+const UNIT_REMEDY: &str = "under systemd, run `systemctl edit vuswitch`, add RestrictAddressFamilies=AF_NETLINK and \
+                           DeviceAllow=/dev/net/tun rw (for xdp:, the lines in docs/host-ports.md), and restart it";
 
 /// Queues are numbered as a guest's are: each pair's sink, and then its source.
 fn queue_numbers(pair: usize) -> [u16; 2] {

@@ -8,7 +8,7 @@ use rustix::net::sockopt::{Timeout, set_socket_recv_buffer_size_force, set_socke
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, recv, send, socket_with};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use vuswitch_guest_driver::{Guest, Mac};
-use vuswitch_suite::{PATIENCE, Switch, eventually};
+use vuswitch_suite::{PATIENCE, Port, Signal, Switch, eventually};
 
 use crate::support::{Talk, assert_same, frame};
 
@@ -63,6 +63,20 @@ pub fn diagnosis(switch: &Switch) -> String {
     String::from_utf8_lossy(&switch.command(&["doctor"]).stdout).into_owned()
 }
 
+/// Sends `frames` frames to `guest` while the switch stands still. Each is then received by `port` or counted as
+/// dropped by its device, and stays counted once.
+pub fn expect_host_drops(switch: &Switch, port: &str, cable: &Cable, guest: &Guest, frames: u64) {
+    for round in 1..=2 {
+        switch.signal(Signal::STOP);
+        (0..frames).for_each(|_| drop(cable.try_send(&frame(guest.mac, OUTSIDE, 60))));
+        switch.signal(Signal::CONT);
+        let is_counted = |row: &Port| row.rx_frames + row.dropped("host_dropped") == round * frames;
+        assert!(switch.wait_for_port(port, "counts every frame", is_counted).dropped("host_dropped") > 0);
+        upgrade(switch);
+        assert!(is_counted(&switch.port(port)));
+    }
+}
+
 /// The frames that arrive on an interface, and a way to send others from it.
 pub struct Cable(OwnedFd);
 
@@ -90,7 +104,11 @@ impl Cable {
     }
 
     pub fn send(&self, frame: &[u8]) {
-        send(&self.0, frame, SendFlags::empty()).expect("the interface is up");
+        self.try_send(frame).expect("the interface is up");
+    }
+
+    fn try_send(&self, frame: &[u8]) -> std::io::Result<usize> {
+        Ok(send(&self.0, frame, SendFlags::empty())?)
     }
 
     /// Sends a new frame of `len` bytes, and returns it.

@@ -2,7 +2,7 @@
 
 use std::net::{TcpListener, TcpStream};
 
-use rustix::process::{Pid, kill_process};
+use rustix::process::{Pid, kill_process, kill_process_group};
 use vuswitch_suite::{Rig, Signal, Test, eventually, tests};
 
 use crate::host::*;
@@ -21,6 +21,10 @@ fn the_helper_is_replaced_when_it_dies_and_ends_with_the_switch(rig: &Rig) {
     let [first] = switch.children()[..] else { panic!("there is one helper") };
     assert_eq!(sh(&format!("grep CapEff /proc/{first}/status")), "CapEff:\t0000000000000400", "only low ports");
     upgrade(&switch);
+    kill_process_group(switch.pid(), Signal::HUP).unwrap();
+    eventually("the hang-up waits, and is never acted on", || {
+        sh(&format!("grep ShdPnd /proc/{first}/status")).ends_with('1') && switch.is_asleep()
+    });
     assert_eq!(switch.children(), [first]);
     kill_process(Pid::from_raw(first as i32).unwrap(), Signal::KILL).unwrap();
     switch.wait_for_log(&["port nat", "helper ended"]);

@@ -59,8 +59,9 @@ fn frames_cross_however_they_are_cut_and_half_of_one_lasts_through_an_upgrade(ri
     upgrade(&switch);
     peer.0.write_all(&bytes[5000..]).unwrap();
     frames.iter().for_each(|frame| a.expect(frame));
-    for len in [14, 9014] {
-        let sent = a.say(OUTSIDE, len);
+    for len in [14, 9014, 42, 59, 61] {
+        let mut sent = a.say(OUTSIDE, len);
+        sent.resize(len.max(60), 0);
         assert_same(&peer.next_frame(), &sent);
     }
 }

@@ -20,6 +20,8 @@ pub fn all() -> Vec<Test> {
         a_device_that_the_switch_made_is_made_again_and_goes_with_the_port,
         without_the_privilege_the_port_waits_for_a_device_made_for_its_user,
         a_device_that_is_no_tap_or_is_taken_is_refused,
+        what_the_device_drops_is_counted,
+        under_the_units_restrictions_the_remedy_is_to_edit_the_unit,
     ]
 }
 
@@ -192,10 +194,38 @@ fn a_device_that_is_no_tap_or_is_taken_is_refused(rig: &Rig) {
     isolate();
     add_nic(1);
     sh("ip tuntap add single mode tap");
-    let (_owner, switch) = (rig.switch(&["tap:t0"]), rig.switch(&[]));
+    let (owner, switch) = (rig.switch(&["tap:t0", "tap:multi,queues=2"]), rig.switch(&[]));
+    for spec in ["tap:multi", "tap:multi,queues=2"] {
+        assert!(switch.refuse(&["port", "add", spec]).contains("another program"));
+    }
+    owner.succeed(&["port", "set", "multi", "queues=3"]);
     for (spec, remedy) in [("tap:nic", "xdp:nic"), ("tap:t0", "another program"), ("tap:single,queues=2", "queues=")] {
         let complaint = switch.refuse(&["port", "add", spec]);
         assert!(complaint.contains(remedy), "{complaint}");
     }
     assert!(switch.ports().is_empty());
+}
+
+fn what_the_device_drops_is_counted(rig: &Rig) {
+    isolate();
+    let switch = rig.switch(&["a", "tap:t0"]);
+    expect_host_drops(&switch, "t0", &Cable::on("t0"), &join(&switch, "a", split()), 3000);
+}
+
+fn under_the_units_restrictions_the_remedy_is_to_edit_the_unit(rig: &Rig) {
+    use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule};
+    // As RestrictAddressFamilies= does. The thread ends with the test, and its filter with it.
+    let restricted = || {
+        isolate();
+        let netlink = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::AF_NETLINK as u64);
+        let rules = [(libc::SYS_socket, vec![SeccompRule::new(vec![netlink.unwrap()]).unwrap()])].into();
+        let (refusal, machine) = (SeccompAction::Errno(libc::EAFNOSUPPORT as u32), std::env::consts::ARCH.try_into());
+        let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, machine.unwrap()).unwrap();
+        seccompiler::apply_filter(&seccompiler::BpfProgram::try_from(filter).unwrap()).unwrap();
+        let complaint = rig.switch(&[]).refuse(&["port", "add", "tap:vu0"]);
+        for words in ["systemctl edit vuswitch", "RestrictAddressFamilies=AF_NETLINK", "DeviceAllow=/dev/net/tun rw"] {
+            assert!(complaint.contains(words), "{complaint}");
+        }
+    };
+    std::thread::scope(|scope| drop(scope.spawn(restricted)));
 }

@@ -1,6 +1,7 @@
 //! AF_XDP ports, on veth pairs.
 
-use vuswitch_suite::{Rig, Signal, Test, eventually, tests};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+use vuswitch_suite::{Port, Rig, Signal, Test, eventually, tests};
 
 use crate::host::*;
 use crate::packets::{Ip, Packet};
@@ -13,6 +14,9 @@ pub fn all() -> Vec<Test> {
         an_interface_that_the_host_uses_is_refused_unless_forced,
         the_program_is_gone_after_an_exit_and_after_a_crash,
         the_port_follows_its_interface_down_away_and_back,
+        a_tag_that_arrives_beside_its_frame_is_kept,
+        where_a_tag_cannot_be_kept_the_port_waits_for_the_remedy,
+        what_the_socket_drops_is_counted,
     ]
 }
 
@@ -65,7 +69,8 @@ fn an_interface_that_the_host_uses_is_refused_unless_forced(rig: &Rig) {
     add_nic(1);
     let switch = rig.switch(&["a"]);
     for (script, cause) in [
-        ("ip link add name br0 type bridge; ip link set nic master br0", "bond or a bridge"),
+        ("ip link add name m0 link nic type macvlan", "the macvlan device m0"),
+        ("ip link delete m0; ip link add name br0 type bridge; ip link set nic master br0", "bond or a bridge"),
         (
             "ip link delete br0; echo 0 >/proc/sys/net/ipv6/conf/nic/disable_ipv6; ip a add 2001:db8::2/64 dev nic",
             "::2",
@@ -141,4 +146,55 @@ fn the_port_follows_its_interface_down_away_and_back(rig: &Rig) {
     await_cause("there is no interface nic");
     add_nic(2);
     expect_return(1514);
+}
+
+fn a_tag_that_arrives_beside_its_frame_is_kept(rig: &Rig) {
+    isolate();
+    add_nic(1);
+    // Linux takes the tag out of a frame that it receives, and a bridge passes it on that way.
+    sh("ip link add in type veth peer name out; ip link add name br0 type bridge mcast_snooping 0
+        ip link set far master br0; ip link set out master br0; for it in in out br0; do ip link set $it up; done");
+    eventually("the bridge forwards", || sh("bridge link").matches("state forwarding").count() == 2);
+    let switch = rig.switch(&["twenty,vlan=20", "xdp:nic"]);
+    let mut twenty = join(&switch, "twenty", split());
+    if switch.port("nic").fault.is_some() {
+        // Before Linux 6.8, a program cannot ask for the tag.
+        sh(switch.wait_for_log(&["port nic", "txvlan off"]).split('`').nth(1).unwrap());
+        switch.wait_for_state("nic", "up");
+    }
+    let cable = Cable::on("in");
+    for len in [60, 1000, 1514] {
+        cable.say(BROADCAST, len);
+        let sent = frame(BROADCAST, OUTSIDE, len);
+        cable.send(&tagged(&sent, &[0x8100, 0x6000 | 20]));
+        twenty.expect(&sent);
+        upgrade(&switch);
+    }
+}
+
+fn where_a_tag_cannot_be_kept_the_port_waits_for_the_remedy(rig: &Rig) {
+    // The thread ends with the test, and its mounts with it.
+    let on_an_old_kernel = || {
+        isolate();
+        // SAFETY: the table of descriptors stays shared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }.unwrap();
+        sh("mount --make-rprivate /; [ ! -d /sys/kernel/btf ] || mount -t tmpfs none /sys/kernel/btf");
+        add_nic(1);
+        sh("ethtool -K far txvlan on");
+        let switch = rig.switch(&["xdp:nic"]);
+        let says_why = |row: &Port| row.fault.as_ref().is_some_and(|fault| fault.contains("far txvlan off"));
+        let fault = switch.wait_for_port("nic", "names the remedy", says_why).fault.unwrap();
+        sh(fault.split('`').nth(1).unwrap());
+        switch.wait_for_state("nic", "up");
+        sh("ethtool -K far txvlan on");
+        switch.wait_for_port("nic", "waits again", says_why);
+    };
+    std::thread::scope(|scope| drop(scope.spawn(on_an_old_kernel)));
+}
+
+fn what_the_socket_drops_is_counted(rig: &Rig) {
+    isolate();
+    add_nic(1);
+    let switch = rig.switch(&["a", "xdp:nic"]);
+    expect_host_drops(&switch, "nic", &Cable::on("far"), &join(&switch, "a", split()), 3000);
 }

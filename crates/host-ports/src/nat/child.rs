@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
+use vuswitch_sandbox::spawn_deaf_to_sighup;
 use vuswitch_vhost_port::{Inherited, Keeper, Kept};
 
 use super::Forward;
@@ -43,7 +44,8 @@ impl Child {
         let usual = format!("qemu-system-{}", std::env::consts::ARCH);
         let spawn = |program: &str| {
             let mut qemu = command(program, forwards, theirs.as_raw_fd());
-            qemu.stdin(their_lifeline.try_clone()?).stdout(Stdio::null()).stderr(their_complaints.try_clone()?).spawn()
+            qemu.stdin(their_lifeline.try_clone()?).stdout(Stdio::null()).stderr(their_complaints.try_clone()?);
+            spawn_deaf_to_sighup(&mut qemu)
         };
         // The second is where Red Hat keeps it.
         let process = spawn(&usual).or_else(|error| spawn("/usr/libexec/qemu-kvm").map_err(|_| error));

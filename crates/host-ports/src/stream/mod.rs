@@ -11,7 +11,7 @@ use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::{Fault, Queues};
-use vuswitch_vhost_port::{Inherited, Keeper, Kept, Link, Progress, Strategy};
+use vuswitch_vhost_port::{Inherited, Keeper, Kept, Link, Progress, Strategy, check_descriptor_reserve};
 
 use crate::watch::{Watch, readiness};
 use crate::{lock, queue_numbers};
@@ -22,6 +22,7 @@ pub struct StreamStrategy;
 
 impl Strategy for StreamStrategy {
     fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+        check_descriptor_reserve().map_err(io::Error::other)?;
         Ok(Box::new(StreamLink::new(connection.into(), queues)?))
     }
 

@@ -19,6 +19,8 @@ use crate::watch::{Kick, wake_by_kick};
 const PREFIX: usize = 4;
 /// What QEMU allows. Any longer length means that the peer speaks something else.
 const LONGEST: usize = 4096 + 65_536;
+/// Shorter frames are padded as on a wire, since some emulated NICs ignore them.
+const SHORTEST: usize = 60;
 
 /// Bytes that have come, but have not been taken as frames.
 pub(super) struct Inbox {
@@ -167,9 +169,10 @@ impl Sink for StreamSink {
             return Ok(());
         }
         for frame in group {
-            outbox.extend((frame.len() as u32).to_be_bytes());
+            let len = frame.len().max(SHORTEST);
+            outbox.extend((len as u32).to_be_bytes());
             let start = outbox.len();
-            outbox.resize(start + frame.len(), 0);
+            outbox.resize(start + len, 0);
             frame.write_to((&mut outbox[start..]).into());
         }
         match self.connection.flush(&mut outbox) {

@@ -5,6 +5,7 @@
 mod open;
 mod queues;
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Fault, Port, Queues};
 use vuswitch_vhost_port::{Device, Inherited, Keeper, Kept, Link, Progress};
 
-use crate::interface::Changes;
+use crate::netlink::{Changes, Interface};
 use crate::watch::{Watch, readiness};
 use crate::{ABSENT, InterfaceName, queue_numbers};
 use queues::{TapSink, TapSource};
@@ -40,6 +41,9 @@ struct TapLink {
     is_borrowed: bool,
     watch: Arc<Watch>,
     changes: Changes,
+    /// The device's index and its `tx_dropped`, when its drops were last counted.
+    counted: Cell<Option<(u32, u64)>>,
+    is_shared: Cell<bool>,
 }
 
 /// Later versions must read this form.
@@ -47,6 +51,8 @@ struct TapLink {
 struct Saved {
     files: Vec<Kept>,
     is_borrowed: bool,
+    #[serde(default)]
+    counted: Option<(u32, u64)>,
 }
 
 impl Tap {
@@ -54,13 +60,24 @@ impl Tap {
         Self { name, queues, is_borrowed: false }
     }
 
-    fn link(&self, files: Vec<OwnedFd>, port: &Port) -> io::Result<Box<dyn Link>> {
+    fn link(&self, files: Vec<OwnedFd>, counted: Option<(u32, u64)>, port: &Port) -> io::Result<Box<dyn Link>> {
         let offloads = open::configure(files.first().ok_or(io::ErrorKind::InvalidData)?)?;
         let (watch, changes) = (Arc::new(Watch::new()?), Changes::subscribe()?);
         watch.add(&changes, EventFlags::IN)?;
         let (name, port, files) = (self.name.clone(), port.clone(), files.into_iter().map(Arc::new).collect());
         let is_borrowed = self.is_borrowed;
-        let mut link = TapLink { queues: None, name, port, files, offloads, is_borrowed, watch, changes };
+        let mut link = TapLink {
+            queues: None,
+            name,
+            port,
+            files,
+            offloads,
+            is_borrowed,
+            watch,
+            changes,
+            counted: counted.into(),
+            is_shared: false.into(),
+        };
         match link.is_up()? {
             true => link.start()?,
             false => link.await_up()?,
@@ -71,22 +88,30 @@ impl Tap {
 
 impl Device for Tap {
     fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>> {
-        let (name, exists) = (&self.name, self.name.look_up()?.is_some());
+        let (name, device) = (&self.name, self.name.look_up()?);
+        let exists = device.is_some();
+        // The kernel would let us join a `multi_queue` device, and give each of us some of its flows.
+        if device.is_some_and(|device| device.tap_queues > 0) {
+            return Err(open::taken(name));
+        }
         if self.is_borrowed && !exists {
             return Err(io::Error::new(ABSENT, deleted(name, true)));
         }
         let files = open::attach(name, self.queues, exists)?;
+        if name.look_up()?.is_some_and(|device| device.tap_queues > files.len()) {
+            return Err(open::taken(name));
+        }
         self.is_borrowed = exists;
         if !exists {
             name.bring_up()?;
         }
-        self.link(files, port)
+        self.link(files, None, port)
     }
 
     fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
-        let Saved { files, is_borrowed } = serde_json::from_value(saved)?;
+        let Saved { files, is_borrowed, counted } = serde_json::from_value(saved)?;
         self.is_borrowed = is_borrowed;
-        self.link(files.into_iter().map(|file| inherited.claim(file)).collect::<io::Result<_>>()?, port)
+        self.link(files.into_iter().map(|file| inherited.claim(file)).collect::<io::Result<_>>()?, counted, port)
     }
 }
 
@@ -109,7 +134,38 @@ impl TapLink {
         }
     }
 
+    /// `None`: it is in another network namespace.
+    fn device(&self) -> Option<Interface> {
+        open::name_of(&self.files[0])?.look_up().ok()?.filter(|device| device.kind == "tun")
+    }
+
+    /// What the host sends is dropped if the device's queue is full, and counts as the device's `tx_dropped`.
+    fn count_drops(&self, device: &Interface) {
+        let (index, before) = self.counted.get().unwrap_or((device.index, device.tx_dropped));
+        // Otherwise ours has left the namespace, and another has taken its name.
+        if index == device.index {
+            self.counted.set(Some((index, device.tx_dropped)));
+            if let Some(queues) = &self.queues {
+                queues.count_host_drops(device.tx_dropped.saturating_sub(before));
+            }
+        }
+    }
+
+    /// Nothing keeps another program from joining a `multi_queue` device later.
+    fn warn_if_shared(&self, device: &Interface) {
+        let is_shared = device.tap_queues > self.files.len();
+        match (self.is_shared.replace(is_shared), is_shared) {
+            (false, true) => self.port.log().warn(format_args!("{}", open::taken(&self.name))),
+            (true, false) if self.queues.is_some() => self.port.log().forget_warning(),
+            _ => {}
+        }
+    }
+
     fn start(&mut self) -> io::Result<()> {
+        // What the device dropped while the port did not run is not the port's loss.
+        if self.counted.get().is_none() {
+            self.counted.set(self.device().map(|device| (device.index, device.tx_dropped)));
+        }
         self.watch.remove(&self.files[0]);
         let queues = self.queues.insert(self.port.connect());
         for (pair, file) in self.files.iter().enumerate() {
@@ -123,7 +179,9 @@ impl TapLink {
     fn await_up(&mut self) -> io::Result<()> {
         let name = &self.name;
         self.port.log().warn(format_args!("the device {name} is down; run `ip link set {name} up`"));
+        self.device().inspect(|device| self.count_drops(device));
         self.queues = None;
+        self.counted.set(None);
         // Deletion wakes only those who wait to read.
         self.watch.add(&self.files[0], EventFlags::IN | EventFlags::OUT)
     }
@@ -150,14 +208,22 @@ impl Link for TapLink {
         Ok(Progress::Open)
     }
 
+    fn refresh_counters(&self) {
+        if let Some(device) = self.device() {
+            self.count_drops(&device);
+            self.warn_if_shared(&device);
+        }
+    }
+
     fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
         let files = self.files.iter().map(|file| keeper.keep(file)).collect();
-        Ok(serde_json::to_value(Saved { files, is_borrowed: self.is_borrowed })?)
+        Ok(serde_json::to_value(Saved { files, is_borrowed: self.is_borrowed, counted: self.counted.get() })?)
     }
 }
 
 impl Drop for TapLink {
     fn drop(&mut self) {
+        self.device().inspect(|device| self.count_drops(device));
         // A device that outlives the port keeps its offloads, which its next user may not expect.
         let _ = open::set_offloads(&self.files[0], 0);
     }

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use vuswitch_core::offload::{Offload, Offloads};
 
 use crate::interface::ioctl;
-use crate::{InterfaceName, REFUSED};
+use crate::{InterfaceName, REFUSED, UNIT_REMEDY};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
 
@@ -18,7 +18,13 @@ pub(super) fn attach(name: &InterfaceName, queues: usize, exists: bool) -> io::R
     let open = |_| {
         let file = rustix::fs::open(CLONE_DEVICE, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
         let file = file.map_err(|error| {
-            let remedy = "run `modprobe tun`, and let this user read and write that file";
+            let remedy = match error {
+                // That is how a cgroup's device policy refuses.
+                Errno::PERM => UNIT_REMEDY,
+                Errno::ACCESS => "let this user read and write that file",
+                Errno::MFILE | Errno::NFILE => "raise `ulimit -n`",
+                _ => "run `modprobe tun`; under systemd, also leave PrivateDevices= off",
+            };
             io::Error::other(format!("cannot open {CLONE_DEVICE}: {error}; {remedy}"))
         })?;
         // The flag must match a device that exists, however many of its queues are used.
@@ -43,6 +49,12 @@ pub(super) fn command_to_make(name: &InterfaceName) -> String {
     format!("ip tuntap add {name} mode tap multi_queue user {user} && ip link set {name} up")
 }
 
+pub(super) fn taken(name: &InterfaceName) -> io::Error {
+    let message =
+        format!("another program has the device {name} open, and gets its frames; stop that, or name another");
+    io::Error::new(ErrorKind::ResourceBusy, message)
+}
+
 fn explain(error: Errno, name: &InterfaceName, queues: usize, exists: bool) -> io::Error {
     let make = command_to_make(name);
     let (kind, message) = match error {
@@ -56,9 +68,7 @@ fn explain(error: Errno, name: &InterfaceName, queues: usize, exists: bool) -> i
             ErrorKind::PermissionDenied,
             format!("making the device {name} needs the permission CAP_NET_ADMIN; grant that, or as root run `{make}`"),
         ),
-        Errno::BUSY => {
-            (ErrorKind::ResourceBusy, format!("another program has the device {name}; stop that, or name another"))
-        }
+        Errno::BUSY => return taken(name),
         Errno::INVAL if queues > 1 => (
             REFUSED,
             format!("{name} is not a TAP device with several queues; leave out queues=, or delete it and run `{make}`"),
@@ -81,6 +91,14 @@ pub(super) fn configure(file: &OwnedFd) -> io::Result<Offloads> {
     }
     set_offloads(file, for_tcp)?;
     Ok(Offloads::CHECKSUM | Offloads::TSO4 | Offloads::TSO6 | Offloads::ECN)
+}
+
+/// The device's present name, in whichever namespace it is.
+pub(super) fn name_of(file: &OwnedFd) -> Option<InterfaceName> {
+    let mut request = [0u8; size_of::<libc::ifreq>()];
+    // SAFETY: the request writes an `ifreq`, which starts with the name.
+    unsafe { ioctl(file, libc::TUNGETIFF, &raw mut request as _) }.ok()?;
+    std::ffi::CStr::from_bytes_until_nul(&request).ok()?.to_str().ok()?.parse().ok()
 }
 
 pub(super) fn set_offloads(file: &OwnedFd, flags: c_uint) -> Result<(), Errno> {

@@ -1,5 +1,6 @@
 //! A NIC through AF_XDP, with a socket on each of its queues.
 
+mod btf;
 mod open;
 mod program;
 mod queues;
@@ -17,7 +18,7 @@ use serde_json::Value;
 use vuswitch_core::{Fault, Port, Queues};
 use vuswitch_vhost_port::{Device, Inherited, Keeper, Kept, Link, Progress};
 
-use crate::interface::Changes;
+use crate::netlink::Changes;
 use crate::watch::Watch;
 use crate::{InterfaceName, queue_numbers};
 use queues::{XdpSink, XdpSource};
@@ -30,7 +31,7 @@ const RESEND_TIME: Duration = Duration::from_micros(200);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Xdp {
     pub name: InterfaceName,
-    /// Take the interface even if the host uses it.
+    /// Take the interface even if the host uses it, or it may hide VLAN tags.
     pub is_forced: bool,
 }
 
@@ -41,10 +42,12 @@ struct Hold {
     /// The program's link, and a socket that keeps the interface promiscuous.
     anchors: [OwnedFd; 2],
     sockets: Vec<Arc<Socket>>,
+    /// The program puts back a VLAN tag that arrives beside its frame.
+    restores_tags: bool,
 }
 
 struct XdpLink {
-    _queues: Queues,
+    queues: Queues,
     device: Xdp,
     port: Port,
     hold: Hold,
@@ -60,6 +63,8 @@ struct Saved {
     mtu: u32,
     anchors: [Kept; 2],
     sockets: Vec<SavedSocket>,
+    #[serde(default)]
+    restores_tags: bool,
 }
 
 impl Xdp {
@@ -75,7 +80,7 @@ impl Xdp {
             queues.start_source(source, Box::new(XdpSource::new(socket.clone())?));
         }
         let (device, port) = (self.clone(), port.clone());
-        Ok(Box::new(XdpLink { _queues: queues, device, port, hold, has_carrier: true, watch, changes }))
+        Ok(Box::new(XdpLink { queues, device, port, hold, has_carrier: true, watch, changes }))
     }
 }
 
@@ -85,10 +90,13 @@ impl Device for Xdp {
     }
 
     fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
-        let Saved { index, mtu, anchors: [program, promiscuity], sockets } = serde_json::from_value(saved)?;
+        let Saved { index, mtu, anchors: [program, promiscuity], sockets, restores_tags } =
+            serde_json::from_value(saved)?;
         let anchors = [inherited.claim(program)?, inherited.claim(promiscuity)?];
         let sockets = sockets.into_iter().map(|socket| Socket::resume(socket, inherited).map(Arc::new));
-        self.link(Hold { index, mtu, anchors, sockets: sockets.collect::<io::Result<_>>()? }, port)
+        let mut hold = Hold { index, mtu, anchors, sockets: sockets.collect::<io::Result<_>>()?, restores_tags };
+        hold.restores_tags = restores_tags || self.begin_restoring_tags(&hold).is_ok();
+        self.link(hold, port)
     }
 }
 
@@ -106,6 +114,9 @@ impl Link for XdpLink {
         if (now.index, now.mtu, name.receive_queues()?) != (self.hold.index, self.hold.mtu, self.hold.sockets.len()) {
             return Err(format!("the interface {name} has changed, so the switch attaches to it again").into());
         }
+        if !self.hold.restores_tags {
+            self.device.check_tags_are_inline(&now)?;
+        }
         // No reason to let go: many NICs lose their carrier for a while whenever a program is attached.
         match (std::mem::replace(&mut self.has_carrier, now.has_carrier), now.has_carrier) {
             (true, false) => self.port.log().warn(format_args!("{name} has no carrier; check its cable and its peer")),
@@ -122,14 +133,24 @@ impl Link for XdpLink {
         Ok(Progress::Open)
     }
 
+    fn refresh_counters(&self) {
+        self.queues.count_host_drops(self.hold.sockets.iter().map(|socket| socket.new_drops()).sum());
+    }
+
     fn mode(&self) -> Option<&'static str> {
         Some(if self.hold.sockets.iter().all(|socket| socket.is_zero_copy) { "zero-copy" } else { "copy" })
     }
 
     fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
-        let Hold { index, mtu, ref anchors, ref sockets } = self.hold;
+        let Hold { index, mtu, ref anchors, ref sockets, restores_tags } = self.hold;
         let anchors = anchors.each_ref().map(|anchor| keeper.keep(anchor));
         let sockets = sockets.iter().map(|socket| socket.save(keeper)).collect();
-        Ok(serde_json::to_value(Saved { index, mtu, anchors, sockets })?)
+        Ok(serde_json::to_value(Saved { index, mtu, anchors, sockets, restores_tags })?)
+    }
+}
+
+impl Drop for XdpLink {
+    fn drop(&mut self) {
+        self.refresh_counters();
     }
 }

@@ -9,12 +9,14 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use vuswitch_vhost_port::MAX_QUEUE_PAIRS;
 
-use super::program::Program;
+use super::program::{Attached, Program};
 use super::socket::Socket;
 use super::{Hold, Xdp};
-use crate::interface::{Interface, last_errno};
-use crate::{ABSENT, REFUSED};
+use crate::interface::last_errno;
+use crate::netlink::Interface;
+use crate::{ABSENT, InterfaceName, REFUSED, UNIT_REMEDY};
 
+const VETH: &str = "veth";
 const CHUNK_LENS: [u32; 2] = [2048, 4096];
 /// What a chunk holds besides a frame's payload: the kernel's headroom, an Ethernet header and two tags.
 const OVERHEAD: u32 = 256 + 14 + 8;
@@ -45,15 +47,49 @@ impl Xdp {
             _ if !interface.is_ethernet => Some(format!("{name} is not an Ethernet interface; name another")),
             _ if self.is_forced => None,
             Some(address) => Some(takes_traffic(&format!("has the address {address}"))),
-            None => interface.has_master.then(|| takes_traffic("belongs to a bond or a bridge")),
+            None if interface.has_master => Some(takes_traffic("belongs to a bond or a bridge")),
+            None => {
+                // The two ends of a pair name each other in the same way.
+                let is_upper = |it: &Interface| it.lower == Some(interface.index) && interface.lower != Some(it.index);
+                let upper = Interface::all()?.into_iter().find(is_upper);
+                upper.map(|upper| takes_traffic(&format!("carries the {} device {}", upper.kind, upper.name)))
+            }
         })
+    }
+
+    /// Fails if frames can arrive with their VLAN tag beside them, where only a program that restores it sees it.
+    pub(super) fn check_tags_are_inline(&self, interface: &Interface) -> io::Result<()> {
+        let name = &self.name;
+        let peer = interface.lower.map(Interface::with_index).transpose()?.flatten();
+        let remedy = match (interface.kind == VETH, peer.and_then(|peer| peer.name.parse::<InterfaceName>().ok())) {
+            (true, Some(peer)) if peer.vlan_offloads()?.on_transmit => format!("run `ethtool -K {peer} txvlan off`"),
+            (true, None) if !self.is_forced => {
+                "run `ethtool -K PEER txvlan off` in its peer's namespace, and then add force=on".to_owned()
+            }
+            (false, _) if name.vlan_offloads()?.on_receive && !self.is_forced => {
+                format!("run `ethtool -K {name} rxvlan off`, or add force=on if no tagged frame can arrive")
+            }
+            _ => return Ok(()),
+        };
+        Err(io::Error::other(format!("{name} hides VLAN tags from XDP, so frames would change their VLAN; {remedy}")))
+    }
+
+    /// Replaces the program that an earlier version attached to a veth.
+    pub(super) fn begin_restoring_tags(&self, hold: &Hold) -> io::Result<()> {
+        if self.interface()?.kind != VETH {
+            return Err(ErrorKind::Unsupported.into());
+        }
+        let program = Program::restoring_tags(hold.index, hold.sockets.len())?;
+        (0..).zip(&hold.sockets).try_for_each(|(queue, socket)| program.redirect(queue, &socket.fd))?;
+        Ok(program.take_over(&hold.anchors[0])?)
     }
 
     pub(super) fn take_hold(&self) -> io::Result<Hold> {
         if let Some(objection) = self.objection(self.interface()?)? {
             return Err(io::Error::new(REFUSED, objection));
         }
-        let (name, Interface { index, mtu, .. }) = (&self.name, self.usable_interface()?);
+        let (name, interface) = (&self.name, self.usable_interface()?);
+        let Interface { index, mtu, .. } = interface;
         let chunk_len = CHUNK_LENS.into_iter().find(|len| mtu <= len - OVERHEAD).ok_or_else(|| {
             let most = CHUNK_LENS[1] - OVERHEAD;
             io::Error::other(format!(
@@ -65,16 +101,24 @@ impl Xdp {
             let remedy = format!("run `ethtool -L {name} combined {most}`");
             return Err(io::Error::other(format!("{name} has {queues} queues, and a port at most {most}; {remedy}")));
         }
-        let take = || {
-            let (promiscuity, program) = (promiscuity(index)?, Program::attach(index, queues)?);
-            let socket = |queue| {
-                let socket = bind_once_free(index, queue, chunk_len, !program.is_in_driver)?;
-                program.redirect(queue, &socket.fd).map(|()| Arc::new(socket))
-            };
-            let sockets = (0..queues as u32).map(socket).collect::<Result<_, _>>()?;
-            Ok(Hold { index, mtu, anchors: [program.link, promiscuity], sockets })
+        let is_veth = interface.kind == VETH;
+        // Before it attaches, which takes many NICs down for a while.
+        if !is_veth {
+            self.check_tags_are_inline(&interface)?;
+        }
+        let explain = |error| self.explain(error);
+        let promiscuity = promiscuity(index).map_err(explain)?;
+        let Attached { program, link, is_in_driver, restores_tags } =
+            Attached::to(index, queues, is_veth).map_err(explain)?;
+        if is_veth && !restores_tags {
+            self.check_tags_are_inline(&interface)?;
+        }
+        let socket = |queue| {
+            let socket = bind_once_free(index, queue, chunk_len, !is_in_driver)?;
+            program.redirect(queue, &socket.fd).map(|()| Arc::new(socket))
         };
-        take().map_err(|error| self.explain(error))
+        let sockets = (0..queues as u32).map(socket).collect::<Result<_, _>>().map_err(explain)?;
+        Ok(Hold { index, mtu, anchors: [link, promiscuity], sockets, restores_tags })
     }
 
     fn explain(&self, error: Errno) -> io::Error {
@@ -87,6 +131,7 @@ impl Xdp {
                 (ErrorKind::OutOfMemory, "raise `ulimit -l` by 6 MiB for each queue, or give the switch CAP_IPC_LOCK")
             }
             Errno::BUSY | Errno::EXIST => (ErrorKind::ResourceBusy, "stop the program that has XDP on it"),
+            Errno::AFNOSUPPORT if std::env::var_os("INVOCATION_ID").is_some() => (ErrorKind::Other, UNIT_REMEDY),
             _ => (ErrorKind::Other, "xdp needs Linux 5.9 or later, with AF_XDP and AF_PACKET allowed"),
         };
         io::Error::new(kind, format!("cannot attach to {}: {error}; {remedy}", self.name))

@@ -6,7 +6,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::io::Errno;
@@ -34,6 +34,8 @@ pub(super) struct Socket {
     /// How many chunks have never been sent. Only the sink changes it.
     pub fresh: AtomicU32,
     pub is_zero_copy: bool,
+    /// How many of the kernel's drops `new_drops` has returned.
+    drops_counted: AtomicU64,
 }
 
 /// Later versions must read this form, and keep the rings' sizes.
@@ -43,6 +45,8 @@ pub(super) struct SavedSocket {
     memory: Kept,
     chunk_len: u32,
     fresh: u32,
+    #[serde(default)]
+    drops_counted: u64,
 }
 
 fn memory_len(chunk_len: u32) -> usize {
@@ -81,6 +85,7 @@ impl Socket {
             completed: Ring::map(&fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, SEND_CHUNKS)?,
             is_zero_copy: is_zero_copy(&fd),
             fresh: fresh.into(),
+            drops_counted: AtomicU64::new(0),
             fd,
             file,
             memory,
@@ -90,14 +95,29 @@ impl Socket {
 
     pub fn save(&self, keeper: &mut Keeper) -> SavedSocket {
         let (socket, memory) = (keeper.keep(&self.fd), keeper.keep(&self.file));
-        SavedSocket { socket, memory, chunk_len: self.chunk_len, fresh: self.fresh.load(Relaxed) }
+        SavedSocket {
+            socket,
+            memory,
+            chunk_len: self.chunk_len,
+            fresh: self.fresh.load(Relaxed),
+            drops_counted: self.drops_counted.load(Relaxed),
+        }
     }
 
     /// Older kernels refuse to map the rings of a socket that is bound.
     pub fn resume(saved: SavedSocket, inherited: &mut Inherited) -> io::Result<Self> {
         let (fd, file) = (inherited.claim(saved.socket)?, inherited.claim(saved.memory)?);
         let memory = Mapping::new(&file, 0, memory_len(saved.chunk_len))?;
-        Ok(Self::map(fd, file, memory, saved.chunk_len, saved.fresh)?)
+        let socket = Self::map(fd, file, memory, saved.chunk_len, saved.fresh)?;
+        socket.drops_counted.store(saved.drops_counted, Relaxed);
+        Ok(socket)
+    }
+
+    /// The frames that the kernel has dropped since the last call, for want of a chunk or of room in the ring.
+    pub fn new_drops(&self) -> u64 {
+        let Ok(statistics) = sockopt::xdp_statistics(&self.fd) else { return 0 };
+        let drops = statistics.rx_dropped + statistics.rx_ring_full.unwrap_or(0);
+        drops.saturating_sub(self.drops_counted.swap(drops, Relaxed))
     }
 
     /// Tells a driver that has run out of chunks to look at the fill ring again.
