@@ -1,7 +1,9 @@
 //! What the switch offers, what `disable=` withholds, and the MTU.
 
+use std::os::fd::AsFd;
+
 use vuswitch_guest_driver::feature::*;
-use vuswitch_guest_driver::protocol::{protocol_feature as protocol, request};
+use vuswitch_guest_driver::protocol::{protocol_feature as protocol, request, words};
 use vuswitch_guest_driver::{Connection, Guest};
 use vuswitch_suite::{Rig, Switch, Test, tests};
 
@@ -19,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         jumbo_frames_pass_by_default_and_longer_ones_are_counted,
         a_port_gets_no_frame_beyond_its_mtu,
         a_guest_gets_no_frame_beyond_the_mtu_of_its_vmm,
+        a_vmm_with_too_many_queues_is_told_of_the_limit,
     ]
 }
 
@@ -159,4 +162,14 @@ fn a_guest_gets_no_frame_beyond_the_mtu_of_its_vmm(rig: &Rig) {
     b.connection.set(request::NET_SET_MTU, 1500).unwrap();
     b.start().unwrap();
     expect_mtu_of_1500(&switch, &mut b);
+}
+
+/// QEMU sends each ring's call descriptor as soon as it connects.
+fn a_vmm_with_too_many_queues_is_told_of_the_limit(rig: &Rig) {
+    let switch = rig.switch(&["a"]);
+    let guest = Guest::unstarted(dial(&switch, "a"), split()).unwrap();
+    guest.connection.tell(request::SET_VRING_CALL, &words(&[128]), &[guest.vrings[0].call.as_fd()]).unwrap_err();
+    switch.wait_for_state("a", "waiting");
+    let diagnosis = String::from_utf8(switch.command(&["doctor"]).stdout).unwrap();
+    assert!(diagnosis.contains("at most 64 queue pairs; lower the VMM's queues="), "{diagnosis}");
 }
