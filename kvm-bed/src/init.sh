@@ -10,14 +10,16 @@ mount -t debugfs debug /sys/kernel/debug
 mount -t cgroup2 cgroup /sys/fs/cgroup
 exec </dev/null >/dev/ttyS1 2>&1
 
-load_kvm || poweroff -f
+if [ -e /shared ]; then
+    for driver in $(cat /drivers/order); do insmod "/drivers/$driver.ko"; done
+    number=0
+    while read -r folder; do
+        mkdir -p "/host$folder"
+        mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 shared$number "/host$folder" || poweroff -f
+        number=$((number + 1))
+    done </shared
+fi
+[ ! -e /bin/boot_systemd ] || exec boot_systemd
 
-for step in /steps/*; do
-    echo "@@begin"
-    sh -e "$step"
-    printf '\n@@end %d\n' $?
-done
-
-# Changing the line's settings waits until all output has left.
-stty -F /dev/ttyS1 -echo
+load_kvm && run_steps /steps
 poweroff -f

@@ -11,6 +11,25 @@ use crate::host;
 /// In loading order. QEMU emulates AMD's virtualisation only.
 pub(crate) const KVM_MODULES: [&str; 4] = ["irqbypass", "kvm", "ccp", "kvm-amd"];
 
+/// In loading order: what shared folders, TAP devices and a virtio NIC take. Only Linux 6.1 has exactly these.
+const DRIVERS: [&str; 15] = [
+    "virtio_ring",
+    "virtio",
+    "virtio_pci_modern_dev",
+    "virtio_pci_legacy_dev",
+    "virtio_pci",
+    "netfs",
+    "fscache",
+    "9pnet",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "tun",
+    "failover",
+    "net_failover",
+    "virtio_net",
+];
+
 /// A kernel series that the helper supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Series {
@@ -20,6 +39,10 @@ pub enum Series {
 
 impl Series {
     pub const ALL: [Series; 2] = [Series::V6_1, Series::V6_12];
+
+    pub(crate) fn drivers(self) -> &'static [&'static str] {
+        if self == Series::V6_1 { &DRIVERS } else { &[] }
+    }
 
     fn number(self) -> &'static str {
         match self {
@@ -50,6 +73,7 @@ pub struct Kernel {
     pub(crate) cache: PathBuf,
     pub(crate) dir: PathBuf,
     pub(crate) release: String,
+    pub(crate) series: Series,
 }
 
 impl Kernel {
@@ -58,9 +82,9 @@ impl Kernel {
     pub fn fetch(series: Series, scratch: &Path) -> Result<Kernel> {
         let cache = std::path::absolute(scratch.join("kvm-bed"))?;
         fs::create_dir_all(&cache)?;
-        let kernel = Kernel { dir: cache.join(series.number()), release: series.newest_release()?, cache };
+        let kernel = Kernel { dir: cache.join(series.number()), release: series.newest_release()?, cache, series };
         // The unpacked tree holds its own path.
-        let key = format!("{} {KVM_MODULES:?} {}", kernel.release, kernel.dir.display());
+        let key = format!("{} {KVM_MODULES:?} {:?} {}", kernel.release, series.drivers(), kernel.dir.display());
         host::cached(&kernel.dir, &key, || {
             kernel.unpack_headers()?;
             kernel.unpack_image()
@@ -69,7 +93,8 @@ impl Kernel {
         Ok(kernel)
     }
 
-    pub(crate) fn image(&self) -> PathBuf {
+    /// The file that boots.
+    pub fn image(&self) -> PathBuf {
         self.dir.join(format!("vmlinuz-{}", self.release))
     }
 
@@ -114,7 +139,7 @@ impl Kernel {
             rm *.deb
             find . -maxdepth 1 -name '*.ko.xz' -exec unxz {} +"#;
         let mut arguments = vec![format!("linux-image-{}", self.release)];
-        arguments.extend(KVM_MODULES.map(|name| format!("*/{name}.ko*")));
+        arguments.extend(KVM_MODULES.iter().chain(self.series.drivers()).map(|name| format!("*/{name}.ko*")));
         host::script(&self.dir, unpack, &arguments.iter().map(String::as_str).collect::<Vec<_>>())?;
         Ok(())
     }

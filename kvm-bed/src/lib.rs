@@ -19,9 +19,11 @@ mod host;
 mod kernel;
 mod machine;
 mod module;
+mod packages;
 mod transcript;
 
 pub use kernel::{Kernel, Series};
 pub use machine::Machine;
 pub use module::helper_source;
+pub use packages::download;
 pub use transcript::Transcript;

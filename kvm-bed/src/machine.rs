@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::kernel::KVM_MODULES;
@@ -26,30 +26,68 @@ pub struct Machine<'k> {
     kernel: &'k Kernel,
     dir: TempDir,
     steps: Vec<(String, String)>,
+    shared: Vec<PathBuf>,
     deadline: Duration,
 }
 
 impl<'k> Machine<'k> {
     /// Builds the helper for `kernel` if its source changed, with `-Werror` and sparse.
     pub fn new(kernel: &'k Kernel) -> Result<Self> {
+        let machine = Self::without_helper(kernel)?;
+        let built = module::build(kernel)?;
+        for name in ["helper", "helper-without-flush"] {
+            machine.add_file(&format!("/modules/{name}.ko"), &built.join(format!("{name}.ko")))?;
+        }
+        Ok(machine)
+    }
+
+    /// A machine whose steps do not call `load_helper`.
+    pub fn without_helper(kernel: &'k Kernel) -> Result<Self> {
         let dir = TempDir::new_in(&kernel.cache)?;
-        let machine = Machine { kernel, dir, steps: Vec::new(), deadline: Duration::from_secs(600) };
+        let (steps, shared) = Default::default();
+        let machine = Machine { kernel, dir, steps, shared, deadline: Duration::from_secs(600) };
 
         machine.add_with_libraries("/bin/busybox", Path::new("/bin/busybox"))?;
         machine.add_script("/init", include_str!("init.sh"))?;
+        machine.add_script("/bin/run_steps", include_str!("run_steps.sh"))?;
         machine.add_script("/bin/load_helper", include_str!("load_helper.sh"))?;
         machine.add_script("/bin/load_kvm", include_str!("load_kvm.sh"))?;
         machine.add_script("/bin/unload", include_str!("unload.sh"))?;
         machine.add_script("/bin/unload_kvm", include_str!("unload_kvm.sh"))?;
         machine.add_c_program("keep_vm", &[concat!(env!("CARGO_MANIFEST_DIR"), "/src/keep_vm.c")])?;
-
-        fs::write(machine.staged("/modules/order")?, KVM_MODULES.join("\n"))?;
-        let built = module::build(kernel)?;
-        let helpers = ["helper", "helper-without-flush"].map(|name| (&built, name));
-        for (dir, name) in KVM_MODULES.map(|name| (&kernel.dir, name)).into_iter().chain(helpers) {
-            machine.add_file(&format!("/modules/{name}.ko"), &dir.join(format!("{name}.ko")))?;
-        }
+        machine.add_modules("/modules", &KVM_MODULES)?;
         Ok(machine)
+    }
+
+    /// A machine with one processor that boots the real host's Debian under systemd, with none of its own services.
+    /// The steps run with Debian's programs, and find what `add_file` put in `/opt`. What they change is forgotten.
+    /// The helper is loaded, and there is no `/dev/kvm`.
+    pub fn with_systemd(kernel: &'k Kernel) -> Result<Self> {
+        let mut machine = Self::new(kernel)?;
+        machine.add_script("/bin/boot_systemd", include_str!("boot_systemd.sh"))?;
+        ["/usr", "/etc", "/var/lib/dpkg"].into_iter().try_for_each(|folder| machine.share(folder.as_ref()))?;
+        Ok(machine)
+    }
+
+    /// Shows a folder of the real host, read-only, at its own path under `/host`. It also loads the drivers in
+    /// `/drivers`, among them those of TAP devices and virtio NICs.
+    pub fn share(&mut self, folder: &Path) -> Result<()> {
+        let drivers = self.kernel.series.drivers();
+        ensure!(
+            !drivers.is_empty(),
+            "Linux {} was fetched without the drivers for shared folders",
+            self.kernel.release
+        );
+        self.add_modules("/drivers", drivers)?;
+        self.shared.push(folder.to_owned());
+        let list: String = self.shared.iter().map(|folder| format!("{}\n", folder.display())).collect();
+        Ok(fs::write(self.staged("/shared")?, list)?)
+    }
+
+    fn add_modules(&self, folder: &str, names: &[&str]) -> Result<()> {
+        fs::write(self.staged(&format!("{folder}/order"))?, names.join("\n"))?;
+        let add = |name| self.add_file(&format!("{folder}/{name}.ko"), &self.kernel.dir.join(format!("{name}.ko")));
+        names.iter().try_for_each(add)
     }
 
     /// Copies `source` to the absolute `path` in the machine.
@@ -110,6 +148,11 @@ impl<'k> Machine<'k> {
         qemu.args(["--foreground", "--signal=KILL", &self.deadline.as_secs().max(1).to_string(), "qemu-system-x86_64"]);
         qemu.args("-accel tcg -cpu max -smp 2 -m 1024 -nodefaults -display none -no-reboot".split(' '));
         qemu.args("-serial file:console -serial file:output -initrd initramfs".split(' '));
+        for (number, folder) in self.shared.iter().enumerate() {
+            let path = folder.to_string_lossy().replace(',', ",,");
+            let access = "security_model=none,readonly=on,multidevs=remap";
+            qemu.args(["-virtfs", &format!("local,mount_tag=shared{number},{access},path={path}")]);
+        }
         qemu.args(["-append", COMMAND_LINE, "-kernel"]).arg(self.kernel.image()).current_dir(dir);
         let ending = host::run(&mut qemu).err().map(|error| format!("{error:#}"));
 
@@ -124,7 +167,8 @@ impl<'k> Machine<'k> {
         Ok(staged)
     }
 
-    fn add_script(&self, path: &str, text: &str) -> Result<()> {
+    /// Writes an executable file at the absolute `path` in the machine.
+    pub fn add_script(&self, path: &str, text: &str) -> Result<()> {
         let staged = self.staged(path)?;
         fs::write(&staged, text)?;
         Ok(fs::set_permissions(staged, fs::Permissions::from_mode(0o755))?)
