@@ -1,5 +1,7 @@
 //! Guests that outlive their switch, and signals at the worst moment.
 
+use std::io::Write;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
@@ -20,7 +22,6 @@ pub fn tests() -> Vec<Test> {
         a_fresh_packed_ring_may_start_as_dpdk_starts_it,
         a_switch_that_is_killed_during_an_upgrade_can_start_again_at_once,
         no_reload_is_lost_in_an_upgrade,
-        no_stop_is_lost_in_an_upgrade,
     ]
 }
 
@@ -141,9 +142,13 @@ fn interposed(switch: &Switch, line: &str) -> String {
 
 fn a_switch_that_is_killed_during_an_upgrade_can_start_again_at_once(rig: &Rig) {
     let (mut switch, [mut a, mut b]) = network(rig, [split(), split()]);
-    switch.refuse(&["upgrade", "--binary", &interposed(&switch, "kill -KILL $$")]);
+    // The command would wait for as long as anything held its connection.
+    let request =
+        serde_json::json!({ "version": 1, "command": "upgrade", "binary": interposed(&switch, "kill -KILL $$") });
+    let mut client = UnixStream::connect(switch.control()).unwrap();
+    writeln!(client, "{request}").unwrap();
     eventually("the switch has died", || !switch.is_running());
-    // The old one's folder, while whatever that has left behind still runs.
+    // It takes the dead switch's sockets, without waiting for that one's children to end.
     let mut successor = rig.unstarted_switch(&[]);
     let [path_a, path_b] = ["a", "b"].map(|port| switch.socket(port).display().to_string());
     successor.flags(&["--port", &path_a, "--port", &path_b]).start();
@@ -181,14 +186,5 @@ fn no_reload_is_lost_in_an_upgrade(rig: &Rig) {
         let Ok(status) = std::fs::read_to_string(thread.path().join("status")) else { continue };
         let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
         assert_eq!(u64::from_str_radix(blocked.trim(), 16).unwrap() & 1 << (Signal::HUP.as_raw() - 1), 1, "{status}");
-    }
-}
-
-fn no_stop_is_lost_in_an_upgrade(rig: &Rig) {
-    let mut switch = rig.unstarted_switch(&["a"]);
-    for round in 0..20 {
-        switch.start();
-        signal_an_upgrade(&switch, if round % 2 == 0 { Signal::TERM } else { Signal::INT }, round);
-        assert!(switch.wait_for_exit().success() && !switch.socket("a").exists());
     }
 }

@@ -129,6 +129,9 @@ fn after_a_crash_the_service_starts_from_the_config_that_it_last_accepted(_: &Ri
     expect_port(&root, "vuswitch", "first");
     configure(&root, "path = '/run/vuswitch/second'");
     root.run(RELOAD, &[]);
+    // As after an upgrade from the first release.
+    root.run("cp /run/vuswitch/accepted.toml /tmp; rm /run/vuswitch/accepted.toml; vuswitch upgrade", &[]);
+    root.run("vuswitch ports; cmp /tmp/accepted.toml /run/vuswitch/accepted.toml; grep second /tmp/accepted.toml", &[]);
     for (mistake, complaint) in [("path = '/run/vuswitch/a'\nvlna = 1", "line 3"), ("path = 'a'", "ReadWritePaths=")] {
         configure(&root, mistake);
         let said = root.run(&format!("! {RELOAD}"), &[]);

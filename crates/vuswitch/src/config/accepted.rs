@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use tracing::warn;
 
-use super::Source;
+use super::{Config, Options, Source};
 use crate::unit;
 
 const FILE_NAME: &str = "accepted.toml";
@@ -57,6 +57,13 @@ impl AcceptedCopy {
         if !Source::read(config).is_ok_and(|now| now.text == source.text) {
             warn!("{config:?} has changed since the switch last accepted it; `vuswitch reload` applies the changes");
         }
+    }
+
+    /// Call after an upgrade, since the first release kept no copy. A sound file is the nearest thing to one.
+    pub fn keep_file_if_missing(&self, flags: &Options) {
+        let missing = self.0.iter().filter(|paths| !paths.copy.exists());
+        let sources = missing.filter_map(|paths| Source::read(&paths.config).ok());
+        sources.filter(|source| Config::parse(source, flags, &[]).is_ok()).for_each(|source| self.keep(&source));
     }
 
     /// Keeps the file if `reload` succeeds.

@@ -44,7 +44,8 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
         let hang_ups = upgrade::note_signals()?;
         let accepted = AcceptedCopy::new(arguments.config.as_deref(), control_path);
         let (daemon, sockets) = match handover {
-            Some(handover) => upgrade::take_over(handover, arguments)?,
+            Some(handover) => upgrade::take_over(handover, arguments)
+                .inspect(|_| accepted.keep_file_if_missing(&arguments.options))?,
             None => start(arguments, control_path, &accepted).map_err(unit::explain)?,
         };
         // Without systemd there is nobody to tell.
