@@ -22,6 +22,7 @@ const KERNEL_OPTIONS: &str =
 pub struct Nic {
     socket: PathBuf,
     number: u8,
+    mac: String,
     pairs: u16,
     properties: String,
     listens: bool,
@@ -29,12 +30,17 @@ pub struct Nic {
 
 impl Nic {
     pub fn new(socket: PathBuf, number: u8) -> Self {
-        Self { socket, number, pairs: 1, properties: String::new(), listens: false }
+        let mac = format!("52:54:00:00:00:{number:02x}");
+        Self { socket, number, mac, pairs: 1, properties: String::new(), listens: false }
     }
 
     /// Sets properties of QEMU's `virtio-net-pci`, such as `packed=on,mrg_rxbuf=off`.
     pub fn with(self, properties: &str) -> Self {
         Self { properties: properties.to_owned(), ..self }
+    }
+
+    pub fn with_mac(self, mac: &str) -> Self {
+        Self { mac: mac.to_owned(), ..self }
     }
 
     pub fn pairs(self, pairs: u16) -> Self {
@@ -51,7 +57,7 @@ impl Nic {
     }
 
     pub fn mac(&self) -> String {
-        format!("52:54:00:00:00:{:02x}", self.number)
+        self.mac.clone()
     }
 
     pub fn ipv4(&self) -> String {

@@ -1,6 +1,8 @@
 //! The switch under front ends that we did not write: QEMU with Debian guests, User-Mode Linux, and DPDK's driver.
 
+mod addresses;
 mod dpdk;
+mod ipxe;
 mod lifecycle;
 mod memory;
 mod nics;
@@ -60,6 +62,8 @@ fn main() -> ExitCode {
         qemu_10::all,
         users::all,
         uml::all,
+        addresses::all,
+        ipxe::all,
         dpdk::all,
         remap::all,
     ];
@@ -69,8 +73,8 @@ fn main() -> ExitCode {
             "copy" => !is_among(&["remap::"]),
             // To a guest without an area remap is copy, so it repeats only the tests of set-up and of memory.
             "remap" => is_among(&["remap::", "memory::", "users::two_guests", "addresses::a_bond"]),
-            // The strategies share the code for addresses, and `queues::` and `memory::` have the rest of `qemu_10::`.
-            _ => !is_among(&["remap::", "addresses::a_guest", "qemu_10::"]),
+            // The strategies share the code for addresses and stream ports, and `queues::` and `memory::` have the rest of `qemu_10::`.
+            _ => !is_among(&["remap::", "addresses::a_guest", "ipxe::", "qemu_10::"]),
         }
     })
 }

@@ -15,7 +15,10 @@ const PAIRS: u16 = 4;
 
 fn a_guest_with_four_pairs_outlasts_an_upgrade_a_migration_a_crash_and_a_reboot(rig: &Rig) {
     let mut switch = rig.switch(&["peer", "here", "there"]);
-    let machine = |port| Machine::new([Nic::new(switch.socket(port), 2).pairs(PAIRS)]).on_qemu_10();
+    // The first port has the strongest claim to this address, and the guest must still take it along.
+    let flags = switch.succeed(&["port", "show", "here", "--for", "qemu"]);
+    let mac = flags.split(',').find_map(|property| property.strip_prefix("mac=")).expect("the flags have an address");
+    let machine = |port| Machine::new([Nic::new(switch.socket(port), 2).with_mac(mac).pairs(PAIRS)]).on_qemu_10();
     let ([guest], peer) = (boot([machine("here")]), uml(&switch, "peer", 1));
     assert!(guest.monitor("query-version", json!({}))["qemu"]["major"].as_u64() >= Some(10));
     guest.run(&format!("ethtool -L eth0 combined {PAIRS}"));
