@@ -61,6 +61,7 @@ mod saved_ports;
 mod scene;
 mod sleep;
 mod sockets;
+mod stalls;
 mod storms;
 mod support;
 mod switching;
@@ -97,6 +98,7 @@ fn main() -> ExitCode {
         saved_ports::tests(),
         sleep::tests(),
         sockets::tests(),
+        stalls::tests(),
         storms::tests(),
         switching::tests(),
         upgrade::tests(),

@@ -51,7 +51,9 @@ pub fn normal_key(key: &str) -> String {
 /// The complaint about a key that is none of `known`.
 pub fn no_such_key<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let key: String = key.chars().take(40).collect();
-    let likeness = |known: &&str| (strsim::jaro_winkler(&key, known) * 1000.0) as u32;
+    // The first measure favours a common start, and the second forgives two letters that are swapped.
+    let measures = [strsim::jaro_winkler, strsim::normalized_damerau_levenshtein];
+    let likeness = |known: &&str| measures.map(|measure| (measure(&key, known) * 1000.0) as u32).iter().sum::<u32>();
     let nearest = known.clone().max_by_key(likeness).unwrap_or_default();
     format!("there is no such key; the nearest is {nearest} (the keys are {})", known.collect::<Vec<_>>().join(", "))
 }
