@@ -13,6 +13,7 @@ use serde_json::Value;
 use crate::cli::{Cli, Command, Format, PortCommand, WorkersCommand};
 use crate::config::Config;
 use crate::control::{self, Finding, Request};
+use crate::text::printable;
 use crate::{daemon, demo, tables};
 
 /// The whole `vuswitch` command, for a program's `main`.
@@ -24,7 +25,7 @@ pub fn run_command_line() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            let _ = writeln!(io::stderr(), "vuswitch: {error:#}");
+            let _ = writeln!(io::stderr(), "vuswitch: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
@@ -81,10 +82,10 @@ fn show<Row: DeserializeOwned>(
 ) -> Result<()> {
     let rows: Value = control::ask(control, request)?;
     if format.json {
-        return print(&serde_json::to_string_pretty(&rows)?);
+        return print(&printable(&serde_json::to_string_pretty(&rows)?));
     }
     let rows: Vec<Row> = serde_json::from_value(rows).context("the switch's answer is not understood; try --json")?;
-    print(&table(&rows))
+    print(&printable(&table(&rows)))
 }
 
 fn doctor(control: Option<&Path>, format: &Format) -> Result<()> {
@@ -92,9 +93,9 @@ fn doctor(control: Option<&Path>, format: &Format) -> Result<()> {
     let findings = Vec::<Finding>::deserialize(&answer).context("the switch's answer is not understood")?;
     let lines: Vec<_> = findings.iter().map(|it| format!("port {}: {}", it.port, it.message)).collect();
     match format.json {
-        true => print(&serde_json::to_string_pretty(&answer)?),
+        true => print(&printable(&serde_json::to_string_pretty(&answer)?)),
         false if findings.is_empty() => print("Nothing is wrong."),
-        false => print(&lines.join("\n")),
+        false => print(&printable(&lines.join("\n"))),
     }?;
     ensure!(findings.is_empty(), "problems found: {}", findings.len());
     Ok(())

@@ -74,8 +74,8 @@ fn next_steps(strategy: StrategyName) -> Result<String> {
     Ok(format!(
         "\nNext, run the switch:\n\n  vuswitch run{choice} --port a.sock --port b.sock\n\n\
          Start a guest on each port, from the same folder and with disk images of yours:\n\n{}\n\n{}\n\n\
-         Without KVM, write -accel tcg and add vectors=0 to the device. `vuswitch port show a --for qemu`\n\
-         prints these flags again. Then watch with `vuswitch top` and `vuswitch fdb`.",
+         Without KVM, write -accel tcg. `vuswitch port show a --for qemu` prints these flags again.\n\
+         Then watch with `vuswitch top` and `vuswitch fdb`.",
         qemu("a")?,
         qemu("b")?
     ))

@@ -71,6 +71,8 @@ mod spec;
 #[cfg(feature = "daemon")]
 mod tables;
 #[cfg(feature = "daemon")]
+mod text;
+#[cfg(feature = "daemon")]
 mod top;
 #[cfg(feature = "daemon")]
 mod unit;

@@ -10,6 +10,8 @@ use clap::ValueEnum;
 use tracing::{Level, Metadata};
 use tracing_subscriber::fmt::MakeWriter;
 
+use crate::text::printable;
+
 const WAITING_LINES: usize = 4096;
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
 
@@ -99,7 +101,9 @@ pub fn start_as(format: LogFormat, level: Level) -> io::Result<Log> {
                 tracing::warn!("{lines} log lines were lost, because the log was not read in time");
             }
             match entry {
-                Entry::Line(line) => drop(io::stderr().write_all(&line)),
+                Entry::Line(line) => {
+                    drop(io::stderr().write_all(printable(&String::from_utf8_lossy(&line)).as_bytes()))
+                }
                 Entry::Flush(done) => drop(done),
             }
         }

@@ -147,7 +147,8 @@ fn tenants_that_can_talk_are_named(rig: &Rig) {
 }
 
 fn a_suggested_command_works_whatever_the_name(rig: &Rig) {
-    let switch = rig.switch(&["a,name=web 1,link=down", "b,name=$(echo x);y,link=down", "c,name=-'c,link=down"]);
+    let switch =
+        rig.switch(&["a,name=web 1,link=down", "b,name=$(echo x);y,link=down", "c,name=-'\u{202e}c,link=down"]);
     let text = findings(&switch);
     let commands = text.split('`').filter_map(|part| part.strip_prefix("vuswitch "));
     for command in commands.inspect(|command| assert!(command.starts_with("port "))) {
@@ -155,5 +156,6 @@ fn a_suggested_command_works_whatever_the_name(rig: &Rig) {
         let output = Command::new("sh").args(["-c", &script]).arg(binary()).arg(switch.control()).output().unwrap();
         assert!(output.status.success(), "{command}: {output:?}");
     }
+    assert!(![&text, &switch.log(), &switch.succeed(&["ports"])].iter().any(|it| it.contains('\u{202e}')));
     assert!(text.contains("link is down") && !findings(&switch).contains("link is down"));
 }

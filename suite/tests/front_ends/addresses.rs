@@ -9,6 +9,7 @@ use crate::uml;
 pub fn all() -> Vec<Test> {
     tests![
         a_guest_that_bridges_two_ports_costs_bystanders_no_ping_and_is_named,
+        a_guest_that_bridges_two_ports_gains_no_address_that_a_bystander_has_changed_to,
         a_bond_over_two_ports_needs_no_key_unless_setters_hide_that_it_is_one_guest,
         a_guest_may_change_its_address_but_not_to_a_neighbours,
         a_guest_is_reachable_after_a_reboot,
@@ -68,6 +69,19 @@ fn a_guest_that_bridges_two_ports_costs_bystanders_no_ping_and_is_named(rig: &Ri
             diagnosis(&switch).lines().any(|line| ["loop", "left", "right"].iter().all(|word| line.contains(word)))
         });
     }
+}
+
+fn a_guest_that_bridges_two_ports_gains_no_address_that_a_bystander_has_changed_to(rig: &Rig) {
+    let switch = rig.switch(&["a", "b", "left", "right"]);
+    let (a, b, bridge) = (uml(&switch, "a", 1), uml(&switch, "b", 2), guest_with_two_nics(&switch));
+    a.ping(b.nic(0));
+    a.run("ip link set eth0 address 02:00:00:00:00:aa");
+    a.ping(b.nic(0));
+    bridge.run("modprobe bridge && brctl addbr br0 && echo 0 >/sys/class/net/br0/bridge/multicast_snooping");
+    bridge.run("brctl addif br0 eth0 && brctl addif br0 eth1 && ifconfig br0 up");
+    a.run("ping -q -c 3000 -i 0.05 192.0.2.255 >/dev/null &");
+    switch.wait_for_port("left", "has repeated a frame", |port| port.rx_frames > 0);
+    assert_no_ping_is_lost(&a, &b);
 }
 
 fn a_bond_over_two_ports_needs_no_key_unless_setters_hide_that_it_is_one_guest(rig: &Rig) {

@@ -117,7 +117,11 @@ impl Learner {
             if !may_block(members.policy(port).side) {
                 self.report(ConflictKind::Flapping, [port, other], key.mac(), now, Duration::ZERO);
             } else if let Some(time) = self.loops.block(port, now) {
-                self.loops.foreign_to(port).for_each(|key| self.table.forget_if(key, |place| place == port));
+                for key in self.loops.foreign_to(port) {
+                    self.table.forget_if(key, |place| place == port);
+                    self.owners.void_claim(port, key.mac());
+                }
+                self.conflicts.retain(|_, it| (it.kind, it.other) != (ConflictKind::AddressTaken, port));
                 self.report(ConflictKind::Loop, [port, other], key.mac(), now, time);
             }
         }

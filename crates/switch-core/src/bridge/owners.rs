@@ -196,13 +196,13 @@ impl Owners {
             self.set_usage(owner, Usage { first: None, former: None, ..claimant.usage });
         }
         if members.policy(port).side != Side::Uplink && !is_virtual_router(mac) {
-            let uplink = place.filter(|&place| members.policy(place).side != Side::Guest);
-            self.note_use(key, port, uplink.map(|uplink| (uplink, now + AGEING_SECONDS)), members);
+            self.note_use(key, port, place, members, now);
         }
         Ok(self.usage(port) != before)
     }
 
-    /// For a port that has lost to a better claim. It must not get the address merely by outlasting the owner.
+    /// For a port that has lost to a better claim, or only repeated another's frame. It must not get the address
+    /// merely by outlasting the owner.
     pub fn void_claim(&mut self, port: PortId, mac: MacAddr) {
         let usage = self.usage(port);
         if usage.first.is_some_and(|first| first.mac == mac) {
@@ -210,21 +210,25 @@ impl Owners {
         }
     }
 
-    fn note_use(&mut self, key: Key, port: PortId, doubter: Option<(PortId, u32)>, members: &Members) {
+    fn note_use(&mut self, key: Key, port: PortId, place: Option<PortId>, members: &Members, now: u32) {
         let (mac, side, usage) = (key.mac(), members.policy(port).side, self.usage(port));
         let first = usage.first.map(|first| first.mac);
         if first == Some(mac) {
             self.ports[port.index()].usage.has_spoken = true;
         } else if !usage.has_spoken || usage.former == Some(mac) {
+            let uplink = place.filter(|&place| members.policy(place).side != Side::Guest);
             if first.or(usage.former).is_none() {
                 self.succeed_stopped_ports(key, members);
+            } else if place != uplink && place.is_some_and(|place| !self.share(mac, [port, place])) {
+                // A guest can restart its driver at will, which must not win it what another guest is using.
+                return;
             }
             let (former, serial) = (first.filter(|_| !usage.has_spoken), self.last_serial + 1);
             self.set_usage(
                 port,
                 Usage { first: Some(FirstAddress { mac, serial }), former, has_spoken: true, ..usage },
             );
-            self.ports[port.index()].doubter = doubter;
+            self.ports[port.index()].doubter = uplink.map(|uplink| (uplink, now + AGEING_SECONDS));
         } else if side == Side::Program && first.is_some() {
             // It leads to a network, whose machines may move.
             self.set_usage(port, Usage { first: None, ..usage });

@@ -81,7 +81,7 @@ fn a_guest_gets_its_address_back_after_a_reboot_and_may_come_back_with_another()
     net.restart(1);
     assert!(may_use(&mut net, 1, mac(5)) && !may_use(&mut net, 2, mac(5)) && may_use(&mut net, 0, mac(1)));
     // It was only paused, and a nested guest spoke first.
-    assert!(may_use(&mut net, 1, mac(1)) && !may_use(&mut net, 0, mac(1)) && may_use(&mut net, 0, mac(5)));
+    assert!(may_use(&mut net, 1, mac(1)) && !may_use(&mut net, 2, mac(1)) && may_use(&mut net, 0, mac(5)));
 }
 
 #[test]
@@ -156,6 +156,17 @@ fn a_loop_dies_whoever_sent_the_first_frame() {
             assert!(ports.len() > 1 || net.reach(3, source, mac(3)).contains(&ports[0]));
         }
     }
+}
+
+#[test]
+fn neither_a_loop_nor_a_restarted_driver_wins_a_neighbours_second_address() {
+    let mut net = guests(4);
+    [1, 2].into_iter().for_each(|port| net.reconnect(port));
+    net.queue(4, [frame(BROADCAST, mac(9), &[], b"who has")]);
+    bridge_for(&mut net, 10);
+    assert!(may_use(&mut net, 4, mac(9)));
+    net.restart(3);
+    assert!(may_use(&mut net, 3, mac(9)) && may_use(&mut net, 4, mac(9)));
 }
 
 #[test]

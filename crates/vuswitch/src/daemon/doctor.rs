@@ -13,7 +13,7 @@ use super::Daemon;
 use super::ports::Entry;
 use super::reach::{self, Solitude};
 use crate::control::Finding;
-use crate::spec::{Kind, Link, PortSpec, SocketRole, StrategyName, quoted, shell_word};
+use crate::spec::{Kind, Link, PortSpec, SocketRole, StrategyName, quoted};
 
 pub const PERIOD: Duration = Duration::from_secs(60);
 
@@ -70,7 +70,7 @@ pub fn examine(daemon: &Daemon) -> Vec<Finding> {
         if let Some(peer) = spec.policy.peer.as_ref().filter(|peer| !names.contains(peer)) {
             problems.push(("no_peer", format!("its peer {peer} does not exist; add that port, or change peer=")));
         } else if ports.loose_ends.contains(&spec.name) {
-            let remedy = format!("`vuswitch port set {} network=none`", shell_word(&spec.name));
+            let remedy = format!("`vuswitch port set {} network=none`", as_argument(&spec.name));
             let message = format!(
                 "the port that named it as its peer could not start, or is gone, so it exchanges nothing; add a port that names it \
                  as its peer, or say where it belongs, as {remedy} does for the default network"
@@ -115,7 +115,7 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
         }
         (PortState::Waiting, _) => {
             let last = warning.map(|warning| format!(" (the last connection: {warning})")).unwrap_or_default();
-            let arguments = match shell_word(name) {
+            let arguments = match as_argument(name) {
                 word if name.starts_with('-') => format!("--for qemu {word}"),
                 word => format!("{word} --for qemu"),
             };
@@ -125,6 +125,12 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
         }
     };
     vec![problem]
+}
+
+/// A port's name in a suggested command.
+fn as_argument(name: &str) -> String {
+    let word = crate::text::shell_word(name).unwrap_or_default();
+    if name.starts_with('-') { format!("-- {word}") } else { word }
 }
 
 fn who_may_connect(Entry { spec, .. }: &Entry) -> &'static str {
@@ -218,7 +224,7 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
 fn settings(spec: &PortSpec) -> Vec<Problem> {
     let mut problems = Vec::new();
     if spec.policy.link != Link::Up {
-        let (link, name) = (spec.policy.link.name(), shell_word(&spec.name));
+        let (link, name) = (spec.policy.link.name(), as_argument(&spec.name));
         problems.push(("link_down", format!("its link is {link}; run `vuswitch port set {name} link=up`")));
     }
     if spec.attachment.strategy == StrategyName::Remap && !vuswitch_strategy_remap::is_helper_loaded() {

@@ -2,7 +2,6 @@
 
 mod nic;
 mod qemu;
-mod text;
 mod vmm;
 
 use std::io::{self, Write};
@@ -102,7 +101,7 @@ fn details(port: &Value) -> String {
 fn plain(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
-        Value::String(text) if !text.chars().all(text::is_printable) => format!("{text:?}"),
+        Value::String(text) if !text.chars().all(crate::text::is_printable) => format!("{text:?}"),
         Value::String(text) => text.clone(),
         Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
         Value::Object(fields) => {

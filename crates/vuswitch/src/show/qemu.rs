@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use rustix::fs::{Access, access};
 
 use super::nic::{Nic, Protocol};
-use super::text::shell_word;
+use crate::text::shell_word;
 
 /// In Mbit/s. It limits nothing, but a guest's bonding driver needs one.
 const LINK_SPEED: i32 = 10_000;

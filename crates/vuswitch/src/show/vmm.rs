@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::nic::Nic;
 use super::qemu::{Property, Qemu};
-use super::text::{shell_word, xml_attribute};
+use crate::text::{shell_word, xml_attribute};
 
 const VIRTIO_ID_NET: u32 = 1;
 

@@ -224,12 +224,6 @@ pub fn split_settings(words: &[String]) -> Vec<String> {
     settings
 }
 
-/// A port's name as one word of a suggested command.
-pub fn shell_word(name: &str) -> String {
-    let word = shlex::try_quote(name).unwrap_or_default();
-    if name.starts_with('-') { format!("-- {word}") } else { word.into_owned() }
-}
-
 /// Splits at commas. As in QEMU, two commas stand for one.
 fn split(text: &str) -> Vec<String> {
     let (mut fields, mut field) = (Vec::new(), String::new());

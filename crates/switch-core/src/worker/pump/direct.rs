@@ -8,7 +8,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::{Inlet, Moved, Pump, inspect, inspect_frame};
 use crate::frame::ethernet::HEADER;
-use crate::offload::{Offload, Offloads};
+use crate::offload::{Offload, Offloads, may_pass_unfinished};
 use crate::port::Access;
 use crate::worker::cost;
 use crate::{BatchStore, Budget, Fault, Filled, MAX_FRAME, Posted, Reader, Room, Span, Tick};
@@ -181,6 +181,6 @@ impl Terms {
         batch.push_pieces(offload, pieces);
         batch.snapshot();
         inspect_frame(batch, 0, self.accepts, self.mtu).ok()?;
-        Some(*batch.frame(0).offload())
+        may_pass_unfinished(batch.frame(0), self.accepts).then(|| *batch.frame(0).offload())
     }
 }
