@@ -17,10 +17,11 @@ const PRELUDE: &str = r#"
     trap '[ $? = 0 ] || { tail -n 20 switch.log qemu.log guest.log trace; vuswitch ports; }' EXIT
     eventually() { for _ in $(seq 200); do "$@" && return; sleep 1; done; return 1; }
     start_switch() {
-        vuswitch run --port a.sock --port tap:vu0 2>>switch.log &
+        vuswitch run --port a.sock --port tap:vu0 "$@" 2>>switch.log &
         echo $! >switch.pid
         eventually vuswitch ports >/dev/null 2>&1
     }
+    crash() { kill -KILL $(cat switch.pid); eventually test ! -e /proc/$(cat switch.pid); }
     send_file() { timeout 120 nc 192.0.2.1 5000 <file >hash; }
     # An irqfd injects the interrupt in the thread that signals it. A write that an ioeventfd takes never reaches QEMU.
     check_traffic() {
@@ -69,7 +70,9 @@ fn a_kvm_guest_is_kicked_and_interrupted_past_qemu_also_after_an_upgrade_and_a_c
     let steps = [
         ("boot", BOOT),
         ("upgrade", "vuswitch upgrade"),
-        ("crash", "kill -KILL $(cat switch.pid); eventually test ! -e /proc/$(cat switch.pid); start_switch"),
+        ("crash", "crash; start_switch"),
+        // A setter's sandbox has to suit this older kernel too.
+        ("setter", "crash; start_switch --strategy s2h"),
     ];
     steps.iter().for_each(|(name, script)| machine.step(name, &format!("{PRELUDE}{script}\ncheck_traffic")));
     let transcript = machine.run()?;
