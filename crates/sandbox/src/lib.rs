@@ -56,6 +56,11 @@ pub fn spawn_deaf_to_sighup(command: &mut Command) -> io::Result<Child> {
     child
 }
 
+/// Call in a child of the switch, which inherits `SIGINT` and `SIGTERM` blocked. It is safe between `fork` and `exec`.
+pub fn unblock_stop_signals() -> io::Result<()> {
+    Ok(SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]).thread_unblock()?)
+}
+
 fn forbid_files() -> Result<RulesetStatus, RulesetError> {
     const KNOWN: ABI = ABI::V6;
     let rules =

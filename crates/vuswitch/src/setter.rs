@@ -43,6 +43,7 @@ pub struct Options {
 
 pub fn run(options: Options) -> Result<()> {
     let (Some(switch), Some(socket)) = (options.switch, options.socket) else {
+        vuswitch_sandbox::unblock_stop_signals()?;
         return run_child(options.fifo).context("the setter failed");
     };
     let endpoint =

@@ -22,6 +22,8 @@ pub fn tests() -> Vec<Test> {
         a_fresh_packed_ring_may_start_as_dpdk_starts_it,
         a_switch_that_is_killed_during_an_upgrade_can_start_again_at_once,
         no_reload_is_lost_in_an_upgrade,
+        no_stop_is_lost_in_an_upgrade,
+        a_child_setter_still_ends_at_sigterm,
     ]
 }
 
@@ -187,4 +189,21 @@ fn no_reload_is_lost_in_an_upgrade(rig: &Rig) {
         let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
         assert_eq!(u64::from_str_radix(blocked.trim(), 16).unwrap() & 1 << (Signal::HUP.as_raw() - 1), 1, "{status}");
     }
+}
+
+fn no_stop_is_lost_in_an_upgrade(rig: &Rig) {
+    let mut switch = rig.unstarted_switch(&["a"]);
+    for round in 0..20 {
+        switch.start();
+        signal_an_upgrade(&switch, if round % 2 == 0 { Signal::TERM } else { Signal::INT }, round);
+        assert!(switch.wait_for_exit().success() && !switch.socket("a").exists());
+    }
+}
+
+fn a_child_setter_still_ends_at_sigterm(rig: &Rig) {
+    let switch = rig.switch(&["a,strategy=s2h"]);
+    let guest = join(&switch, "a", split());
+    let setter = rustix::process::Pid::from_raw(switch.children()[0] as i32).unwrap();
+    rustix::process::kill_process(setter, Signal::TERM).unwrap();
+    guest.connection.wait_for_close().unwrap();
 }

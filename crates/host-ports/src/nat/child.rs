@@ -102,6 +102,7 @@ fn prepare(socket: RawFd) -> io::Result<()> {
         // SAFETY: each command below takes a number, and touches no memory.
         if unsafe { libc::fcntl(fd, command, argument) } < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     };
+    vuswitch_sandbox::unblock_stop_signals()?;
     fcntl(socket, libc::F_SETFD, 0)?;
     fcntl(libc::STDIN_FILENO, libc::F_SETOWN, rustix::process::getpid().as_raw_pid())?;
     fcntl(libc::STDIN_FILENO, F_SETSIG, libc::SIGKILL)?;

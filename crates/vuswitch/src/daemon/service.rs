@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{Level, info, warn};
 use vuswitch_vhost_port::SocketFile;
 
 use super::roster::Roster;
 use super::state::{DiskFull, State};
-use super::upgrade::{self, Handover, HangUps};
+use super::upgrade::{self, Handover, Order, Signals};
 use super::{Daemon, doctor, limits, metrics, monitor};
 use crate::cli::Run;
 use crate::config::{AcceptedCopy, Config, Workers};
@@ -40,8 +39,7 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
         // Before any socket exists, so that none is left behind.
-        let stops = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-        let hang_ups = upgrade::note_signals()?;
+        let signals = Signals::block()?;
         let accepted = AcceptedCopy::new(arguments.config.as_deref(), control_path);
         let (daemon, sockets) = match handover {
             Some(handover) => upgrade::take_over(handover, arguments)
@@ -51,7 +49,7 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
         // Without systemd there is nobody to tell.
         let _ = sd_notify::notify(&[NotifyState::Ready]);
         let daemon = Rc::new(RefCell::new(daemon));
-        let outcome = serve(&daemon, &Rc::new(sockets), &accepted, stops, &hang_ups).await;
+        let outcome = serve(&daemon, &Rc::new(sockets), &accepted, &signals).await;
         daemon.borrow_mut().ports.close_all();
         // A worker can be stalled by a guest's disk. The end of the process does not wait for it.
         std::mem::forget(daemon);
@@ -114,8 +112,7 @@ async fn serve(
     daemon: &Rc<RefCell<Daemon>>,
     sockets: &Rc<Sockets>,
     accepted: &AcceptedCopy,
-    [mut terminate, mut interrupt]: [Signal; 2],
-    hang_ups: &HangUps,
+    signals: &Signals,
 ) -> Result<()> {
     let control = tokio::net::UnixListener::from_std(sockets.control.0.try_clone()?)?;
     let clients = accept_clients(async || {
@@ -138,8 +135,8 @@ async fn serve(
         let (socket, daemon) = (listener.accept().await?.0, daemon.clone());
         Ok(metrics::converse(socket, move || metrics::render(&daemon.borrow())))
     });
-    let reloads = async {
-        while hang_ups.next().await.is_ok() {
+    let reloads_until_a_stop = async {
+        while signals.next().await.is_ok_and(|order| order == Order::Reload) {
             // The log is the only place for the outcome, and has it.
             let _ = accepted.around_reload(|| daemon.borrow_mut().reload());
         }
@@ -148,11 +145,9 @@ async fn serve(
     tokio::select! {
         () = clients => {}
         () = scrapers => {}
-        () = reloads => {}
+        () = reloads_until_a_stop => {}
         () = every(monitor::PERIOD, daemon, |it| it.monitor.sample(&it.switch, &it.ports)), if is_auto => {}
         () = every(doctor::PERIOD, daemon, |it| it.ports.mark_drops(doctor::Recent::age)) => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
     }
     info!("stopping");
     accepted.discard();

@@ -60,7 +60,7 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// Call with signals deferred, so that the child runs none of this process's handlers.
+    /// Call with the switch's signals blocked, so that none of them ends the child.
     pub fn start() -> Option<Self> {
         // Bare system calls only, because the child has no thread-local storage of its own.
         extern "C" fn sleep(parent: *mut libc::c_void) -> libc::c_int {

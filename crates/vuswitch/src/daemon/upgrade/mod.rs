@@ -14,4 +14,4 @@ pub use exec::own_file;
 pub use handover::Handover;
 pub use new_binary::{answer_takeover_question, take_over};
 pub use old_binary::hand_over;
-pub use signals::{HangUps, note_signals};
+pub use signals::{Order, Signals};

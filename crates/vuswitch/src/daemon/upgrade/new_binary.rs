@@ -14,7 +14,6 @@ use vuswitch_vhost_port::{Inherited, SocketFile};
 
 use super::exec::{Holder, own_file};
 use super::handover::{CONSENT, Handover, Question, SavedPort, SavedWorker, VERSION};
-use super::signals::defer_signals;
 use crate::cli::{Cli, Command, Run};
 use crate::commands::print;
 use crate::config::{Config, Options};
@@ -36,9 +35,7 @@ pub fn answer_takeover_question() -> Result<()> {
     print(CONSENT)
 }
 
-/// Call once the signal handlers are in place.
 pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, arguments: &Run) -> Result<(Daemon, Sockets)> {
-    defer_signals(false);
     let holder = saved.holder.and_then(Holder::inherit);
     let options = Options::try_from(saved.options)?;
     let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;

@@ -16,7 +16,6 @@ use vuswitch_vhost_port::{Frozen, Keeper, Server};
 
 use super::exec::{Holder, exec};
 use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};
-use super::signals::{defer_signals, repeat_signals};
 use crate::daemon::ports::{Entry, PATIENCE};
 use crate::daemon::{Daemon, Sockets};
 use crate::spec::{Kind, StoredPort, StrategyName, quoted};
@@ -50,7 +49,6 @@ pub fn hand_over(
     let is_changed = |(name, port): &(&String, &StoredPort)| stored.get(name) != Some(port);
     let as_configured = daemon.roster.configured.iter().filter(is_changed);
     let as_configured = as_configured.map(|(name, port)| (name.clone(), port.clone())).collect();
-    defer_signals(true);
     // The new binary cannot attach a swap area while the old address space has the helper's view.
     let is_remap = |entry: &Entry| entry.spec.attachment.strategy == StrategyName::Remap;
     let has_view = daemon.ports.iter().any(is_remap) && vuswitch_strategy_remap::is_helper_loaded();
@@ -85,12 +83,10 @@ pub fn hand_over(
         let file = Handover::write(&saved, &backlogs)?;
         saved.descriptors.push(file.as_raw_fd());
         let variable = (VARIABLE, format!("{}:{}", std::process::id(), file.as_raw_fd()));
-        repeat_signals();
         Err(exec(&binary, variable, &saved.descriptors)).with_context(|| format!("cannot run {binary:?}"))
     };
     let failure = attempt();
     daemon.switch.hold(false);
-    defer_signals(false);
     failure
 }
 
