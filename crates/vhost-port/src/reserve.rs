@@ -72,7 +72,7 @@ impl Shortage {
     }
 }
 
-/// Call before descriptors are opened for a connection that has no [`Allowance`].
+/// Call before descriptors are opened for a connection that has no `Allowance`.
 pub fn check_descriptor_reserve() -> Result<(), Shortage> {
     Allowance::new(Shortage::Descriptors).admit(USUAL_DESCRIPTORS, false)
 }
