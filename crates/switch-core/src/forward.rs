@@ -16,7 +16,7 @@ impl PortId {
     }
 }
 
-/// The device and the inode of the file that holds a guest's first memory, and the offset in it.
+/// Where a guest's lowest memory lies, such as a file's device and inode, and the offset in it.
 pub type GuestId = [u64; 3];
 
 /// How far a port takes part.
@@ -74,6 +74,8 @@ pub struct Routes {
     pub(crate) flooded: u64,
     /// At most a batch of frames that the port is to send next, as if they were its own.
     pub(crate) follow_ups: Vec<Vec<u8>>,
+    /// Floods that ports do not get, because they form a loop.
+    pub(crate) withheld: Vec<(PortId, u64)>,
     /// The work of deciding, where it is more than a lookup.
     pub(crate) cost: u64,
     /// By port: the frames that lose their tag, and those that get one. It grows as far as it is needed.
@@ -89,6 +91,7 @@ impl Default for Routes {
             drops: None,
             flooded: 0,
             follow_ups: Vec::new(),
+            withheld: Vec::new(),
             cost: 0,
             retagged: Vec::new(),
             vlans: [0; BATCH],
@@ -151,6 +154,7 @@ impl Routes {
             self.sets[port.index() % MAX_PORTS] = 0;
             self.retagged.get_mut(port.index()).into_iter().for_each(|sets| *sets = [0; 2]);
         }
+        self.withheld.clear();
         (self.drops, self.flooded, self.cost) = (None, 0, 0);
     }
 }

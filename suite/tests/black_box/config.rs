@@ -78,6 +78,8 @@ fn a_reload_changes_only_what_changed_in_the_file(rig: &Rig) {
     assert!(reload(&switch, &["a\nvlan = 2", "b\nmtu = 1200"]));
     assert_eq!(settings(), serde_json::json!({ "link": "down", "isolated": "on", "mtu": "1200" }));
     assert_eq!(port_names(&switch), ["a", "b"]);
+    assert!(reload(&switch, &["b\nmtu = 1200\nname = 'c'"]));
+    assert_eq!((port_names(&switch), &settings()["link"]), (vec!["c".to_owned()], &"down".into()));
     write_config(&switch, &["a\nvlna = 2"]);
     assert!(switch.refuse(&["reload"]).contains("line 3"));
 }

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
     tests![
         a_wires_other_end_stays_dark_until_a_key_places_it,
         a_wire_whose_new_peer_cannot_start_stays_dark_through_an_upgrade,
+        a_wires_end_stays_dark_if_its_peer_leaves_the_config_while_the_switch_is_down,
         a_peer_that_is_refused_changes_nothing,
         an_unplugged_port_hangs_up_and_accepts_nobody,
     ]
@@ -63,6 +64,18 @@ fn a_wire_whose_new_peer_cannot_start_stays_dark_through_an_upgrade(rig: &Rig) {
     switch.succeed(&["upgrade"]);
     expect_dark(&switch);
     assert!(reload(&switch, &["b\nnetwork = 'none'", "c"]));
+    expect_bridged(&switch);
+}
+
+fn a_wires_end_stays_dark_if_its_peer_leaves_the_config_while_the_switch_is_down(rig: &Rig) {
+    let mut switch = rig.unstarted_switch(&[]);
+    let (config, state) = (write_config(&switch, &["a\npeer = 'b'", "b", "c"]), switch.folder().join("state"));
+    switch.flags(&["--config", &config, "--state", state.to_str().unwrap()]).start();
+    write_config(&switch, &["b", "c"]);
+    switch.restart();
+    expect_dark(&switch);
+    write_config(&switch, &["b\nnetwork = 'none'", "c"]);
+    switch.restart();
     expect_bridged(&switch);
 }
 

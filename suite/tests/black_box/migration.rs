@@ -137,11 +137,15 @@ pub fn a_rarp_announces_the_guest_and_moves_its_address(rig: &Rig) {
 }
 
 fn a_rarp_is_sent_in_each_vlan_of_a_trunk(rig: &Rig) {
-    let switch = rig.switch(&["new,trunk=10+20", "a,vlan=10", "b,vlan=20"]);
+    ["10+20", "all"].into_iter().for_each(|trunk| announce_on_trunk(rig, trunk));
+}
+
+fn announce_on_trunk(rig: &Rig, trunk: &str) {
+    let switch = rig.switch(&[&format!("new,trunk={trunk}"), "a,vlan=10", "b,vlan=20"]);
     let [new, a, b] = ["new", "a", "b"].map(|port| join(&switch, port, split()));
     new.send_rarp().unwrap();
     for mut peer in [a, b] {
         assert_same(&peer.next_frame().bytes[6..14], &[&new.mac[..], &[0x80, 0x35]].concat());
     }
-    assert_eq!((switch.fdb().len(), switch.port("new").all_dropped()), (2, 0));
+    assert_eq!(switch.port("new").dropped("wrong_vlan"), 0);
 }

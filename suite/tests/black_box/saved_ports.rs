@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         version_one_opens_whole,
         the_switch_starts_on_a_full_disk,
         temporary_files_of_a_crash_are_removed,
+        a_saved_port_that_cannot_start_keeps_others_out_of_its_vlan,
         a_damaged_file_is_refused_and_kept,
         a_saved_port_that_cannot_start_stops_no_other_and_leaves_its_peer_off_the_bridge,
     ]
@@ -128,6 +129,22 @@ fn temporary_files_of_a_crash_are_removed(rig: &Rig) {
     files.iter().for_each(|file| fs::write(file, "{").unwrap());
     switch.start();
     assert_eq!(files.map(|file| file.exists()), [false, true]);
+}
+
+fn a_saved_port_that_cannot_start_keeps_others_out_of_its_vlan(rig: &Rig) {
+    let (mut switch, state) = with_state(rig, &["b", "c,trunk=all"]);
+    let port = json!({ "path": switch.socket("a"), "settings": { "group": "no-such-group", "vlan": "10" } });
+    fs::write(&state, json!({ "version": 1, "changes": [{ "name": "a", "port": port }] }).to_string()).unwrap();
+    switch.start();
+    let [mut b, mut c] = ["b", "c"].map(|port| join(&switch, port, split()));
+    let in_ten = tagged(&frame(BROADCAST, b.mac, 60), &[0x8100, 10]);
+    for (count, command) in [(1, &["upgrade"][..]), (2, &["port", "remove", "a"])] {
+        b.send(&in_ten).unwrap();
+        expect_drops(&switch, "b", "wrong_vlan", count);
+        switch.succeed(command);
+    }
+    b.send(&in_ten).unwrap();
+    c.expect(&in_ten);
 }
 
 fn a_damaged_file_is_refused_and_kept(rig: &Rig) {

@@ -5,12 +5,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Side;
 use super::loops::{Intrusion, Loops, Outcome, Sign};
 use super::members::Members;
-use super::owners::Owners;
+use super::owners::{Owners, is_virtual_router};
 use super::run::Run;
 use super::table::{Key, Table};
+use super::{Side, VlanSet};
 use crate::{DropReason, Frame, Group, MacAddr, PortId, PortLog, Tick};
 
 /// How long after its last sign a conflict is taken to go on.
@@ -30,7 +30,7 @@ pub struct Conflict {
 pub enum ConflictKind {
     /// The port sends from an address that the other owns.
     AddressTaken,
-    /// An address flaps between the two, and the port leads to a network, so it is not blocked.
+    /// An address flaps between the two, and the port is not blocked, because it leads to a network.
     Flapping,
     /// The port is blocked, on and off.
     Loop,
@@ -41,14 +41,17 @@ pub(super) struct Learner {
     pub owners: Owners,
     pub loops: Loops,
     pub logs: BTreeMap<PortId, PortLog>,
+    /// The VLANs that have come to be named, or ceased to be, since the table was last checked for that.
+    pub changed_vlans: VlanSet,
     /// Each port's gravest.
     conflicts: BTreeMap<PortId, Conflict>,
 }
 
 impl Learner {
     pub fn new(addresses_per_port: usize) -> Self {
-        let (owners, loops, logs, conflicts) = Default::default();
-        Self { table: Table::new(addresses_per_port), owners, loops, logs, conflicts }
+        let (table, owners) = (Table::new(addresses_per_port), Owners::new(addresses_per_port));
+        let (loops, logs, changed_vlans, conflicts) = Default::default();
+        Self { table, owners, loops, logs, changed_vlans, conflicts }
     }
 
     /// Learns the source of a run, which starts with `frame`, or says why the run must be dropped.
@@ -61,41 +64,72 @@ impl Learner {
         now: Tick,
     ) -> Result<(), DropReason> {
         let (key, seconds) = (run.source, now.seconds());
-        let slot = self.table.table.find(key);
-        let place = slot.and_then(|slot| slot.port(seconds)).filter(|&place| place != port);
-        let is_active = place.is_some() && slot.is_some_and(|slot| slot.age(seconds) <= 1);
-        let is_kept_out =
-            |loops: &Loops| loops.control.is_blocked(port, now) && (place.is_some() || loops.is_foreign_to(key, port));
-        if is_kept_out(&self.loops) {
+        let place = self.table.place_of(key, seconds).filter(|&place| place != port);
+        let is_echo = run.is_for_a_group() && self.loops.control.is_echo(frame, now);
+        if is_echo && members.policy(port).side == Side::Uplink || self.is_kept_out(key, port, place, now) {
             let is_taken = self.owners.objector(key, port, members).is_some();
             return Err(if is_taken { DropReason::AddressTaken } else { DropReason::Loop });
         }
-        let verdict = self.owners.admit(key, port, place, members, seconds);
-        let intrusion = match (verdict, place) {
-            (Err(owner), _) => Some((owner, Outcome::Refused)),
-            (Ok(_), Some(place)) if self.owners.share(key.mac(), [port, place]) => {
-                run.is_for_a_group().then_some((place, Outcome::Shared))
-            }
-            (Ok(_), place) => place.map(|place| (place, Outcome::Moved)),
-        };
-        if let Some((place, outcome)) = intrusion
-            && let Some(sign) = self.loops.intruded(&Intrusion { key, frame, port, place, is_active, outcome }, now)
-        {
-            self.act_on(sign, key, members, now);
+        let (usage, intrusion) =
+            (self.owners.usage(port), |place, outcome| Intrusion { key, frame, port, place, outcome });
+        if let Err(owner) = self.owners.admit(key, port, members, seconds) {
+            self.examine(&intrusion(owner, Outcome::Refused), members, now);
+            self.report(ConflictKind::AddressTaken, [port, owner], key.mac(), now, Duration::ZERO);
+            return Err(DropReason::AddressTaken);
         }
-        match verdict {
-            Err(owner) => {
-                self.report(ConflictKind::AddressTaken, [port, owner], key.mac(), now, Duration::ZERO);
-                return Err(DropReason::AddressTaken);
+        let is_foreign_echo = is_echo && place.is_none_or(|place| !self.owners.share(key.mac(), [port, place]));
+        if let Some(known) = is_foreign_echo.then(|| self.loop_of(port, now)).flatten() {
+            if known.port == port {
+                self.act_on(Sign::Copy { ports: [port, known.other], is_mutual: false }, key, members, now);
             }
-            Ok(true) => self.enforce_claims(port, members),
-            Ok(false) => {}
-        }
-        if is_kept_out(&self.loops) {
             return Err(DropReason::Loop);
         }
-        self.table.learn(key, port, seconds);
+        let may_claim = !(is_foreign_echo && place.is_some());
+        // A claim holds in all of the port's VLANs, so it displaces others there too.
+        let keys = match may_claim && self.owners.would_claim(key.mac(), port, members) {
+            true => self.table.keys_of(&[key.mac()], key.network),
+            false => Vec::new(),
+        };
+        let places = keys.into_iter().filter_map(|key| self.table.place_of(key, seconds)).chain(place);
+        places.filter(|&place| place != port).for_each(|place| self.owners.note_loss(key.mac(), place, seconds));
+        if may_claim {
+            self.owners.note_use(key.mac(), port, members);
+        }
+        if self.owners.usage(port) != usage {
+            self.enforce_claims(port, members);
+        }
+        if let Some(place) = place {
+            let may_move_often = self.owners.share(key.mac(), [port, place]) || is_virtual_router(key.mac());
+            if run.is_for_a_group() || !may_move_often {
+                let outcome = if may_move_often { Outcome::Shared } else { Outcome::Moved };
+                let is_broken = self.examine(&intrusion(place, outcome), members, now);
+                let is_senior = self.owners.junior_first(key.mac(), [port, place], seconds)[0] != port;
+                if is_broken && (is_echo || !is_senior) {
+                    return Err(DropReason::Loop);
+                }
+            }
+        }
+        if !self.owners.is_reserved(key, port, members) {
+            self.table.learn(key, port, seconds);
+        }
         Ok(())
+    }
+
+    /// A port that is blocked takes no address from another.
+    fn is_kept_out(&self, key: Key, port: PortId, place: Option<PortId>, now: Tick) -> bool {
+        self.loops.control.is_blocked(port, now) && (place.is_some() || self.loops.is_foreign_to(key, port, now))
+    }
+
+    /// The loop that a port was lately found at either end of.
+    fn loop_of(&self, port: PortId, now: Tick) -> Option<Conflict> {
+        let loops = self.conflicts.values().filter(|it| it.kind == ConflictKind::Loop && now < it.until);
+        loops.filter(|it| [it.port, it.other].contains(&port)).max_by_key(|it| it.port == port).copied()
+    }
+
+    /// Says whether a port was blocked for it.
+    fn examine(&mut self, intrusion: &Intrusion<'_>, members: &Members, now: Tick) -> bool {
+        let sign = self.loops.intruded(intrusion, now);
+        sign.is_some_and(|sign| self.act_on(sign, intrusion.key, members, now))
     }
 
     /// For the floods of a port that is watched.
@@ -105,26 +139,28 @@ impl Learner {
         }
     }
 
-    fn act_on(&mut self, sign: Sign, key: Key, members: &Members, now: Tick) {
-        // Anybody can make an address flap, which must not cut off a whole network.
-        let (ports, may_block): (_, fn(Side) -> bool) = match sign {
-            Sign::Flapping(ports) => (vec![ports], |side| side == Side::Guest),
-            Sign::Echo { ports: [one, other], is_mutual } => {
-                ([[one, other]].into_iter().chain(is_mutual.then_some([other, one])).collect(), |it| it != Side::Uplink)
-            }
+    /// Of two ports that may both use the address, only the one that came to it later is blamed. So a guest cannot have
+    /// another blocked by using its addresses.
+    fn act_on(&mut self, sign: Sign, key: Key, members: &Members, now: Tick) -> bool {
+        let junior_first = |ports| self.owners.junior_first(key.mac(), ports, now.seconds());
+        let ([one, other], is_mutual) = match sign {
+            Sign::Copy { ports, is_mutual } => (ports, is_mutual),
+            Sign::Echoes(ports) | Sign::Flapping(ports) => (junior_first(ports), false),
         };
-        for [port, other] in ports {
-            if !may_block(members.policy(port).side) {
+        let mut has_blocked = false;
+        for [port, other] in [[one, other]].into_iter().chain(is_mutual.then_some([other, one])) {
+            let side = members.policy(port).side;
+            // Anybody can make an address flap, which must not cut off a whole network.
+            if side == Side::Uplink || side == Side::Program && matches!(sign, Sign::Flapping(_)) {
                 self.report(ConflictKind::Flapping, [port, other], key.mac(), now, Duration::ZERO);
             } else if let Some(time) = self.loops.block(port, now) {
-                for key in self.loops.foreign_to(port) {
-                    self.table.forget_if(key, |place| place == port);
-                    self.owners.void_claim(port, key.mac());
-                }
-                self.conflicts.retain(|_, it| (it.kind, it.other) != (ConflictKind::AddressTaken, port));
+                self.table.forget_if(key, |place| [port, other].contains(&place));
+                self.loops.foreign_to(port, now).for_each(|key| self.table.forget_if(key, |place| place == port));
                 self.report(ConflictKind::Loop, [port, other], key.mac(), now, time);
+                has_blocked = true;
             }
         }
+        has_blocked
     }
 
     fn report(&mut self, kind: ConflictKind, [port, other]: [PortId; 2], mac: MacAddr, now: Tick, block: Duration) {
@@ -153,14 +189,24 @@ impl Learner {
 
     /// Takes the addresses that a port claims from the ports that may no longer have them.
     pub fn enforce_claims(&mut self, port: PortId, members: &Members) {
-        for key in self.table.keys_of(&self.owners.addresses(port), members.policy(port).network) {
-            self.table.forget_if(key, |place| {
-                self.owners
-                    .objector(key, place, members)
-                    .inspect(|_| self.owners.void_claim(place, key.mac()))
-                    .is_some()
-            });
-        }
+        let keys = self.table.keys_of(&self.owners.addresses(port), members.policy(port).network);
+        keys.into_iter().for_each(|key| self.check(key, members));
+    }
+
+    /// Ports without VLAN keys have left or joined the `changed_vlans`, and their claims with them.
+    pub fn enforce_vlans(&mut self, members: &Members) {
+        let changed = std::mem::take(&mut self.changed_vlans);
+        self.table.keys_in(&changed).into_iter().for_each(|key| self.check(key, members));
+    }
+
+    fn check(&mut self, key: Key, members: &Members) {
+        self.table.forget_if(key, |place| {
+            let is_beaten = self.owners.objector(key, place, members).is_some();
+            if is_beaten {
+                self.owners.void_claim(place, key.mac());
+            }
+            is_beaten || self.owners.is_reserved(key, place, members) || !members.is_in(place, key.network, key.vlan())
+        });
     }
 
     pub fn forget(&mut self, port: PortId) {

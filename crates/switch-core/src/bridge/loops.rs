@@ -1,9 +1,9 @@
 //! Finds loops, by what they do to source addresses, and breaks them.
 //!
-//! Blame never falls on the port that had an address first, so no guest can have another blocked by using its
-//! addresses. There are three signs:
+//! There are four signs:
 //!
-//! - Two ports send the same frame from a third's address.
+//! - Two ports send the same frame from an address that neither may use.
+//! - One frame goes back and forth between two ports, from a third's address.
 //! - An address flaps between ports.
 //! - A port floods one frame over and over, and another port has sent a copy of it.
 
@@ -12,16 +12,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::table::{AGEING_SECONDS, Key, mix};
+use super::table::{Key, mix};
 use crate::{Frame, Group, MAX_PORTS, PortId, Tick};
 
 const WINDOW: Duration = Duration::from_secs(2);
-/// How far apart the two ends of a loop may send one frame.
-const ECHO_TIME: Duration = Duration::from_millis(200);
+/// How long a frame may take to come back.
+const ECHO_TIME: Duration = Duration::from_millis(250);
 /// In one window. A failover and a failback are two.
 const MOST_MOVES: u32 = 16;
 /// In one window. A bond repeats its probes on each of its ports, though far less often.
 const MOST_REPEATS: u32 = 128;
+/// Of one frame, between two ports that did not have its address. Two backup routers may well send one each.
+const MOST_ECHOES: u32 = 4;
+const RECENT_FLOODS: usize = 4096;
 const FIRST_BLOCK: Duration = Duration::from_secs(1);
 const MOST_DOUBLINGS: u32 = 8;
 /// After this long without a block, the next is a first one again.
@@ -29,7 +32,11 @@ const PROBATION: Duration = Duration::from_secs(600);
 const MOST_HISTORIES: usize = 16 << 10;
 
 /// What a flood needs to know of each port, without a lock.
-pub(super) struct FloodControl(Box<[PortControl]>);
+pub(super) struct FloodControl {
+    ports: Box<[PortControl]>,
+    /// By digest: its upper half, and below it the time in milliseconds.
+    recent: Box<[AtomicU64]>,
+}
 
 #[derive(Default)]
 struct PortControl {
@@ -39,21 +46,40 @@ struct PortControl {
 
 impl Default for FloodControl {
     fn default() -> Self {
-        Self(std::iter::repeat_with(PortControl::default).take(MAX_PORTS).collect())
+        Self {
+            ports: std::iter::repeat_with(PortControl::default).take(MAX_PORTS).collect(),
+            recent: std::iter::repeat_with(AtomicU64::default).take(RECENT_FLOODS).collect(),
+        }
     }
 }
 
 impl FloodControl {
+    /// Takes note of the flooded frames that go to a group address.
+    pub fn remember(&self, frames: Group<'_>, now: Tick) {
+        for digest in frames.into_iter().filter(|frame| frame.head()[0] & 1 == 1).map(digest) {
+            self.recent[digest as usize % RECENT_FLOODS].store(digest >> 32 << 32 | u64::from(millis(now)), Relaxed);
+        }
+    }
+
+    /// Whether the switch has just flooded this very frame.
+    pub fn is_echo(&self, frame: Frame<'_>, now: Tick) -> bool {
+        let digest = digest(frame);
+        let entry = self.recent[digest as usize % RECENT_FLOODS].load(Relaxed);
+        // Another worker's clock may be a little ahead.
+        let age = (millis(now).wrapping_sub(entry as u32) as i32).unsigned_abs();
+        entry >> 32 == digest >> 32 && u128::from(age) <= ECHO_TIME.as_millis()
+    }
+
     /// Whether floods neither leave nor reach the port.
     #[inline]
     pub fn is_blocked(&self, port: PortId, now: Tick) -> bool {
-        now.0 < self.0[port.index()].blocked_until.load(Relaxed)
+        now.0 < self.ports[port.index()].blocked_until.load(Relaxed)
     }
 
     /// Whether its floods must be shown to [`Loops::flooded`].
     #[inline]
     pub fn is_watched(&self, port: PortId) -> bool {
-        self.0[port.index()].is_watched.load(Relaxed)
+        self.ports[port.index()].is_watched.load(Relaxed)
     }
 }
 
@@ -63,8 +89,6 @@ pub(super) struct Intrusion<'a> {
     pub frame: Frame<'a>,
     pub port: PortId,
     pub place: PortId,
-    /// The address has just sent from its place.
-    pub is_active: bool,
     pub outcome: Outcome,
 }
 
@@ -72,31 +96,39 @@ pub(super) struct Intrusion<'a> {
 pub(super) enum Outcome {
     Refused,
     Moved,
-    /// It moves between ports that share it.
+    /// It moves, as it may often do without a loop.
     Shared,
 }
 
 pub(super) enum Sign {
-    /// The first port has repeated a frame of the second's, and perhaps the other way round.
-    Echo { ports: [PortId; 2], is_mutual: bool },
-    /// The first port keeps taking an address from the second.
+    /// The first port has sent a frame that it may not, and so has the second if it is mutual.
+    Copy {
+        ports: [PortId; 2],
+        is_mutual: bool,
+    },
+    /// One frame goes back and forth between the two.
+    Echoes([PortId; 2]),
     Flapping([PortId; 2]),
 }
 
+/// What has happened to an address within a window of time.
 struct History {
-    /// Where the address was before it first moved.
-    origin: PortId,
-    window: Window,
-}
-
-struct Window {
     start: Tick,
-    /// Where the address was at the start, and whether it was in use there.
-    home: (PortId, bool),
-    /// A recent intruder, the digest of its frame, and when that came.
-    sample: (PortId, u64, Tick),
+    /// Where it was at the start.
+    home: PortId,
     moves: u32,
     repeats: u32,
+    sample: Sample,
+}
+
+/// A recent intrusion, and how often its frame has come since from ports other than the home.
+#[derive(Clone, Copy)]
+struct Sample {
+    port: PortId,
+    digest: u64,
+    at: Tick,
+    is_refused: bool,
+    echoes: u32,
 }
 
 /// A frame that a port was refused for, while its address's owner is watched for the same.
@@ -119,48 +151,40 @@ pub(super) struct Loops {
 
 impl Loops {
     pub fn intruded(&mut self, intrusion: &Intrusion<'_>, now: Tick) -> Option<Sign> {
-        let Intrusion { key, frame, port, place, is_active, outcome } = *intrusion;
+        let Intrusion { key, frame, port, place, outcome } = *intrusion;
         let digest = digest(frame);
         if outcome == Outcome::Refused {
             let watch = Watch { key, intruder: port, digest, until: now + WINDOW, repeats: 0 };
             if self.watches.get(&place).is_none_or(|known| known.until <= now) {
                 self.watches.insert(place, watch);
-                self.control.0[place.index()].is_watched.store(true, Relaxed);
+                self.control.ports[place.index()].is_watched.store(true, Relaxed);
             }
         }
         if self.histories.len() >= MOST_HISTORIES {
             self.histories.clear();
         }
-        let fresh =
-            || Window { start: now, home: (place, is_active), sample: (port, digest, now), moves: 0, repeats: 0 };
-        let History { origin, window } =
-            self.histories.entry(key).or_insert_with(|| History { origin: place, window: fresh() });
-        match now - window.start {
-            age if age.as_secs() >= AGEING_SECONDS.into() => (*origin, *window) = (place, fresh()),
-            age if age >= WINDOW => *window = fresh(),
-            _ => {}
+        let is_refused = outcome == Outcome::Refused;
+        let sample = Sample { port, digest, at: now, is_refused, echoes: 0 };
+        let fresh = || History { start: now, home: place, moves: 0, repeats: 0, sample };
+        let history = self.histories.entry(key).or_insert_with(fresh);
+        if now - history.start >= WINDOW {
+            *history = fresh();
+        } else if now - history.sample.at > ECHO_TIME {
+            history.sample = sample;
         }
-        if now - window.sample.2 > ECHO_TIME {
-            window.sample = (port, digest, now);
+        let (is_repeat, sample) = (digest == history.sample.digest, &mut history.sample);
+        if is_refused {
+            let is_mutual = is_repeat && sample.is_refused && sample.port != port;
+            return is_mutual.then_some(Sign::Copy { ports: [port, sample.port], is_mutual });
         }
-        let ((home, was_active), (first, first_digest, _)) = (window.home, window.sample);
-        let is_repeat = digest == first_digest;
-        match outcome {
-            Outcome::Moved => window.moves += 1,
-            Outcome::Shared => window.repeats += u32::from(is_repeat),
-            Outcome::Refused => {}
+        history.moves += u32::from(outcome == Outcome::Moved);
+        history.repeats += u32::from(is_repeat);
+        let is_echo = is_repeat && ![port, place].contains(&history.home);
+        sample.echoes += u32::from(is_echo);
+        if is_echo && sample.echoes >= MOST_ECHOES || is_repeat && history.repeats >= MOST_REPEATS {
+            return Some(Sign::Echoes([port, place]));
         }
-        let is_innocent = port == *origin || port == home && place != *origin;
-        let are_intruders = port != first && [port, first].iter().all(|it| ![home, *origin].contains(it));
-        if is_repeat && was_active && are_intruders {
-            Some(Sign::Echo { ports: [port, first], is_mutual: true })
-        } else if is_innocent {
-            None
-        } else if window.repeats >= MOST_REPEATS {
-            Some(Sign::Echo { ports: [port, place], is_mutual: false })
-        } else {
-            (window.moves >= MOST_MOVES).then_some(Sign::Flapping([port, place]))
-        }
+        (history.moves >= MOST_MOVES).then_some(Sign::Flapping([port, place]))
     }
 
     /// For the floods of a port that is watched.
@@ -172,18 +196,18 @@ impl Loops {
                 if watch.repeats < MOST_REPEATS {
                     return None;
                 }
-                Some((watch.key, Sign::Echo { ports: [watch.intruder, port], is_mutual: false }))
+                Some((watch.key, Sign::Copy { ports: [watch.intruder, port], is_mutual: false }))
             }
             None => None,
         };
         self.watches.remove(&port);
-        self.control.0[port.index()].is_watched.store(false, Relaxed);
+        self.control.ports[port.index()].is_watched.store(false, Relaxed);
         sign
     }
 
     /// Returns for how long, unless the port is blocked already.
     pub fn block(&mut self, port: PortId, now: Tick) -> Option<Duration> {
-        let until = &self.control.0[port.index()].blocked_until;
+        let until = &self.control.ports[port.index()].blocked_until;
         let last_end = Some(Tick(until.load(Relaxed))).filter(|&end| end <= now)?;
         let offences = self.offences.entry(port).or_default();
         let doublings = if now - last_end < PROBATION { MOST_DOUBLINGS.min(*offences) } else { 0 };
@@ -194,21 +218,25 @@ impl Loops {
     }
 
     /// The addresses that have moved lately, and were not at this port before.
-    pub fn foreign_to(&self, port: PortId) -> impl Iterator<Item = Key> {
-        self.histories.iter().filter(move |(_, history)| history.origin != port).map(|(&key, _)| key)
+    pub fn foreign_to(&self, port: PortId, now: Tick) -> impl Iterator<Item = Key> {
+        self.histories.keys().copied().filter(move |&key| self.is_foreign_to(key, port, now))
     }
 
-    pub fn is_foreign_to(&self, key: Key, port: PortId) -> bool {
-        self.histories.get(&key).is_some_and(|history| history.origin != port)
+    pub fn is_foreign_to(&self, key: Key, port: PortId, now: Tick) -> bool {
+        self.histories.get(&key).is_some_and(|history| history.home != port && now - history.start < WINDOW)
     }
 
     /// For a port that has another guest, or other keys.
     pub fn pardon(&mut self, port: PortId) {
         self.offences.remove(&port);
-        self.control.0[port.index()].blocked_until.store(0, Relaxed);
+        self.control.ports[port.index()].blocked_until.store(0, Relaxed);
         self.watches.retain(|_, watch| watch.intruder != port);
-        self.histories.retain(|_, it| ![it.origin, it.window.home.0, it.window.sample.0].contains(&port));
+        self.histories.retain(|_, history| history.sample.port != port);
     }
+}
+
+fn millis(time: Tick) -> u32 {
+    (time.0 / 1_000_000) as u32
 }
 
 fn digest(frame: Frame<'_>) -> u64 {

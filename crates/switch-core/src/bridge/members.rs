@@ -1,5 +1,6 @@
 //! The bridge's ports, as workers read them. A change makes a new copy.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Policy, Side, VlanSet, Vlans};
@@ -21,6 +22,8 @@ pub(super) struct Members {
     policies: Arc<Vec<Option<Arc<Policy>>>>,
     /// By network: the VLANs that its ports name, if any.
     named: Arc<Vec<Option<Arc<VlanSet>>>>,
+    /// By network: those among them that are named by ports which are not here.
+    reserved: Arc<BTreeMap<u16, VlanSet>>,
     /// The ports that can receive, with their networks, in order of those.
     receivers: Vec<(u16, PortId)>,
 }
@@ -66,10 +69,7 @@ impl Members {
         let mut changed = Self { policies: Arc::new(policies), ..self.clone() };
         let former = self.policy(port);
         if former.vlans.named() != VlanSet::EMPTY {
-            let mut rest = VlanSet::EMPTY;
-            let neighbours = changed.policies.iter().flatten().filter(|other| other.network == former.network);
-            neighbours.for_each(|other| rest |= &other.vlans.named());
-            changed.set_named_vlans(former.network, rest);
+            changed.gather_named_vlans(former.network);
         }
         let mut named = policy.vlans.named();
         if named != VlanSet::EMPTY {
@@ -77,6 +77,26 @@ impl Members {
             changed.set_named_vlans(policy.network, named);
         }
         changed.with_receiver(port, is_receiving)
+    }
+
+    pub fn reserved_vlans(&self, network: u16) -> &VlanSet {
+        self.reserved.get(&network).unwrap_or(&VlanSet::EMPTY)
+    }
+
+    pub fn with_reserved_vlans(&self, network: u16, vlans: &VlanSet) -> Self {
+        let mut changed = self.clone();
+        match *vlans == VlanSet::EMPTY {
+            true => Arc::make_mut(&mut changed.reserved).remove(&network),
+            false => Arc::make_mut(&mut changed.reserved).insert(network, vlans.clone()),
+        };
+        changed.gather_named_vlans(network);
+        changed
+    }
+
+    fn gather_named_vlans(&mut self, network: u16) {
+        let mut named = self.reserved_vlans(network).clone();
+        self.policies.iter().flatten().filter(|it| it.network == network).for_each(|it| named |= &it.vlans.named());
+        self.set_named_vlans(network, named);
     }
 
     fn set_named_vlans(&mut self, network: u16, vlans: VlanSet) {

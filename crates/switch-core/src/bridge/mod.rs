@@ -8,6 +8,7 @@ mod owners;
 mod ownership_tests;
 mod policy;
 mod run;
+mod seniority;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ use members::Members;
 pub use owners::{FirstAddress, Identity, Usage};
 pub use policy::{Policy, Side, Wire};
 use run::Run;
+pub use seniority::Loss;
 use table::Slots;
 pub(crate) use table::mix;
 pub use table::{AGEING_SECONDS, Learned};
@@ -76,11 +78,33 @@ impl Bridge {
     /// Changes a port's policy, for the batches that start from now on, and says whether it was another.
     /// If so, `forget` the port's addresses once the earlier batches have ended.
     pub fn set_policy(&self, port: PortId, policy: &Policy) -> bool {
-        let is_new = self.members().policy(port) != policy;
+        let before = self.members().policy(port).clone();
+        if before != *policy {
+            self.change_members([before.network, policy.network], |members| members.with_policy(port, policy));
+        }
+        before != *policy
+    }
+
+    /// Has VLANs count as named, for ports that are not running. Says whether they were others. If so,
+    /// call `enforce_vlans` once the earlier batches have ended.
+    pub fn reserve_vlans(&self, network: u16, vlans: &VlanSet) -> bool {
+        let is_new = self.members().reserved_vlans(network) != vlans;
         if is_new {
-            self.members.arc_swap().rcu(|members| members.with_policy(port, policy));
+            self.change_members([network; 2], |members| members.with_reserved_vlans(network, vlans));
         }
         is_new
+    }
+
+    pub fn enforce_vlans(&self) {
+        self.learner().enforce_vlans(&self.members());
+    }
+
+    fn change_members(&self, networks: [u16; 2], change: impl Fn(&Members) -> Members) {
+        let (before, after) = (self.members.arc_swap().rcu(|members| change(members)), self.members());
+        for network in networks {
+            let [old, new] = [&before, &*after].map(|it| it.named_vlans(network).unwrap_or(&VlanSet::EMPTY));
+            self.learner().changed_vlans |= &old.symmetric_difference(new);
+        }
     }
 
     pub fn set_identity(&self, port: PortId, identity: Identity) {
@@ -98,18 +122,24 @@ impl Bridge {
         self.learner().owners.usage(port)
     }
 
+    pub fn losses(&self, port: PortId) -> Vec<Loss> {
+        self.learner().owners.seniority.losses(port)
+    }
+
     /// Carries on from another bridge, with what that knew of a port. The port must have its policy, and run.
     /// Without `usage`, the addresses have to tell.
-    pub fn import(&self, port: PortId, usage: Option<Usage>, learned: &[Learned], now: Tick) {
+    pub fn import(&self, port: PortId, usage: Option<Usage>, learned: &[Learned], losses: &[Loss], now: Tick) {
         let (mut learner, members) = (self.learner(), self.members());
         let Learner { table, owners, .. } = &mut *learner;
         let mut own = learned.iter().map(|it| it.mac).filter(|&mac| !owners::is_virtual_router(mac));
         // Of several, the first is not known, and to guess would pin down an address that should move.
         let has_several = own.next().is_some_and(|first| own.any(|other| other != first));
         owners.set_usage(port, usage.unwrap_or(Usage { has_spoken: has_several, ..Usage::default() }));
+        owners.import_losses(port, losses);
         for it in learned {
             let key = table.table.key(it.mac, it.vlan, members.policy(port).network);
-            if usage.is_some() || owners.admit(key, port, None, &members, now.seconds()).is_ok() {
+            if usage.is_some() || owners.admit(key, port, &members, now.seconds()).is_ok() {
+                usage.is_none().then(|| owners.note_use(it.mac, port, &members));
                 table.learn(key, port, now.seconds().saturating_sub(it.age_seconds));
             }
         }
@@ -124,6 +154,7 @@ impl Bridge {
         learner.forget(port);
         learner.loops.pardon(port);
         learner.enforce_claims(port, &self.members());
+        learner.enforce_vlans(&self.members());
     }
 }
 
@@ -166,6 +197,7 @@ impl Forward for Bridge {
             if self.floods.is_watched(from) {
                 lock(&self.learner).flooded(from, frames.only(run.frames), members, now);
             }
+            self.floods.remember(frames.only(run.frames), now);
             flood(members, from, run, |port| self.floods.is_blocked(port, now), to);
         }
     }
@@ -182,13 +214,15 @@ impl Forward for Bridge {
 
     fn add_port(&self, port: PortId, log: &PortLog) {
         let mut learner = self.learner();
-        learner.owners.add_port(port);
+        learner.owners.reset_port(port);
         learner.logs.insert(port, log.clone());
     }
 
     fn remove_port(&self, port: PortId) {
         self.set_policy(port, &Policy::default());
-        self.learner().logs.remove(&port);
+        let mut learner = self.learner();
+        learner.owners.reset_port(port);
+        learner.logs.remove(&port);
     }
 
     fn serves_one_tenant(&self) -> bool {
@@ -218,8 +252,7 @@ impl Forward for Bridge {
 
     fn disconnect(&self, port: PortId) {
         let mut learner = self.learner();
-        learner.owners.set_guest(port, None);
-        learner.owners.set_usage(port, Usage::default());
+        learner.owners.disconnect(port);
         learner.loops.pardon(port);
     }
 }
@@ -251,6 +284,11 @@ fn vet_tags<'a>(
     learner: &Mutex<Learner>,
     to: &mut Routes,
 ) -> Group<'a> {
+    let announce = |vlans: &VlanSet, has_untagged: bool, to: &mut Routes| {
+        let Some((bit, frame)) = frames.with_bits().find(|(_, it)| vlan::is_announcement(*it)) else { return frames };
+        to.follow_ups = vlan::announcements(frame, vlans, &lock(learner).table.vlans);
+        frames.only(if has_untagged { u64::MAX } else { !bit })
+    };
     match &sender.vlans {
         Vlans::Unnamed => {
             let hidden = frames.select(|frame| vlan::may_pass_for(frame.head(), named));
@@ -259,13 +297,8 @@ fn vet_tags<'a>(
             }
             frames.only(!hidden.set())
         }
-        Vlans::Named { untagged, tagged: Some(tagged) } => {
-            let Some((bit, frame)) = frames.with_bits().find(|(_, it)| vlan::is_announcement(*it)) else {
-                return frames;
-            };
-            to.follow_ups = vlan::announcements(frame, tagged, &lock(learner).table.vlans);
-            frames.only(if untagged.is_some() { u64::MAX } else { !bit })
-        }
+        Vlans::Named { untagged, tagged: Some(tagged) } => announce(tagged, untagged.is_some(), to),
+        Vlans::All { .. } if sender.side != Side::Uplink => announce(named, true, to),
         Vlans::Named { tagged: None, .. } | Vlans::All { .. } => frames,
     }
 }
@@ -319,11 +352,14 @@ fn flood(members: &Members, from: PortId, run: &Run, is_blocked: impl Fn(PortId)
     for port in members.receivers(sender.network) {
         to.cost += cost::of_lookups(1);
         let receiver = members.policy(port);
-        if port == from || stays_inside && receiver.side != Side::Guest || is_blocked(port) {
+        if port == from || stays_inside && receiver.side != Side::Guest {
             continue;
         }
         if let Ok(leaves_tagged) = receiver.leaves_tagged(run.vlan, sender, named) {
-            run.send(port, leaves_tagged, to);
+            match is_blocked(port) {
+                true => to.withheld.push((port, run.frames)),
+                false => run.send(port, leaves_tagged, to),
+            }
             has_gone = true;
         }
     }

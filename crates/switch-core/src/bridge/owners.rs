@@ -2,13 +2,15 @@
 //!
 //! A port claims addresses while it runs, in the VLANs that it is in. The best claim wins: that of the port whose
 //! guest was told to use the address, then that of a port that lists it, then that of the first to have used it.
+//! A guest chooses its first address freely, so that claim yields to a port that had the address before and still uses it.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::Side;
 use super::members::Members;
-use super::table::{AGEING_SECONDS, Key};
+use super::seniority::{Loss, Seniority};
+use super::table::Key;
 use crate::{GuestId, MacAddr, PortId};
 
 /// What the operator has said about a port's addresses.
@@ -22,13 +24,13 @@ pub struct Identity {
     pub listed: Vec<MacAddr>,
 }
 
-/// What a port's front end has shown of its addresses, since it connected.
+/// What a port's guest has shown of its addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     /// The first address of its driver.
     pub first: Option<FirstAddress>,
-    /// The first address before the driver last started. After a pause, another may merely have spoken first.
-    pub former: Option<MacAddr>,
+    /// An earlier one, which it gets back by using it. After a pause, another may merely have spoken first.
+    pub former: Option<FirstAddress>,
     /// Its driver has used an address since it started.
     pub has_spoken: bool,
     pub uses_assigned: bool,
@@ -47,9 +49,10 @@ struct Claimant {
     usage: Usage,
     guest: Option<GuestId>,
     is_running: bool,
-    /// The uplink behind which the first address was, and until when that may show that it still is. The guest has
-    /// either migrated from there, or is after the traffic of a router.
-    doubter: Option<(PortId, u32)>,
+    /// The serial of its driver's first start since its VMM connected.
+    started: Option<u64>,
+    /// That of its last stop.
+    stopped: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,27 +78,45 @@ impl Claimant {
         }
     }
 
+    /// The claim on an address that it has made, and is not making now.
+    fn dormant_claim_on(&self, mac: MacAddr) -> Option<FirstAddress> {
+        [self.usage.first.filter(|_| !self.is_running), self.usage.former]
+            .into_iter()
+            .flatten()
+            .find(|it| it.mac == mac)
+    }
+
     /// In order.
     fn addresses(&self) -> Vec<MacAddr> {
-        let used =
-            [self.usage.first.map(|first| first.mac), self.identity.assigned.filter(|_| self.usage.uses_assigned)];
-        let mut addresses: Vec<_> = self.identity.listed.iter().copied().chain(used.into_iter().flatten()).collect();
+        let used = [self.usage.first, self.usage.former].into_iter().flatten().map(|first| first.mac);
+        let mut addresses: Vec<_> =
+            self.identity.listed.iter().copied().chain(self.identity.assigned).chain(used).collect();
         addresses.sort_unstable();
         addresses.dedup();
         addresses
     }
 }
 
-#[derive(Default)]
 pub(super) struct Owners {
     /// By port.
     ports: Vec<Claimant>,
     claimants: HashMap<MacAddr, Vec<PortId>>,
+    pub seniority: Seniority,
     last_serial: u64,
 }
 
 impl Owners {
-    pub fn add_port(&mut self, port: PortId) {
+    pub fn new(addresses_per_port: usize) -> Self {
+        let (ports, claimants) = Default::default();
+        Self { ports, claimants, seniority: Seniority::new(addresses_per_port), last_serial: 0 }
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    pub fn reset_port(&mut self, port: PortId) {
         self.ports.resize_with(self.ports.len().max(port.index() + 1), Claimant::default);
         self.change(port, |claimant| *claimant = Claimant::default());
     }
@@ -112,7 +133,7 @@ impl Owners {
         self.addresses(port).into_iter().for_each(|mac| self.claimants.entry(mac).or_default().push(port));
     }
 
-    /// The addresses that a port claims while it runs, in order.
+    /// The addresses that a port claims or may come to claim, in order.
     pub fn addresses(&self, port: PortId) -> Vec<MacAddr> {
         self.ports[port.index()].addresses()
     }
@@ -136,9 +157,23 @@ impl Owners {
 
     /// Says whether it has just started.
     pub fn set_running(&mut self, port: PortId, is_running: bool) -> bool {
-        let claimant = &mut self.ports[port.index()];
-        claimant.usage.has_spoken &= is_running;
-        !std::mem::replace(&mut claimant.is_running, is_running) && is_running
+        let (serial, claimant) = (self.next_serial(), &mut self.ports[port.index()]);
+        let was_running = std::mem::replace(&mut claimant.is_running, is_running);
+        if is_running {
+            claimant.started.get_or_insert(serial);
+        } else if was_running {
+            (claimant.stopped, claimant.usage.has_spoken) = (serial, false);
+        }
+        is_running && !was_running
+    }
+
+    /// The next guest may be the same one, started again, or another.
+    pub fn disconnect(&mut self, port: PortId) {
+        self.seniority.forget(port);
+        self.change(port, |claimant| {
+            claimant.usage = Usage { former: claimant.usage.first.or(claimant.usage.former), ..Usage::default() };
+            (claimant.guest, claimant.started) = (None, None);
+        });
     }
 
     pub fn usage(&self, port: PortId) -> Usage {
@@ -146,8 +181,14 @@ impl Owners {
     }
 
     pub fn set_usage(&mut self, port: PortId, usage: Usage) {
-        self.last_serial = self.last_serial.max(usage.first.map_or(0, |first| first.serial));
-        self.change(port, |claimant| (claimant.usage, claimant.doubter) = (usage, None));
+        let serials = [usage.first, usage.former].into_iter().flatten().map(|first| first.serial);
+        self.last_serial = serials.fold(self.last_serial, u64::max);
+        self.change(port, |claimant| claimant.usage = usage);
+    }
+
+    pub fn import_losses(&mut self, port: PortId, losses: &[Loss]) {
+        self.last_serial = losses.iter().map(|loss| loss.serial).fold(self.last_serial, u64::max);
+        losses.iter().for_each(|&loss| self.seniority.record(port, loss));
     }
 
     /// Whether two ports are one guest's or one tenant's, or both list the address.
@@ -172,77 +213,99 @@ impl Owners {
         (!is_shared).then_some(owner)
     }
 
-    /// Takes note that a port sends from an address that was last at `place`, and says whether the port has a new
-    /// claim on it. The error is the address's owner.
-    pub fn admit(
-        &mut self,
-        key: Key,
-        port: PortId,
-        place: Option<PortId>,
-        members: &Members,
-        now: u32,
-    ) -> Result<bool, PortId> {
-        let (mac, before) = (key.mac(), self.usage(port));
-        if !before.uses_assigned && self.ports[port.index()].identity.assigned == Some(mac) {
-            self.set_usage(port, Usage { uses_assigned: true, ..before });
-        }
-        while let Some(owner) = self.objector(key, port, members) {
-            let claimant = &self.ports[owner.index()];
-            let is_doubted = claimant.doubter.is_some_and(|(uplink, until)| uplink == port && now < until);
-            if !is_doubted || !matches!(claimant.claim_on(mac), Some(Claim::First(_))) {
-                self.void_claim(port, mac);
-                return Err(owner);
-            }
-            self.set_usage(owner, Usage { first: None, former: None, ..claimant.usage });
-        }
-        if members.policy(port).side != Side::Uplink && !is_virtual_router(mac) {
-            self.note_use(key, port, place, members, now);
-        }
-        Ok(self.usage(port) != before)
+    /// The other ports that have to do with an address, in its VLAN.
+    fn others(&self, key: Key, port: PortId, members: &Members) -> impl Iterator<Item = (PortId, &Claimant)> {
+        let ports = self.claimants.get(&key.mac()).into_iter().flatten().copied();
+        let others = ports.filter(move |&other| other != port && members.is_in(other, key.network, key.vlan()));
+        others.map(|other| (other, &self.ports[other.index()]))
     }
 
-    /// For a port that has lost to a better claim, or only repeated another's frame. It must not get the address
-    /// merely by outlasting the owner.
+    /// Whether the address is assigned to another port, whose guest runs and has yet to show if it uses it. Frames
+    /// for it must still reach that guest.
+    pub fn is_reserved(&self, key: Key, port: PortId, members: &Members) -> bool {
+        let is_silent = |it: &Claimant| it.is_running && !it.usage.has_spoken && it.usage.first.is_none();
+        let mut assignees = self.others(key, port, members).filter(|(_, it)| it.identity.assigned == Some(key.mac()));
+        assignees.any(|(other, it)| is_silent(it) && !self.share(key.mac(), [port, other]))
+    }
+
+    /// Takes note that a port sends from an address. The error is the address's owner.
+    pub fn admit(&mut self, key: Key, port: PortId, members: &Members, now: u32) -> Result<(), PortId> {
+        let (mac, usage) = (key.mac(), self.usage(port));
+        if !usage.uses_assigned && self.ports[port.index()].identity.assigned == Some(mac) {
+            self.ports[port.index()].usage.uses_assigned = true;
+        }
+        self.renew_claim(key, port, members);
+        while let Some(owner) = self.objector(key, port, members) {
+            let had_it_before = match (self.ports[owner.index()].claim_on(mac), self.seniority.serial(port, mac, now)) {
+                (Some(Claim::First(Reverse(claimed))), Some(lost)) => lost < claimed,
+                _ => false,
+            };
+            self.void_claim(if had_it_before { owner } else { port }, mac);
+            if !had_it_before {
+                return Err(owner);
+            }
+        }
+        Ok(())
+    }
+
+    /// A port takes up its own dormant claim, or that of a guest which stopped before its own started: that guest has
+    /// migrated here. Either beats whoever has used the address meanwhile.
+    fn renew_claim(&mut self, key: Key, port: PortId, members: &Members) {
+        let Claimant { usage, started, .. } = self.ports[port.index()];
+        let mut claim = usage.former.filter(|former| former.mac == key.mac());
+        if usage.first.is_none() && self.would_claim(key.mac(), port, members) {
+            let earlier =
+                self.others(key, port, members).filter(|(_, it)| started.is_none_or(|ours| it.stopped < ours));
+            let dormant: Vec<_> =
+                earlier.filter_map(|(other, it)| Some((other, it.dormant_claim_on(key.mac())?))).collect();
+            for (other, theirs) in dormant {
+                let usage = self.usage(other);
+                let [first, former] = [usage.first, usage.former].map(|it| it.filter(|&it| it != theirs));
+                self.set_usage(other, Usage { first, former, ..usage });
+                claim = claim.into_iter().chain([theirs]).min_by_key(|it| it.serial);
+            }
+        }
+        if claim.is_some() {
+            self.set_usage(port, Usage { first: claim, former: None, has_spoken: true, ..usage });
+        }
+    }
+
+    /// Whether the address would be the first of the port's driver.
+    pub fn would_claim(&self, mac: MacAddr, port: PortId, members: &Members) -> bool {
+        !self.usage(port).has_spoken && members.policy(port).side != Side::Uplink && !is_virtual_router(mac)
+    }
+
+    /// Takes note that another port takes an address from `place`.
+    pub fn note_loss(&mut self, mac: MacAddr, place: PortId, now: u32) {
+        let loss = Loss { mac, serial: self.next_serial(), at: now };
+        self.seniority.record(place, loss);
+    }
+
+    /// The two ports, with the one that came to the address later first.
+    pub fn junior_first(&self, mac: MacAddr, mut ports: [PortId; 2], now: u32) -> [PortId; 2] {
+        ports.sort_by_key(|&port| Reverse(self.seniority.serial(port, mac, now).unwrap_or(u64::MAX)));
+        ports
+    }
+
+    /// For an address that was admitted.
+    pub fn note_use(&mut self, mac: MacAddr, port: PortId, members: &Members) {
+        let usage = self.usage(port);
+        if usage.first.is_some_and(|first| first.mac == mac) {
+            self.ports[port.index()].usage.has_spoken = true;
+        } else if self.would_claim(mac, port, members) {
+            let first = Some(FirstAddress { mac, serial: self.next_serial() });
+            self.set_usage(port, Usage { first, former: usage.first.or(usage.former), has_spoken: true, ..usage });
+        } else if members.policy(port).side == Side::Program && usage.first.is_some() && !is_virtual_router(mac) {
+            // It leads to a network, whose machines may move.
+            self.set_usage(port, Usage { first: None, former: None, ..usage });
+        }
+    }
+
+    /// For a port that has lost to a better claim. It must not get the address merely by outlasting the owner.
     pub fn void_claim(&mut self, port: PortId, mac: MacAddr) {
         let usage = self.usage(port);
         if usage.first.is_some_and(|first| first.mac == mac) {
-            self.set_usage(port, Usage { first: None, former: Some(mac), has_spoken: false, ..usage });
-        }
-    }
-
-    fn note_use(&mut self, key: Key, port: PortId, place: Option<PortId>, members: &Members, now: u32) {
-        let (mac, side, usage) = (key.mac(), members.policy(port).side, self.usage(port));
-        let first = usage.first.map(|first| first.mac);
-        if first == Some(mac) {
-            self.ports[port.index()].usage.has_spoken = true;
-        } else if !usage.has_spoken || usage.former == Some(mac) {
-            let uplink = place.filter(|&place| members.policy(place).side != Side::Guest);
-            if first.or(usage.former).is_none() {
-                self.succeed_stopped_ports(key, members);
-            } else if place != uplink && place.is_some_and(|place| !self.share(mac, [port, place])) {
-                // A guest can restart its driver at will, which must not win it what another guest is using.
-                return;
-            }
-            let (former, serial) = (first.filter(|_| !usage.has_spoken), self.last_serial + 1);
-            self.set_usage(
-                port,
-                Usage { first: Some(FirstAddress { mac, serial }), former, has_spoken: true, ..usage },
-            );
-            self.ports[port.index()].doubter = uplink.map(|uplink| (uplink, now + AGEING_SECONDS));
-        } else if side == Side::Program && first.is_some() {
-            // It leads to a network, whose machines may move.
-            self.set_usage(port, Usage { first: None, ..usage });
-        }
-    }
-
-    /// A new guest with a stopped one's address has migrated from there. Any other yields when that starts again.
-    fn succeed_stopped_ports(&mut self, key: Key, members: &Members) {
-        for other in self.claimants.get(&key.mac()).cloned().unwrap_or_default() {
-            let Claimant { usage, is_running, .. } = self.ports[other.index()];
-            let is_its_first = usage.first.is_some_and(|first| first.mac == key.mac());
-            if !is_running && is_its_first && members.is_in(other, key.network, key.vlan()) {
-                self.set_usage(other, Usage { first: None, ..usage });
-            }
+            self.set_usage(port, Usage { first: None, has_spoken: false, ..usage });
         }
     }
 }

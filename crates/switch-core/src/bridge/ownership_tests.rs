@@ -90,6 +90,7 @@ fn an_address_migrates_to_a_new_guest_and_to_another_host() {
     net.reconnect(3);
     assert!(!may_use(&mut net, 3, mac(1)));
     net.stop(1);
+    assert!(may_use(&mut net, 3, mac(1)));
     net.reconnect(2);
     assert!(may_use(&mut net, 2, mac(1)) && !may_use(&mut net, 3, mac(1)));
     net.restart(1);
@@ -107,6 +108,82 @@ fn a_new_guest_cannot_shut_out_a_router_but_one_that_migrated_in_owns_its_addres
         net.now = net.now + Duration::from_secs(if is_router { 10 } else { 1000 });
         assert_eq!(may_use(&mut net, 0, mac(9)), is_router);
     }
+}
+
+#[test]
+fn no_trick_wins_an_address_from_the_port_that_was_using_it() {
+    let tricks: [fn(&mut TestNet); 4] = [
+        |net| drop(net.carry(2, frame(BROADCAST, mac(9), &[0x8100, 999], &[0; 46]))),
+        |net| (net.reach(2, BROADCAST, mac(9)), net.restart(2)).1,
+        |net| (net.reach(3, BROADCAST, mac(9)), net.reconnect(3)).1,
+        |net| (100..30_000).chain([9]).for_each(|number| drop(net.reach(3, mac(number), mac(number)))),
+    ];
+    for (user, trick) in [0, 1].into_iter().flat_map(|user| tricks.map(|trick| (user, trick))) {
+        let mut net = guests(3);
+        net.reconnect(2);
+        assert!(may_use(&mut net, user, mac(9)));
+        trick(&mut net);
+        assert!(may_use(&mut net, 2, mac(9)) && may_use(&mut net, user, mac(9)));
+        assert_eq!(net.reach(3, mac(9), mac(3)), [user]);
+    }
+}
+
+#[test]
+fn a_guest_that_comes_back_beats_one_that_waited_for_it_to_leave() {
+    for leave in [TestNet::stop, TestNet::reconnect] {
+        let mut net = guests(2);
+        net.reconnect(2);
+        leave(&mut net, 1);
+        assert!(may_use(&mut net, 2, mac(1)));
+        net.restart(1);
+        assert!(may_use(&mut net, 1, mac(1)) && !may_use(&mut net, 2, mac(1)));
+    }
+}
+
+#[test]
+fn a_silent_guest_gets_the_frames_for_the_address_that_it_was_assigned() {
+    let mut net = guests(2);
+    net.bridge.set_identity(PortId(1), Identity { assigned: Some(MacAddr(mac(9))), ..Identity::default() });
+    net.stop(1);
+    assert!(may_use(&mut net, 2, mac(9)));
+    net.reconnect(1);
+    assert!(may_use(&mut net, 2, mac(9)) && net.reach(0, mac(9), mac(0)).contains(&1));
+}
+
+#[test]
+fn an_uplinks_echo_moves_no_address_and_ends_no_claim() {
+    let mut net = guests(2);
+    net.reconnect(1);
+    assert!(may_use(&mut net, 0, mac(8)));
+    for source in [mac(8), mac(9)] {
+        net.reach(1, BROADCAST, source);
+        assert_eq!((net.reach(0, BROADCAST, source), net.reach(2, source, mac(2))), (vec![], vec![1]));
+    }
+    assert_eq!(net.bridge.conflicts(net.now), []);
+    assert!(!may_use(&mut net, 2, mac(8)));
+}
+
+#[test]
+fn the_port_that_came_to_an_address_later_is_blamed_however_it_covers_its_tracks() {
+    let mut net = guests(3);
+    [1, 2, 3].into_iter().for_each(|port| assert!(may_use(&mut net, port, mac(9))));
+    net.now = net.now + Duration::from_secs(3);
+    for port in [2, 3].repeat(20) {
+        net.reach(port, mac(1), mac(9));
+    }
+    let blamed: Vec<_> = net.bridge.conflicts(net.now).iter().map(|it| it.port.0).collect();
+    assert_eq!((blamed, net.reach(2, BROADCAST, mac(2))), (vec![3], vec![0, 1]));
+    let withheld = net.ports[3].port.report().sent.drops.get(DropReason::Loop);
+    assert!(withheld > 0 && net.dropped(3, DropReason::Loop) > withheld);
+}
+
+#[test]
+fn routers_that_announce_themselves_alike_are_no_loop() {
+    let mut net = guests(3);
+    for port in [1, 2, 3, 2] {
+        assert_eq!(net.reach(port, BROADCAST, VRRP).len(), 3);
+    }
+    assert_eq!(net.bridge.conflicts(net.now), []);
 }
 
 #[test]

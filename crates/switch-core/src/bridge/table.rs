@@ -208,6 +208,16 @@ impl Table {
         self.report_loss(former);
     }
 
+    pub fn place_of(&self, key: Key, now: u32) -> Option<PortId> {
+        self.table.find(key)?.port(now)
+    }
+
+    pub fn keys_in(&self, vlans: &VlanSet) -> Vec<Key> {
+        let slots = if self.vlans.intersection(vlans) == VlanSet::EMPTY { &[][..] } else { &self.table.slots };
+        let keys = slots.iter().map(|slot| self.table.prepare(slot.key.load(Relaxed), 0, slot.network.load(Relaxed)));
+        keys.filter(|key| key.word != 0 && vlans.contains(key.vlan())).collect()
+    }
+
     /// Forgets an address, if it is at a port for which `is_unwanted` holds.
     pub fn forget_if(&mut self, key: Key, is_unwanted: impl FnOnce(PortId) -> bool) {
         let Ok((index, slot)) = self.table.probe(key) else { return };

@@ -98,7 +98,12 @@ fn a_port_without_vlans_is_in_none_that_its_network_names() {
     for tags in [&[TAG, 20][..], &[TAG, 20, TAG, 10], &[0x88a8, 20], &[TAG, 0xe000]] {
         assert_eq!(reach(&mut net, 1, tags), [2], "{tags:x?}");
     }
+    net.bridge.reserve_vlans(0, &VlanSet::from_iter([10..=10, 20..=20]));
     net.bridge.set_policy(PortId(0), &Policy::default());
+    net.bridge.enforce_vlans();
+    assert_eq!(reach(&mut net, 1, &[TAG, 10]), NOWHERE);
+    assert!(net.bridge.learned(net.now).iter().all(|it| (it.port, it.vlan) != (PortId(1), 20)));
+    net.bridge.reserve_vlans(0, &VlanSet::EMPTY);
     assert_eq!(reach(&mut net, 1, &[TAG, 10]), [0, 2]);
 }
 
@@ -171,14 +176,14 @@ proptest! {
     fn the_bridge_agrees_with_a_map(steps in prop::collection::vec((0..4usize, prop::collection::vec((0..9u32, 0..8u32), 0..80)), 1..30)) {
         let uplink = Policy { side: Side::Uplink, ..every_vlan() };
         let (mut net, mut places) = (TestNet::with_policies(&vec![uplink; 4]), HashMap::new());
-        for (from, frames) in steps {
+        for (step, (from, frames)) in (0u8..).zip(steps) {
             if frames.is_empty() {
                 net.restart(from);
                 places.retain(|_, port| *port != from);
             }
             let mut expected = vec![Vec::new(); 4];
             for (number, (to, source)) in (0u8..).zip(frames) {
-                let bytes = frame(if to == 8 { BROADCAST } else { mac(to) }, mac(source), &[], &[0, 0, number]);
+                let bytes = frame(if to == 8 { BROADCAST } else { mac(to) }, mac(source), &[], &[0, step, number]);
                 places.insert(source, from);
                 let receivers = (0..4).filter(|&port| port != from && places.get(&to).is_none_or(|&known| known == port));
                 receivers.for_each(|port| expected[port].push(bytes.clone()));

@@ -26,6 +26,10 @@ impl VlanSet {
         Self(std::array::from_fn(|word| self.0[word] & other.0[word]))
     }
 
+    pub(super) fn symmetric_difference(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|word| self.0[word] ^ other.0[word]))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = u16> {
         let words = (0..).step_by(64).zip(&self.0).filter(|(_, word)| **word != 0);
         words.flat_map(|(first, _)| first..first + 64).filter(|&vlan| self.contains(vlan))

@@ -65,6 +65,11 @@ impl GuestMemory {
         Some(bytes)
     }
 
+    /// Where this process has the guest's lowest address.
+    pub fn host_address(&self) -> Option<usize> {
+        Some(self.regions.first()?.mapping.bytes().as_span().as_ptr().addr())
+    }
+
     /// `recent` is where the last translator ended up.
     #[inline]
     pub(crate) fn translator(&self, recent: usize) -> Translator<'_> {

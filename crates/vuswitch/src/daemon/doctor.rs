@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::Access;
-use vuswitch_core::bridge::{Conflict, ConflictKind};
+use vuswitch_core::bridge::{Conflict, ConflictKind, Side};
 use vuswitch_core::{DropReason, Drops, PortReport, PortState, Tick, Traffic};
 
 use super::Daemon;
@@ -79,7 +79,7 @@ pub fn examine(daemon: &Daemon) -> Vec<Finding> {
         }
         problems.extend(solitary.get(&*spec.name).map(solitude));
         problems.extend(rivals.get(&spec.name).map(|rival| ("mixed_tenants", reach::describe_mixed_tenants(rival))));
-        problems.extend(conflicts.get(&entry.port.id()).and_then(|it| Some(conflict(it, by_id.get(&it.other)?))));
+        problems.extend(conflicts.get(&entry.port.id()).and_then(|it| Some(conflict(it, spec, by_id.get(&it.other)?))));
         let port = &entry.spec.name;
         findings.extend(problems.into_iter().map(|(problem, message)| Finding {
             port: port.clone(),
@@ -214,7 +214,9 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
             "match allow-mac= to the guest",
         ),
     ] {
-        if let frames @ 1.. = recent.get(reason) {
+        // An uplink brings all of its network's VLANs, and `trunk=` is there to drop some.
+        let is_meant = reason == WrongVlan && entry.spec.attachment.kind.side() == Side::Uplink;
+        if let (frames @ 1.., false) = (recent.get(reason), is_meant) {
             problems.push((problem, format!("{frames} recent frames {cause}; {remedy}")));
         }
     }
@@ -251,9 +253,17 @@ fn solitude(solitude: &Solitude<'_>) -> Problem {
     ("reaches_nobody", format!("it can reach nobody: {cause}"))
 }
 
-fn conflict(&Conflict { kind, mac, .. }: &Conflict, other: &PortSpec) -> Problem {
+fn conflict(&Conflict { kind, mac, .. }: &Conflict, spec: &PortSpec, other: &PortSpec) -> Problem {
     let other = &other.name;
     match kind {
+        ConflictKind::AddressTaken if spec.attachment.kind.side() == Side::Uplink => (
+            "duplicate_address",
+            format!(
+                "a machine behind it sends from {mac}, which port {other} owns, so those frames are dropped as \
+                 address_taken; if the address is that machine's, run `vuswitch port set {} mac={mac}`",
+                as_argument(&spec.name)
+            ),
+        ),
         ConflictKind::AddressTaken => (
             "duplicate_address",
             format!(

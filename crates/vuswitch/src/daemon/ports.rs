@@ -1,12 +1,12 @@
 //! The daemon's ports, by name.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
-use vuswitch_core::bridge::{Bridge, Policy, Wire};
+use vuswitch_core::bridge::{Bridge, Policy, VlanSet, Wire};
 use vuswitch_core::{Port, PortReport, PortState, Switch};
 use vuswitch_strategy_remap::Tally;
 use vuswitch_vhost_port::Server;
@@ -32,6 +32,9 @@ pub struct Entry {
     network: u16,
 }
 
+/// By the name of their network.
+pub type NetworkVlans = BTreeMap<Option<String>, VlanSet>;
+
 pub struct Ports {
     switch: Switch,
     bridge: Bridge,
@@ -39,11 +42,13 @@ pub struct Ports {
     entries: Vec<Entry>,
     /// The names of ports whose wire has lost its other end. They stay off the bridge until a key places them.
     pub loose_ends: BTreeSet<String>,
+    /// The VLANs that ports name which are not running, or not yet. Ports without VLAN keys stay out of them.
+    reserved_vlans: NetworkVlans,
 }
 
 impl Ports {
     pub fn new(switch: Switch, bridge: Bridge) -> Self {
-        Self { switch, bridge, entries: Vec::new(), loose_ends: BTreeSet::new() }
+        Self { switch, bridge, entries: Vec::new(), loose_ends: BTreeSet::new(), reserved_vlans: BTreeMap::new() }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Entry> + Clone {
@@ -198,6 +203,26 @@ impl Ports {
         }
     }
 
+    pub fn reserve_vlans(&mut self, vlans: NetworkVlans) {
+        if std::mem::replace(&mut self.reserved_vlans, vlans) != self.reserved_vlans {
+            let networks: BTreeMap<_, _> = self.iter().map(|entry| (entry.network, entry)).collect();
+            if networks.into_values().filter(|entry| self.set_reserved_vlans(entry)).count() > 0 {
+                self.switch.settle();
+                self.bridge.enforce_vlans();
+            }
+        }
+    }
+
+    pub fn named_and_reserved_vlans(&self) -> NetworkVlans {
+        let mut networks = named_vlans(self.specs());
+        self.reserved_vlans.iter().for_each(|(name, vlans)| *networks.entry(name.clone()).or_default() |= vlans);
+        networks
+    }
+
+    fn set_reserved_vlans(&self, Entry { spec, network, .. }: &Entry) -> bool {
+        self.bridge.reserve_vlans(*network, self.reserved_vlans.get(&spec.policy.network).unwrap_or(&VlanSet::EMPTY))
+    }
+
     /// Puts the ports in the order of these names.
     pub fn sort(&mut self, names: &[String]) {
         let places: HashMap<_, _> = names.iter().zip(0..).collect();
@@ -229,7 +254,8 @@ impl Ports {
     }
 
     /// Says whether it was another.
-    fn set_policy(&self, Entry { spec, network, port, .. }: &Entry) -> bool {
+    fn set_policy(&self, entry @ Entry { spec, network, port, .. }: &Entry) -> bool {
+        self.set_reserved_vlans(entry);
         let policy = &spec.policy;
         let wire_to = |partner| self.get(partner).map_or(Wire::Loose, |entry| Wire::To(entry.port.id()));
         let is_loose_end = self.loose_ends.contains(&spec.name) && !policy.is_placed();
@@ -275,4 +301,13 @@ impl Entry {
             self.port.log().warn(format_args!("{delay}"));
         }
     }
+}
+
+/// The VLANs that these ports name.
+pub fn named_vlans<'a>(specs: impl Iterator<Item = &'a PortSpec>) -> NetworkVlans {
+    let mut networks = NetworkVlans::new();
+    for spec in specs.filter(|spec| spec.policy.has_vlans()) {
+        *networks.entry(spec.policy.network.clone()).or_default() |= &spec.vlans().named();
+    }
+    networks
 }

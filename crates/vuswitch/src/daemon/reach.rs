@@ -88,16 +88,21 @@ pub fn solitary(ports: &Ports) -> BTreeMap<&str, Solitude<'_>> {
 pub fn mixed_tenants(ports: &Ports) -> Vec<[&PortSpec; 2]> {
     let mut found = Vec::new();
     for members in networks(ports).into_values() {
-        let has_tenant = members.iter().filter(|member| member.spec.attachment.tenant.is_some());
-        // By whether they are isolated: the last port in each VLAN, which is enough to find some pair.
-        let mut last: [BTreeMap<u16, &PortSpec>; 2] = Default::default();
-        for Member { spec, vlans } in has_tenant {
-            let reachable = &last[..if spec.policy.is_isolated { 1 } else { 2 }];
-            let mut others = vlans.iter().flat_map(|vlan| reachable.iter().filter_map(move |last| last.get(&vlan)));
-            let is_meant = |other: &PortSpec| [spec, other].iter().all(|it| it.given.0.contains_key("network"));
-            let rival = others.find(|other| other.attachment.tenant != spec.attachment.tenant && !is_meant(other));
-            found.extend(rival.map(|&rival| [*spec, rival]));
-            last[usize::from(spec.policy.is_isolated)].extend(vlans.iter().map(|vlan| (vlan, *spec)));
+        let tenants: Vec<_> = members.iter().filter(|member| member.spec.attachment.tenant.is_some()).collect();
+        // Two ports that are both isolated, or both name their network, are no finding.
+        let excuses =
+            |it: &PortSpec| usize::from(it.policy.is_isolated) | usize::from(it.given.0.contains_key("network")) << 1;
+        let mut seen = [VlanSet::EMPTY; 4];
+        for (index, Member { spec, vlans }) in tenants.iter().enumerate() {
+            let (ours, meets) = (excuses(spec), |other: &VlanSet| vlans.intersection(other) != VlanSet::EMPTY);
+            if (0..4).any(|theirs| ours & theirs == 0 && meets(&seen[theirs])) {
+                let mut rivals =
+                    tenants[..index].iter().filter(|it| it.spec.attachment.tenant != spec.attachment.tenant);
+                found.extend(
+                    rivals.find(|it| meets(&it.vlans) && ours & excuses(it.spec) == 0).map(|it| [*spec, it.spec]),
+                );
+            }
+            seen[ours] |= vlans;
         }
     }
     found

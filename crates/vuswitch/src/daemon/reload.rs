@@ -42,9 +42,14 @@ impl Daemon {
     fn plan(&self, Config { options, ports }: Config) -> Result<Plan> {
         let options = self.roster.flags.clone().or(options);
         let (mut configured, mut wanted) = (BTreeMap::new(), Vec::new());
+        let names: BTreeSet<_> = ports.iter().map(|spec| spec.name.clone()).collect();
+        let gone = self.roster.configured.iter().filter(|(name, _)| !names.contains(*name));
+        let renamed: BTreeMap<_, _> = gone.map(|(name, old)| (&old.path, name)).collect();
         for spec in ports {
             let (name, new) = (spec.name.clone(), spec.to_stored());
-            match (self.roster.configured.get(&name), self.ports.get(&name).map(|entry| entry.spec.to_stored())) {
+            let former = renamed.get(&new.path).filter(|_| !self.roster.configured.contains_key(&name));
+            let former = former.map_or(&name, |former| former);
+            match (self.roster.configured.get(former), self.ports.get(former).map(|entry| entry.spec.to_stored())) {
                 (Some(old), Err(_)) if *old == new => {}
                 (Some(old), Ok(running)) if running != *old => {
                     let spec = PortSpec::from_stored(&running.rebased(old, &new), options.strategy.unwrap_or_default());
@@ -90,6 +95,7 @@ impl Daemon {
             warn!("of the config's options, only strategy changes on a reload; the others need a restart");
         }
         self.ports.add_loose_ends(wanted.iter().filter_map(|spec| spec.policy.peer.clone()));
+        self.reserve_vlans(wanted.clone());
         let before = std::mem::replace(&mut self.roster.configured, configured);
         let mut failures = self.make_way(&before, &wanted);
         let (mut placed, mut peers) = (Vec::new(), BTreeSet::new());

@@ -1,11 +1,12 @@
 //! Where ports come from: flags, the config file and the control socket, and which of them wins.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
+use super::ports::named_vlans;
 use super::state::{Change, State};
 use super::{Daemon, reach};
 use crate::config::Options;
@@ -41,8 +42,11 @@ impl Daemon {
         let stored =
             self.roster.state.iter().flat_map(|state| &state.changes).filter_map(|it| it.port.as_ref()?.peer());
         let peers = configured.iter().chain(&flagged).filter_map(|spec| spec.policy.peer.as_deref()).chain(stored);
-        let former = self.roster.state.iter().flat_map(|state| state.loose_ends.iter().cloned());
-        self.ports.add_loose_ends(peers.map(str::to_owned).chain(former));
+        let is_placed = |spec: &&PortSpec| PLACING_KEYS.iter().any(|&key| spec.given.0.contains_key(key));
+        let placed: HashSet<_> = configured.iter().chain(&flagged).filter(is_placed).map(|spec| &spec.name).collect();
+        let former = self.roster.state.iter().flat_map(|state| &state.loose_ends).filter(|name| !placed.contains(name));
+        self.ports.add_loose_ends(peers.map(str::to_owned).chain(former.cloned()));
+        self.reserve_vlans(configured.iter().chain(&flagged).cloned().collect());
         configured.into_iter().chain(flagged).try_for_each(|spec| self.ports.add(spec))?;
         for spec in saved {
             let pin = spec.as_ref().ok().and_then(|spec| spec.settings.worker);
@@ -59,9 +63,26 @@ impl Daemon {
 
     pub(super) fn save_state(&mut self) -> Result<()> {
         self.ports.prune_loose_ends();
+        self.reserve_vlans(Vec::new());
         let Some(state) = &mut self.roster.state else { return Ok(()) };
-        state.loose_ends.clone_from(&self.ports.loose_ends);
+        // The next start may find a wire's other end gone from the config.
+        let peers: HashSet<_> = self.ports.specs().filter_map(|spec| spec.policy.peer.as_ref()).collect();
+        let ends = self.ports.specs().filter(|spec| peers.contains(&spec.name) && !spec.policy.is_placed());
+        state.loose_ends = ends.map(|spec| &spec.name).chain(&self.ports.loose_ends).cloned().collect();
         state.save()
+    }
+
+    /// Has the VLANs of these ports count as named, and those of the saved ports that are not running.
+    pub(super) fn reserve_vlans(&mut self, mut specs: Vec<PortSpec>) {
+        let running: HashSet<_> = self.ports.specs().map(|spec| &spec.name).collect();
+        let dormant =
+            self.roster.state.iter().flat_map(|state| &state.changes).filter(|it| !running.contains(&it.name));
+        for mut port in dormant.filter_map(|change| change.port.clone()) {
+            // The other keys may be why it cannot start.
+            port.settings.retain(|key, _| key == "name" || PLACING_KEYS.contains(&&**key));
+            specs.extend(PortSpec::from_stored(&port, self.strategy()));
+        }
+        self.ports.reserve_vlans(named_vlans(specs.iter()));
     }
 
     /// For one port, or all.

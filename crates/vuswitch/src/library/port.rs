@@ -81,7 +81,14 @@ impl Report {
 
 impl Port {
     pub(super) fn new(port: &vuswitch_core::Port, memory: Memory) -> Self {
-        Self { queues: port.connect(), memory, log: None, started: BTreeMap::new(), is_paused: false }
+        let mut port = Self { queues: port.connect(), memory, log: None, started: BTreeMap::new(), is_paused: false };
+        port.identify_guest();
+        port
+    }
+
+    /// Ports with the same memory are one guest's, and share their addresses. No file has this device number.
+    fn identify_guest(&mut self) {
+        self.queues.identify_guest(self.memory.0.host_address().map(|address| [u64::MAX, 0, address as u64]));
     }
 
     /// Starts a queue, in place of any that has its index. `features` are those that the driver accepted.
@@ -142,7 +149,10 @@ impl Port {
     /// # Errors
     /// As for [`resume`](Self::resume).
     pub fn set_memory(&mut self, memory: Memory) -> io::Result<()> {
-        self.while_paused(|port| port.memory = memory)
+        self.while_paused(|port| {
+            port.memory = memory;
+            port.identify_guest();
+        })
     }
 
     /// Calls `mark` with the guest address and the length of every range that the switch writes, after the write.

@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use vm::*;
 use vuswitch::{Memory, Poller, Queue, Switch};
+use vuswitch_guest_driver::traffic::Flow;
 use vuswitch_guest_driver::{Config, Descriptor, Guest, PAGE, Tx};
 
 fn pair(switch: &Switch, features: u64) -> [Vm; 2] {
@@ -29,7 +30,7 @@ fn split_and_packed_guests_exchange_frames_on_two_workers() {
     carry(&mut flow(), &mut a.tx, &mut b.rx, 2000, || {});
     b.port.reset();
     let mut b = Vm::boot(&switch, PACKED);
-    carry(&mut flow(), &mut b.tx, &mut a.rx, 3000, || {});
+    carry(&mut Flow::new([2, 0, 0, 0, 0, 2], [2, 0, 0, 0, 0, 1], 300), &mut b.tx, &mut a.rx, 3000, || {});
     let report = a.port.report();
     assert_eq!((report.rx_frames, report.tx_frames, report.drops.len(), report.fault), (2000, 3000, 0, None));
 }

@@ -131,6 +131,10 @@ impl Pump {
         port.limiter.charge(moved.frames, batch.bytes(), now);
 
         let ports = self.ports.load();
+        for &(id, set) in &self.routes.withheld {
+            let blocked = ports.get(id.index()).into_iter().flatten();
+            blocked.for_each(|to| to.receiver().refuse(set.count_ones() as usize, DropReason::Loop));
+        }
         let destinations = || self.routes.iter().map(|(id, set)| (ports.get(id.index()).and_then(Option::as_ref), set));
         // A cached route would take frames past a capture.
         let is_tapped = || port.is_tapped() || destinations().any(|(to, _)| to.is_some_and(|to| to.is_tapped()));

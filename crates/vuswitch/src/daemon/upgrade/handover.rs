@@ -45,6 +45,8 @@ pub struct Saved {
     pub as_configured: BTreeMap<String, StoredPort>,
     /// The ports whose wire has lost its other end. `None` from a binary that did not hand them over.
     pub loose_ends: Option<BTreeSet<String>>,
+    /// Each network's name with the VLANs that its ports name. `None` from a binary that kept nobody out of those.
+    pub named_vlans: Option<Vec<(Option<String>, Vec<u16>)>>,
     pub workers: Vec<SavedWorker>,
     pub ports: Vec<SavedPort>,
     pub control: SavedSocket,
@@ -81,6 +83,9 @@ pub struct SavedPort {
     pub addresses: Vec<([u8; 6], u16, u32)>,
     /// `None` from a binary without owners of addresses.
     pub usage: Option<SavedUsage>,
+    /// The addresses that other ports have taken from it, each with its serial and its time in seconds.
+    #[serde(default)]
+    pub losses: Vec<([u8; 6], u64, u32)>,
     /// Each source's number and worker.
     pub sources: Vec<(u16, u16)>,
     pub backlog_bytes: usize,
@@ -90,26 +95,22 @@ pub struct SavedPort {
 pub struct SavedUsage {
     /// With its place among all ports' first addresses.
     first: Option<([u8; 6], u64)>,
-    former: Option<[u8; 6]>,
+    former: Option<([u8; 6], u64)>,
     has_spoken: bool,
     uses_assigned: bool,
 }
 
 impl From<Usage> for SavedUsage {
     fn from(Usage { first, former, has_spoken, uses_assigned }: Usage) -> Self {
-        Self {
-            first: first.map(|it| (it.mac.0, it.serial)),
-            former: former.map(|mac| mac.0),
-            has_spoken,
-            uses_assigned,
-        }
+        let [first, former] = [first, former].map(|claim| claim.map(|it| (it.mac.0, it.serial)));
+        Self { first, former, has_spoken, uses_assigned }
     }
 }
 
 impl From<SavedUsage> for Usage {
     fn from(SavedUsage { first, former, has_spoken, uses_assigned }: SavedUsage) -> Self {
-        let first = first.map(|(mac, serial)| FirstAddress { mac: MacAddr(mac), serial });
-        Self { first, former: former.map(MacAddr), has_spoken, uses_assigned }
+        let claim = |(mac, serial)| FirstAddress { mac: MacAddr(mac), serial };
+        Self { first: first.map(claim), former: former.map(claim), has_spoken, uses_assigned }
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use clap::Parser;
 use serde_json::json;
 use tracing::{Level, info, warn};
-use vuswitch_core::bridge::{Learned, Usage};
+use vuswitch_core::bridge::{Learned, Loss, Usage};
 use vuswitch_core::{MacAddr, PortId, Tick};
 use vuswitch_vhost_port::{Inherited, SocketFile};
 
@@ -46,10 +46,13 @@ pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, argument
     let loose_ends = saved.loose_ends.unwrap_or_else(|| peers_in_files(arguments, &daemon.options));
     daemon.ports.loose_ends = peers.chain(loose_ends).collect();
 
-    let (urgent, mut backlogs) = (urgent_ports(&saved.ports), &backlogs[..]);
+    // Ports without a link wait until frames move again, if their VLANs can be kept closed meanwhile.
+    let (may_wait, mut backlogs) = (saved.named_vlans.is_some(), &backlogs[..]);
+    let as_set = |(name, vlans): (_, Vec<u16>)| (name, vlans.into_iter().map(|vlan| vlan..=vlan).collect());
+    daemon.ports.reserve_vlans(saved.named_vlans.into_iter().flatten().map(as_set).collect());
     let mut with_backlog = |port: SavedPort| (backlogs.split_off(..port.backlog_bytes).unwrap_or_default(), port);
     let ports = saved.ports.into_iter().map(&mut with_backlog).enumerate();
-    let (first, later): (Vec<_>, _) = ports.partition(|(index, _)| urgent[*index]);
+    let (first, later): (Vec<_>, _) = ports.partition(|(_, (_, port))| port.server.is_connected() || !may_wait);
     let mut order = restore_ports(&mut daemon, first, &mut inherited);
     daemon.switch.hold(false);
     let pause = Tick::now() - Tick(saved.held_at);
@@ -62,6 +65,7 @@ pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, argument
     let running = daemon.ports.specs().filter(|spec| in_config.contains(&spec.name));
     let configured = running.map(|spec| (spec.name.clone(), spec.to_stored())).chain(saved.as_configured).collect();
     daemon.roster = Roster { configured, ..Roster::new(arguments, daemon.strategy())? };
+    daemon.reserve_vlans(Vec::new());
 
     let control = SocketFile::resume(saved.control, &mut inherited)?;
     let metrics = saved.metrics.map(|listener| inherited.claim(listener)).transpose()?.map(Into::into);
@@ -93,25 +97,6 @@ fn peers_in_files(arguments: &Run, options: &Options) -> BTreeSet<String> {
     configured.chain(changes.filter_map(|change| Some(change.port?.peer()?.to_owned()))).collect()
 }
 
-/// Which ports must be back before frames move: those with a link, and those whose VLANs keep such a port out.
-fn urgent_ports(ports: &[SavedPort]) -> Vec<bool> {
-    let key = |port: &SavedPort, key: &str| {
-        port.port.settings.get(key).filter(|value| !value.eq_ignore_ascii_case("none")).cloned()
-    };
-    let vlans = |port: &SavedPort| [key(port, "vlan"), key(port, "trunk")];
-    let is_kept_out = |port: &&SavedPort| {
-        let is_device = ["tap:", "xdp:"].iter().any(|kind| port.port.path.to_string_lossy().starts_with(kind));
-        port.server.is_connected() && !is_device && vlans(port) == [None, None]
-    };
-    let (networks, mut seen): (HashSet<_>, _) =
-        (ports.iter().filter(is_kept_out).map(|port| key(port, "network")).collect(), HashSet::new());
-    let mut keeps_out = |port: &SavedPort| {
-        let (network, vlans) = (key(port, "network"), vlans(port));
-        vlans != [None, None] && networks.contains(&network) && seen.insert((network, vlans))
-    };
-    ports.iter().map(|port| keeps_out(port) || port.server.is_connected()).collect()
-}
-
 /// Each port comes with its place in the list and its backlog. Returns each one's place and name.
 fn restore_ports(
     daemon: &mut Daemon,
@@ -121,10 +106,12 @@ fn restore_ports(
     let (mut names, mut tables) = (Vec::new(), Vec::new());
     for (place, (backlog, mut port)) in ports {
         let (addresses, usage) = (std::mem::take(&mut port.addresses), port.usage.take().map(Usage::from));
+        let losses = port.losses.iter().map(|&(mac, serial, at)| Loss { mac: MacAddr(mac), serial, at });
+        let losses: Vec<_> = losses.collect();
         match restore_port(daemon, port, backlog, inherited) {
             Ok((name, port)) => {
                 let learned = |(mac, vlan, age_seconds)| Learned { mac: MacAddr(mac), vlan, port, age_seconds };
-                tables.push((port, usage, addresses.into_iter().map(learned).collect::<Vec<_>>()));
+                tables.push((port, usage, addresses.into_iter().map(learned).collect::<Vec<_>>(), losses));
                 names.push((place, name));
             }
             Err(error) => warn!("a port was lost in the upgrade: {error:#}"),
@@ -132,7 +119,9 @@ fn restore_ports(
     }
     // Last, because a port forgets its addresses when its policy changes, as it does when its peer appears.
     let now = Tick::now();
-    tables.into_iter().for_each(|(port, usage, learned)| daemon.bridge.import(port, usage, &learned, now));
+    tables
+        .into_iter()
+        .for_each(|(port, usage, learned, losses)| daemon.bridge.import(port, usage, &learned, &losses, now));
     names
 }
 

@@ -45,6 +45,8 @@ pub fn hand_over(
         idle.push((!has_link).then(|| save_port(daemon, entry, server.as_ref(), &mut keeper)).transpose()?);
         server.iter_mut().filter(|_| !has_link).for_each(|server| server.suspend(PATIENCE));
     }
+    let networks = daemon.ports.named_and_reserved_vlans().into_iter();
+    let named_vlans = Some(networks.map(|(name, vlans)| (name, vlans.iter().collect())).collect());
     let stored: HashMap<_, _> = daemon.ports.specs().map(|spec| (&spec.name, spec.to_stored())).collect();
     let is_changed = |(name, port): &(&String, &StoredPort)| stored.get(name) != Some(port);
     let as_configured = daemon.roster.configured.iter().filter(is_changed);
@@ -67,6 +69,7 @@ pub fn hand_over(
             options: (&daemon.options).into(),
             configured: daemon.roster.configured.keys().cloned().collect(),
             as_configured,
+            named_vlans,
             loose_ends: Some(daemon.ports.loose_ends.clone()),
             workers: daemon.switch.workers().into_iter().map(worker).collect(),
             ports,
@@ -124,6 +127,7 @@ fn save_port(daemon: &Daemon, entry: &Entry, server: Option<&Frozen<'_>>, keeper
         remapped: tally.swapped().chain(tally.copied()).map(|(name, frames)| (name.to_owned(), frames)).collect(),
         addresses: Vec::new(),
         usage: Some(daemon.bridge.usage(port.id()).into()),
+        losses: daemon.bridge.losses(port.id()).into_iter().map(|it| (it.mac.0, it.serial, it.at)).collect(),
         sources: report.sources.iter().map(|&(queue, worker, _)| (queue, worker)).collect(),
         backlog_bytes: 0,
     })
