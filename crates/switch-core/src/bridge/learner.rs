@@ -84,35 +84,44 @@ impl Learner {
             }
             return Err(DropReason::Loop);
         }
-        let may_claim = !(is_foreign_echo && place.is_some());
-        // A claim holds in all of the port's VLANs, so it displaces others there too.
-        let keys = match may_claim && self.owners.would_claim(key.mac(), port, members) {
-            true => self.table.keys_of(&[key.mac()], key.network),
-            false => Vec::new(),
-        };
-        let places = keys.into_iter().filter_map(|key| self.table.place_of(key, seconds)).chain(place);
-        places.filter(|&place| place != port).for_each(|place| self.owners.note_loss(key.mac(), place, seconds));
-        if may_claim {
-            self.owners.note_use(key.mac(), port, members);
-        }
+        // An echo must not become the first address of the guest that repeats it.
+        self.note_use(key, port, place, !(is_foreign_echo && place.is_some()), members, seconds);
         if self.owners.usage(port) != usage {
             self.enforce_claims(port, members);
         }
         if let Some(place) = place {
             let may_move_often = self.owners.share(key.mac(), [port, place]) || is_virtual_router(key.mac());
-            if run.is_for_a_group() || !may_move_often {
-                let outcome = if may_move_often { Outcome::Shared } else { Outcome::Moved };
-                let is_broken = self.examine(&intrusion(place, outcome), members, now);
-                let is_senior = self.owners.junior_first(key.mac(), [port, place], seconds)[0] != port;
-                if is_broken && (is_echo || !is_senior) {
-                    return Err(DropReason::Loop);
-                }
+            let outcome = if may_move_often { Outcome::Shared } else { Outcome::Moved };
+            let counts = run.is_for_a_group() || !may_move_often;
+            let has_blocked = counts && self.examine(&intrusion(place, outcome), members, now);
+            if has_blocked && (is_echo || self.loops.control.is_blocked(port, now)) {
+                return Err(DropReason::Loop);
             }
         }
         if !self.owners.is_reserved(key, port, members) {
             self.table.learn(key, port, seconds);
         }
         Ok(())
+    }
+
+    /// For an address that the port may use, and takes from `place`.
+    fn note_use(
+        &mut self,
+        key: Key,
+        port: PortId,
+        place: Option<PortId>,
+        may_claim: bool,
+        members: &Members,
+        now: u32,
+    ) {
+        // A claim holds in all of the port's VLANs, so it displaces others there too.
+        let is_claim = may_claim && self.owners.would_claim(key.mac(), port, members);
+        let keys = if is_claim { self.table.keys_of(&[key.mac()], key.network) } else { Vec::new() };
+        let places = keys.into_iter().filter_map(|key| self.table.place_of(key, now)).chain(place);
+        places.filter(|&place| place != port).for_each(|place| self.owners.note_loss(key.mac(), place, now));
+        if may_claim {
+            self.owners.note_use(key.mac(), port, members);
+        }
     }
 
     /// A port that is blocked takes no address from another.

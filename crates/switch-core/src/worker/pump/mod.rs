@@ -93,11 +93,16 @@ impl Pump {
         }
         let Inlet { port, source, counters, watcher, rest, follow_ups, .. } = inlet;
         let requests = source.requests();
-        let made = std::mem::take(follow_ups);
+        let made;
         let batch = self.store.open(budget);
         self.stopwatch.start(port, now);
-        made.iter().for_each(|frame| batch.push(Span::EMPTY, frame[..].into()));
-        let fault = if made.is_empty() { source.take(batch).err() } else { None };
+        let fault = if follow_ups.is_empty() {
+            source.take(batch).err()
+        } else {
+            made = std::mem::take(follow_ups);
+            made.iter().for_each(|frame| batch.push(Span::EMPTY, frame[..].into()));
+            None
+        };
         if batch.is_empty() {
             self.stopwatch.lap(port, Access::Reading, None, now);
             fault.inspect(|fault| port.fail(fault, &*self.forward));
@@ -108,12 +113,15 @@ impl Pump {
 
         port.show(batch.snapshot(), Direction::In, now);
         let sound = inspect(batch, requests, port.mtu(), &mut self.routes);
-        self.stopwatch.lap(port, Access::Reading, None, now);
+        let is_suspect = port.stalls.is_suspect(now);
+        if is_suspect {
+            self.stopwatch.lap(port, Access::Reading, None, now);
+        }
         self.forward.route(port.id, batch.group(sound), now, &mut self.routes);
-        if self.routes.cost > 0 {
-            moved.cost += self.routes.cost;
+        moved.cost += self.routes.cost;
+        if is_suspect {
             // Deciding may have waited for a lock.
-            self.stopwatch.start(port, now);
+            self.stopwatch.restart(now);
         }
         if !self.routes.follow_ups.is_empty() {
             (*follow_ups, moved.has_more) = (std::mem::take(&mut self.routes.follow_ups), true);
@@ -147,11 +155,9 @@ impl Pump {
                 counters.add_drop(DropReason::NoDestination, set.count_ones() as usize);
                 continue;
             };
-            if moved.cost > cost::LONGEST_BATCH || port.stalls.is_suspect(now) || to.stalls.is_suspect(now) {
+            if moved.cost > cost::LONGEST_BATCH || is_suspect || to.stalls.is_suspect(now) {
                 let receivers = destinations().filter_map(|(to, set)| Some((to?, set))).skip(served);
-                self.stopwatch.start(port, now);
                 (*rest, moved.has_more) = (Some(Remainder::new(batch, &self.routes, receivers)), true);
-                self.stopwatch.lap(port, Access::Reading, None, now);
                 break;
             }
             let how = self.routes.retagging(to.id);
@@ -159,6 +165,9 @@ impl Pump {
             self.stopwatch.lap(to, Access::Writing, Some(port), now);
             moved.cost += if served == 0 { 0 } else { cost::RECEIVER };
             served += 1;
+        }
+        if served == 0 || rest.is_some() {
+            self.stopwatch.lap(port, Access::Reading, None, now);
         }
         source.give_back();
 

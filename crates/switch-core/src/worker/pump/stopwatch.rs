@@ -40,7 +40,7 @@ pub(crate) struct Stopwatch {
 
 impl Stopwatch {
     pub fn new(is_on: bool) -> Self {
-        Self { is_on, started: Tick::NEVER, counts: Counts::default(), sampled: Tick(0) }
+        Self { is_on, started: Tick(0), counts: Counts::default(), sampled: if is_on { Tick(0) } else { Tick::NEVER } }
     }
 
     /// Call before the worker sleeps for want of work, which must not count.
@@ -56,13 +56,19 @@ impl Stopwatch {
         (self.counts, self.sampled) = (Counts::now(), now);
     }
 
-    /// Call before `port`'s memory is touched.
+    /// Call before `port`'s memory is touched. The last lap's end will do for a port that is no suspect.
     #[inline(always)]
     pub fn start(&mut self, port: &SharedPort, now: Tick) {
+        self.started = self.started.max(now);
+        if now.nanos_since(self.sampled) > SAMPLE_PERIOD.as_nanos() as u64 || port.stalls.is_suspect(now) {
+            self.restart(now);
+        }
+    }
+
+    #[cold]
+    pub fn restart(&mut self, now: Tick) {
         if self.is_on {
-            if now > self.sampled + SAMPLE_PERIOD || port.stalls.is_suspect(now) {
-                self.sample(now);
-            }
+            self.sample(now);
             self.started = Tick::coarse();
         }
     }
@@ -72,7 +78,7 @@ impl Stopwatch {
     pub fn lap(&mut self, port: &SharedPort, access: Access, other: Option<&SharedPort>, now: Tick) {
         if self.is_on {
             let before = std::mem::replace(&mut self.started, Tick::coarse());
-            if self.started > before + STALL {
+            if self.started.nanos_since(before) > STALL.as_nanos() as u64 {
                 self.blame(self.started - before, port, access, other, now);
             }
         }
