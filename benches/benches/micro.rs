@@ -8,7 +8,7 @@ use vuswitch_benches::in_process::{Network, address, nic};
 use vuswitch_benches::load::{ethernet, submit};
 use vuswitch_benches::offloads::{FRAME_LEN, LargeFrames, PlainCopy};
 use vuswitch_core::bridge::Bridge;
-use vuswitch_core::{BATCH, BatchStore, Budget, Forward, PortId, Routes, Span, Tick};
+use vuswitch_core::{BATCH, BatchStore, Budget, Forwarder, PortId, Routes, SharedBytes, Tick};
 use vuswitch_guest_driver::{Config, feature};
 
 fn timed(work: impl FnOnce()) -> Duration {
@@ -26,7 +26,7 @@ fn lookup(criterion: &mut Criterion) {
         [0, 1].into_iter().for_each(|port| bridge.add_port(PortId(port), &vuswitch_core::PortLog::new("port")));
         let mut route = |from: u16, heads: &[[u8; 14]]| {
             let batch = store.open(Budget::FULL);
-            heads.iter().for_each(|head| batch.push(Span::EMPTY, head[..].into()));
+            heads.iter().for_each(|head| batch.push(SharedBytes::EMPTY, head[..].into()));
             let frames = batch.snapshot();
             routes.clear();
             let time = timed(|| bridge.route(PortId(from), frames, Tick(0), &mut routes));

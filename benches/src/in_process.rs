@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 use vuswitch_core::bridge::Bridge;
-use vuswitch_core::{PortSettings, Queues, Sink, Source, Stepper, Switch, Tick, WorkerId};
+use vuswitch_core::{PolledWorker, PortQueues, PortSettings, Sink, Source, SwitchCore, Tick, WorkerId};
 use vuswitch_guest_driver::{Config, Header, Mac, Region, Ring, Rx, Tx};
 use vuswitch_strategy_copy::Copier;
 use vuswitch_virtio_net::{Base, Features, GuestMemory, Mapping, Position, QueueSetup, RingLayout};
@@ -54,17 +54,17 @@ pub fn nic(config: &Config, mac: Mac) -> (Nic, Box<dyn Source>, Box<dyn Sink>) {
 }
 
 pub struct Network {
-    pub workers: Vec<Stepper>,
-    switch: Switch,
-    ports: Vec<Queues>,
+    pub workers: Vec<PolledWorker>,
+    switch: SwitchCore,
+    ports: Vec<PortQueues>,
     /// It stands still while steps are timed, so that no queue gives up polling.
     now: Tick,
 }
 
 impl Network {
     pub fn new(workers: usize) -> Self {
-        let switch = Switch::new(Bridge::new(1 << 20));
-        let workers = (0..workers).map(|_| switch.add_stepper().expect("a worker starts")).collect();
+        let switch = SwitchCore::new(Bridge::new(1 << 20));
+        let workers = (0..workers).map(|_| switch.add_polled_worker().expect("a worker starts")).collect();
         Self { workers, switch, ports: Vec::new(), now: Tick::now() }
     }
 

@@ -8,7 +8,7 @@ mod packet;
 mod scenario;
 
 use vuswitch_core::offload::{Converter, Offload, Offloads};
-use vuswitch_core::{BatchStore, Budget, Span};
+use vuswitch_core::{BatchStore, Budget, SharedBytes};
 
 libfuzzer_sys::fuzz_target!(|input: (bool, &[u8])| match input {
     (false, choices) => scenario::convert_sound_frames(choices),

@@ -7,7 +7,7 @@ use vuswitch_benches::in_process::{Network, Nic, address};
 use vuswitch_benches::load::{Stream, ethernet, for_about, submit};
 use vuswitch_benches::offloads::{FRAME_LEN, LargeFrames, PlainCopy};
 use vuswitch_benches::{Random, SWITCH_CPU, median, paired, pin_to};
-use vuswitch_core::{BATCH, MacAddr, Stepper, Tick};
+use vuswitch_core::{BATCH, MacAddr, PolledWorker, Tick};
 use vuswitch_guest_driver::Config;
 
 pub fn large_frames() {
@@ -80,7 +80,7 @@ pub fn two_workers() {
     let pairs = [0, 1].map(|worker| network.pair([&Config::default(); 2], worker));
     let lanes = pairs.map(|guests| (Stream::new(guests[0].mac, guests[1].mac, 64), guests));
     let lanes = std::cell::RefCell::new(lanes);
-    let run = |cpu, worker: &Stepper, (stream, [from, to]): &mut (Stream, [Nic; 2])| {
+    let run = |cpu, worker: &PolledWorker, (stream, [from, to]): &mut (Stream, [Nic; 2])| {
         pin_to(cpu);
         let before = stream.arrived;
         let seconds = for_about(Duration::from_millis(80), || {

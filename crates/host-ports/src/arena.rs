@@ -1,7 +1,7 @@
 //! Private memory that a batch of frames is read into.
 
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{BATCH, Batch, Budget, MAX_FRAME, Span};
+use vuswitch_core::{BATCH, Batch, Budget, MAX_FRAME, SharedBytes};
 
 const LINE: usize = 64;
 /// One byte too many is enough for the core to count a frame as oversize.
@@ -31,7 +31,7 @@ impl Arena {
             let gap = (rest.as_ptr().addr() + header_len).wrapping_neg() % LINE;
             let Some(len) = rest.get_mut(gap..gap + ROOM).and_then(&mut read) else { return };
             let (filled, later) = rest[gap..].split_at_mut(len.min(ROOM));
-            let (header, frame) = Span::from(&*filled).split_at(header_len);
+            let (header, frame) = SharedBytes::from(&*filled).split_at(header_len);
             batch.push(header, frame);
             rest = later;
         }

@@ -25,9 +25,9 @@ use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use interface::InterfaceName;
-pub use nat::{Forward, Nat};
+pub use nat::{Nat, PortForward};
 pub use stream::StreamStrategy;
-pub use tap::Tap;
+pub use tap::TapDevice;
 pub use xdp::Xdp;
 
 pub const ABSENT: io::ErrorKind = io::ErrorKind::NetworkDown;

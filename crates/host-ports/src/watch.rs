@@ -50,7 +50,7 @@ impl Kick {
 /// Implements `Wake` for a queue that has a `kick`, for the descriptor at this path of fields.
 macro_rules! wake_by_kick {
     ($queue:ty, $($field:ident).+ $(, unless $is_over:ident)?) => {
-        impl vuswitch_core::Wake for $queue {
+        impl vuswitch_core::Notifications for $queue {
             fn kick(&self) -> std::sync::Arc<std::os::fd::OwnedFd> {
                 self.kick.fd()
             }
@@ -63,7 +63,7 @@ macro_rules! wake_by_kick {
                 self.kick.disarm(&self.$($field).+);
             }
 
-            fn notify(&mut self, _: &mut vuswitch_core::Bells) {}
+            fn notify(&mut self, _: &mut vuswitch_core::Interrupts) {}
         }
     };
 }

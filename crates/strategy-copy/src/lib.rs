@@ -7,22 +7,22 @@ use std::io;
 use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
-use vuswitch_core::Queues;
-use vuswitch_vhost_port::{Connection, Inherited, Link, Offer, Strategy};
-use vuswitch_virtio_net::{Landing, Mover};
+use vuswitch_core::PortQueues;
+use vuswitch_vhost_port::{Connection, FeatureOffer, InheritedFds, Link, Strategy};
+use vuswitch_virtio_net::{Mover, Placement};
 
 /// Serves a port's front ends in this process. With [`Copier`], it is the copy strategy.
 pub struct InProcess<M> {
-    pub offer: Offer,
+    pub offer: FeatureOffer,
     pub mover: M,
 }
 
 impl<M: Mover + Clone> Strategy for InProcess<M> {
-    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         Ok(Box::new(Connection::new(connection, queues, self.offer, self.mover.clone())))
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, self.mover.clone())?))
     }
 }
@@ -36,9 +36,9 @@ impl Mover for Copier {
 
     // Its own function, so that the loop has the registers to itself.
     #[inline(never)]
-    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
-        for landing in landings {
-            landing.copy();
+    fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
+        for placement in placements {
+            placement.copy();
         }
     }
 }

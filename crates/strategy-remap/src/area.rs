@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
-use vuswitch_core::{Room, Span};
+use vuswitch_core::{SharedBytes, SharedBytesMut};
 use vuswitch_virtio_net::Backing;
 
 use crate::view::{AreaFile, View};
@@ -90,7 +90,7 @@ impl Area {
     }
 
     /// The page that a leased slot holds now.
-    pub fn page(&self, slot: u32) -> Room<'static> {
+    pub fn page(&self, slot: u32) -> SharedBytesMut<'static> {
         self.view.page(self.identity(slot))
     }
 
@@ -140,7 +140,8 @@ pub struct Window {
 
 impl Window {
     pub fn open(file: AreaFile, backing: Backing<'_>) -> io::Result<Self> {
-        let (area, bytes, offset) = (Area::attach(file)?, backing.mapping.bytes().as_span(), backing.offset as usize);
+        let (area, bytes, offset) =
+            (Area::attach(file)?, backing.mapping.bytes().as_readable(), backing.offset as usize);
         if offset + bytes.len() > area.slots.len() * PAGE {
             return Err(io::Error::other("the region is larger than its area"));
         }
@@ -157,7 +158,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    pub fn room(self, area: &Area) -> Room<'static> {
+    pub fn room(self, area: &Area) -> SharedBytesMut<'static> {
         area.page(self.slot).split_at(self.start).1.split_at(self.len).0
     }
 }
@@ -175,7 +176,7 @@ impl Leases {
 
     /// Leases the pages under `bytes` of the region's own mapping, and visits each part in the view.
     /// `false`: the bytes lie elsewhere.
-    pub fn take(&mut self, bytes: Span<'_>, mut visit: impl FnMut(Room<'static>)) -> bool {
+    pub fn take(&mut self, bytes: SharedBytes<'_>, mut visit: impl FnMut(SharedBytesMut<'static>)) -> bool {
         let (Window { area, addresses, offset }, address) = (&self.window, bytes.as_ptr().addr());
         if address < addresses.start || address + bytes.len() > addresses.end {
             return false;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use vuswitch_core::{Frame, Room, Scatter};
-use vuswitch_virtio_net::Landing;
+use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut};
+use vuswitch_virtio_net::Placement;
 
 use crate::area::{Area, Piece};
 use crate::lender::Party;
@@ -17,33 +17,33 @@ static ZEROES: [u8; PAGE] = [0; PAGE];
 
 /// A frame, and where its buffers lie.
 struct Arrival<'a> {
-    landing: Landing<'a>,
+    placement: Placement<'a>,
     rooms: Range<usize>,
     /// Among the receiver's leases. `None` if some of the buffers lie outside the area.
     pieces: Option<Range<usize>>,
 }
 
 pub fn deliver<'a>(
-    landings: impl Iterator<Item = Landing<'a>>,
+    placements: impl Iterator<Item = Placement<'a>>,
     mut receiver: Party,
     swap_from: usize,
     counts: &mut Counts,
 ) {
     // Every lease is taken before the first claim, which a later lease would wait for.
     let mut rooms = Vec::new();
-    let arrivals: Vec<_> = landings.map(|landing| lease(landing, &mut receiver, &mut rooms)).collect();
+    let arrivals: Vec<_> = placements.map(|placement| lease(placement, &mut receiver, &mut rooms)).collect();
 
     // The frames of one call come from one batch, and so from one sender.
-    let sender = arrivals.first().and_then(|arrival| arrival.landing.frame.lender()?.downcast_ref::<Party>());
+    let sender = arrivals.first().and_then(|arrival| arrival.placement.frame.lender()?.downcast_ref::<Party>());
     let mut plan = sender.map(|sender| Plan::new(sender, &receiver));
-    for Arrival { landing, rooms: range, pieces } in arrivals {
+    for Arrival { placement, rooms: range, pieces } in arrivals {
         let planned = match &mut plan {
-            _ if landing.frame.len() < swap_from => Err(Outcome::Small),
-            Some(plan) => plan.add(landing, pieces),
+            _ if placement.frame.len() < swap_from => Err(Outcome::Small),
+            Some(plan) => plan.add(placement, pieces),
             None => Err(Outcome::NotFromArea),
         };
         if let Err(reason) = planned {
-            let mut in_view: Landing<'_> = landing;
+            let mut in_view: Placement<'_> = placement;
             in_view.rooms = &rooms[range];
             in_view.copy();
             counts.add(reason);
@@ -54,16 +54,16 @@ pub fn deliver<'a>(
     }
 }
 
-fn lease<'a>(landing: Landing<'a>, receiver: &mut Party, rooms: &mut Vec<Room<'a>>) -> Arrival<'a> {
+fn lease<'a>(placement: Placement<'a>, receiver: &mut Party, rooms: &mut Vec<SharedBytesMut<'a>>) -> Arrival<'a> {
     let (first_room, first_piece, mut is_in_area) = (rooms.len(), receiver.leases.pieces.len(), true);
-    for &room in landing.rooms {
-        if !receiver.leases.take(room.as_span(), |part| rooms.push(part)) {
+    for &room in placement.rooms {
+        if !receiver.leases.take(room.as_readable(), |part| rooms.push(part)) {
             rooms.push(room);
             is_in_area = false;
         }
     }
     let pieces = is_in_area.then_some(first_piece..receiver.leases.pieces.len());
-    Arrival { landing, rooms: first_room..rooms.len(), pieces }
+    Arrival { placement, rooms: first_room..rooms.len(), pieces }
 }
 
 /// The swaps of one batch. Every slot in it is claimed until it is carried out.
@@ -72,7 +72,7 @@ struct Plan<'a> {
     /// The sender's leases that come after those of the last frame.
     unvisited: &'a [Piece],
     /// Each frame, with the sender's pieces of it.
-    frames: Vec<(Landing<'a>, &'a [Piece])>,
+    frames: Vec<(Placement<'a>, &'a [Piece])>,
     pairs: Vec<uapi::Pair>,
 }
 
@@ -86,20 +86,20 @@ impl<'a> Plan<'a> {
     }
 
     /// Adds a frame, or says why it must be copied.
-    fn add(&mut self, landing: Landing<'a>, buffers: Option<Range<usize>>) -> Result<(), Outcome> {
+    fn add(&mut self, placement: Placement<'a>, buffers: Option<Range<usize>>) -> Result<(), Outcome> {
         let [sender, receiver] = self.parties;
         if sender.is_migrating || receiver.is_migrating {
             return Err(Outcome::Migrating);
         }
-        if !landing.frame.may_be_taken() {
+        if !placement.frame.may_be_taken() {
             return Err(Outcome::Flooded);
         }
         if Arc::ptr_eq(&sender.leases.window.area, &receiver.leases.window.area) {
             return Err(Outcome::SameArea);
         }
-        let sent = self.pieces_of(landing.frame).ok_or(Outcome::NotFromArea)?;
+        let sent = self.pieces_of(placement.frame).ok_or(Outcome::NotFromArea)?;
         let buffers = &receiver.leases.pieces[buffers.ok_or(Outcome::Layout)?];
-        if !are_alike(sent, buffers, landing.header_len) || self.pairs.len() + sent.len() > uapi::MAX_BATCH {
+        if !are_alike(sent, buffers, placement.header_len) || self.pairs.len() + sent.len() > uapi::MAX_BATCH {
             return Err(Outcome::Layout);
         }
         let areas = self.areas();
@@ -113,14 +113,14 @@ impl<'a> Plan<'a> {
             let identity = [0, 1].map(|side| areas[side].identity(slot[side]));
             uapi::Pair { slot, identity, ..uapi::Pair::default() }
         }));
-        self.frames.push((landing, sent));
+        self.frames.push((placement, sent));
         Ok(())
     }
 
     /// The sender's leases under a frame, if all of it lies in the area.
     fn pieces_of(&mut self, frame: Frame<'_>) -> Option<&'a [Piece]> {
         let [area, _] = self.areas();
-        let place = |piece: &Piece| (piece.room(area).as_span().as_ptr(), piece.len);
+        let place = |piece: &Piece| (piece.room(area).as_readable().as_ptr(), piece.len);
         let origin = frame.origin().map(|span| (span.as_ptr(), span.len()));
         let first = origin.clone().next()?;
         let start = self.unvisited.iter().position(|piece| place(piece) == first)?;
@@ -142,17 +142,17 @@ impl<'a> Plan<'a> {
         Area::swap([from, to], &mut self.pairs);
 
         let mut later = &self.pairs[..];
-        for (landing, pieces) in self.frames {
+        for (placement, pieces) in self.frames {
             let pairs;
             (pairs, later) = later.split_at(pieces.len());
             for (piece, pair) in pieces.iter().zip(pairs).filter(|(_, pair)| pair.result <= 0) {
-                Piece { slot: pair.slot[1], ..*piece }.room(to).fill(piece.room(from).as_span());
+                Piece { slot: pair.slot[1], ..*piece }.room(to).fill(piece.room(from).as_readable());
             }
             // The sender could rewrite its page until the swap, and what was checked is what must arrive.
-            let start = [to.page(pairs[0].slot[1]).split_at(pieces[0].start - landing.header_len).1];
-            let mut start = Scatter::new(&start);
-            start.write(landing.header()[..landing.header_len].into());
-            start.write(landing.frame.head().into());
+            let start = [to.page(pairs[0].slot[1]).split_at(pieces[0].start - placement.header_len).1];
+            let mut start = ScatterWriter::new(&start);
+            start.write(placement.header()[..placement.header_len].into());
+            start.write(placement.frame.head().into());
             counts.add(outcome(pairs));
         }
     }

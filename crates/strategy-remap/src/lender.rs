@@ -4,7 +4,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use vuswitch_core::offload::{Offload, Offloads};
-use vuswitch_core::{Batch, Bells, Fault, MAX_FRAME, Room, Scatter, Source, Span, Wake};
+use vuswitch_core::{
+    Batch, Fault, Interrupts, MAX_FRAME, Notifications, ScatterWriter, SharedBytes, SharedBytesMut, Source,
+};
 
 use crate::area::Leases;
 
@@ -34,7 +36,7 @@ impl Source for Lender {
                 |header| read_header(header, &mut for_headers),
                 |span, spans| {
                     // An oversize frame is dropped, and must not cost a lease for each of its pages.
-                    if span.len() > MAX_FRAME || !party.leases.take(span, |room| spans.push(room.as_span())) {
+                    if span.len() > MAX_FRAME || !party.leases.take(span, |room| spans.push(room.as_readable())) {
                         spans.push(span);
                     }
                 },
@@ -51,18 +53,18 @@ impl Source for Lender {
 }
 
 /// Its lease ends at once, because a second one on the frame's page would forbid the swap.
-fn read_header(header: Span<'_>, leases: &mut Leases) -> Offload {
+fn read_header(header: SharedBytes<'_>, leases: &mut Leases) -> Offload {
     let mut bytes = [0; Offload::LEN];
-    let rooms = [Room::from(&mut bytes[..])];
-    let mut copy = Scatter::new(&rooms);
-    if !leases.take(header, |room| copy.write(room.as_span())) {
+    let rooms = [SharedBytesMut::from(&mut bytes[..])];
+    let mut copy = ScatterWriter::new(&rooms);
+    if !leases.take(header, |room| copy.write(room.as_readable())) {
         copy.write(header);
     }
     leases.clear();
     Offload::read(bytes[..].into())
 }
 
-impl Wake for Lender {
+impl Notifications for Lender {
     fn kick(&self) -> Arc<OwnedFd> {
         self.source.kick()
     }
@@ -75,7 +77,7 @@ impl Wake for Lender {
         self.source.disarm();
     }
 
-    fn notify(&mut self, bells: &mut Bells) {
-        self.source.notify(bells);
+    fn notify(&mut self, interrupts: &mut Interrupts) {
+        self.source.notify(interrupts);
     }
 }

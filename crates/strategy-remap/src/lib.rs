@@ -20,8 +20,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use serde_json::Value;
-use vuswitch_core::Queues;
-use vuswitch_vhost_port::{Connection, Inherited, Link, Offer, Strategy};
+use vuswitch_core::PortQueues;
+use vuswitch_vhost_port::{Connection, FeatureOffer, InheritedFds, Link, Strategy};
 
 use mover::Swapper;
 pub use tally::Tally;
@@ -33,7 +33,7 @@ const PAGE: usize = 4096;
 
 /// Serves a port's front ends in this process.
 pub struct RemapStrategy {
-    pub offer: Offer,
+    pub offer: FeatureOffer,
     /// The shortest frame that reaches this port by a swap.
     pub swap_from: u16,
     /// Pages pass uncleared between ports that name the same one.
@@ -42,12 +42,12 @@ pub struct RemapStrategy {
 }
 
 impl Strategy for RemapStrategy {
-    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         let swapper = Swapper::new(self, queues.log().clone());
         Ok(Box::new(Connection::new(connection, queues, self.offer, swapper)))
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         let swapper = Swapper::new(self, queues.log().clone());
         Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, swapper)?))
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use vuswitch_core::{PortLog, Source};
-use vuswitch_virtio_net::{Backing, GuestMemory, Landing, Mover, QueueSetup};
+use vuswitch_virtio_net::{Backing, GuestMemory, Mover, Placement, QueueSetup};
 
 use crate::area::{Leases, Window};
 use crate::lender::{Lender, Party};
@@ -51,12 +51,12 @@ fn first_area<'a>(mut memory: impl Iterator<Item = Backing<'a>>) -> Result<Windo
 }
 
 impl Mover for Swapper {
-    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
+    fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         let mut counts = Counts::default();
         match self.party() {
-            Some(receiver) => delivery::deliver(landings, receiver, self.swap_from, &mut counts),
-            None => landings.for_each(|landing| {
-                landing.copy();
+            Some(receiver) => delivery::deliver(placements, receiver, self.swap_from, &mut counts),
+            None => placements.for_each(|placement| {
+                placement.copy();
                 counts.add(Outcome::NoArea);
             }),
         }

@@ -6,7 +6,7 @@ use std::{fs, io, ptr};
 use rustix::fs::{Dev, FileType, fstat, makedev};
 use rustix::ioctl::Opcode;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
-use vuswitch_core::Room;
+use vuswitch_core::SharedBytesMut;
 
 use crate::{PAGE, uapi};
 
@@ -90,10 +90,10 @@ impl View {
         let _ = unsafe { ioctl(self.file.as_fd(), uapi::SWAP, &raw mut request) };
     }
 
-    pub fn page(&self, identity: u32) -> Room<'static> {
+    pub fn page(&self, identity: u32) -> SharedBytesMut<'static> {
         let address = self.start + identity as usize % uapi::VIEW_PAGES * PAGE;
         // SAFETY: the page is within the mapping, which is never unmapped, and no reference points into it.
-        unsafe { Room::new(ptr::with_exposed_provenance_mut(address), PAGE) }
+        unsafe { SharedBytesMut::new(ptr::with_exposed_provenance_mut(address), PAGE) }
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
-use vuswitch_core::{Room, Traffic};
+use vuswitch_core::{SharedBytesMut, Traffic};
 use vuswitch_virtio_net::Mapping;
 
 use crate::protocol::LARGEST_COUNT;
@@ -100,7 +100,7 @@ pub struct Channel {
     mapping: Mapping,
     file: OwnedFd,
     /// The setter's, the switch's for frames, and the switch's for room.
-    bells: [Arc<OwnedFd>; 3],
+    interrupts: [Arc<OwnedFd>; 3],
     pub(crate) last_ticket: AtomicU32,
 }
 
@@ -115,7 +115,7 @@ impl Channel {
 
     /// From what `descriptors` gave, in this process or another.
     pub fn open(descriptors: Vec<OwnedFd>) -> io::Result<Arc<Self>> {
-        let [file, bells @ ..]: [OwnedFd; 4] =
+        let [file, interrupts @ ..]: [OwnedFd; 4] =
             descriptors.try_into().map_err(|_| io::Error::other("a channel has four descriptors"))?;
         let mapping = Mapping::new(file.as_fd(), 0, SIZE as u64)?;
         let cannot_shrink = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
@@ -124,18 +124,18 @@ impl Channel {
         if !cannot_shrink || !is_plain || rustix::fs::fstat(&file)?.st_size as usize != SIZE {
             return Err(io::Error::other("a channel's memory must be a sealed memfd of the agreed size"));
         }
-        Ok(Arc::new(Self { mapping, file, bells: bells.map(Arc::new), last_ticket: AtomicU32::new(0) }))
+        Ok(Arc::new(Self { mapping, file, interrupts: interrupts.map(Arc::new), last_ticket: AtomicU32::new(0) }))
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 4] {
-        [self.file.as_fd(), self.bells[0].as_fd(), self.bells[1].as_fd(), self.bells[2].as_fd()]
+        [self.file.as_fd(), self.interrupts[0].as_fd(), self.interrupts[1].as_fd(), self.interrupts[2].as_fd()]
     }
 
     #[inline]
     fn header(&self) -> &Header {
         // SAFETY: the mapping is page-aligned, longer than a header, cannot shrink, and lives as long as
         // `self`. A header is all atomics, so any bytes and any other writer are valid.
-        unsafe { &*self.mapping.bytes().as_span().as_ptr().cast() }
+        unsafe { &*self.mapping.bytes().as_readable().as_ptr().cast() }
     }
 
     #[inline]
@@ -144,7 +144,7 @@ impl Channel {
     }
 
     #[inline]
-    pub fn arena(&self, way: Way) -> Room<'_> {
+    pub fn arena(&self, way: Way) -> SharedBytesMut<'_> {
         self.mapping.bytes().split_at(ARENAS[way as usize + 1]).0.split_at(ARENAS[way as usize]).1
     }
 
@@ -167,12 +167,12 @@ impl Channel {
 
     /// Wakes a ring's consumer.
     pub fn frames_bell(&self, way: Way) -> &Arc<OwnedFd> {
-        &self.bells[usize::from(way == Way::Up)]
+        &self.interrupts[usize::from(way == Way::Up)]
     }
 
     /// Wakes a ring's producer.
     pub fn room_bell(&self, way: Way) -> &Arc<OwnedFd> {
-        &self.bells[if way == Way::Up { 0 } else { 2 }]
+        &self.interrupts[if way == Way::Up { 0 } else { 2 }]
     }
 
     /// Never 0, and not one that the other side has answered lately.

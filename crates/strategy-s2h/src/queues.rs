@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Batch, Bells, Delivered, Fault, Group, Priority, RouteWatcher, Sink, Source, Wake};
+use vuswitch_core::{
+    Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Priority, RouteWatcher, Sink, Source,
+};
 
 use crate::channel::{Channel, Side, Way};
 use crate::ring::{Consumer, Corrupt, Producer};
@@ -18,7 +20,7 @@ const ENOUGH_FRAMES: usize = 32;
 /// What a source needs from the side that it runs on.
 pub trait End: Send {
     /// Says on what terms this side shares its core. Called after each batch.
-    fn share_core(&self, channel: &Channel, bells: &mut Bells);
+    fn share_core(&self, channel: &Channel, interrupts: &mut Interrupts);
 
     /// Called before each batch, and before sleep.
     fn attend(&mut self) {}
@@ -58,7 +60,7 @@ impl<E: End> RingSource<E> {
     }
 }
 
-impl<E: End> Wake for RingSource<E> {
+impl<E: End> Notifications for RingSource<E> {
     fn kick(&self) -> Arc<OwnedFd> {
         self.consumer.channel.frames_bell(self.consumer.way).clone()
     }
@@ -77,12 +79,12 @@ impl<E: End> Wake for RingSource<E> {
         self.side().ticket.store(0, Relaxed);
     }
 
-    fn notify(&mut self, bells: &mut Bells) {
+    fn notify(&mut self, interrupts: &mut Interrupts) {
         let Consumer { channel, way, .. } = &self.consumer;
-        self.end.share_core(channel, bells);
+        self.end.share_core(channel, interrupts);
         if let Some(ticket) = unanswered(&channel.ring(*way).producer, self.answered) {
             self.answered = ticket;
-            bells.defer(channel.room_bell(*way));
+            interrupts.defer(channel.room_bell(*way));
         }
     }
 }
@@ -131,26 +133,26 @@ impl RingSink {
         &self.producer.channel.ring(self.producer.way).producer
     }
 
-    pub(crate) fn notify_as(&mut self, class: Priority, bells: &mut Bells) {
+    pub(crate) fn notify_as(&mut self, class: Priority, interrupts: &mut Interrupts) {
         let Producer { channel, way, .. } = &self.producer;
-        bells.share_core(class);
+        interrupts.share_core(class);
         if self.producer.is_half_full() {
-            bells.end_round();
+            interrupts.end_round();
         }
         let Some(ticket) = unanswered(&channel.ring(*way).consumer, self.answered) else { return };
         match self.producer.waiting() {
             0 => {}
             ENOUGH_FRAMES.. => {
                 self.answered = ticket;
-                bells.add(channel.frames_bell(*way));
+                interrupts.add(channel.frames_bell(*way));
             }
-            _ if std::mem::replace(&mut self.deferred, ticket) != ticket => bells.defer(channel.frames_bell(*way)),
+            _ if std::mem::replace(&mut self.deferred, ticket) != ticket => interrupts.defer(channel.frames_bell(*way)),
             _ => {}
         }
     }
 }
 
-impl Wake for RingSink {
+impl Notifications for RingSink {
     fn kick(&self) -> Arc<OwnedFd> {
         self.producer.channel.room_bell(self.producer.way).clone()
     }
@@ -169,9 +171,9 @@ impl Wake for RingSink {
     }
 
     /// The switch's class is the highest, because every frame waits for it.
-    fn notify(&mut self, bells: &mut Bells) {
+    fn notify(&mut self, interrupts: &mut Interrupts) {
         urgency::tell(&self.producer.channel);
-        self.notify_as(Priority::High, bells);
+        self.notify_as(Priority::High, interrupts);
     }
 }
 
@@ -185,7 +187,7 @@ impl Sink for RingSink {
         self.side().has_backlog.store(0, Release);
     }
 
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         let (mut frames, mut bytes) = (0, 0);
         self.producer.produce(|writer| {
             for frame in group {

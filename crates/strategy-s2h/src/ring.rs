@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{MAX_FRAME, Room, Span};
+use vuswitch_core::{MAX_FRAME, SharedBytes, SharedBytesMut};
 
 use crate::channel::{Channel, Ring, SLOTS, Way};
 
@@ -115,7 +115,7 @@ impl Producer {
 
 pub struct Writer<'a> {
     ring: &'a Ring,
-    arena: Room<'a>,
+    arena: SharedBytesMut<'a>,
     starts: &'a mut [u32; SLOTS],
     produced: u32,
     last: u32,
@@ -127,7 +127,7 @@ pub struct Writer<'a> {
 impl<'a> Writer<'a> {
     /// Adds a record, whose bytes the caller must fill in. `None`: the ring is full.
     #[inline(always)]
-    pub fn add(&mut self, len: usize, offload: &Offload) -> Option<Room<'a>> {
+    pub fn add(&mut self, len: usize, offload: &Offload) -> Option<SharedBytesMut<'a>> {
         let (lead, flag) = if offload.is_requested() { (LINE, HAS_HEADER) } else { (0, 0) };
         let size = lead + len.max(1).div_ceil(LINE) * LINE;
         if self.produced == self.last {
@@ -170,7 +170,10 @@ impl Consumer {
 
     /// Shows `take` each waiting record's offload header, if it has one, and its bytes, until it refuses one.
     #[inline(always)]
-    pub fn consume<'m>(&'m mut self, mut take: impl FnMut(Span<'m>, Span<'m>) -> bool) -> Result<(), Corrupt> {
+    pub fn consume<'m>(
+        &'m mut self,
+        mut take: impl FnMut(SharedBytes<'m>, SharedBytes<'m>) -> bool,
+    ) -> Result<(), Corrupt> {
         let (ring, arena) = (self.channel.ring(self.way), self.channel.arena(self.way));
         let (produced, mut taken) = (ring.producer.position.load(Acquire), self.taken);
         if produced.wrapping_sub(taken) as usize > SLOTS {
@@ -186,7 +189,7 @@ impl Consumer {
                 outcome = Err(Corrupt::Descriptor);
                 break;
             };
-            let (header, bytes) = record.as_span().split_at(lead);
+            let (header, bytes) = record.as_readable().split_at(lead);
             if !take(header, bytes) {
                 break;
             }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use vuswitch_core::{Bells, Tick};
+use vuswitch_core::{Interrupts, Tick};
 
 use crate::channel::Channel;
 
@@ -29,6 +29,6 @@ pub fn tell(channel: &Channel) {
 
 /// For a setter, after each batch to or from the switch.
 #[inline]
-pub fn heed(channel: &Channel, bells: &mut Bells) {
-    bells.give_way_until(Tick(channel.urgent_until().load(Relaxed)));
+pub fn heed(channel: &Channel, interrupts: &mut Interrupts) {
+    interrupts.give_way_until(Tick(channel.urgent_until().load(Relaxed)));
 }

@@ -106,7 +106,7 @@ impl Traffic {
 
 /// How a worker learns of a queue's work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
+pub enum QueueMode {
     #[default]
     Polling,
     Kicks,
@@ -117,7 +117,7 @@ pub enum Mode {
 /// The state and totals of one queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueReport {
-    pub mode: Mode,
+    pub mode: QueueMode,
     pub traffic: Traffic,
     pub batches: u64,
     pub kicks: u64,
@@ -171,7 +171,7 @@ pub(crate) struct SourceCounters {
 }
 
 impl SourceCounters {
-    pub fn set_mode(&self, mode: Mode) {
+    pub fn set_mode(&self, mode: QueueMode) {
         self.mode.set(mode as u64);
     }
 
@@ -186,7 +186,7 @@ impl SourceCounters {
     pub fn report(&self) -> QueueReport {
         let drops = Drops(std::array::from_fn(|reason| self.drops[reason].get()));
         QueueReport {
-            mode: [Mode::Polling, Mode::Kicks, Mode::Throttled][self.mode.get() as usize],
+            mode: [QueueMode::Polling, QueueMode::Kicks, QueueMode::Throttled][self.mode.get() as usize],
             traffic: Traffic { frames: self.frames.get(), bytes: self.bytes.get(), drops },
             batches: self.batches.get(),
             kicks: self.kicks.get(),

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Group, PortReport, PortSettings, Routes, Source, Tick};
+use crate::{FrameGroup, PortReport, PortSettings, Routes, Source, Tick};
 
 /// The far half of a port, as the forwarding switch sees it.
-pub trait Delegate: Send + Sync {
+pub trait RemoteHalf: Send + Sync {
     /// Asks for what `amend` needs.
     fn query(&self);
 
@@ -25,11 +25,11 @@ pub trait Delegate: Send + Sync {
 
 /// Learns where a source's frames go, in order to cache the decisions.
 pub trait RouteWatcher: Send + Sync {
-    fn routed(&self, frames: Group<'_>, routes: &Routes, now: Tick);
+    fn routed(&self, frames: FrameGroup<'_>, routes: &Routes, now: Tick);
 }
 
 /// Sees what a connection does with its queues, in the switch beside the guest.
-pub trait Observer: Send {
+pub trait QueueObserver: Send {
     /// The source to run in place of this one.
     fn wrap(&self, source: Box<dyn Source>) -> Box<dyn Source>;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::frame::Retagging;
-use crate::{BATCH, Delegate, DropReason, Drops, Group, MAX_PORTS, PortLog, Tick};
+use crate::{BATCH, DropReason, Drops, FrameGroup, MAX_PORTS, PortLog, RemoteHalf, Tick};
 
 /// A port's number within its switch. Numbers of removed ports are used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -30,12 +30,12 @@ pub enum Presence {
 }
 
 /// Chooses destinations: the MAC-learning bridge, or a setter's wire.
-pub trait Forward: Send {
+pub trait Forwarder: Send {
     /// Sends each frame somewhere or drops it. Every frame is at least an Ethernet header long.
-    fn route(&mut self, from: PortId, frames: Group<'_>, now: Tick, to: &mut Routes);
+    fn route(&mut self, from: PortId, frames: FrameGroup<'_>, now: Tick, to: &mut Routes);
 
     /// Another handle on the same decisions, for another worker.
-    fn fork(&self) -> Box<dyn Forward>;
+    fn fork(&self) -> Box<dyn Forwarder>;
 
     /// Called before anything else that names the port.
     fn add_port(&self, _port: PortId, _log: &PortLog) {}
@@ -62,7 +62,7 @@ pub trait Forward: Send {
     }
 
     /// Has the delegate revoke its routes whenever the port loses an address, before any frame follows.
-    fn set_delegate(&self, _port: PortId, _delegate: Option<Arc<dyn Delegate>>) {}
+    fn set_remote_half(&self, _port: PortId, _delegate: Option<Arc<dyn RemoteHalf>>) {}
 }
 
 /// The destinations of one batch. Frames are named by sets, so a broadcast keeps its place among unicasts.

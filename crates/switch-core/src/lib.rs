@@ -1,7 +1,7 @@
 //! The core of vuswitch: frames, MAC learning, offload conversion, backlogs and the poll loop.
 //!
 //! It knows no delivery strategy and no socket. A port is any set of [`Source`]s and [`Sink`]s,
-//! handed to a [`Switch`] through the port's [`Queues`].
+//! handed to a [`SwitchCore`] through the port's [`PortQueues`].
 //!
 //! This crate is internal to vuswitch and makes no promise of stability.
 
@@ -21,15 +21,20 @@ mod testing;
 mod time;
 mod worker;
 
-pub use counters::{DropReason, Drops, Mode, QueueReport, Traffic};
-pub use delegate::{Delegate, LogOutlet, Observer, RouteWatcher};
-pub use forward::{Forward, GuestId, PortId, Presence, Routes};
-pub use frame::{BATCH, Batch, BatchStore, Budget, Filler, Frame, Group, MAX_FRAME, MacAddr, Room, Scatter, Span};
+pub use counters::{DropReason, Drops, QueueMode, QueueReport, Traffic};
+pub use delegate::{LogOutlet, QueueObserver, RemoteHalf, RouteWatcher};
+pub use forward::{Forwarder, GuestId, PortId, Presence, Routes};
+pub use frame::{
+    BATCH, Batch, BatchStore, BatchWriter, Budget, Frame, FrameGroup, MAX_FRAME, MacAddr, ScatterWriter, SharedBytes,
+    SharedBytesMut,
+};
 pub use port::{DEFAULT_MTU, Direction, PortLog, PortSettings, Priority, Rate, Recording, Tap};
-pub use queue::{Delivered, Fault, Filled, Posted, Reader, Sink, Source, Wake};
-pub use switch::{MAX_PORTS, MtuTooLarge, Port, PortReport, PortState, Queues, Switch, SwitchError, WorkerReport};
+pub use queue::{Delivered, Fault, Filled, Notifications, PostedBuffers, Reader, Sink, Source};
+pub use switch::{
+    MAX_PORTS, MtuTooLarge, PortHandle, PortQueues, PortReport, PortState, SwitchCore, SwitchError, WorkerReport,
+};
 pub use time::Tick;
-pub use worker::{Bell, Bells, Stepper, WorkerId};
+pub use worker::{InterruptLine, Interrupts, PolledWorker, WorkerId};
 
 /// Locks a mutex whose data every holder leaves consistent, so that a panic elsewhere does not spread.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

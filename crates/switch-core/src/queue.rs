@@ -4,13 +4,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::offload::{Offload, Offloads};
-use crate::{Batch, Bells, Group, Room, RouteWatcher};
+use crate::{Batch, FrameGroup, Interrupts, RouteWatcher, SharedBytesMut};
 
 /// Why a port cannot go on. It stops until its queues are stopped and started again.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
 
 /// Notifications, in both directions.
-pub trait Wake: Send {
+pub trait Notifications: Send {
     /// The descriptor that signals new work. The worker watches its edges and never reads it.
     fn kick(&self) -> Arc<OwnedFd>;
 
@@ -22,11 +22,11 @@ pub trait Wake: Send {
 
     /// Adds the other side's bell if it wants to hear of what was published since the last call.
     /// The caller has issued a full fence since then.
-    fn notify(&mut self, bells: &mut Bells);
+    fn notify(&mut self, interrupts: &mut Interrupts);
 }
 
 /// A queue that frames come from.
-pub trait Source: Wake {
+pub trait Source: Notifications {
     /// The offloads that this source's frames may ask for.
     fn requests(&self) -> Offloads;
 
@@ -50,24 +50,28 @@ pub trait Source: Wake {
 /// The sending half of direct receive.
 pub trait Reader {
     /// Reads one frame into `rooms` and on into `spill`. `None`: none is waiting.
-    fn read_into(&mut self, rooms: &[Room<'_>], spill: Room<'_>) -> Option<Filled>;
+    fn read_into(&mut self, rooms: &[SharedBytesMut<'_>], spill: SharedBytesMut<'_>) -> Option<Filled>;
 }
 
 /// A frame that lies at the start of some rooms: what it asks for, and its length.
 pub type Filled = (Offload, usize);
 
 /// The receiving half of direct receive.
-pub trait Posted {
+pub trait PostedBuffers {
     /// Shows `fill` the next buffers, behind their header: room for `wanted` bytes, or all there is. The frame that
     /// it returns must fit, and is published by `publish`. Without a buffer, `fill` is not called.
     /// Returns how many descriptors were walked.
-    fn lend(&mut self, wanted: usize, fill: &mut dyn FnMut(&[Room<'_>]) -> Option<Filled>) -> Result<usize, Fault>;
+    fn lend(
+        &mut self,
+        wanted: usize,
+        fill: &mut dyn FnMut(&[SharedBytesMut<'_>]) -> Option<Filled>,
+    ) -> Result<usize, Fault>;
 
     fn publish(&mut self);
 }
 
 /// A queue that frames go to.
-pub trait Sink: Wake {
+pub trait Sink: Notifications {
     /// The offloads that may reach this sink unfinished. The core converts the rest.
     fn accepts(&self) -> Offloads;
 
@@ -81,10 +85,10 @@ pub trait Sink: Wake {
 
     /// Writes and publishes as long a prefix of the group as there is room for, in whole frames.
     /// It never waits, and stops early after about `Budget::FULL.descriptors` descriptors.
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault>;
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault>;
 
     /// For a sink whose buffers a [`Reader`] may fill now.
-    fn posted(&mut self) -> Option<&mut dyn Posted> {
+    fn posted(&mut self) -> Option<&mut dyn PostedBuffers> {
         None
     }
 }

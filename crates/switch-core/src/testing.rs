@@ -68,7 +68,7 @@ impl End {
     }
 }
 
-impl Wake for End {
+impl Notifications for End {
     fn kick(&self) -> Arc<OwnedFd> {
         self.kick.clone()
     }
@@ -79,7 +79,7 @@ impl Wake for End {
 
     fn disarm(&mut self) {}
 
-    fn notify(&mut self, _: &mut Bells) {}
+    fn notify(&mut self, _: &mut Interrupts) {}
 }
 
 impl Source for End {
@@ -92,7 +92,7 @@ impl Source for End {
         self.taken = ring.frames.iter().take(BATCH).cloned().collect();
         for frame in &self.taken {
             if into.has_room() {
-                into.push(Span::EMPTY, frame[..].into());
+                into.push(SharedBytes::EMPTY, frame[..].into());
                 into.charge(ring.chain);
                 ring.touch();
                 ring.frames.pop_front();
@@ -109,7 +109,7 @@ impl Sink for End {
         Offloads::NONE
     }
 
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         let mut ring = self.ring();
         for frame in group {
             if ring.room > 0 && done.descriptors < Budget::FULL.descriptors {
@@ -125,8 +125,8 @@ impl Sink for End {
 }
 
 pub struct TestPort {
-    pub queues: Queues,
-    pub port: Port,
+    pub queues: PortQueues,
+    pub port: PortHandle,
     pub tx: End,
     pub rx: End,
 }
@@ -134,8 +134,8 @@ pub struct TestPort {
 pub struct TestNet {
     pub ports: Vec<TestPort>,
     pub bridge: Bridge,
-    pub switch: Switch,
-    pub workers: Vec<Stepper>,
+    pub switch: SwitchCore,
+    pub workers: Vec<PolledWorker>,
     pub now: Tick,
 }
 
@@ -146,8 +146,8 @@ impl TestNet {
 
     pub fn with_quota(count: usize, addresses_per_port: usize) -> Self {
         let bridge = Bridge::new(addresses_per_port);
-        let switch = Switch::new(bridge.clone());
-        let workers = vec![switch.add_stepper().unwrap()];
+        let switch = SwitchCore::new(bridge.clone());
+        let workers = vec![switch.add_polled_worker().unwrap()];
         let port = |number: usize| {
             let port = switch.add_port(&number.to_string(), PortSettings::default()).unwrap();
             let (mut queues, tx, rx) = (port.connect(), End::new(0), End::new(usize::MAX));

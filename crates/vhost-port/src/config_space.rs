@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use vhost::vhost_user::message::VhostUserConfig;
 use vm_memory::ByteValued;
-use vuswitch_core::{Bell, Bells, Fault, PortLog};
+use vuswitch_core::{Fault, InterruptLine, Interrupts, PortLog};
 use vuswitch_virtio_net::{Position, QueueSetup};
 
 use crate::error::MessageError;
@@ -38,12 +38,12 @@ pub(crate) fn read(message: &Message, port_mtu: Option<u16>) -> Result<Vec<u8>, 
 
 /// Answers commands until the result is dropped, or the ring is broken.
 pub(crate) fn serve_control_queue(setup: QueueSetup, position: &Position, log: PortLog) -> Result<Poller, Fault> {
-    let (kick, call): (_, Option<Bell>) = (setup.kick.clone(), setup.call.clone());
+    let (kick, call): (_, Option<InterruptLine>) = (setup.kick.clone(), setup.call.clone());
     let mut queue = Some(setup.into_control_queue(position)?);
     let react = move |_| {
         let outcome = queue.as_mut().map_or(Ok(false), |queue| queue.answer_one());
         if let (true, Some(call)) = (queue.as_mut().is_some_and(|queue| queue.wants_interrupt()), &call) {
-            Bells::ring_now(call);
+            Interrupts::ring_now(call);
         }
         std::thread::sleep(COMMAND_TIME);
         outcome.unwrap_or_else(|cause| {

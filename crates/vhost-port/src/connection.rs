@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
 use vhost::vhost_user::message::FrontendReq as Request;
-use vuswitch_core::{Fault, Queues};
+use vuswitch_core::{Fault, PortQueues};
 use vuswitch_virtio_net::Mover;
 
 use crate::device::Device;
@@ -15,7 +15,7 @@ use crate::memory::Standing;
 use crate::message::{Channel, Message, Received};
 use crate::reserve::{Allowance, Shortage};
 use crate::saved::SavedConnection;
-use crate::{Inherited, Keeper, Link, Offer, Progress};
+use crate::{FdExporter, FeatureOffer, InheritedFds, Link, Progress};
 
 /// Maps a guest's memory and runs its rings. `M` is how frames get into its buffers.
 pub struct Connection<M> {
@@ -28,7 +28,7 @@ pub struct Connection<M> {
 }
 
 impl<M: Mover + Clone> Connection<M> {
-    pub fn new(socket: UnixStream, queues: Queues, offer: Offer, mover: M) -> Self {
+    pub fn new(socket: UnixStream, queues: PortQueues, offer: FeatureOffer, mover: M) -> Self {
         Self::over(Channel::new(socket), Device::new(queues, offer, mover))
     }
 
@@ -37,7 +37,13 @@ impl<M: Mover + Clone> Connection<M> {
     }
 
     /// Takes over from what `save` returned.
-    pub fn resume(saved: Value, inherited: &mut Inherited, queues: Queues, offer: Offer, mover: M) -> io::Result<Self> {
+    pub fn resume(
+        saved: Value,
+        inherited: &mut InheritedFds,
+        queues: PortQueues,
+        offer: FeatureOffer,
+        mover: M,
+    ) -> io::Result<Self> {
         let SavedConnection { channel, rings } = serde_json::from_value(saved)?;
         let mut it = Self::over(Channel::resume(channel, inherited)?, Device::new(queues, offer, mover));
         it.device.rings.restore(rings, inherited).map_err(io::Error::other)?;
@@ -86,8 +92,8 @@ impl<M> AsFd for Connection<M> {
 }
 
 impl<M: Mover + Clone> Link for Connection<M> {
-    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
-        let saved = SavedConnection { channel: self.channel.save(keeper), rings: self.device.rings.save(keeper) };
+    fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
+        let saved = SavedConnection { channel: self.channel.save(exporter), rings: self.device.rings.save(exporter) };
         Ok(serde_json::to_value(saved)?)
     }
 

@@ -10,7 +10,7 @@ use vhost::vhost_user::message::{
     VhostUserVringState,
 };
 use vm_memory::ByteValued;
-use vuswitch_core::{MacAddr, Queues};
+use vuswitch_core::{MacAddr, PortQueues};
 use vuswitch_virtio_net::{Base, Features, MAX_RING_SIZE, Mover, RingError};
 
 use crate::call::{Call, is_eventfd};
@@ -18,7 +18,7 @@ use crate::error::MessageError;
 use crate::memory::MAX_REGIONS;
 use crate::message::Message;
 use crate::rings::Rings;
-use crate::{MAX_QUEUE_PAIRS, Offer, config_space};
+use crate::{FeatureOffer, MAX_QUEUE_PAIRS, config_space};
 
 const SMALLEST_MTU: u16 = 68;
 /// In the body of the requests that carry an eventfd.
@@ -34,12 +34,12 @@ fn answer(body: impl ByteValued) -> Answer {
 
 pub(crate) struct Device<M> {
     pub rings: Rings<M>,
-    offer: Offer,
+    offer: FeatureOffer,
     has_warned_of_disk: bool,
 }
 
 impl<M: Mover + Clone> Device<M> {
-    pub fn new(queues: Queues, offer: Offer, mover: M) -> Self {
+    pub fn new(queues: PortQueues, offer: FeatureOffer, mover: M) -> Self {
         Self { rings: Rings::new(queues, mover), offer, has_warned_of_disk: false }
     }
 

@@ -7,24 +7,24 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Kept(RawFd);
+pub struct SavedFd(RawFd);
 
 /// Lists the descriptors to keep. Their owners must live until the `exec`.
 #[derive(Default)]
-pub struct Keeper(pub Vec<RawFd>);
+pub struct FdExporter(pub Vec<RawFd>);
 
-impl Keeper {
-    pub fn keep(&mut self, fd: impl AsFd) -> Kept {
+impl FdExporter {
+    pub fn keep(&mut self, fd: impl AsFd) -> SavedFd {
         self.0.push(fd.as_fd().as_raw_fd());
-        Kept(fd.as_fd().as_raw_fd())
+        SavedFd(fd.as_fd().as_raw_fd())
     }
 }
 
 /// The descriptors that were kept. Those that nobody claims close with it.
-pub struct Inherited(pub BTreeMap<RawFd, OwnedFd>);
+pub struct InheritedFds(pub BTreeMap<RawFd, OwnedFd>);
 
-impl Inherited {
-    pub fn claim(&mut self, Kept(number): Kept) -> io::Result<OwnedFd> {
+impl InheritedFds {
+    pub fn claim(&mut self, SavedFd(number): SavedFd) -> io::Result<OwnedFd> {
         self.0.remove(&number).ok_or_else(|| io::Error::other(format!("descriptor {number} was not handed over")))
     }
 }

@@ -28,13 +28,13 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
-use vuswitch_core::{Fault, Port, Queues};
+use vuswitch_core::{Fault, PortHandle, PortQueues};
 
 pub use connection::Connection;
-pub use handover::{Inherited, Keeper, Kept};
-pub use offer::Offer;
+pub use handover::{FdExporter, InheritedFds, SavedFd};
+pub use offer::FeatureOffer;
 pub use reserve::{Shortage, check_descriptor_reserve};
-pub use server::{Endpoint, Frozen, SavedServer, Server};
+pub use server::{Endpoint, PausedServer, PortServer, SavedServer};
 pub use socket::{SavedSocket, SocketError, SocketFile};
 
 /// The most queue pairs of one port.
@@ -43,21 +43,21 @@ pub const MAX_QUEUE_PAIRS: usize = 64;
 /// Turns a port's guests into queues. Each port has one.
 pub trait Strategy: Send {
     /// Takes a front end's connection, of which nothing has been read.
-    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>>;
+    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>>;
 
     /// Takes over a connection after an upgrade, from what [`Link::save`] returned.
-    fn resume(&mut self, _saved: Value, _: &mut Inherited, _: Queues) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, _saved: Value, _: &mut InheritedFds, _: PortQueues) -> io::Result<Box<dyn Link>> {
         Err(io::ErrorKind::Unsupported.into())
     }
 }
 
 /// What a port has in place of a socket and a strategy, if nobody connects to it.
-pub trait Device: Send {
+pub trait HostDevice: Send {
     /// Called until it succeeds, and again whenever the link has ended. An error names its remedy.
-    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>>;
+    fn open(&mut self, port: &PortHandle) -> io::Result<Box<dyn Link>>;
 
     /// As [`Strategy::resume`].
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>>;
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, port: &PortHandle) -> io::Result<Box<dyn Link>>;
 }
 
 /// One connection, as its port's thread drives it. Dropping it disconnects.
@@ -80,7 +80,7 @@ pub trait Link: AsFd + Send {
 
     /// Describes the connection for an upgrade, while the workers are on hold. It changes nothing,
     /// so the link carries on if the upgrade fails.
-    fn save(&self, _: &mut Keeper) -> io::Result<Value> {
+    fn save(&self, _: &mut FdExporter) -> io::Result<Value> {
         Err(io::ErrorKind::Unsupported.into())
     }
 }

@@ -15,7 +15,7 @@ use vm_memory::ByteValued;
 
 use crate::error::MessageError;
 use crate::saved::SavedChannel;
-use crate::{Inherited, Keeper};
+use crate::{FdExporter, InheritedFds};
 
 const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
@@ -78,12 +78,12 @@ impl Channel {
         1 + self.descriptors.len()
     }
 
-    pub fn save(&self, keeper: &mut Keeper) -> SavedChannel {
-        let descriptors = self.descriptors.iter().map(|fd| keeper.keep(fd)).collect();
-        SavedChannel { socket: keeper.keep(&self.socket), bytes: self.bytes.clone(), descriptors }
+    pub fn save(&self, exporter: &mut FdExporter) -> SavedChannel {
+        let descriptors = self.descriptors.iter().map(|fd| exporter.keep(fd)).collect();
+        SavedChannel { socket: exporter.keep(&self.socket), bytes: self.bytes.clone(), descriptors }
     }
 
-    pub fn resume(saved: SavedChannel, inherited: &mut Inherited) -> io::Result<Self> {
+    pub fn resume(saved: SavedChannel, inherited: &mut InheritedFds) -> io::Result<Self> {
         let descriptors = saved.descriptors.into_iter().map(|fd| inherited.claim(fd)).collect::<io::Result<_>>()?;
         Ok(Self { socket: inherited.claim(saved.socket)?.into(), bytes: saved.bytes, descriptors })
     }

@@ -32,11 +32,11 @@ const FRONT_ENDS_OWN: F = F(1 << 2 | 1 << 5 | 1 << 18 | 1 << 19 | 1 << 20 | 1 <<
 
 /// The features that a port offers: by default, all that work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Offer {
+pub struct FeatureOffer {
     pub withheld: F,
 }
 
-impl Offer {
+impl FeatureOffer {
     /// The names that `without` knows.
     pub fn optional_features() -> impl Iterator<Item = &'static str> {
         OPTIONAL.into_iter().map(|(name, _)| name)

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use vuswitch_core::{Bell, Fault, Queues};
+use vuswitch_core::{Fault, InterruptLine, PortQueues};
 use vuswitch_virtio_net::{Base, Features, Mover, Position, QueueSetup, RingLayout};
 
 use crate::call::{self, Call};
@@ -12,7 +12,7 @@ use crate::error::MessageError;
 use crate::memory::{LogFile, MemoryTable, Standing};
 use crate::poller::Poller;
 use crate::saved::SavedRings;
-use crate::{Inherited, Keeper, MAX_QUEUE_PAIRS, sharing};
+use crate::{FdExporter, InheritedFds, MAX_QUEUE_PAIRS, sharing};
 
 /// What a front end has said, apart from its memory table and descriptors.
 #[derive(Clone, Debug, Default)]
@@ -52,7 +52,7 @@ pub(crate) struct RingHandles {
 
 pub(crate) struct Rings<M> {
     /// First, so that the queues stop before anything that they use is closed on this thread.
-    pub queues: Queues,
+    pub queues: PortQueues,
     pub state: Negotiated,
     pub memory: MemoryTable,
     pub log: Option<LogFile>,
@@ -64,12 +64,12 @@ pub(crate) struct Rings<M> {
 }
 
 impl<M: Mover + Clone> Rings<M> {
-    pub fn new(queues: Queues, mover: M) -> Self {
+    pub fn new(queues: PortQueues, mover: M) -> Self {
         let (state, memory, log, handles) = Default::default();
         Self { queues, state, memory, log, backend_channel: None, handles, call_relay: None, mover }
     }
 
-    pub fn save(&self, keeper: &mut Keeper) -> SavedRings {
+    pub fn save(&self, exporter: &mut FdExporter) -> SavedRings {
         let mut state = self.state.clone();
         for (ring, handles) in state.rings.iter_mut().zip(&self.handles) {
             // The control queue runs on while the workers are on hold, so only its ring will know its position.
@@ -77,20 +77,20 @@ impl<M: Mover + Clone> Rings<M> {
             ring.base = handles.running.as_ref().map(|position| base(position.get())).or(ring.base);
         }
         let eventfds = self.handles.iter().map(|it| {
-            [it.kick.as_ref(), it.call.as_ref().map(|call| &call.descriptor)].map(|fd| Some(keeper.keep(fd?)))
+            [it.kick.as_ref(), it.call.as_ref().map(|call| &call.descriptor)].map(|fd| Some(exporter.keep(fd?)))
         });
         SavedRings {
             state: state.into(),
             eventfds: eventfds.collect(),
-            backend_channel: self.backend_channel.as_ref().map(|fd| keeper.keep(fd)),
+            backend_channel: self.backend_channel.as_ref().map(|fd| exporter.keep(fd)),
             mtu: self.queues.announced_mtu(),
-            memory: self.memory.files().map(|(spec, file)| (spec.into(), keeper.keep(file))).collect(),
-            log: self.log.as_ref().map(|it| (keeper.keep(&it.file), it.offset, it.size)),
+            memory: self.memory.files().map(|(spec, file)| (spec.into(), exporter.keep(file))).collect(),
+            log: self.log.as_ref().map(|it| (exporter.keep(&it.file), it.offset, it.size)),
         }
     }
 
     /// Call on new rings.
-    pub fn restore(&mut self, saved: SavedRings, inherited: &mut Inherited) -> Result<(), MessageError> {
+    pub fn restore(&mut self, saved: SavedRings, inherited: &mut InheritedFds) -> Result<(), MessageError> {
         self.memory.standing = Standing::Inherited;
         for (spec, file) in saved.memory {
             self.memory.add(spec.into(), inherited.claim(file)?)?;
@@ -274,7 +274,7 @@ impl<M: Mover + Clone> Rings<M> {
             layout,
             base: ring.base.unwrap_or(Base::Claimed(features.fresh_position())),
             kick: handles.kick.clone().ok_or("the ring has no kick eventfd")?,
-            call: handles.call.as_ref().map(|call| Bell::Eventfd(call.eventfd.clone())),
+            call: handles.call.as_ref().map(|call| InterruptLine::Eventfd(call.eventfd.clone())),
             log: log.map(|log| (log, ring.log_address.unwrap_or(layout.device))),
         })
     }

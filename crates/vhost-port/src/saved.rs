@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use vuswitch_virtio_net::{Base, Features};
 
-use crate::Kept;
+use crate::SavedFd;
 use crate::memory::RegionSpec;
 use crate::rings::{Negotiated, RingState};
 
@@ -16,22 +16,22 @@ pub(crate) struct SavedConnection {
 /// With the part of a message that has come so far.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedChannel {
-    pub socket: Kept,
+    pub socket: SavedFd,
     pub bytes: Vec<u8>,
-    pub descriptors: Vec<Kept>,
+    pub descriptors: Vec<SavedFd>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedRings {
     pub state: SavedState,
     pub mtu: Option<u16>,
-    pub memory: Vec<(SavedRegion, Kept)>,
+    pub memory: Vec<(SavedRegion, SavedFd)>,
     /// The file, the offset and the size.
-    pub log: Option<(Kept, u64, u64)>,
+    pub log: Option<(SavedFd, u64, u64)>,
     /// Each ring's kick and call.
-    pub eventfds: Vec<[Option<Kept>; 2]>,
+    pub eventfds: Vec<[Option<SavedFd>; 2]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub backend_channel: Option<Kept>,
+    pub backend_channel: Option<SavedFd>,
 }
 
 #[derive(Serialize, Deserialize)]

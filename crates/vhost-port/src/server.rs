@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use vuswitch_core::Port;
+use vuswitch_core::PortHandle;
 
 use crate::thread::{Duty, Order, PortThread, Role};
-use crate::{Device, Inherited, Keeper, Link, SavedSocket, SocketError, SocketFile, Strategy, socket};
+use crate::{FdExporter, HostDevice, InheritedFds, Link, SavedSocket, SocketError, SocketFile, Strategy, socket};
 
 /// Where a port's front ends come from.
 pub struct Endpoint {
@@ -38,7 +38,7 @@ impl Endpoint {
 }
 
 /// A running port. Dropping it removes the socket at once, and tells the thread to disconnect.
-pub struct Server {
+pub struct PortServer {
     socket: Option<(Arc<UnixListener>, SocketFile)>,
     bell: Arc<OwnedFd>,
     freezes: Option<mpsc::Sender<mpsc::Receiver<Order>>>,
@@ -62,18 +62,18 @@ impl SavedServer {
     }
 }
 
-impl Server {
-    pub fn start(port: Port, endpoint: Endpoint, strategy: Box<dyn Strategy>) -> io::Result<Self> {
+impl PortServer {
+    pub fn start(port: PortHandle, endpoint: Endpoint, strategy: Box<dyn Strategy>) -> io::Result<Self> {
         Self::spawn(port, Duty::Serve(endpoint.role, strategy), endpoint.file, None)
     }
 
     /// Takes a port over after an upgrade. If its connection cannot be, that alone is closed.
     pub fn resume(
-        port: Port,
+        port: PortHandle,
         path: &Path,
         mut strategy: Box<dyn Strategy>,
         saved: SavedServer,
-        inherited: &mut Inherited,
+        inherited: &mut InheritedFds,
     ) -> io::Result<Self> {
         let endpoint = match saved.socket {
             Some(socket) => Endpoint::listening(SocketFile::resume(socket, inherited)?),
@@ -87,7 +87,7 @@ impl Server {
     }
 
     /// Opens a device, and keeps trying if that fails.
-    pub fn open(port: Port, mut device: Box<dyn Device>) -> io::Result<Self> {
+    pub fn open(port: PortHandle, mut device: Box<dyn HostDevice>) -> io::Result<Self> {
         let (link, failure) = device.open(&port).map_or_else(|error| (None, Some(error)), |link| (Some(link), None));
         failure.iter().for_each(|error| port.log().warn(format_args!("{error}")));
         let mut server = Self::spawn(port, Duty::Open(device, failure.as_ref().map(ToString::to_string)), None, link)?;
@@ -97,10 +97,10 @@ impl Server {
 
     /// Takes a device over after an upgrade. If that fails, it is opened anew.
     pub fn reopen(
-        port: Port,
-        mut device: Box<dyn Device>,
+        port: PortHandle,
+        mut device: Box<dyn HostDevice>,
         saved: SavedServer,
-        inherited: &mut Inherited,
+        inherited: &mut InheritedFds,
     ) -> io::Result<Self> {
         let link = saved.link.and_then(|link| {
             let warn = |error: &_| port.log().warn(format_args!("it must be opened anew after the upgrade: {error}"));
@@ -109,7 +109,7 @@ impl Server {
         Self::spawn(port, Duty::Open(device, None), None, link)
     }
 
-    fn spawn(port: Port, duty: Duty, file: Option<SocketFile>, link: Option<Box<dyn Link>>) -> io::Result<Self> {
+    fn spawn(port: PortHandle, duty: Duty, file: Option<SocketFile>, link: Option<Box<dyn Link>>) -> io::Result<Self> {
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let ((alive, ended), (freezer, freezes)) = (mpsc::channel(), mpsc::channel());
         let socket = match (&duty, file) {
@@ -139,11 +139,11 @@ impl Server {
     }
 
     /// Has the thread stop between two messages, until the result is dropped.
-    pub fn freeze(&self) -> Frozen<'_> {
+    pub fn freeze(&self) -> PausedServer<'_> {
         let (orders, for_thread) = mpsc::channel();
         self.freezes.as_ref().map(|freezes| freezes.send(for_thread));
         self.ring();
-        Frozen { server: self, orders, suspended: None }
+        PausedServer { server: self, orders, suspended: None }
     }
 
     /// Disconnects, and waits until the port is let go. `false`: a front end still holds the thread up.
@@ -163,19 +163,19 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for PortServer {
     fn drop(&mut self) {
         self.close();
     }
 }
 
-pub struct Frozen<'s> {
-    server: &'s Server,
+pub struct PausedServer<'s> {
+    server: &'s PortServer,
     orders: mpsc::Sender<Order>,
     suspended: Option<PortThread>,
 }
 
-impl Drop for Frozen<'_> {
+impl Drop for PausedServer<'_> {
     fn drop(&mut self) {
         if let Some(thread) = self.suspended.take() {
             let log = thread.port.log().clone();
@@ -184,7 +184,7 @@ impl Drop for Frozen<'_> {
     }
 }
 
-impl Frozen<'_> {
+impl PausedServer<'_> {
     /// Says whether it has a link. `None`: a front end or setter holds the thread up.
     pub fn wait(&self, patience: Duration) -> Option<bool> {
         self.call(patience, |link| link.is_some())
@@ -203,9 +203,9 @@ impl Frozen<'_> {
     }
 
     /// If it has a link, call while the workers are on hold.
-    pub fn save(&self, keeper: &mut Keeper, patience: Duration) -> io::Result<SavedServer> {
+    pub fn save(&self, keeper: &mut FdExporter, patience: Duration) -> io::Result<SavedServer> {
         let save = |link: Option<&dyn Link>| {
-            let mut kept = Keeper::default();
+            let mut kept = FdExporter::default();
             (link.map(|link| link.save(&mut kept)), kept)
         };
         let (link, kept) = self.call(patience, save).ok_or(io::ErrorKind::TimedOut)?;

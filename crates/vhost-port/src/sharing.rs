@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustix::fs::{fstat, fstatfs};
 use rustix::io::{ReadWriteFlags, preadv2};
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Batch, Bells, Fault, PortLog, Source, Wake};
+use vuswitch_core::{Batch, Fault, Interrupts, Notifications, PortLog, Source};
 use vuswitch_virtio_net::QueueSetup;
 
 use crate::memory::{MemoryTable, RegionSpec};
@@ -67,7 +67,7 @@ struct Watched {
     log: PortLog,
 }
 
-impl Wake for Watched {
+impl Notifications for Watched {
     fn kick(&self) -> Arc<OwnedFd> {
         self.source.kick()
     }
@@ -88,8 +88,8 @@ impl Wake for Watched {
         self.source.disarm();
     }
 
-    fn notify(&mut self, bells: &mut Bells) {
-        self.source.notify(bells);
+    fn notify(&mut self, interrupts: &mut Interrupts) {
+        self.source.notify(interrupts);
     }
 }
 

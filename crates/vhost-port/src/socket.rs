@@ -11,7 +11,7 @@ use rustix::fs::{Mode, fchmod};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with};
 use serde::{Deserialize, Serialize};
 
-use crate::{Inherited, Keeper, Kept};
+use crate::{FdExporter, InheritedFds, SavedFd};
 
 const LONGEST_PATH: usize = 107;
 
@@ -59,7 +59,7 @@ impl SocketFile {
 /// A listening socket, across an upgrade.
 #[derive(Serialize, Deserialize)]
 pub struct SavedSocket {
-    listener: Kept,
+    listener: SavedFd,
     path: PathBuf,
     identity: (u64, u64),
 }
@@ -74,11 +74,11 @@ impl SocketFile {
         remove_if_stale(path)
     }
 
-    pub fn save(&self, listener: impl AsFd, keeper: &mut Keeper) -> SavedSocket {
-        SavedSocket { listener: keeper.keep(listener), path: self.path.clone(), identity: self.identity }
+    pub fn save(&self, listener: impl AsFd, exporter: &mut FdExporter) -> SavedSocket {
+        SavedSocket { listener: exporter.keep(listener), path: self.path.clone(), identity: self.identity }
     }
 
-    pub fn resume(saved: SavedSocket, inherited: &mut Inherited) -> io::Result<(UnixListener, Self)> {
+    pub fn resume(saved: SavedSocket, inherited: &mut InheritedFds) -> io::Result<(UnixListener, Self)> {
         Ok((inherited.claim(saved.listener)?.into(), Self { path: saved.path, identity: saved.identity }))
     }
 

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SocketAddrUnix;
-use vuswitch_core::{Fault, Port};
+use vuswitch_core::{Fault, PortHandle};
 
-use crate::{Device, Link, Progress, Strategy, socket};
+use crate::{HostDevice, Link, Progress, Strategy, socket};
 
 /// A front end may send a burst of messages, and then one in this time. Messages cost the workers a
 /// little, so a storm of them must not run at full speed.
@@ -33,7 +33,7 @@ pub(crate) enum Role {
 pub(crate) enum Duty {
     Serve(Role, Box<dyn Strategy>),
     /// With the last complaint about it that was logged.
-    Open(Box<dyn Device>, Option<String>),
+    Open(Box<dyn HostDevice>, Option<String>),
 }
 
 /// Something to do with a port's link, on its thread.
@@ -51,7 +51,7 @@ pub(crate) struct PortThread {
     pub link: Option<Box<dyn Link>>,
     /// That of the link of a device.
     pub mode: Arc<Mutex<Option<&'static str>>>,
-    pub port: Port,
+    pub port: PortHandle,
     /// Signals a new entry of `freezes`, or its end, which stops the thread.
     pub bell: Arc<OwnedFd>,
     /// The thread does nothing but an entry's orders, until that hangs up.
@@ -88,7 +88,7 @@ impl PortThread {
         }
     }
 
-    fn open_for_ever(&mut self, device: &mut dyn Device, mut complaint: Option<String>) -> Result<(), Stopped> {
+    fn open_for_ever(&mut self, device: &mut dyn HostDevice, mut complaint: Option<String>) -> Result<(), Stopped> {
         let mut delay = RETRY_TIMES.0;
         loop {
             let opened = Instant::now();

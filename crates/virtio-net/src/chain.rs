@@ -1,6 +1,6 @@
 //! The walk along a buffer's descriptors, direct and indirect, for both ring layouts.
 
-use vuswitch_core::Room;
+use vuswitch_core::SharedBytesMut;
 
 use crate::RingError;
 use crate::memory::Translator;
@@ -21,7 +21,7 @@ pub(crate) fn pop_plain<'m, R: Ring, const IS_TRACKED: bool>(
     direction: u16,
     limit: usize,
     used: &mut Vec<Used>,
-    mut accept: impl FnMut(Room<'m>) -> Option<usize>,
+    mut accept: impl FnMut(SharedBytesMut<'m>) -> Option<usize>,
 ) -> Result<(), RingError> {
     ring.look_for(limit)?;
     let (mut end, limit) = (used.len(), limit.min(ring.known()));
@@ -76,7 +76,7 @@ impl<'m> Walk<'_, 'm> {
         ring: &mut R,
         chain: &mut Chain,
         mut descriptor: Descriptor,
-        mut visit: impl FnMut(u64, Room<'m>),
+        mut visit: impl FnMut(u64, SharedBytesMut<'m>),
     ) -> Result<(), RingError> {
         loop {
             if descriptor.flags & INDIRECT != 0 {
@@ -95,7 +95,11 @@ impl<'m> Walk<'_, 'm> {
         }
     }
 
-    fn table<R: Ring>(&mut self, table: Descriptor, visit: &mut impl FnMut(u64, Room<'m>)) -> Result<(), RingError> {
+    fn table<R: Ring>(
+        &mut self,
+        table: Descriptor,
+        visit: &mut impl FnMut(u64, SharedBytesMut<'m>),
+    ) -> Result<(), RingError> {
         let count = table.len / DESCRIPTOR_LEN as u32;
         if !self.allows_indirect || table.flags & NEXT != 0 {
             return Err(RingError::MisplacedIndirect);
@@ -106,9 +110,9 @@ impl<'m> Walk<'_, 'm> {
         let mut index = 0;
         for _ in 0..count {
             let address = table.address.checked_add(u64::from(index) * DESCRIPTOR_LEN);
-            let bytes = address.map_or(Room::EMPTY, |address| self.memory.onward(address));
+            let bytes = address.map_or(SharedBytesMut::EMPTY, |address| self.memory.onward(address));
             self.note_use(bytes.split_at(DESCRIPTOR_LEN as usize).0);
-            let bytes = bytes.as_span();
+            let bytes = bytes.as_readable();
             let words = bytes.read_once::<8>().zip(bytes.split_at(8).1.read_once::<8>());
             let (address, rest) = words.ok_or(RingError::OutsideMemory { address: table.address, len: table.len })?;
             let entry = R::decode(address, rest);
@@ -133,7 +137,7 @@ impl<'m> Walk<'_, 'm> {
     }
 
     #[inline(always)]
-    fn note_use(&self, bytes: Room<'_>) {
+    fn note_use(&self, bytes: SharedBytesMut<'_>) {
         if self.memory.is_tracked() {
             self.memory.note_use(bytes);
         }
@@ -151,7 +155,11 @@ impl<'m> Walk<'_, 'm> {
 
     /// A descriptor has several pieces where it crosses from one memory region into the next.
     #[inline(always)]
-    fn pieces(&mut self, descriptor: Descriptor, visit: &mut impl FnMut(u64, Room<'m>)) -> Result<(), RingError> {
+    fn pieces(
+        &mut self,
+        descriptor: Descriptor,
+        visit: &mut impl FnMut(u64, SharedBytesMut<'m>),
+    ) -> Result<(), RingError> {
         let outside = RingError::OutsideMemory { address: descriptor.address, len: descriptor.len };
         let (mut address, mut left) = (descriptor.address, descriptor.len as usize);
         loop {

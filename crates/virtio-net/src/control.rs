@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use vuswitch_core::{Fault, Room, Scatter};
+use vuswitch_core::{Fault, ScatterWriter, SharedBytesMut};
 
 use crate::chain::{EITHER_DIRECTION, Walk};
 use crate::queue::Queue;
@@ -49,12 +49,12 @@ fn answer_next<R: Ring>(Queue { ring, setup, used, .. }: &mut Queue<R>) -> Resul
         descriptors: 0,
     };
     let mut command = [0; 4];
-    let command_room = [Room::from(&mut command[..])];
-    let mut command_copy = Scatter::new(&command_room);
+    let command_room = [SharedBytesMut::from(&mut command[..])];
+    let mut command_copy = ScatterWriter::new(&command_room);
     // The answer goes in the buffer's last byte.
     let mut last_byte = None;
     walk.buffer(ring, &mut chain, first, |address, piece| {
-        command_copy.write(piece.as_span());
+        command_copy.write(piece.as_readable());
         let offset = piece.len() - 1;
         last_byte = Some((address + offset as u64, piece.split_at(offset).1));
     })?;

@@ -20,5 +20,5 @@ pub use error::RingError;
 pub use features::Features;
 pub use memory::{Backing, DirtyLog, GuestMemory, Mapping, Region, survive_shrinking_memory};
 pub use queue::{Position, QueueSetup};
-pub use receive::{Landing, Mover};
+pub use receive::{Mover, Placement};
 pub use ring::{Base, MAX_RING_SIZE, RingLayout};

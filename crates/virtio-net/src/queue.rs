@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use vuswitch_core::{Bell, Bells, Fault, Sink, Source};
+use vuswitch_core::{Fault, InterruptLine, Interrupts, Sink, Source};
 
 use crate::receive::Receive;
 use crate::ring::{Packed, Ring, Split, Used};
@@ -21,7 +21,7 @@ pub struct QueueSetup {
     pub layout: RingLayout,
     pub base: Base,
     pub kick: Arc<OwnedFd>,
-    pub call: Option<Bell>,
+    pub call: Option<InterruptLine>,
     /// While the guest migrates: the log, and the address under which the ring's device area is logged.
     pub log: Option<(Arc<DirtyLog>, u64)>,
 }
@@ -77,7 +77,9 @@ impl QueueSetup {
     pub fn looks_unused(&self) -> bool {
         let is_zero = |address, len| {
             let mut copy = [0; 4];
-            self.memory.bytes(address, len).map(|bytes| vuswitch_core::Room::from(&mut copy[..]).fill(bytes.as_span()));
+            self.memory
+                .bytes(address, len)
+                .map(|bytes| vuswitch_core::SharedBytesMut::from(&mut copy[..]).fill(bytes.as_readable()));
             copy == [0; 4]
         };
         is_zero(self.layout.descriptors.wrapping_add(8), 4) && (self.is_packed() || is_zero(self.layout.driver, 4))
@@ -135,9 +137,9 @@ impl<R: Ring> Queue<R> {
     }
 
     #[inline]
-    pub fn notify(&mut self, bells: &mut Bells) {
+    pub fn notify(&mut self, interrupts: &mut Interrupts) {
         if let (true, Some(call)) = (self.ring.wants_interrupt(), &self.setup.call) {
-            bells.add_bell(call);
+            interrupts.add_line(call);
         }
     }
 }

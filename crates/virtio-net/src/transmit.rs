@@ -4,7 +4,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use vuswitch_core::offload::{Offload, Offloads};
-use vuswitch_core::{Batch, Bells, Fault, MAX_FRAME, Room, Scatter, Source, Span, Wake};
+use vuswitch_core::{
+    Batch, Fault, Interrupts, MAX_FRAME, Notifications, ScatterWriter, SharedBytes, SharedBytesMut, Source,
+};
 
 use crate::chain::{Walk, pop_plain};
 use crate::memory::Translator;
@@ -98,8 +100,8 @@ fn take_plain<'m, R: Ring, const HAS_OFFLOADS: bool, const IS_TRACKED: bool>(
         if buffer.len() < header_len || !filler.has_bytes_left() {
             return None;
         }
-        let (header, frame) = buffer.as_span().split_at(header_len);
-        filler.push(if HAS_OFFLOADS { header } else { Span::EMPTY }, frame);
+        let (header, frame) = buffer.as_readable().split_at(header_len);
+        filler.push(if HAS_OFFLOADS { header } else { SharedBytes::EMPTY }, frame);
         Some(0)
     })
 }
@@ -110,17 +112,17 @@ fn take_chained<'m, R: Ring>(
     memory: &mut Translator<'m>,
     format: Format,
     (mut chain, first): (Chain, Descriptor),
-    pieces: &mut Vec<Span<'m>>,
+    pieces: &mut Vec<SharedBytes<'m>>,
     batch: &mut Batch<'m>,
 ) -> Result<Chain, RingError> {
     let mut header = [0; Offload::LEN];
-    let header_room = [Room::from(&mut header[..if format.has_offloads { Offload::LEN } else { 0 }])];
-    let (mut header_copy, mut header_left) = (Scatter::new(&header_room), format.header_len);
+    let header_room = [SharedBytesMut::from(&mut header[..if format.has_offloads { Offload::LEN } else { 0 }])];
+    let (mut header_copy, mut header_left) = (ScatterWriter::new(&header_room), format.header_len);
     // One byte too many is enough for the core to count the frame as oversize.
     let wanted = format.header_len + MAX_FRAME + 1;
     let mut walk = Walk { memory, allows_indirect: format.allows_indirect, direction: 0, wanted, descriptors: 0 };
     walk.buffer(ring, &mut chain, first, |_, piece| {
-        let (of_header, of_frame) = piece.as_span().split_at(header_left);
+        let (of_header, of_frame) = piece.as_readable().split_at(header_left);
         header_copy.write(of_header);
         header_left -= of_header.len();
         pieces.push(of_frame);
@@ -130,7 +132,7 @@ fn take_chained<'m, R: Ring>(
     Ok(chain)
 }
 
-impl<R: Ring> Wake for Transmit<R> {
+impl<R: Ring> Notifications for Transmit<R> {
     fn kick(&self) -> Arc<OwnedFd> {
         self.queue.setup.kick.clone()
     }
@@ -143,7 +145,7 @@ impl<R: Ring> Wake for Transmit<R> {
         self.queue.disarm();
     }
 
-    fn notify(&mut self, bells: &mut Bells) {
-        self.queue.notify(bells);
+    fn notify(&mut self, interrupts: &mut Interrupts) {
+        self.queue.notify(interrupts);
     }
 }

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use arrayvec::ArrayVec;
-use vuswitch_core::{BATCH, Room, Scatter, Span};
-use vuswitch_virtio_net::{Landing, Mover};
+use vuswitch_core::{BATCH, ScatterWriter, SharedBytes, SharedBytesMut};
+use vuswitch_virtio_net::{Mover, Placement};
 
 /// A way to move frames' bytes into a guest's buffers, such as a DMA engine.
 ///
@@ -24,8 +24,8 @@ pub trait Strategy: Send + 'static {
 /// Guests may change either range at any moment, so make no Rust reference to them. The two can overlap.
 #[derive(Clone, Copy)]
 pub struct Transfer<'a> {
-    from: Span<'a>,
-    to: Room<'a>,
+    from: SharedBytes<'a>,
+    to: SharedBytesMut<'a>,
 }
 
 impl Transfer<'_> {
@@ -36,7 +36,7 @@ impl Transfer<'_> {
 
     /// As many bytes to write, which stay mapped for as long.
     pub fn destination(&self) -> *mut [u8] {
-        std::ptr::slice_from_raw_parts_mut(self.to.as_span().as_ptr().cast_mut(), self.to.len())
+        std::ptr::slice_from_raw_parts_mut(self.to.as_readable().as_ptr().cast_mut(), self.to.len())
     }
 
     /// Does the transfer as the copy strategy would.
@@ -114,14 +114,14 @@ impl Mover for CustomMover {
         self.strategy = Some((self.custom.make)());
     }
 
-    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
+    fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         let strategy = self.strategy.as_mut().expect("a queue starts its mover");
         let mut transfers = ArrayVec::<Transfer<'a>, BATCH>::new();
-        for landing in landings {
-            let mut rooms = Scatter::new(landing.rooms);
-            rooms.write(landing.header()[..landing.header_len].into());
-            rooms.write(landing.frame.head().into());
-            for piece in landing.frame.pieces().skip(1) {
+        for placement in placements {
+            let mut rooms = ScatterWriter::new(placement.rooms);
+            rooms.write(placement.header()[..placement.header_len].into());
+            rooms.write(placement.frame.head().into());
+            for piece in placement.frame.pieces().skip(1) {
                 rooms.place(piece, |from, to| {
                     if transfers.is_full() {
                         strategy.deliver(&transfers);

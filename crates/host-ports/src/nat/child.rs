@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
 use vuswitch_sandbox::spawn_deaf_to_sighup;
-use vuswitch_vhost_port::{Inherited, Keeper, Kept};
+use vuswitch_vhost_port::{FdExporter, InheritedFds, SavedFd};
 
-use super::Forward;
+use super::PortForward;
 
 const LONGEST_START: Duration = Duration::from_secs(20);
 const F_SETSIG: libc::c_int = 10;
@@ -33,12 +33,12 @@ pub(super) struct Child {
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedChild {
     pid: i32,
-    lifeline: Kept,
+    lifeline: SavedFd,
 }
 
 impl Child {
     /// Returns once the child answers on the socket, and so listens on its forwarded ports.
-    pub fn start(forwards: &[Forward]) -> io::Result<(Self, UnixStream)> {
+    pub fn start(forwards: &[PortForward]) -> io::Result<(Self, UnixStream)> {
         let ((mut socket, theirs), (their_lifeline, lifeline)) = (UnixStream::pair()?, io::pipe()?);
         let (complaints, their_complaints) = io::pipe()?;
         let usual = format!("qemu-system-{}", std::env::consts::ARCH);
@@ -64,11 +64,11 @@ impl Child {
         }
     }
 
-    pub fn save(&self, keeper: &mut Keeper) -> SavedChild {
-        SavedChild { pid: self.pid.as_raw_pid(), lifeline: keeper.keep(&self.lifeline) }
+    pub fn save(&self, exporter: &mut FdExporter) -> SavedChild {
+        SavedChild { pid: self.pid.as_raw_pid(), lifeline: exporter.keep(&self.lifeline) }
     }
 
-    pub fn resume(saved: SavedChild, inherited: &mut Inherited) -> io::Result<Self> {
+    pub fn resume(saved: SavedChild, inherited: &mut InheritedFds) -> io::Result<Self> {
         let pid = Pid::from_raw(saved.pid.max(0)).ok_or(ErrorKind::InvalidData)?;
         Ok(Self { pid, lifeline: inherited.claim(saved.lifeline)? })
     }
@@ -81,14 +81,14 @@ impl Drop for Child {
     }
 }
 
-fn command(program: &str, forwards: &[Forward], socket: RawFd) -> Command {
+fn command(program: &str, forwards: &[PortForward], socket: RawFd) -> Command {
     let mut qemu = Command::new(program);
     qemu.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH"));
     qemu.args(["-name", "vuswitch-nat", "-machine", "none", "-nodefaults", "-no-user-config", "-display", "none"]);
     // It runs no code, but insists on a buffer for some. A service may not have memory that is writable and executable.
     qemu.args(["-accel", "tcg,tb-size=1,split-wx=on"]);
     qemu.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
-    let forwards: String = forwards.iter().map(Forward::qemu_option).collect();
+    let forwards: String = forwards.iter().map(PortForward::qemu_option).collect();
     qemu.args(["-netdev", &format!("user,id=nat{forwards}"), "-netdev", &format!("socket,id=switch,fd={socket}")]);
     qemu.args(["-netdev", "hubport,id=a,hubid=0,netdev=nat", "-netdev", "hubport,id=b,hubid=0,netdev=switch"]);
     // SAFETY: `prepare` makes only system calls, and neither allocates nor takes a lock.

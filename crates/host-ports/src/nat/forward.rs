@@ -10,13 +10,13 @@ const FORM: &str = "write a forward as [udp:][HOST_ADDRESS:]PORT:[GUEST_ADDRESS:
                     0.0.0.0:8080:10.0.2.16:80, with ports from 1 to 65535";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Forward {
+pub struct PortForward {
     is_udp: bool,
     host: SocketAddrV4,
     guest: SocketAddrV4,
 }
 
-impl Forward {
+impl PortForward {
     /// Whether the two would listen on the same port.
     pub fn collides_with(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.host.ip(), other.host.ip());
@@ -29,7 +29,7 @@ impl Forward {
     }
 }
 
-impl FromStr for Forward {
+impl FromStr for PortForward {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -56,7 +56,7 @@ mod tests {
 
     #[test]
     fn a_forward_listens_on_loopback_and_leads_to_the_first_guest_unless_it_says_otherwise() {
-        let option = |text: &str| text.parse::<Forward>().unwrap().qemu_option();
+        let option = |text: &str| text.parse::<PortForward>().unwrap().qemu_option();
         assert_eq!(option("2222:22"), ",hostfwd=tcp:127.0.0.1:2222-10.0.2.15:22");
         assert_eq!(option("UDP:0.0.0.0:53:10.0.2.16:5353"), ",hostfwd=udp:0.0.0.0:53-10.0.2.16:5353");
     }
@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn anything_else_is_refused() {
         for text in ["", "22", "0:22", "1:65536", "1:2:3", "sctp:1:2", "1:10.0.3.15:2", "1:10.0.2.2:2", "1:2,smb=/"] {
-            assert!(text.parse::<Forward>().is_err(), "{text}");
+            assert!(text.parse::<PortForward>().is_err(), "{text}");
         }
     }
 }

@@ -8,17 +8,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use vuswitch_core::{Fault, Port};
-use vuswitch_vhost_port::{Device, Inherited, Keeper, Link, Progress};
+use vuswitch_core::{Fault, PortHandle};
+use vuswitch_vhost_port::{FdExporter, HostDevice, InheritedFds, Link, Progress};
 
 use crate::stream::StreamLink;
 use child::{Child, SavedChild};
-pub use forward::Forward;
+pub use forward::PortForward;
 
 /// A `nat` port.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Nat {
-    pub forwards: Vec<Forward>,
+    pub forwards: Vec<PortForward>,
 }
 
 struct NatLink {
@@ -33,13 +33,13 @@ struct Saved {
     child: SavedChild,
 }
 
-impl Device for Nat {
-    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>> {
+impl HostDevice for Nat {
+    fn open(&mut self, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         let (child, socket) = Child::start(&self.forwards)?;
         Ok(Box::new(NatLink { stream: StreamLink::new(socket.into(), port.connect())?, child }))
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         let Saved { stream, child } = serde_json::from_value(saved)?;
         let child = Child::resume(child, inherited)?;
         Ok(Box::new(NatLink { stream: StreamLink::resume(stream, inherited, port.connect())?, child }))
@@ -60,7 +60,7 @@ impl Link for NatLink {
         }
     }
 
-    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
-        Ok(serde_json::to_value(Saved { stream: self.stream.save(keeper)?, child: self.child.save(keeper) })?)
+    fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
+        Ok(serde_json::to_value(Saved { stream: self.stream.save(exporter)?, child: self.child.save(exporter) })?)
     }
 }

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex};
 use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use vuswitch_core::{Fault, Queues};
-use vuswitch_vhost_port::{Inherited, Keeper, Kept, Link, Progress, Strategy, check_descriptor_reserve};
+use vuswitch_core::{Fault, PortQueues};
+use vuswitch_vhost_port::{FdExporter, InheritedFds, Link, Progress, SavedFd, Strategy, check_descriptor_reserve};
 
 use crate::watch::{Watch, readiness};
 use crate::{lock, queue_numbers};
@@ -21,12 +21,12 @@ use queues::{Inbox, StreamSink, StreamSource};
 pub struct StreamStrategy;
 
 impl Strategy for StreamStrategy {
-    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         check_descriptor_reserve().map_err(io::Error::other)?;
         Ok(Box::new(StreamLink::new(connection.into(), queues)?))
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         Ok(Box::new(StreamLink::resume(saved, inherited, queues)?))
     }
 }
@@ -43,29 +43,29 @@ struct Connection {
 }
 
 pub(crate) struct StreamLink {
-    _queues: Queues,
+    _queues: PortQueues,
     connection: Arc<Connection>,
 }
 
 /// Later versions must read this form.
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    socket: Kept,
+    socket: SavedFd,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
 }
 
 impl StreamLink {
-    pub fn new(socket: OwnedFd, queues: Queues) -> io::Result<Self> {
+    pub fn new(socket: OwnedFd, queues: PortQueues) -> io::Result<Self> {
         Self::start(socket, Vec::new(), Vec::new(), queues)
     }
 
-    pub fn resume(saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Self> {
+    pub fn resume(saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Self> {
         let Saved { socket, inbox, outbox } = serde_json::from_value(saved)?;
         Self::start(inherited.claim(socket)?, inbox, outbox, queues)
     }
 
-    fn start(socket: OwnedFd, inbox: Vec<u8>, outbox: Vec<u8>, mut queues: Queues) -> io::Result<Self> {
+    fn start(socket: OwnedFd, inbox: Vec<u8>, outbox: Vec<u8>, mut queues: PortQueues) -> io::Result<Self> {
         let (inbox, outbox) = (Mutex::new(Inbox::holding(inbox)), Mutex::new(outbox));
         let connection = Arc::new(Connection { socket, watch: Watch::new()?, inbox, outbox, ending: Mutex::default() });
         connection.flush(&mut lock(&connection.outbox));
@@ -96,9 +96,9 @@ impl Link for StreamLink {
         Ok(if has_left { Progress::Closed } else { Progress::Open })
     }
 
-    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+    fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
         let Connection { socket, inbox, outbox, .. } = &*self.connection;
         let (inbox, outbox) = (lock(inbox).unread().to_vec(), lock(outbox).clone());
-        Ok(serde_json::to_value(Saved { socket: keeper.keep(socket), inbox, outbox })?)
+        Ok(serde_json::to_value(Saved { socket: exporter.keep(socket), inbox, outbox })?)
     }
 }

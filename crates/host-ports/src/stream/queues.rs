@@ -9,7 +9,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Batch, Bells, Delivered, Fault, Group, Sink, Source, Wake};
+use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Sink, Source};
 
 use super::Connection;
 use crate::arena::Arena;
@@ -105,7 +105,7 @@ impl Source for StreamSource {
     fn give_back(&mut self) {}
 }
 
-impl Wake for StreamSource {
+impl Notifications for StreamSource {
     fn kick(&self) -> Arc<OwnedFd> {
         self.kick.fd()
     }
@@ -119,7 +119,7 @@ impl Wake for StreamSource {
         self.kick.disarm(&self.connection.socket);
     }
 
-    fn notify(&mut self, _: &mut Bells) {}
+    fn notify(&mut self, _: &mut Interrupts) {}
 }
 
 impl Connection {
@@ -159,7 +159,7 @@ impl Sink for StreamSink {
         Offloads::NONE
     }
 
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         // If the port's thread has the lock, the outbox is not empty.
         let Ok(mut outbox) = self.connection.outbox.try_lock() else { return Ok(()) };
         if !outbox.is_empty() {

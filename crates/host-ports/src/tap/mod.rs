@@ -15,8 +15,8 @@ use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Fault, Port, Queues};
-use vuswitch_vhost_port::{Device, Inherited, Keeper, Kept, Link, Progress};
+use vuswitch_core::{Fault, PortHandle, PortQueues};
+use vuswitch_vhost_port::{FdExporter, HostDevice, InheritedFds, Link, Progress, SavedFd};
 
 use crate::netlink::{Changes, Interface};
 use crate::watch::{Watch, readiness};
@@ -24,7 +24,7 @@ use crate::{ABSENT, InterfaceName, queue_numbers};
 use queues::{TapSink, TapSource};
 
 /// A `tap:` port.
-pub struct Tap {
+pub struct TapDevice {
     name: InterfaceName,
     queues: usize,
     /// Somebody else made the device. If it goes, they will want to make it again, and ours would be in their way.
@@ -33,9 +33,9 @@ pub struct Tap {
 
 struct TapLink {
     /// `None` while the device is down.
-    queues: Option<Queues>,
+    queues: Option<PortQueues>,
     name: InterfaceName,
-    port: Port,
+    port: PortHandle,
     files: Vec<Arc<OwnedFd>>,
     offloads: Offloads,
     is_borrowed: bool,
@@ -49,18 +49,18 @@ struct TapLink {
 /// Later versions must read this form.
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    files: Vec<Kept>,
+    files: Vec<SavedFd>,
     is_borrowed: bool,
     #[serde(default)]
     counted: Option<(u32, u64)>,
 }
 
-impl Tap {
+impl TapDevice {
     pub fn new(name: InterfaceName, queues: usize) -> Self {
         Self { name, queues, is_borrowed: false }
     }
 
-    fn link(&self, files: Vec<OwnedFd>, counted: Option<(u32, u64)>, port: &Port) -> io::Result<Box<dyn Link>> {
+    fn link(&self, files: Vec<OwnedFd>, counted: Option<(u32, u64)>, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         let offloads = open::configure(files.first().ok_or(io::ErrorKind::InvalidData)?)?;
         let (watch, changes) = (Arc::new(Watch::new()?), Changes::subscribe()?);
         watch.add(&changes, EventFlags::IN)?;
@@ -86,8 +86,8 @@ impl Tap {
     }
 }
 
-impl Device for Tap {
-    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>> {
+impl HostDevice for TapDevice {
+    fn open(&mut self, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         let (name, device) = (&self.name, self.name.look_up()?);
         let exists = device.is_some();
         // The kernel would let us join a `multi_queue` device, and give each of us some of its flows.
@@ -108,7 +108,7 @@ impl Device for Tap {
         self.link(files, None, port)
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         let Saved { files, is_borrowed, counted } = serde_json::from_value(saved)?;
         self.is_borrowed = is_borrowed;
         self.link(files.into_iter().map(|file| inherited.claim(file)).collect::<io::Result<_>>()?, counted, port)
@@ -215,8 +215,8 @@ impl Link for TapLink {
         }
     }
 
-    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
-        let files = self.files.iter().map(|file| keeper.keep(file)).collect();
+    fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
+        let files = self.files.iter().map(|file| exporter.keep(file)).collect();
         Ok(serde_json::to_value(Saved { files, is_borrowed: self.is_borrowed, counted: self.counted.get() })?)
     }
 }

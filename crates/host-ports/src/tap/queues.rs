@@ -7,7 +7,9 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use vuswitch_core::offload::{Offload, Offloads};
-use vuswitch_core::{Batch, Delivered, Fault, Filled, Frame, Group, Reader, Room, Sink, Source, Span};
+use vuswitch_core::{
+    Batch, Delivered, Fault, Filled, Frame, FrameGroup, Reader, SharedBytes, SharedBytesMut, Sink, Source,
+};
 
 use crate::arena::Arena;
 use crate::interface::last_errno;
@@ -20,7 +22,7 @@ const SHORT: usize = 256;
 
 type Pieces = ArrayVec<libc::iovec, MOST_PIECES>;
 
-fn piece(span: Span<'_>) -> libc::iovec {
+fn piece(span: SharedBytes<'_>) -> libc::iovec {
     libc::iovec { iov_base: span.as_ptr().cast_mut().cast(), iov_len: span.len() }
 }
 
@@ -66,10 +68,10 @@ impl Source for TapSource {
 }
 
 impl Reader for TapSource {
-    fn read_into(&mut self, rooms: &[Room<'_>], spill: Room<'_>) -> Option<Filled> {
+    fn read_into(&mut self, rooms: &[SharedBytesMut<'_>], spill: SharedBytesMut<'_>) -> Option<Filled> {
         let (mut header, mut pieces) = ([0; Offload::LEN], Pieces::new());
-        pieces.push(piece(Room::from(&mut header[..]).as_span()));
-        pieces.extend(rooms.iter().chain([&spill]).take(MOST_PIECES - 1).map(|room| piece(room.as_span())));
+        pieces.push(piece(SharedBytesMut::from(&mut header[..]).as_readable()));
+        pieces.extend(rooms.iter().chain([&spill]).take(MOST_PIECES - 1).map(|room| piece(room.as_readable())));
         // SAFETY: every piece is a room, which stays writable during this call.
         let len = unsafe { libc::readv(self.file.as_raw_fd(), pieces.as_ptr(), pieces.len() as libc::c_int) };
         let len = length(usize::try_from(len).map_err(|_| last_errno()), &mut self.is_deleted, &self.watch)?;
@@ -101,7 +103,7 @@ impl TapSink {
         let start = &mut private[..Offload::LEN + frame.head().len()];
         start[Offload::LEN..].copy_from_slice(frame.head());
         let mut pieces = Pieces::new();
-        pieces.push(piece(Span::from(&*start)));
+        pieces.push(piece(SharedBytes::from(&*start)));
         if frame.pieces().skip(1).any(|span| pieces.try_push(piece(span)).is_err()) {
             return rustix::io::write(&self.file, &[&start[..Offload::LEN], &frame.to_vec()].concat());
         }
@@ -116,7 +118,7 @@ impl Sink for TapSink {
         self.accepts
     }
 
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         let mut private = [0; Offload::LEN + SHORT];
         for frame in group {
             match self.write(frame, &mut private) {

@@ -15,8 +15,8 @@ use std::time::Duration;
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use vuswitch_core::{Fault, Port, Queues};
-use vuswitch_vhost_port::{Device, Inherited, Keeper, Kept, Link, Progress};
+use vuswitch_core::{Fault, PortHandle, PortQueues};
+use vuswitch_vhost_port::{FdExporter, HostDevice, InheritedFds, Link, Progress, SavedFd};
 
 use crate::netlink::Changes;
 use crate::watch::Watch;
@@ -47,9 +47,9 @@ struct Hold {
 }
 
 struct XdpLink {
-    queues: Queues,
+    queues: PortQueues,
     device: Xdp,
-    port: Port,
+    port: PortHandle,
     hold: Hold,
     has_carrier: bool,
     watch: Arc<Watch>,
@@ -61,14 +61,14 @@ struct XdpLink {
 struct Saved {
     index: u32,
     mtu: u32,
-    anchors: [Kept; 2],
+    anchors: [SavedFd; 2],
     sockets: Vec<SavedSocket>,
     #[serde(default)]
     restores_tags: bool,
 }
 
 impl Xdp {
-    fn link(&self, hold: Hold, port: &Port) -> io::Result<Box<dyn Link>> {
+    fn link(&self, hold: Hold, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         let (watch, changes, mut queues) = (Arc::new(Watch::new()?), Changes::subscribe()?, port.connect());
         watch.add(&changes, EventFlags::IN)?;
         // The interface may have changed before the subscription.
@@ -84,12 +84,12 @@ impl Xdp {
     }
 }
 
-impl Device for Xdp {
-    fn open(&mut self, port: &Port) -> io::Result<Box<dyn Link>> {
+impl HostDevice for Xdp {
+    fn open(&mut self, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         self.link(self.take_hold()?, port)
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, port: &Port) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, port: &PortHandle) -> io::Result<Box<dyn Link>> {
         let Saved { index, mtu, anchors: [program, promiscuity], sockets, restores_tags } =
             serde_json::from_value(saved)?;
         let anchors = [inherited.claim(program)?, inherited.claim(promiscuity)?];
@@ -141,10 +141,10 @@ impl Link for XdpLink {
         Some(if self.hold.sockets.iter().all(|socket| socket.is_zero_copy) { "zero-copy" } else { "copy" })
     }
 
-    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+    fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
         let Hold { index, mtu, ref anchors, ref sockets, restores_tags } = self.hold;
-        let anchors = anchors.each_ref().map(|anchor| keeper.keep(anchor));
-        let sockets = sockets.iter().map(|socket| socket.save(keeper)).collect();
+        let anchors = anchors.each_ref().map(|anchor| exporter.keep(anchor));
+        let sockets = sockets.iter().map(|socket| socket.save(exporter)).collect();
         Ok(serde_json::to_value(Saved { index, mtu, anchors, sockets, restores_tags })?)
     }
 }

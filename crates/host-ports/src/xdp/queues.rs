@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Batch, Delivered, Fault, Group, Room, Sink, Source, Span};
+use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, SharedBytes, SharedBytesMut, Sink, Source};
 
 use super::ring::Descriptor;
 use super::socket::{RECEIVE_CHUNKS, Socket};
@@ -34,8 +34,8 @@ impl Source for XdpSource {
             if !filler.has_bytes_left() {
                 break;
             }
-            let frame = socket.memory.room().part(address as usize, len as usize).unwrap_or(Room::EMPTY);
-            filler.push(Span::EMPTY, frame.as_span());
+            let frame = socket.memory.room().part(address as usize, len as usize).unwrap_or(SharedBytesMut::EMPTY);
+            filler.push(SharedBytes::EMPTY, frame.as_readable());
             self.taken += 1;
         }
         if self.taken == 0 {
@@ -70,7 +70,7 @@ impl Sink for XdpSink {
         Offloads::NONE
     }
 
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         let socket = &*self.socket;
         let (mut completed, mut reused, mut fresh) = (socket.completed.peek(), 0, socket.fresh.load(Relaxed));
         // Used chunks first: they are in the cache.

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::net::xdp::{XdpRingFlags, XdpRingOffset};
-use vuswitch_core::Room;
+use vuswitch_core::SharedBytesMut;
 use zerocopy::FromBytes;
 
 pub(super) struct Mapping {
@@ -31,9 +31,9 @@ impl Mapping {
     }
 
     #[inline]
-    pub fn room(&self) -> Room<'_> {
+    pub fn room(&self) -> SharedBytesMut<'_> {
         // SAFETY: the mapping lasts as long as `self`, and no reference points at frames in it.
-        unsafe { Room::new(self.start, self.len) }
+        unsafe { SharedBytesMut::new(self.start, self.len) }
     }
 }
 

@@ -15,7 +15,7 @@ use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, bind, recv, send, socket_with, sockopt,
 };
 use serde::{Deserialize, Serialize};
-use vuswitch_vhost_port::{Inherited, Keeper, Kept};
+use vuswitch_vhost_port::{FdExporter, InheritedFds, SavedFd};
 
 use super::ring::{Descriptor, Mapping, Ring};
 
@@ -41,8 +41,8 @@ pub(super) struct Socket {
 /// Later versions must read this form, and keep the rings' sizes.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedSocket {
-    socket: Kept,
-    memory: Kept,
+    socket: SavedFd,
+    memory: SavedFd,
     chunk_len: u32,
     fresh: u32,
     #[serde(default)]
@@ -60,7 +60,7 @@ impl Socket {
         let (file, len) = (memfd_create("vuswitch-xdp", MemfdFlags::CLOEXEC)?, memory_len(chunk_len));
         ftruncate(&file, len as u64)?;
         let memory = Mapping::new(&file, 0, len)?;
-        let (addr, flags) = (memory.room().as_span().as_ptr().addr() as u64, XdpUmemRegFlags::empty());
+        let (addr, flags) = (memory.room().as_readable().as_ptr().addr() as u64, XdpUmemRegFlags::empty());
         let umem = XdpUmemReg { addr, len: len as u64, chunk_size: chunk_len, headroom: 0, flags, tx_metadata_len: 0 };
         sockopt::set_xdp_umem_reg(&fd, umem)?;
         sockopt::set_xdp_umem_fill_ring_size(&fd, RECEIVE_CHUNKS)?;
@@ -93,8 +93,8 @@ impl Socket {
         })
     }
 
-    pub fn save(&self, keeper: &mut Keeper) -> SavedSocket {
-        let (socket, memory) = (keeper.keep(&self.fd), keeper.keep(&self.file));
+    pub fn save(&self, exporter: &mut FdExporter) -> SavedSocket {
+        let (socket, memory) = (exporter.keep(&self.fd), exporter.keep(&self.file));
         SavedSocket {
             socket,
             memory,
@@ -105,7 +105,7 @@ impl Socket {
     }
 
     /// Older kernels refuse to map the rings of a socket that is bound.
-    pub fn resume(saved: SavedSocket, inherited: &mut Inherited) -> io::Result<Self> {
+    pub fn resume(saved: SavedSocket, inherited: &mut InheritedFds) -> io::Result<Self> {
         let (fd, file) = (inherited.claim(saved.socket)?, inherited.claim(saved.memory)?);
         let memory = Mapping::new(&file, 0, memory_len(saved.chunk_len))?;
         let socket = Self::map(fd, file, memory, saved.chunk_len, saved.fresh)?;

@@ -27,13 +27,13 @@ corresponding!(Priority, PriorityName: High = High, Normal = Normal, Low = Low);
 corresponding!(Rate, SendRate: BitsPerSecond(rate) = BitsPerSecond, FramesPerSecond(rate) = FramesPerSecond);
 corresponding!(PortState, StateName: Waiting = Waiting, Connected = Connected, Up = Up, Faulted(cause) = Faulted);
 
-impl From<vuswitch_vhost_port::Offer> for Offer {
-    fn from(offer: vuswitch_vhost_port::Offer) -> Self {
+impl From<vuswitch_vhost_port::FeatureOffer> for Offer {
+    fn from(offer: vuswitch_vhost_port::FeatureOffer) -> Self {
         Self { withheld: offer.withheld.0 }
     }
 }
 
-impl From<Offer> for vuswitch_vhost_port::Offer {
+impl From<Offer> for vuswitch_vhost_port::FeatureOffer {
     fn from(offer: Offer) -> Self {
         Self { withheld: Features(offer.withheld) }
     }

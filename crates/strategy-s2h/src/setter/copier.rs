@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vuswitch_strategy_copy::Copier;
-use vuswitch_virtio_net::{Landing, Mover};
+use vuswitch_virtio_net::{Mover, Placement};
 
 use super::gate::Gate;
 
@@ -11,11 +11,11 @@ use super::gate::Gate;
 pub(super) struct CountingCopier(pub Arc<Gate>);
 
 impl Mover for CountingCopier {
-    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
+    fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         let (mut frames, mut bytes) = (0, 0);
-        Copier.fill(landings.inspect(|landing| {
+        Copier.fill(placements.inspect(|placement| {
             frames += 1;
-            bytes += landing.frame.len();
+            bytes += placement.frame.len();
         }));
         self.0.count_delivered(frames, bytes);
     }

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{BATCH, Batch, Bells, Delivered, Fault, Group, Observer, Routes, Sink, Source, Tick, Wake};
+use vuswitch_core::{
+    BATCH, Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, QueueObserver, Routes, Sink, Source, Tick,
+};
 
 use super::line::Line;
 use super::routes::RouteCache;
@@ -66,7 +68,7 @@ impl Gate {
     }
 
     /// Sends the frames that have a route, and returns their set.
-    pub fn route(&self, frames: Group<'_>, now: Tick, to: &mut Routes) -> u64 {
+    pub fn route(&self, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) -> u64 {
         lock(&self.path).as_mut().map_or(0, |path| path.routes.route(frames, now, to))
     }
 
@@ -120,9 +122,9 @@ impl Gate {
         }
         path.iter_mut().for_each(|path| path.sink.disarm());
         self.has_sleepers.store(false, Relaxed);
-        let mut bells = lock(&self.board.bells);
-        lock(&self.sleepers).drain(..).for_each(|kick| bells.add(&kick));
-        bells.ring();
+        let mut interrupts = lock(&self.board.interrupts);
+        lock(&self.sleepers).drain(..).for_each(|kick| interrupts.add(&kick));
+        interrupts.ring();
     }
 
     #[cold]
@@ -136,7 +138,7 @@ impl Gate {
 #[derive(Clone)]
 pub(super) struct Gatekeeper(pub Arc<Gate>);
 
-impl Observer for Gatekeeper {
+impl QueueObserver for Gatekeeper {
     fn wrap(&self, source: Box<dyn Source>) -> Box<dyn Source> {
         Box::new(Gated { source, gate: self.0.clone() })
     }
@@ -151,9 +153,9 @@ impl Observer for Gatekeeper {
 }
 
 impl End for Gatekeeper {
-    fn share_core(&self, channel: &Channel, bells: &mut Bells) {
-        bells.share_core(self.0.board.class());
-        urgency::heed(channel, bells);
+    fn share_core(&self, channel: &Channel, interrupts: &mut Interrupts) {
+        interrupts.share_core(self.0.board.class());
+        urgency::heed(channel, interrupts);
     }
 
     /// The switch has one bell for frames and for room.
@@ -172,7 +174,7 @@ pub(super) struct Uplink {
     pub bell: Arc<OwnedFd>,
 }
 
-impl Wake for Uplink {
+impl Notifications for Uplink {
     fn kick(&self) -> Arc<OwnedFd> {
         self.bell.clone()
     }
@@ -183,10 +185,10 @@ impl Wake for Uplink {
 
     fn disarm(&mut self) {}
 
-    fn notify(&mut self, bells: &mut Bells) {
+    fn notify(&mut self, interrupts: &mut Interrupts) {
         if let Some(Path { sink, .. }) = &mut *lock(&self.gate.path) {
-            urgency::heed(&sink.producer.channel, bells);
-            sink.notify_as(self.gate.board.class(), bells);
+            urgency::heed(&sink.producer.channel, interrupts);
+            sink.notify_as(self.gate.board.class(), interrupts);
         }
     }
 }
@@ -196,7 +198,7 @@ impl Sink for Uplink {
         Offloads::ALL
     }
 
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         let outcome = lock(&self.gate.path).as_mut().map_or(Ok(()), |path| path.sink.deliver(group, done));
         outcome.inspect_err(|_| self.gate.give_up(Corrupt::Position))
     }
@@ -207,7 +209,7 @@ struct Gated {
     gate: Arc<Gate>,
 }
 
-impl Wake for Gated {
+impl Notifications for Gated {
     fn kick(&self) -> Arc<OwnedFd> {
         self.source.kick()
     }
@@ -220,9 +222,9 @@ impl Wake for Gated {
         self.source.disarm();
     }
 
-    fn notify(&mut self, bells: &mut Bells) {
-        bells.share_core(self.gate.board.class());
-        self.source.notify(bells);
+    fn notify(&mut self, interrupts: &mut Interrupts) {
+        interrupts.share_core(self.gate.board.class());
+        self.source.notify(interrupts);
     }
 }
 

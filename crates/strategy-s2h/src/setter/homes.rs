@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use vuswitch_sandbox::{Sockets, confine_setter};
-use vuswitch_vhost_port::{Endpoint, Server};
+use vuswitch_vhost_port::{Endpoint, PortServer};
 
 use super::Setter;
 use super::session::{Session, Tie};
@@ -98,7 +98,7 @@ pub fn run_external<T>(
         gaps.iter().for_each(|gap| station.gate.line.log(true, gap));
         // Only now, because the switch says which features to offer.
         if let Some(endpoint) = endpoint.take() {
-            server = Some(Server::start(station.guest.clone(), endpoint, Box::new(Host(station.clone())))?);
+            server = Some(PortServer::start(station.guest.clone(), endpoint, Box::new(Host(station.clone())))?);
         }
         Ok(())
     })

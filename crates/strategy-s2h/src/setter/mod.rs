@@ -12,7 +12,7 @@ mod wire;
 use std::io;
 use std::sync::Arc;
 
-use vuswitch_core::Switch;
+use vuswitch_core::SwitchCore;
 
 pub use homes::{Embedded, run_child, run_external};
 use wire::{Board, Wire};
@@ -20,14 +20,14 @@ use wire::{Board, Wire};
 /// The poll loop that all of a setter's guests share.
 #[derive(Clone)]
 struct Setter {
-    switch: Switch,
+    switch: SwitchCore,
     board: Arc<Board>,
 }
 
 impl Setter {
     fn start() -> io::Result<Self> {
         let board = Arc::new(Board::default());
-        let switch = Switch::new(Wire(board.clone()));
+        let switch = SwitchCore::new(Wire(board.clone()));
         switch.add_worker(None).map_err(io::Error::other)?;
         Ok(Self { switch, board })
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
-use vuswitch_core::{Group, PortId, Routes, Tick};
+use vuswitch_core::{FrameGroup, PortId, Routes, Tick};
 
 use super::wire::Board;
 use crate::channel::{Channel, Way};
@@ -55,7 +55,7 @@ impl RouteCache {
 
     /// Sends the frames that have a route, and returns their set.
     #[inline]
-    pub fn route(&mut self, frames: Group<'_>, now: Tick, to: &mut Routes) -> u64 {
+    pub fn route(&mut self, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) -> u64 {
         self.heed_revocation();
         let (mut rest, mut routed) = (frames, 0);
         while let Some(first) = rest.first().filter(|_| self.has_started_routes) {

@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
-use vuswitch_core::{PortSettings, Queues};
+use vuswitch_core::{PortQueues, PortSettings};
 
 use super::gate::{Gatekeeper, Uplink};
 use super::station::Station;
@@ -21,7 +21,7 @@ pub(super) struct Session<'s> {
     station: &'s Station,
     inbox: Inbox,
     channel: Arc<Channel>,
-    queues: Queues,
+    queues: PortQueues,
     _turn: MutexGuard<'s, ()>,
 }
 

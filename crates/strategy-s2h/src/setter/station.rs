@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use vuswitch_core::{Fault, Port, PortSettings, Queues, Traffic};
-use vuswitch_vhost_port::{Connection, Link, Offer, Progress, Strategy};
+use vuswitch_core::{Fault, PortHandle, PortQueues, PortSettings, Traffic};
+use vuswitch_vhost_port::{Connection, FeatureOffer, Link, Progress, Strategy};
 
 use super::Setter;
 use super::copier::CountingCopier;
@@ -18,12 +18,12 @@ use crate::protocol::Report;
 
 pub(super) struct Station {
     pub number: u32,
-    pub guest: Port,
-    pub uplink: Port,
+    pub guest: PortHandle,
+    pub uplink: PortHandle,
     pub gate: Arc<Gate>,
     pub board: Arc<Board>,
     /// As the last switch named it.
-    pub offer: Mutex<Offer>,
+    pub offer: Mutex<FeatureOffer>,
     /// Held by the session that runs.
     pub turn: Mutex<()>,
     /// The guest's frames received and sent when the last session began.
@@ -71,7 +71,7 @@ impl Station {
         }
     }
 
-    fn connect(&self, socket: UnixStream, mut queues: Queues) -> Connection<CountingCopier> {
+    fn connect(&self, socket: UnixStream, mut queues: PortQueues) -> Connection<CountingCopier> {
         queues.observe(Gatekeeper(self.gate.clone()));
         Connection::new(socket, queues, *lock(&self.offer), CountingCopier(self.gate.clone()))
     }
@@ -117,7 +117,7 @@ impl Drop for Station {
 pub(super) struct Host(pub Arc<Station>);
 
 impl Strategy for Host {
-    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         Ok(Box::new(self.0.connect(connection, queues)))
     }
 }

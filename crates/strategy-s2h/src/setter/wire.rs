@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use vuswitch_core::{Bells, DropReason, Forward, Group, PortId, Presence, Priority, Routes, Tick};
+use vuswitch_core::{DropReason, Forwarder, FrameGroup, Interrupts, PortId, Presence, Priority, Routes, Tick};
 
 use super::gate::Gate;
 use crate::channel::Channel;
@@ -29,7 +29,7 @@ pub(super) struct Board {
     /// By the numbers that the switch knows them by.
     pub peers: Mutex<BTreeMap<u32, Peer>>,
     /// For waking guests' queues.
-    pub bells: Mutex<Bells>,
+    pub interrupts: Mutex<Interrupts>,
     class: AtomicU8,
 }
 
@@ -51,8 +51,8 @@ impl Board {
 
 pub(super) struct Wire(pub Arc<Board>);
 
-impl Forward for Wire {
-    fn route(&mut self, from: PortId, frames: Group<'_>, now: Tick, to: &mut Routes) {
+impl Forwarder for Wire {
+    fn route(&mut self, from: PortId, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) {
         match lock(&self.0.roles).get(&from) {
             Some(Role::Guest { gate, uplink }) => {
                 let routed = gate.route(frames, now, to);
@@ -63,7 +63,7 @@ impl Forward for Wire {
         }
     }
 
-    fn fork(&self) -> Box<dyn Forward> {
+    fn fork(&self) -> Box<dyn Forwarder> {
         Box::new(Self(self.0.clone()))
     }
 

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::process::{Pid, Signal, kill_process};
 use vuswitch_sandbox::spawn_deaf_to_sighup;
-use vuswitch_vhost_port::{Inherited, Keeper};
+use vuswitch_vhost_port::{FdExporter, InheritedFds};
 
 use super::reaper::reap_setter;
 use super::saved::SavedSeat;
@@ -73,7 +73,12 @@ impl Children {
     }
 
     /// Finds a guest's place again after an upgrade. The ports of a tenant name the same process.
-    pub(super) fn resume(&self, saved: SavedSeat, tenant: Option<&str>, inherited: &mut Inherited) -> io::Result<Seat> {
+    pub(super) fn resume(
+        &self,
+        saved: SavedSeat,
+        tenant: Option<&str>,
+        inherited: &mut InheritedFds,
+    ) -> io::Result<Seat> {
         let pid = Pid::from_raw(saved.pid.max(0)).ok_or(io::ErrorKind::InvalidData)?;
         let mut tenants = lock(&self.tenants);
         let process = match tenant.and_then(|tenant| tenants.get(tenant)?.upgrade()).filter(|it| it.pid == pid) {
@@ -103,11 +108,11 @@ impl Children {
 }
 
 impl Seat {
-    pub fn save(&self, keeper: &mut Keeper) -> SavedSeat {
+    pub fn save(&self, exporter: &mut FdExporter) -> SavedSeat {
         let Process { pid, socket, next_number, tenancy } = &*self.process;
         let (pid, next_number, epoch) =
             (pid.as_raw_pid(), next_number.load(Relaxed), tenancy.as_ref().map(|it| it.epoch()));
-        SavedSeat { pid, socket: keeper.keep(socket), number: self.number, next_number, epoch }
+        SavedSeat { pid, socket: exporter.keep(socket), number: self.number, next_number, epoch }
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use vuswitch_core::{Bells, DropReason, Fault, Port, Presence, Priority, Queues, RouteWatcher};
-use vuswitch_vhost_port::{Inherited, Keeper, Link, Offer, Progress};
+use vuswitch_core::{DropReason, Fault, Interrupts, PortHandle, PortQueues, Presence, Priority, RouteWatcher};
+use vuswitch_vhost_port::{FdExporter, FeatureOffer, InheritedFds, Link, Progress};
 
 use super::child::Seat;
 use super::saved::SavedLink;
@@ -28,7 +28,7 @@ const SOURCE: u16 = 1;
 const CHILD_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(super) struct SetterLink {
-    queues: Queues,
+    queues: PortQueues,
     inbox: Inbox,
     session: Arc<Session>,
     channel: Arc<Channel>,
@@ -38,7 +38,12 @@ pub(super) struct SetterLink {
 }
 
 impl SetterLink {
-    pub fn open(socket: UnixStream, queues: Queues, offer: Offer, seat: Option<Seat>) -> Result<Self, ProtocolError> {
+    pub fn open(
+        socket: UnixStream,
+        queues: PortQueues,
+        offer: FeatureOffer,
+        seat: Option<Seat>,
+    ) -> Result<Self, ProtocolError> {
         let mut inbox = Inbox::new(socket, Descriptors::Refuse);
         inbox.greet(Some(Instant::now() + if seat.is_some() { CHILD_PATIENCE } else { PATIENCE }))?;
         let (channel, port) = (Channel::create()?, queues.port().clone());
@@ -48,7 +53,7 @@ impl SetterLink {
 
         let member = join_tenancy(seat.as_ref(), &port, &channel);
         let session = Arc::new(Session::new(inbox.socket.clone(), member, port.local_report()));
-        port.set_delegate(Some(session.clone()));
+        port.set_remote_half(Some(session.clone()));
         // A change before the delegate was in place reached nobody.
         let latest = port.settings();
         session.apply(&latest);
@@ -60,8 +65,8 @@ impl SetterLink {
 
     pub fn resume(
         saved: SavedLink,
-        inherited: &mut Inherited,
-        mut queues: Queues,
+        inherited: &mut InheritedFds,
+        mut queues: PortQueues,
         seat: Option<Seat>,
     ) -> io::Result<Self> {
         let mut inbox = Inbox::new(inherited.claim(saved.socket)?.into(), Descriptors::Refuse);
@@ -71,7 +76,7 @@ impl SetterLink {
         channel.last_ticket.store(saved.last_ticket, Relaxed);
         let member = join_tenancy(seat.as_ref(), queues.port(), &channel);
         let session = Arc::new(Session::resume(inbox.socket.clone(), member, &saved.books));
-        queues.port().set_delegate(Some(session.clone()));
+        queues.port().set_remote_half(Some(session.clone()));
         session.apply(&queues.port().settings());
         queues.set_announced_mtu(saved.mtu);
         let mut link =
@@ -179,7 +184,7 @@ impl SetterLink {
     }
 }
 
-fn join_tenancy(seat: Option<&Seat>, port: &Port, channel: &Arc<Channel>) -> Option<Arc<Member>> {
+fn join_tenancy(seat: Option<&Seat>, port: &PortHandle, channel: &Arc<Channel>) -> Option<Arc<Member>> {
     Some(Member::join(seat?.process.tenancy.clone()?, port.id(), seat?.number, channel))
 }
 
@@ -195,17 +200,17 @@ impl Link for SetterLink {
         message.map_or(Ok(Progress::Open), |message| self.handle(message))
     }
 
-    fn save(&self, keeper: &mut Keeper) -> io::Result<Value> {
+    fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
         Ok(serde_json::to_value(SavedLink {
-            socket: keeper.keep(&self.inbox.socket),
+            socket: exporter.keep(&self.inbox.socket),
             bytes: self.inbox.bytes.clone(),
-            channel: self.channel.descriptors().map(|fd| keeper.keep(fd)),
+            channel: self.channel.descriptors().map(|fd| exporter.keep(fd)),
             last_ticket: self.channel.last_ticket.load(Relaxed),
             is_sending: self.presence != Presence::Absent,
             is_receiving: self.presence == Presence::Receiving,
             mtu: self.queues.announced_mtu(),
             books: self.session.save(),
-            seat: self.seat.as_ref().map(|seat| seat.save(keeper)),
+            seat: self.seat.as_ref().map(|seat| seat.save(exporter)),
         })?)
     }
 
@@ -228,15 +233,15 @@ impl Drop for SetterLink {
         self.session.member.iter().for_each(|member| member.leave());
         let port = self.queues.port();
         self.session.close(&port.local_report(), &self.channel);
-        port.set_delegate(None);
+        port.set_remote_half(None);
     }
 }
 
 struct SwitchEnd(Arc<Session>);
 
 impl End for SwitchEnd {
-    fn share_core(&self, channel: &Channel, bells: &mut Bells) {
-        bells.share_core(Priority::High);
+    fn share_core(&self, channel: &Channel, interrupts: &mut Interrupts) {
+        interrupts.share_core(Priority::High);
         if self.0.is_urgent.load(Relaxed) {
             urgency::raise();
         }

@@ -11,8 +11,8 @@ use std::io;
 use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
-use vuswitch_core::Queues;
-use vuswitch_vhost_port::{Inherited, Link, Offer, Strategy, check_descriptor_reserve};
+use vuswitch_core::PortQueues;
+use vuswitch_vhost_port::{FeatureOffer, InheritedFds, Link, Strategy, check_descriptor_reserve};
 
 pub use child::Children;
 use link::SetterLink;
@@ -29,12 +29,12 @@ pub enum Home {
 }
 
 pub struct S2hStrategy {
-    pub offer: Offer,
+    pub offer: FeatureOffer,
     pub home: Home,
 }
 
 impl Strategy for S2hStrategy {
-    fn attach(&mut self, connection: UnixStream, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         check_descriptor_reserve().map_err(io::Error::other)?;
         let (socket, seat) = match &self.home {
             Home::External => (connection, None),
@@ -46,7 +46,7 @@ impl Strategy for S2hStrategy {
         Ok(Box::new(SetterLink::open(socket, queues, self.offer, seat).map_err(io::Error::other)?))
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut Inherited, queues: Queues) -> io::Result<Box<dyn Link>> {
+    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         let mut saved: SavedLink = serde_json::from_value(saved)?;
         let seat = match (&self.home, saved.seat.take()) {
             (Home::Child { children, tenant, .. }, Some(seat)) => {

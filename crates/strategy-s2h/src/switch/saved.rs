@@ -2,16 +2,16 @@
 //! Later versions must read this form.
 
 use serde::{Deserialize, Serialize};
-use vuswitch_vhost_port::Kept;
+use vuswitch_vhost_port::SavedFd;
 
 use crate::protocol::Counts;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedLink {
-    pub socket: Kept,
+    pub socket: SavedFd,
     /// The part of a message that has come so far.
     pub bytes: Vec<u8>,
-    pub channel: [Kept; 4],
+    pub channel: [SavedFd; 4],
     pub last_ticket: u32,
     pub is_sending: bool,
     pub is_receiving: bool,
@@ -33,7 +33,7 @@ pub(super) struct SavedBooks {
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedSeat {
     pub pid: i32,
-    pub socket: Kept,
+    pub socket: SavedFd,
     pub number: u32,
     pub next_number: u32,
     pub epoch: Option<u32>,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use vuswitch_core::{Delegate, DropReason, Drops, PortReport, PortSettings, PortState, Priority, Traffic};
+use vuswitch_core::{DropReason, Drops, PortReport, PortSettings, PortState, Priority, RemoteHalf, Traffic};
 
 use super::saved::SavedBooks;
 use super::tenancy::Member;
@@ -141,7 +141,7 @@ fn raise(reported: &mut Traffic, later: &Traffic) {
     reported.bytes = reported.bytes.max(later.bytes);
 }
 
-impl Delegate for Session {
+impl RemoteHalf for Session {
     fn query(&self) {
         if !self.ledger().is_slow {
             self.ask(&ToSetter::Query);

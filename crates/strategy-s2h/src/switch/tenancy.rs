@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{Group, PortId, RouteWatcher, Routes, Tick};
+use vuswitch_core::{FrameGroup, PortId, RouteWatcher, Routes, Tick};
 
 use crate::channel::{Channel, Way};
 use crate::grant::{Grant, LEASE, flow_of};
@@ -70,7 +70,7 @@ impl Member {
 }
 
 impl RouteWatcher for Member {
-    fn routed(&self, frames: Group<'_>, routes: &Routes, now: Tick) {
+    fn routed(&self, frames: FrameGroup<'_>, routes: &Routes, now: Tick) {
         if self.is_limited.load(Relaxed) {
             return;
         }

@@ -7,12 +7,12 @@ use std::os::unix::net::UnixStream;
 use arbitrary::{Result, Unstructured};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{MAX_FRAME, Port, PortSettings, PortState, Room, Span, Switch};
+use vuswitch_core::{MAX_FRAME, PortHandle, PortSettings, PortState, SharedBytes, SharedBytesMut, SwitchCore};
 use vuswitch_strategy_s2h::channel::{Channel, SIZE, SLOTS, Way};
 use vuswitch_strategy_s2h::protocol::{Descriptors, Hello, Inbox, ToSetter, VERSION, send};
 use vuswitch_strategy_s2h::ring::{Consumer, Producer};
 use vuswitch_strategy_s2h::{Home, S2hStrategy};
-use vuswitch_vhost_port::{Offer, Progress, Strategy};
+use vuswitch_vhost_port::{FeatureOffer, Progress, Strategy};
 
 const TO_SWITCH: [&str; 7] = [
     r#"{"type":"presence","presence":"receiving"}"#,
@@ -56,9 +56,9 @@ fn scribble(choices: &mut Unstructured<'_>, channel: &Channel) -> Result<()> {
     Ok(())
 }
 
-fn read(span: Span<'_>) -> Vec<u8> {
+fn read(span: SharedBytes<'_>) -> Vec<u8> {
     let mut bytes = vec![0; span.len()];
-    Room::from(&mut bytes[..]).fill(span);
+    SharedBytesMut::from(&mut bytes[..]).fill(span);
     bytes
 }
 
@@ -133,11 +133,11 @@ pub fn messages_to_a_setter(choices: &[u8]) {
 }
 
 /// A switch with a worker, which outlives many setters.
-pub struct Bench([Port; 2]);
+pub struct Bench([PortHandle; 2]);
 
 impl Default for Bench {
     fn default() -> Self {
-        let switch = Switch::new(Bridge::new(64));
+        let switch = SwitchCore::new(Bridge::new(64));
         switch.add_worker(None).expect("a worker starts");
         Self(["a", "b"].map(|name| switch.add_port(name, PortSettings::default()).expect("there is room")))
     }
@@ -148,7 +148,7 @@ pub fn hostile_setter(Bench(ports): &Bench, choices: &[u8]) {
     let mut setters = ports.each_ref().map(|port| {
         let (ours, theirs) = UnixStream::pair().expect("there are descriptors");
         send(&ours, &Hello { version: VERSION }, &[]).expect("the socket has room");
-        let mut strategy = S2hStrategy { offer: Offer::default(), home: Home::External };
+        let mut strategy = S2hStrategy { offer: FeatureOffer::default(), home: Home::External };
         let link = strategy.attach(theirs, port.connect()).expect("the setter attaches");
         let mut inbox = Inbox::new(ours, Descriptors::Keep);
         assert!(matches!(

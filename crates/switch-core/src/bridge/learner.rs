@@ -10,15 +10,15 @@ use super::members::Members;
 use super::owners::{Owners, is_virtual_router};
 use super::run::Run;
 use super::table::{Key, Table};
-use super::{Side, VlanSet};
-use crate::{DropReason, Frame, Group, MacAddr, PortId, PortLog, Tick};
+use super::{PortRole, VlanSet};
+use crate::{DropReason, Frame, FrameGroup, MacAddr, PortId, PortLog, Tick};
 
 /// How long after its last sign a conflict is taken to go on.
 const MEMORY: Duration = Duration::from_secs(30);
 
 /// Trouble that a port has with another over an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Conflict {
+pub struct AddressConflict {
     pub kind: ConflictKind,
     pub port: PortId,
     pub other: PortId,
@@ -44,7 +44,7 @@ pub(super) struct Learner {
     /// The VLANs that have come to be named, or ceased to be, since the table was last checked for that.
     pub changed_vlans: VlanSet,
     /// Each port's gravest.
-    conflicts: BTreeMap<PortId, Conflict>,
+    conflicts: BTreeMap<PortId, AddressConflict>,
 }
 
 impl Learner {
@@ -66,7 +66,7 @@ impl Learner {
         let (key, seconds) = (run.source, now.seconds());
         let place = self.table.place_of(key, seconds).filter(|&place| place != port);
         let is_echo = run.is_for_a_group() && self.loops.control.is_echo(frame, now);
-        if is_echo && members.policy(port).side == Side::Uplink || self.is_kept_out(key, port, place, now) {
+        if is_echo && members.policy(port).side == PortRole::Uplink || self.is_kept_out(key, port, place, now) {
             let is_taken = self.owners.objector(key, port, members).is_some();
             return Err(if is_taken { DropReason::AddressTaken } else { DropReason::Loop });
         }
@@ -130,7 +130,7 @@ impl Learner {
     }
 
     /// The loop that a port was lately found at either end of.
-    fn loop_of(&self, port: PortId, now: Tick) -> Option<Conflict> {
+    fn loop_of(&self, port: PortId, now: Tick) -> Option<AddressConflict> {
         let loops = self.conflicts.values().filter(|it| it.kind == ConflictKind::Loop && now < it.until);
         loops.filter(|it| [it.port, it.other].contains(&port)).max_by_key(|it| it.port == port).copied()
     }
@@ -142,7 +142,7 @@ impl Learner {
     }
 
     /// For the floods of a port that is watched.
-    pub fn flooded(&mut self, port: PortId, frames: Group<'_>, members: &Members, now: Tick) {
+    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, members: &Members, now: Tick) {
         if let Some((key, sign)) = self.loops.flooded(port, frames, now) {
             self.act_on(sign, key, members, now);
         }
@@ -160,7 +160,7 @@ impl Learner {
         for [port, other] in [[one, other]].into_iter().chain(is_mutual.then_some([other, one])) {
             let side = members.policy(port).side;
             // Anybody can make an address flap, which must not cut off a whole network.
-            if side == Side::Uplink || side == Side::Program && matches!(sign, Sign::Flapping(_)) {
+            if side == PortRole::Uplink || side == PortRole::Program && matches!(sign, Sign::Flapping(_)) {
                 self.report(ConflictKind::Flapping, [port, other], key.mac(), now, Duration::ZERO);
             } else if let Some(time) = self.loops.block(port, now) {
                 self.table.forget_if(key, |place| [port, other].contains(&place));
@@ -177,7 +177,7 @@ impl Learner {
         if known.is_some_and(|known| known.kind > kind) {
             return;
         }
-        self.conflicts.insert(port, Conflict { kind, port, other, mac, until: now + block + MEMORY });
+        self.conflicts.insert(port, AddressConflict { kind, port, other, mac, until: now + block + MEMORY });
         let is_news = known.is_none_or(|known| (known.kind, known.other) != (kind, other)) || !block.is_zero();
         let (true, Some(log), Some(other)) = (is_news, self.logs.get(&port), self.logs.get(&other)) else { return };
         let other = other.name();
@@ -192,7 +192,7 @@ impl Learner {
         }
     }
 
-    pub fn conflicts(&self, now: Tick) -> Vec<Conflict> {
+    pub fn conflicts(&self, now: Tick) -> Vec<AddressConflict> {
         self.conflicts.values().copied().filter(|conflict| now < conflict.until).collect()
     }
 

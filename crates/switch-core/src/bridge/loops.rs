@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::table::{Key, mix};
-use crate::{Frame, Group, MAX_PORTS, PortId, Tick};
+use crate::{Frame, FrameGroup, MAX_PORTS, PortId, Tick};
 
 const WINDOW: Duration = Duration::from_secs(2);
 /// How long a frame may take to come back.
@@ -55,7 +55,7 @@ impl Default for FloodControl {
 
 impl FloodControl {
     /// Takes note of the flooded frames that go to a group address.
-    pub fn remember(&self, frames: Group<'_>, now: Tick) {
+    pub fn remember(&self, frames: FrameGroup<'_>, now: Tick) {
         for digest in frames.into_iter().filter(|frame| frame.head()[0] & 1 == 1).map(digest) {
             self.recent[digest as usize % RECENT_FLOODS].store(digest >> 32 << 32 | u64::from(millis(now)), Relaxed);
         }
@@ -188,7 +188,7 @@ impl Loops {
     }
 
     /// For the floods of a port that is watched.
-    pub fn flooded(&mut self, port: PortId, frames: Group<'_>, now: Tick) -> Option<(Key, Sign)> {
+    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, now: Tick) -> Option<(Key, Sign)> {
         let watch = self.watches.get_mut(&port).filter(|watch| now < watch.until);
         let sign = match watch {
             Some(watch) => {

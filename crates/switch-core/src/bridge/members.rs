@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Policy, Side, VlanSet, Vlans};
+use super::{Policy, PortRole, VlanSet, Vlans};
 use crate::PortId;
 
 static DEFAULT: Policy = Policy {
@@ -13,7 +13,7 @@ static DEFAULT: Policy = Policy {
     vlans: Vlans::Unnamed,
     allowed_sources: Vec::new(),
     is_isolated: false,
-    side: Side::Guest,
+    side: PortRole::Guest,
 };
 
 #[derive(Clone, Default)]

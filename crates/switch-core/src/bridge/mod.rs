@@ -20,19 +20,19 @@ use arc_swap::{ArcSwap, Cache, Guard};
 
 use crate::worker::cost;
 use crate::{
-    BATCH, Delegate, DropReason, Forward, Frame, Group, GuestId, PortId, PortLog, Presence, Routes, Tick, lock,
+    BATCH, DropReason, Forwarder, Frame, FrameGroup, GuestId, PortId, PortLog, Presence, RemoteHalf, Routes, Tick, lock,
 };
 use learner::Learner;
-pub use learner::{Conflict, ConflictKind};
+pub use learner::{AddressConflict, ConflictKind};
 use loops::FloodControl;
 use members::Members;
-pub use owners::{FirstAddress, Identity, Usage};
-pub use policy::{Policy, Side, Wire};
+pub use owners::{AddressUsage, FirstAddress, PortIdentity};
+pub use policy::{Policy, PortRole, Wire};
 use run::Run;
-pub use seniority::Loss;
+pub use seniority::AddressLoss;
 use table::Slots;
 pub(crate) use table::mix;
-pub use table::{AGEING_SECONDS, Learned};
+pub use table::{AGEING_SECONDS, LearnedAddress};
 pub use vlan::{VlanSet, Vlans};
 
 /// How many addresses one port may have in the table, unless set otherwise.
@@ -71,7 +71,7 @@ impl Bridge {
     }
 
     /// Every address that is known now, in no order.
-    pub fn learned(&self, now: Tick) -> Vec<Learned> {
+    pub fn learned(&self, now: Tick) -> Vec<LearnedAddress> {
         self.slots.arc_swap().load().rows(now.seconds()).collect()
     }
 
@@ -107,34 +107,41 @@ impl Bridge {
         }
     }
 
-    pub fn set_identity(&self, port: PortId, identity: Identity) {
+    pub fn set_identity(&self, port: PortId, identity: PortIdentity) {
         if self.learner().owners.set_identity(port, identity) {
             self.forget(port);
         }
     }
 
     /// The conflicts that go on, at most one for each port.
-    pub fn conflicts(&self, now: Tick) -> Vec<Conflict> {
+    pub fn conflicts(&self, now: Tick) -> Vec<AddressConflict> {
         self.learner().conflicts(now)
     }
 
-    pub fn usage(&self, port: PortId) -> Usage {
+    pub fn usage(&self, port: PortId) -> AddressUsage {
         self.learner().owners.usage(port)
     }
 
-    pub fn losses(&self, port: PortId) -> Vec<Loss> {
+    pub fn losses(&self, port: PortId) -> Vec<AddressLoss> {
         self.learner().owners.seniority.losses(port)
     }
 
     /// Carries on from another bridge, with what that knew of a port. The port must have its policy, and run.
     /// Without `usage`, the addresses have to tell.
-    pub fn import(&self, port: PortId, usage: Option<Usage>, learned: &[Learned], losses: &[Loss], now: Tick) {
+    pub fn import(
+        &self,
+        port: PortId,
+        usage: Option<AddressUsage>,
+        learned: &[LearnedAddress],
+        losses: &[AddressLoss],
+        now: Tick,
+    ) {
         let (mut learner, members) = (self.learner(), self.members());
         let Learner { table, owners, .. } = &mut *learner;
         let mut own = learned.iter().map(|it| it.mac).filter(|&mac| !owners::is_virtual_router(mac));
         // Of several, the first is not known, and to guess would pin down an address that should move.
         let has_several = own.next().is_some_and(|first| own.any(|other| other != first));
-        owners.set_usage(port, usage.unwrap_or(Usage { has_spoken: has_several, ..Usage::default() }));
+        owners.set_usage(port, usage.unwrap_or(AddressUsage { has_spoken: has_several, ..AddressUsage::default() }));
         owners.import_losses(port, losses);
         for it in learned {
             let key = table.table.key(it.mac, it.vlan, members.policy(port).network);
@@ -158,8 +165,8 @@ impl Bridge {
     }
 }
 
-impl Forward for Bridge {
-    fn route(&mut self, from: PortId, frames: Group<'_>, now: Tick, to: &mut Routes) {
+impl Forwarder for Bridge {
+    fn route(&mut self, from: PortId, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) {
         let (members, seconds) = (&**self.members.load(), now.seconds());
         let sender = members.policy(from);
         if !sender.is_bridged() {
@@ -208,7 +215,7 @@ impl Forward for Bridge {
         [from, peer].iter().all(|&end| !members.policy(end).is_down).then_some(peer)
     }
 
-    fn fork(&self) -> Box<dyn Forward> {
+    fn fork(&self) -> Box<dyn Forwarder> {
         Box::new(self.clone())
     }
 
@@ -229,8 +236,8 @@ impl Forward for Bridge {
         false
     }
 
-    fn set_delegate(&self, port: PortId, delegate: Option<Arc<dyn Delegate>>) {
-        self.learner().table.set_delegate(port, delegate);
+    fn set_remote_half(&self, port: PortId, delegate: Option<Arc<dyn RemoteHalf>>) {
+        self.learner().table.set_remote_half(port, delegate);
     }
 
     fn set_presence(&self, port: PortId, presence: Presence) {
@@ -262,7 +269,7 @@ impl Forward for Bridge {
 fn learn(
     learner: &mut Learner,
     run: &Run,
-    frames: Group<'_>,
+    frames: FrameGroup<'_>,
     from: PortId,
     members: &Members,
     now: Tick,
@@ -278,12 +285,12 @@ fn learn(
 /// Returns the frames that go on, in a network that has VLANs.
 #[inline(never)]
 fn vet_tags<'a>(
-    frames: Group<'a>,
+    frames: FrameGroup<'a>,
     sender: &Policy,
     named: &VlanSet,
     learner: &Mutex<Learner>,
     to: &mut Routes,
-) -> Group<'a> {
+) -> FrameGroup<'a> {
     let announce = |vlans: &VlanSet, has_untagged: bool, to: &mut Routes| {
         let Some((bit, frame)) = frames.with_bits().find(|(_, it)| vlan::is_announcement(*it)) else { return frames };
         to.follow_ups = vlan::announcements(frame, vlans, &lock(learner).table.vlans);
@@ -298,7 +305,7 @@ fn vet_tags<'a>(
             frames.only(!hidden.set())
         }
         Vlans::Named { untagged, tagged: Some(tagged) } => announce(tagged, untagged.is_some(), to),
-        Vlans::All { .. } if sender.side != Side::Uplink => announce(named, true, to),
+        Vlans::All { .. } if sender.side != PortRole::Uplink => announce(named, true, to),
         Vlans::Named { tagged: None, .. } | Vlans::All { .. } => frames,
     }
 }
@@ -306,7 +313,7 @@ fn vet_tags<'a>(
 /// Splits the frames into runs, drops those that the sender may not send, and returns how many are left.
 #[inline(always)]
 fn find_runs(
-    mut rest: Group<'_>,
+    mut rest: FrameGroup<'_>,
     sender: &Policy,
     named: &VlanSet,
     slots: &Slots,
@@ -348,11 +355,11 @@ fn flood(members: &Members, from: PortId, run: &Run, is_blocked: impl Fn(PortId)
     let named = members.named_vlans(sender.network).unwrap_or(&VlanSet::EMPTY);
     to.flooded |= run.frames;
     // An upstream switch that hears a guest's spanning tree may shut the host's link.
-    let stays_inside = run.is_spanning_tree() && sender.side != Side::Uplink;
+    let stays_inside = run.is_spanning_tree() && sender.side != PortRole::Uplink;
     for port in members.receivers(sender.network) {
         to.cost += cost::of_lookups(1);
         let receiver = members.policy(port);
-        if port == from || stays_inside && receiver.side != Side::Guest {
+        if port == from || stays_inside && receiver.side != PortRole::Guest {
             continue;
         }
         if let Ok(leaves_tagged) = receiver.leaves_tagged(run.vlan, sender, named) {

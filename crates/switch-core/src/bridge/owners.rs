@@ -7,15 +7,15 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use super::Side;
+use super::PortRole;
 use super::members::Members;
-use super::seniority::{Loss, Seniority};
+use super::seniority::{AddressLoss, Seniority};
 use super::table::Key;
 use crate::{GuestId, MacAddr, PortId};
 
 /// What the operator has said about a port's addresses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Identity {
+pub struct PortIdentity {
     /// Ports of one tenant share their addresses.
     pub tenant: Option<String>,
     /// The address that its guest is told to use. It is claimed once it is used.
@@ -26,7 +26,7 @@ pub struct Identity {
 
 /// What a port's guest has shown of its addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct AddressUsage {
     /// The first address of its driver.
     pub first: Option<FirstAddress>,
     /// An earlier one, which it gets back by using it. After a pause, another may merely have spoken first.
@@ -45,8 +45,8 @@ pub struct FirstAddress {
 
 #[derive(Default)]
 struct Claimant {
-    identity: Identity,
-    usage: Usage,
+    identity: PortIdentity,
+    usage: AddressUsage,
     guest: Option<GuestId>,
     is_running: bool,
     /// The serial of its driver's first start since its VMM connected.
@@ -139,7 +139,7 @@ impl Owners {
     }
 
     /// Says whether it was another.
-    pub fn set_identity(&mut self, port: PortId, mut identity: Identity) -> bool {
+    pub fn set_identity(&mut self, port: PortId, mut identity: PortIdentity) -> bool {
         identity.listed.sort_unstable();
         let known = &self.ports[port.index()].identity;
         let (is_new, keeps_assigned) = (*known != identity, known.assigned == identity.assigned);
@@ -171,22 +171,23 @@ impl Owners {
     pub fn disconnect(&mut self, port: PortId) {
         self.seniority.forget(port);
         self.change(port, |claimant| {
-            claimant.usage = Usage { former: claimant.usage.first.or(claimant.usage.former), ..Usage::default() };
+            claimant.usage =
+                AddressUsage { former: claimant.usage.first.or(claimant.usage.former), ..AddressUsage::default() };
             (claimant.guest, claimant.started) = (None, None);
         });
     }
 
-    pub fn usage(&self, port: PortId) -> Usage {
+    pub fn usage(&self, port: PortId) -> AddressUsage {
         self.ports[port.index()].usage
     }
 
-    pub fn set_usage(&mut self, port: PortId, usage: Usage) {
+    pub fn set_usage(&mut self, port: PortId, usage: AddressUsage) {
         let serials = [usage.first, usage.former].into_iter().flatten().map(|first| first.serial);
         self.last_serial = serials.fold(self.last_serial, u64::max);
         self.change(port, |claimant| claimant.usage = usage);
     }
 
-    pub fn import_losses(&mut self, port: PortId, losses: &[Loss]) {
+    pub fn import_losses(&mut self, port: PortId, losses: &[AddressLoss]) {
         self.last_serial = losses.iter().map(|loss| loss.serial).fold(self.last_serial, u64::max);
         losses.iter().for_each(|&loss| self.seniority.record(port, loss));
     }
@@ -261,23 +262,23 @@ impl Owners {
             for (other, theirs) in dormant {
                 let usage = self.usage(other);
                 let [first, former] = [usage.first, usage.former].map(|it| it.filter(|&it| it != theirs));
-                self.set_usage(other, Usage { first, former, ..usage });
+                self.set_usage(other, AddressUsage { first, former, ..usage });
                 claim = claim.into_iter().chain([theirs]).min_by_key(|it| it.serial);
             }
         }
         if claim.is_some() {
-            self.set_usage(port, Usage { first: claim, former: None, has_spoken: true, ..usage });
+            self.set_usage(port, AddressUsage { first: claim, former: None, has_spoken: true, ..usage });
         }
     }
 
     /// Whether the address would be the first of the port's driver.
     pub fn would_claim(&self, mac: MacAddr, port: PortId, members: &Members) -> bool {
-        !self.usage(port).has_spoken && members.policy(port).side != Side::Uplink && !is_virtual_router(mac)
+        !self.usage(port).has_spoken && members.policy(port).side != PortRole::Uplink && !is_virtual_router(mac)
     }
 
     /// Takes note that another port takes an address from `place`.
     pub fn note_loss(&mut self, mac: MacAddr, place: PortId, now: u32) {
-        let loss = Loss { mac, serial: self.next_serial(), at: now };
+        let loss = AddressLoss { mac, serial: self.next_serial(), at: now };
         self.seniority.record(place, loss);
     }
 
@@ -294,10 +295,13 @@ impl Owners {
             self.ports[port.index()].usage.has_spoken = true;
         } else if self.would_claim(mac, port, members) {
             let first = Some(FirstAddress { mac, serial: self.next_serial() });
-            self.set_usage(port, Usage { first, former: usage.first.or(usage.former), has_spoken: true, ..usage });
-        } else if members.policy(port).side == Side::Program && usage.first.is_some() && !is_virtual_router(mac) {
+            self.set_usage(
+                port,
+                AddressUsage { first, former: usage.first.or(usage.former), has_spoken: true, ..usage },
+            );
+        } else if members.policy(port).side == PortRole::Program && usage.first.is_some() && !is_virtual_router(mac) {
             // It leads to a network, whose machines may move.
-            self.set_usage(port, Usage { first: None, former: None, ..usage });
+            self.set_usage(port, AddressUsage { first: None, former: None, ..usage });
         }
     }
 
@@ -305,7 +309,7 @@ impl Owners {
     pub fn void_claim(&mut self, port: PortId, mac: MacAddr) {
         let usage = self.usage(port);
         if usage.first.is_some_and(|first| first.mac == mac) {
-            self.set_usage(port, Usage { first: None, has_spoken: false, ..usage });
+            self.set_usage(port, AddressUsage { first: None, has_spoken: false, ..usage });
         }
     }
 }

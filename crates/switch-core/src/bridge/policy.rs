@@ -15,12 +15,12 @@ pub struct Policy {
     pub allowed_sources: Vec<MacAddr>,
     /// It exchanges no frames with other isolated ports.
     pub is_isolated: bool,
-    pub side: Side,
+    pub side: PortRole,
 }
 
 /// What lies behind a port. Off a wire, spanning-tree frames go to guests, and from an uplink to every port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Side {
+pub enum PortRole {
     #[default]
     Guest,
     /// A program, which may be a guest or lead to a network.

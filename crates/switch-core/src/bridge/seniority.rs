@@ -9,7 +9,7 @@ use crate::{MacAddr, PortId};
 
 /// An address that a port has lost to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Loss {
+pub struct AddressLoss {
     pub mac: MacAddr,
     /// Its place among all losses and claims. It stays while the port loses the address again and again.
     pub serial: u64,
@@ -19,7 +19,7 @@ pub struct Loss {
 
 #[derive(Default)]
 struct Losses {
-    by_address: HashMap<MacAddr, Loss>,
+    by_address: HashMap<MacAddr, AddressLoss>,
     order: VecDeque<MacAddr>,
 }
 
@@ -39,10 +39,10 @@ impl Seniority {
         (now.saturating_sub(loss.at) < AGEING_SECONDS).then_some(loss.serial)
     }
 
-    pub fn record(&mut self, port: PortId, loss: Loss) {
+    pub fn record(&mut self, port: PortId, loss: AddressLoss) {
         let serial = self.serial(port, loss.mac, loss.at).unwrap_or(loss.serial);
         let Losses { by_address, order } = self.ports.entry(port).or_default();
-        if by_address.insert(loss.mac, Loss { serial, ..loss }).is_none() {
+        if by_address.insert(loss.mac, AddressLoss { serial, ..loss }).is_none() {
             order.push_back(loss.mac);
         }
         if order.len() > self.quota {
@@ -50,7 +50,7 @@ impl Seniority {
         }
     }
 
-    pub fn losses(&self, port: PortId) -> Vec<Loss> {
+    pub fn losses(&self, port: PortId) -> Vec<AddressLoss> {
         self.ports.get(&port).iter().flat_map(|it| it.order.iter().map(|mac| it.by_address[mac])).collect()
     }
 

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 use arc_swap::ArcSwap;
 
 use super::VlanSet;
-use crate::{Delegate, MacAddr, PortId, prefetch};
+use crate::{MacAddr, PortId, RemoteHalf, prefetch};
 
 /// How long an address that sends nothing is remembered.
 pub const AGEING_SECONDS: u32 = 300;
@@ -102,10 +102,10 @@ impl Slots {
         self.prepare(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]), vlan, network)
     }
 
-    pub fn rows(&self, now: u32) -> impl Iterator<Item = Learned> {
+    pub fn rows(&self, now: u32) -> impl Iterator<Item = LearnedAddress> {
         self.slots.iter().filter_map(move |slot| {
             let (mac, vlan) = split(Some(slot.key.load(Acquire)).filter(|&key| key != 0)?);
-            Some(Learned { mac, vlan, port: slot.port(now)?, age_seconds: slot.age(now) })
+            Some(LearnedAddress { mac, vlan, port: slot.port(now)?, age_seconds: slot.age(now) })
         })
     }
 
@@ -140,7 +140,7 @@ pub(crate) fn mix(a: u64, b: u64) -> u64 {
 
 /// One row of the table, as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Learned {
+pub struct LearnedAddress {
     pub mac: MacAddr,
     /// 0 for untagged frames.
     pub vlan: u16,
@@ -167,7 +167,7 @@ pub(super) struct Table {
     place_in_owned: Vec<u32>,
     quota: usize,
     hand: usize,
-    delegates: BTreeMap<PortId, Arc<dyn Delegate>>,
+    delegates: BTreeMap<PortId, Arc<dyn RemoteHalf>>,
     /// How many slots have been looked through, beyond those of single addresses.
     pub slots_scanned: usize,
 }
@@ -241,7 +241,7 @@ impl Table {
         keys.filter(|&key| table.find(key).is_some()).collect()
     }
 
-    pub fn set_delegate(&mut self, port: PortId, delegate: Option<Arc<dyn Delegate>>) {
+    pub fn set_remote_half(&mut self, port: PortId, delegate: Option<Arc<dyn RemoteHalf>>) {
         match delegate {
             Some(delegate) => self.delegates.insert(port, delegate),
             None => self.delegates.remove(&port),

@@ -174,7 +174,7 @@ proptest! {
     /// Uplinks own no address. Each step is a batch from one port, or with no frames, a restart of that port.
     #[test]
     fn the_bridge_agrees_with_a_map(steps in prop::collection::vec((0..4usize, prop::collection::vec((0..9u32, 0..8u32), 0..80)), 1..30)) {
-        let uplink = Policy { side: Side::Uplink, ..every_vlan() };
+        let uplink = Policy { side: PortRole::Uplink, ..every_vlan() };
         let (mut net, mut places) = (TestNet::with_policies(&vec![uplink; 4]), HashMap::new());
         for (step, (from, frames)) in (0u8..).zip(steps) {
             if frames.is_empty() {

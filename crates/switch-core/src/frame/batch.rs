@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::loan::Loan;
-use super::{Frame, Group, HEAD, Room, Scatter, Slot, Span};
+use super::{Frame, FrameGroup, HEAD, ScatterWriter, SharedBytes, SharedBytesMut, Slot};
 use crate::offload::Offload;
 
 /// The most frames in a batch. A set of them is one `u64`.
@@ -24,7 +24,7 @@ impl Budget {
 /// Frames whose memory stays mapped for `'m`.
 pub struct Batch<'m> {
     pub(super) slots: [Slot<'m>; BATCH],
-    pub(super) spans: Vec<Span<'m>>,
+    pub(super) spans: Vec<SharedBytes<'m>>,
     len: usize,
     bytes: usize,
     descriptors: usize,
@@ -45,8 +45,8 @@ impl Default for BatchStore {
     fn default() -> Self {
         let slot = Slot {
             head: [0; HEAD],
-            first: Span::EMPTY,
-            header: Span::EMPTY,
+            first: SharedBytes::EMPTY,
+            header: SharedBytes::EMPTY,
             len: 0,
             more: (0, 0),
             offload: Offload::NONE,
@@ -74,7 +74,7 @@ impl BatchStore {
         let batch = &mut *self.0;
         if std::mem::take(&mut batch.has_extras) {
             for slot in &mut batch.slots[..batch.len] {
-                (slot.header, slot.more, slot.offload) = (Span::EMPTY, (0, 0), Offload::NONE);
+                (slot.header, slot.more, slot.offload) = (SharedBytes::EMPTY, (0, 0), Offload::NONE);
             }
         }
         batch.spans.clear();
@@ -126,25 +126,25 @@ impl<'m> Batch<'m> {
     /// # Panics
     /// If the batch holds 64 frames.
     #[inline]
-    pub fn push(&mut self, header: Span<'m>, frame: Span<'m>) {
+    pub fn push(&mut self, header: SharedBytes<'m>, frame: SharedBytes<'m>) {
         assert!(self.len < BATCH);
         self.filler().push(header, frame);
     }
 
     /// For adding many frames in a tight loop.
     #[inline(always)]
-    pub fn filler(&mut self) -> Filler<'_, 'm> {
-        Filler { len: self.len, bytes: self.bytes, most_bytes: self.budget.bytes, batch: self }
+    pub fn filler(&mut self) -> BatchWriter<'_, 'm> {
+        BatchWriter { len: self.len, bytes: self.bytes, most_bytes: self.budget.bytes, batch: self }
     }
 
     /// Adds a frame that lies in any number of pieces.
     ///
     /// # Panics
     /// If the batch holds 64 frames.
-    pub fn push_pieces(&mut self, offload: Offload, pieces: impl IntoIterator<Item = Span<'m>>) {
+    pub fn push_pieces(&mut self, offload: Offload, pieces: impl IntoIterator<Item = SharedBytes<'m>>) {
         let mut pieces = pieces.into_iter().filter(|piece| !piece.is_empty());
-        let first = pieces.next().unwrap_or(Span::EMPTY);
-        self.push(Span::EMPTY, first);
+        let first = pieces.next().unwrap_or(SharedBytes::EMPTY);
+        self.push(SharedBytes::EMPTY, first);
         let start = self.spans.len();
         self.spans.extend(pieces);
         let more: usize = self.spans[start..].iter().map(|piece| piece.len()).sum();
@@ -162,13 +162,13 @@ impl<'m> Batch<'m> {
 
     /// Copies each frame's virtio header and first bytes to private memory, and returns all the frames.
     #[inline]
-    pub fn snapshot(&mut self) -> Group<'_> {
+    pub fn snapshot(&mut self) -> FrameGroup<'_> {
         let (mut shortest, mut longest, mut offloaded) = (u32::MAX, 0, 0);
         for slot in &mut self.slots[..self.len] {
             if let Some(head) = slot.first.read() {
                 slot.head = head;
             } else if slot.first.len() >= 32 && slot.first.len() == slot.len as usize {
-                Room::from(&mut slot.head[..]).fill(slot.first);
+                SharedBytesMut::from(&mut slot.head[..]).fill(slot.first);
             } else {
                 gather(&mut slot.head, slot.first, &self.spans[slot.more.0 as usize..slot.more.1 as usize]);
             }
@@ -194,8 +194,8 @@ impl<'m> Batch<'m> {
 
     /// The frames of a set. Only for a batch whose snapshot is taken.
     #[inline(always)]
-    pub(crate) fn group(&self, set: u64) -> Group<'_> {
-        Group::new(self, set & self.all())
+    pub(crate) fn group(&self, set: u64) -> FrameGroup<'_> {
+        FrameGroup::new(self, set & self.all())
     }
 
     #[inline(always)]
@@ -220,14 +220,14 @@ impl<'m> Batch<'m> {
 }
 
 /// Adds frames to a batch, with the totals in registers until it is dropped.
-pub struct Filler<'b, 'm> {
+pub struct BatchWriter<'b, 'm> {
     batch: &'b mut Batch<'m>,
     len: usize,
     bytes: usize,
     most_bytes: usize,
 }
 
-impl<'m> Filler<'_, 'm> {
+impl<'m> BatchWriter<'_, 'm> {
     /// How many more frames the budget allows, if their bytes fit too.
     #[inline(always)]
     pub fn frames_left(&self) -> usize {
@@ -241,7 +241,7 @@ impl<'m> Filler<'_, 'm> {
 
     /// As [`Batch::push`], but a frame beyond the 64th is ignored.
     #[inline(always)]
-    pub fn push(&mut self, header: Span<'m>, frame: Span<'m>) {
+    pub fn push(&mut self, header: SharedBytes<'m>, frame: SharedBytes<'m>) {
         let Some(slot) = self.batch.slots.get_mut(self.len) else { return };
         frame.prefetch();
         if !header.is_empty() {
@@ -254,7 +254,7 @@ impl<'m> Filler<'_, 'm> {
     }
 }
 
-impl Drop for Filler<'_, '_> {
+impl Drop for BatchWriter<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.batch.descriptors += self.len - self.batch.len;
@@ -263,10 +263,10 @@ impl Drop for Filler<'_, '_> {
 }
 
 #[cold]
-fn gather(head: &mut [u8; HEAD], first: Span<'_>, more: &[Span<'_>]) {
+fn gather(head: &mut [u8; HEAD], first: SharedBytes<'_>, more: &[SharedBytes<'_>]) {
     head.fill(0);
-    let rooms = [Room::from(&mut head[..])];
-    let mut scatter = Scatter::new(&rooms);
+    let rooms = [SharedBytesMut::from(&mut head[..])];
+    let mut scatter = ScatterWriter::new(&rooms);
     scatter.write(first);
     more.iter().take(HEAD).for_each(|&piece| scatter.write(piece));
 }

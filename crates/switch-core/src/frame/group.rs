@@ -4,12 +4,12 @@ use super::{Batch, Frame};
 
 /// Some frames of one batch. It iterates over them in order.
 #[derive(Clone, Copy)]
-pub struct Group<'a> {
+pub struct FrameGroup<'a> {
     batch: &'a Batch<'a>,
     set: u64,
 }
 
-impl<'a> Group<'a> {
+impl<'a> FrameGroup<'a> {
     #[inline(always)]
     pub(super) fn new(batch: &'a Batch<'a>, set: u64) -> Self {
         Self { batch, set }
@@ -86,9 +86,9 @@ impl<'a> Group<'a> {
     }
 }
 
-pub struct Frames<'a>(Group<'a>);
+pub struct Frames<'a>(FrameGroup<'a>);
 
-impl<'a> IntoIterator for Group<'a> {
+impl<'a> IntoIterator for FrameGroup<'a> {
     type Item = Frame<'a>;
     type IntoIter = Frames<'a>;
 

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::{Batch, Frame, MAX_FRAME, Slot, Span};
+use super::{Batch, Frame, MAX_FRAME, SharedBytes, Slot};
 use crate::Routes;
 use crate::offload::Offload;
 
@@ -18,15 +18,15 @@ impl<'m> Batch<'m> {
     /// appends, which must show the same bytes. Call before the snapshot.
     pub fn relocate(
         &mut self,
-        mut header: impl FnMut(Span<'m>) -> Offload,
-        mut place: impl FnMut(Span<'m>, &mut Vec<Span<'m>>),
+        mut header: impl FnMut(SharedBytes<'m>) -> Offload,
+        mut place: impl FnMut(SharedBytes<'m>, &mut Vec<SharedBytes<'m>>),
     ) {
         let len = self.len();
         self.has_extras = true;
         // An oversize frame is dropped unread, however many pages it spans.
         for slot in self.slots[..len].iter_mut().filter(|slot| slot.len as usize <= MAX_FRAME) {
             if !slot.header.is_empty() {
-                (slot.offload, slot.header) = (header(slot.header), Span::EMPTY);
+                (slot.offload, slot.header) = (header(slot.header), SharedBytes::EMPTY);
             }
             let start = self.spans.len();
             place(slot.first, &mut self.spans);

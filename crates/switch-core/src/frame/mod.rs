@@ -7,11 +7,11 @@ mod loan;
 mod retag;
 mod span;
 
-pub use batch::{BATCH, Batch, BatchStore, Budget, Filler};
+pub use batch::{BATCH, Batch, BatchStore, BatchWriter, Budget};
 pub use ethernet::MacAddr;
-pub use group::Group;
+pub use group::FrameGroup;
 pub(crate) use retag::{Retagger, Retagging};
-pub use span::{Room, Scatter, Span};
+pub use span::{ScatterWriter, SharedBytes, SharedBytesMut};
 
 use crate::offload::Offload;
 
@@ -27,9 +27,9 @@ pub(crate) const HEAD: usize = 64;
 struct Slot<'m> {
     /// Bytes past the frame's end are left over from other ports' frames, and must never leave.
     head: [u8; HEAD],
-    first: Span<'m>,
+    first: SharedBytes<'m>,
     /// The virtio header, until the snapshot reads it into `offload`. Empty if there is none to read.
-    header: Span<'m>,
+    header: SharedBytes<'m>,
     len: u32,
     /// Where in the batch's list the spans after `first` lie.
     more: (u32, u32),
@@ -73,30 +73,30 @@ impl<'a> Frame<'a> {
 
     /// Where the whole frame lies in the sender's memory, its first bytes included.
     #[inline]
-    pub fn origin(self) -> impl Iterator<Item = Span<'a>> + Clone {
+    pub fn origin(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
         let (start, end) = self.slot.more;
         std::iter::once(self.slot.first).chain(self.batch.spans[start as usize..end as usize].iter().copied())
     }
 
     /// The frame's bytes in order: the snapshot, then the rest where it lies.
-    pub fn pieces(self) -> impl Iterator<Item = Span<'a>> + Clone {
+    pub fn pieces(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
         let mut skip = self.head().len();
         let rest = self.origin().filter_map(move |span| {
             let (skipped, kept) = span.split_at(skip);
             skip -= skipped.len();
             (!kept.is_empty()).then_some(kept)
         });
-        std::iter::once(Span::from(self.head())).chain(rest)
+        std::iter::once(SharedBytes::from(self.head())).chain(rest)
     }
 
     /// Copies as much of the frame as fits into one buffer.
     #[inline(always)]
-    pub fn write_to(self, room: Room<'_>) {
+    pub fn write_to(self, room: SharedBytesMut<'_>) {
         let Some(head) = room.part(0, HEAD).filter(|_| self.len() >= HEAD) else {
             room.fill(self.head().into());
             return;
         };
-        head.fill(Span::from(&self.slot.head[..]));
+        head.fill(SharedBytes::from(&self.slot.head[..]));
         if self.len() == HEAD {
             return;
         }
@@ -107,13 +107,13 @@ impl<'a> Frame<'a> {
     }
 
     #[inline(never)]
-    fn gather_to(self, room: Room<'_>) {
-        self.scatter(&mut Scatter::new(&[room]));
+    fn gather_to(self, room: SharedBytesMut<'_>) {
+        self.scatter(&mut ScatterWriter::new(&[room]));
     }
 
     /// Copies as much of the frame as fits into a chain of buffers.
     #[inline(never)]
-    pub fn scatter(self, into: &mut Scatter<'_, '_>) {
+    pub fn scatter(self, into: &mut ScatterWriter<'_, '_>) {
         self.pieces().for_each(|piece| into.write(piece));
     }
 

@@ -1,7 +1,7 @@
 //! Adds, changes and removes VLAN tags for one receiver. The payload stays in the sender's memory.
 
 use super::ethernet::{self, CUSTOMER_TAG, TAG, TYPE_AT, VLAN_BITS};
-use super::{BATCH, BatchStore, Budget, Frame, Group, Span};
+use super::{BATCH, BatchStore, Budget, Frame, FrameGroup, SharedBytes};
 
 /// Which frames change for a receiver, and how.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ impl Default for Retagger {
 impl Retagger {
     /// The frames in their new form. One is left out if stripping its tag would expose another, which
     /// the receiver would take for the frame's VLAN.
-    pub fn apply<'a>(&'a mut self, frames: Group<'a>, how: Retagging<'_>) -> Group<'a> {
+    pub fn apply<'a>(&'a mut self, frames: FrameGroup<'a>, how: Retagging<'_>) -> FrameGroup<'a> {
         for (bit, frame) in frames.only(how.tagged).with_bits() {
             let index = bit.trailing_zeros() as usize;
             let priority = own_tag(frame).map_or(0, |tag| tag & !VLAN_BITS);
@@ -41,7 +41,7 @@ impl Retagger {
                 continue;
             }
             let (addresses, rest) = frame.head().split_at(TYPE_AT);
-            let head = [addresses, new, &rest[old_len..]].map(Span::from);
+            let head = [addresses, new, &rest[old_len..]].map(SharedBytes::from);
             let offload = frame.offload().shifted(new.len() as i16 - old_len as i16);
             batch.push_pieces(offload, head.into_iter().chain(frame.pieces().skip(1)));
         }

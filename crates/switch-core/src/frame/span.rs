@@ -7,7 +7,7 @@ use crate::prefetch;
 
 /// Readable bytes that stay mapped for `'m`. Two reads may disagree.
 #[derive(Clone, Copy)]
-pub struct Span<'m> {
+pub struct SharedBytes<'m> {
     start: *const u8,
     len: usize,
     memory: PhantomData<&'m [u8]>,
@@ -15,12 +15,12 @@ pub struct Span<'m> {
 
 /// Writable bytes that stay mapped for `'m`.
 #[derive(Clone, Copy)]
-pub struct Room<'m>(Span<'m>);
+pub struct SharedBytesMut<'m>(SharedBytes<'m>);
 
 // SAFETY: a span is only an address; every access tolerates concurrent writers.
-unsafe impl Send for Span<'_> {}
+unsafe impl Send for SharedBytes<'_> {}
 
-impl<'m> Span<'m> {
+impl<'m> SharedBytes<'m> {
     pub const EMPTY: Self = Self { start: ptr::dangling(), len: 0, memory: PhantomData };
 
     /// # Safety
@@ -83,21 +83,21 @@ impl<'m> Span<'m> {
     }
 }
 
-impl<'m> From<&'m [u8]> for Span<'m> {
+impl<'m> From<&'m [u8]> for SharedBytes<'m> {
     #[inline(always)]
     fn from(bytes: &'m [u8]) -> Self {
         Self { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
     }
 }
 
-impl<'m> Room<'m> {
-    pub const EMPTY: Self = Self(Span::EMPTY);
+impl<'m> SharedBytesMut<'m> {
+    pub const EMPTY: Self = Self(SharedBytes::EMPTY);
 
     /// # Safety
     /// `len` bytes at `start` must stay readable and writable for `'m`, with no reference to them.
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
-        Self(Span { start, len, memory: PhantomData })
+        Self(SharedBytes { start, len, memory: PhantomData })
     }
 
     #[inline(always)]
@@ -111,7 +111,7 @@ impl<'m> Room<'m> {
     }
 
     #[inline(always)]
-    pub fn as_span(self) -> Span<'m> {
+    pub fn as_readable(self) -> SharedBytes<'m> {
         self.0
     }
 
@@ -126,7 +126,7 @@ impl<'m> Room<'m> {
     #[inline(always)]
     pub fn part(self, offset: usize, len: usize) -> Option<Self> {
         let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.0.len);
-        is_inside.then(|| Self(Span { start: self.0.start.wrapping_add(offset), len, ..self.0 }))
+        is_inside.then(|| Self(SharedBytes { start: self.0.start.wrapping_add(offset), len, ..self.0 }))
     }
 
     /// Asks for the cache line of the first byte, to write to it.
@@ -137,7 +137,7 @@ impl<'m> Room<'m> {
 
     /// Copies as much of `from` as fits, and says how much that was.
     #[inline(always)]
-    pub fn fill(self, from: Span<'_>) -> usize {
+    pub fn fill(self, from: SharedBytes<'_>) -> usize {
         let len = self.0.len.min(from.len);
         // SAFETY: both ranges hold `len` bytes, and a room's bytes are writable.
         unsafe { copy(from.start, self.0.start.cast_mut(), len) };
@@ -148,39 +148,43 @@ impl<'m> Room<'m> {
     #[inline(always)]
     pub fn update<const N: usize>(self, bytes: [u8; N]) {
         if self.0.read() != Some(bytes) {
-            self.fill(Span::from(&bytes[..]));
+            self.fill(SharedBytes::from(&bytes[..]));
         }
     }
 }
 
-impl<'m> From<&'m mut [u8]> for Room<'m> {
+impl<'m> From<&'m mut [u8]> for SharedBytesMut<'m> {
     #[inline(always)]
     fn from(bytes: &'m mut [u8]) -> Self {
-        Self(Span { start: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData })
+        Self(SharedBytes { start: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData })
     }
 }
 
 /// Writes a stream of bytes across a list of rooms.
-pub struct Scatter<'a, 'm> {
-    current: Room<'m>,
-    later: &'a [Room<'m>],
+pub struct ScatterWriter<'a, 'm> {
+    current: SharedBytesMut<'m>,
+    later: &'a [SharedBytesMut<'m>],
 }
 
-impl<'a, 'm> Scatter<'a, 'm> {
+impl<'a, 'm> ScatterWriter<'a, 'm> {
     #[inline]
-    pub fn new(rooms: &'a [Room<'m>]) -> Self {
-        Self { current: Room::EMPTY, later: rooms }
+    pub fn new(rooms: &'a [SharedBytesMut<'m>]) -> Self {
+        Self { current: SharedBytesMut::EMPTY, later: rooms }
     }
 
     /// Appends as much of `from` as fits.
     #[inline]
-    pub fn write(&mut self, from: Span<'_>) {
+    pub fn write(&mut self, from: SharedBytes<'_>) {
         self.place(from, |piece, room| _ = room.fill(piece));
     }
 
     /// Like `write`, but leaves it to `transfer` to move each piece to its room, which is as long.
     #[inline(always)]
-    pub fn place<'f>(&mut self, mut from: Span<'f>, mut transfer: impl FnMut(Span<'f>, Room<'m>)) {
+    pub fn place<'f>(
+        &mut self,
+        mut from: SharedBytes<'f>,
+        mut transfer: impl FnMut(SharedBytes<'f>, SharedBytesMut<'m>),
+    ) {
         while !from.is_empty() {
             while self.current.is_empty() {
                 let Some((next, later)) = self.later.split_first() else { return };
@@ -237,7 +241,7 @@ mod tests {
         let source: Vec<u8> = (1..=200).collect();
         for len in 0..200 {
             let mut target = [0; 200];
-            assert_eq!(Room::from(&mut target[..]).fill(source[..len].into()), len);
+            assert_eq!(SharedBytesMut::from(&mut target[..]).fill(source[..len].into()), len);
             assert_eq!(target[..len], source[..len]);
             assert!(target[len..].iter().all(|&byte| byte == 0));
         }
@@ -246,8 +250,8 @@ mod tests {
     #[test]
     fn scattering_fills_rooms_in_order_and_stops_at_their_end() {
         let (mut one, mut two) = ([0; 3], [0; 2]);
-        let rooms = [Room::from(&mut one[..]), Room::EMPTY, Room::from(&mut two[..])];
-        let mut scatter = Scatter::new(&rooms);
+        let rooms = [SharedBytesMut::from(&mut one[..]), SharedBytesMut::EMPTY, SharedBytesMut::from(&mut two[..])];
+        let mut scatter = ScatterWriter::new(&rooms);
         scatter.write([1, 2][..].into());
         scatter.write([3, 4, 5, 6][..].into());
         assert_eq!((one, two), ([1, 2, 3], [4, 5]));

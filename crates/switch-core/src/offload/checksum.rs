@@ -1,6 +1,6 @@
 //! The Internet checksum (RFC 1071), over memory that may be shared.
 
-use crate::Span;
+use crate::SharedBytes;
 
 /// A running one's-complement sum over a stream of bytes.
 #[derive(Clone, Copy, Default)]
@@ -11,7 +11,7 @@ pub(super) struct Checksum {
 }
 
 impl Checksum {
-    pub fn add(&mut self, bytes: Span<'_>) {
+    pub fn add(&mut self, bytes: SharedBytes<'_>) {
         let sum = fold(sum(bytes));
         self.sum += u64::from(if self.odd { sum.swap_bytes() } else { sum });
         self.odd ^= bytes.len() % 2 == 1;
@@ -39,11 +39,11 @@ fn fold(mut sum: u64) -> u16 {
     sum as u16
 }
 
-fn sum(bytes: Span<'_>) -> u64 {
+fn sum(bytes: SharedBytes<'_>) -> u64 {
     #[cfg(target_arch = "x86_64")]
     if bytes.len() >= BLOCK && is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
-        fn with_avx2(bytes: Span<'_>) -> u64 {
+        fn with_avx2(bytes: SharedBytes<'_>) -> u64 {
             sum_in_lanes(bytes)
         }
         // SAFETY: the processor has AVX2, as was just checked.
@@ -57,7 +57,7 @@ const BLOCK: usize = 64;
 /// Independent lanes, which the compiler keeps in vector registers: AVX2, SSE2 or NEON.
 /// They hold the sum of a span of up to 2 MiB.
 #[inline(always)]
-fn sum_in_lanes(mut bytes: Span<'_>) -> u64 {
+fn sum_in_lanes(mut bytes: SharedBytes<'_>) -> u64 {
     let mut lanes = [0u32; BLOCK / 4];
     while let Some(block) = bytes.read::<BLOCK>() {
         for (lane, word) in lanes.iter_mut().zip(block.as_chunks().0) {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::checksum::Checksum;
 use super::headers::{Headers, Segment};
 use super::{Offload, Offloads, UDP_CHECKSUM_OFFSET, may_pass_unfinished};
-use crate::{BATCH, BatchStore, Budget, Frame, Group, Span};
+use crate::{BATCH, BatchStore, Budget, Frame, FrameGroup, SharedBytes};
 
 /// The scratch space of conversion.
 #[derive(Default)]
@@ -19,7 +19,12 @@ impl Converter {
     /// Hands `deliver` the group's frames in order, with everything outside `accepts` finished.
     /// Returns how many were dropped because their sender rewrote headers that had been checked.
     #[inline]
-    pub fn convert(&mut self, group: Group<'_>, accepts: Offloads, mut deliver: impl FnMut(Group<'_>)) -> usize {
+    pub fn convert(
+        &mut self,
+        group: FrameGroup<'_>,
+        accepts: Offloads,
+        mut deliver: impl FnMut(FrameGroup<'_>),
+    ) -> usize {
         let offloaded = group.only(group.batch().offloaded());
         if offloaded.into_iter().all(|frame| may_pass_unfinished(frame, accepts)) {
             deliver(group);
@@ -28,7 +33,7 @@ impl Converter {
         self.rebuild(group, accepts, &mut deliver)
     }
 
-    fn rebuild(&mut self, group: Group<'_>, accepts: Offloads, deliver: &mut dyn FnMut(Group<'_>)) -> usize {
+    fn rebuild(&mut self, group: FrameGroup<'_>, accepts: Offloads, deliver: &mut dyn FnMut(FrameGroup<'_>)) -> usize {
         let mut out = Output { converter: self, deliver, parts: Vec::with_capacity(4 * BATCH), frames: Vec::new() };
         let mut dropped = 0;
         for frame in group {
@@ -50,14 +55,14 @@ impl Converter {
 }
 
 enum Part<'a> {
-    Sent(Span<'a>),
+    Sent(SharedBytes<'a>),
     Written(Range<usize>),
 }
 
 /// Collects converted frames, and delivers them a batch at a time.
 struct Output<'a, 'o> {
     converter: &'o mut Converter,
-    deliver: &'o mut dyn FnMut(Group<'_>),
+    deliver: &'o mut dyn FnMut(FrameGroup<'_>),
     parts: Vec<Part<'a>>,
     /// Each frame's offload and where its parts end.
     frames: Vec<(Offload, usize)>,
@@ -86,7 +91,7 @@ impl Output<'_, '_> {
         for (offload, end) in self.frames.drain(..) {
             let pieces = self.parts[start..end].iter().map(|part| match part {
                 Part::Sent(span) => *span,
-                Part::Written(range) => Span::from(&written[range.clone()]),
+                Part::Written(range) => SharedBytes::from(&written[range.clone()]),
             });
             batch.push_pieces(offload, pieces);
             start = end;
@@ -101,16 +106,16 @@ impl Output<'_, '_> {
 
 /// Walks a frame's bytes once, from front to back.
 struct Reader<'a, I> {
-    current: Span<'a>,
+    current: SharedBytes<'a>,
     later: I,
 }
 
-impl<'a, I: Iterator<Item = Span<'a>>> Reader<'a, I> {
+impl<'a, I: Iterator<Item = SharedBytes<'a>>> Reader<'a, I> {
     fn new(pieces: I) -> Self {
-        Self { current: Span::EMPTY, later: pieces }
+        Self { current: SharedBytes::EMPTY, later: pieces }
     }
 
-    fn advance(&mut self, mut len: usize, mut visit: impl FnMut(Span<'a>)) {
+    fn advance(&mut self, mut len: usize, mut visit: impl FnMut(SharedBytes<'a>)) {
         while len > 0 {
             if self.current.is_empty() {
                 let Some(next) = self.later.next() else { return };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::checksum::Checksum;
 use super::{GSO_ECN, GSO_TCP4, GSO_TCP6, GSO_UDP};
 use crate::frame::ethernet::{self, IPV4, IPV6, field};
-use crate::{Frame, Room};
+use crate::{Frame, SharedBytesMut};
 
 /// The most header bytes, Ethernet to TCP, in a frame to be segmented.
 pub(super) const MAX_HEADERS: usize = 1024;
@@ -49,7 +49,7 @@ impl Headers {
         let transport = offload.checksum_start();
         let mut bytes = [0; MAX_HEADERS];
         let copied = &mut bytes[..(transport + LONGEST_TCP_HEADER).min(frame.len()).min(MAX_HEADERS)];
-        frame.write_to(Room::from(&mut *copied));
+        frame.write_to(SharedBytesMut::from(&mut *copied));
 
         let (ether_type, network) = ethernet::payload(copied)?;
         let packet = copied.get(network..transport)?;

@@ -9,7 +9,7 @@ mod tests;
 pub use convert::Converter;
 
 use crate::frame::ethernet;
-use crate::{Frame, Room, Scatter, Span};
+use crate::{Frame, ScatterWriter, SharedBytes, SharedBytesMut};
 use headers::Headers;
 
 const NEEDS_CHECKSUM: u8 = 1;
@@ -73,7 +73,7 @@ impl Offload {
     /// Reads a virtio header. One that is too short or asks for nothing gives `NONE`, so that its
     /// other fields carry nothing between guests.
     #[inline(always)]
-    pub fn read(header: Span<'_>) -> Self {
+    pub fn read(header: SharedBytes<'_>) -> Self {
         match (header.read_once::<8>(), header.split_at(8).1.read_once::<2>()) {
             (Some(fields), Some(offset)) if fields & (0xff00 | u64::from(NEEDS_CHECKSUM)) != 0 => {
                 Self { fields, checksum_offset: offset as u16 }
@@ -172,8 +172,8 @@ fn destination_port(frame: Frame<'_>) -> u16 {
 #[cold]
 fn field_beyond_head(frame: Frame<'_>, mut at: usize) -> u16 {
     let mut field = [0; 2];
-    let rooms = [Room::from(&mut field[..])];
-    let mut copy = Scatter::new(&rooms);
+    let rooms = [SharedBytesMut::from(&mut field[..])];
+    let mut copy = ScatterWriter::new(&rooms);
     for piece in frame.pieces() {
         let (before, rest) = piece.split_at(at);
         at -= before.len();

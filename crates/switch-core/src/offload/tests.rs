@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 
 use super::checksum::Checksum;
 use super::{Converter, Offload, Offloads};
-use crate::{BatchStore, Budget, MAX_FRAME, Span};
+use crate::{BatchStore, Budget, MAX_FRAME, SharedBytes};
 use packet::naive_sum;
 
 proptest! {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::pool::Share;
 use crate::offload::Offload;
-use crate::{Batch, Frame, Group, PortId, Span, Tick};
+use crate::{Batch, Frame, FrameGroup, PortId, SharedBytes, Tick};
 
 const MOST_BYTES: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
@@ -62,7 +62,7 @@ impl Backlog {
 
     /// Keeps the frames, and returns how many were dropped for it, all of senders that held the most.
     /// `elsewhere` is what the port's other backlogs hold.
-    pub fn hold(&mut self, sender: PortId, frames: Group<'_>, elsewhere: usize, now: Tick) -> usize {
+    pub fn hold(&mut self, sender: PortId, frames: FrameGroup<'_>, elsewhere: usize, now: Tick) -> usize {
         let before = self.bytes();
         let limit = MOST_BYTES.min(before + self.share.allowance(before + elsewhere));
         let own = self.queues.iter().position(|queue| queue.sender == sender).unwrap_or_else(|| {
@@ -113,7 +113,7 @@ impl Backlog {
         while into.has_room()
             && let Some((_, offload, frame)) = frames.next()
         {
-            into.push_pieces(offload, [Span::from(frame)]);
+            into.push_pieces(offload, [SharedBytes::from(frame)]);
         }
     }
 

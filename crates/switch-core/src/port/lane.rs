@@ -8,8 +8,8 @@ use super::pool::Share;
 use crate::offload::Offloads;
 use crate::worker::cost;
 use crate::{
-    BATCH, BatchStore, Bells, Budget, Delivered, DropReason, Fault, Group, PortId, Posted, QueueReport, Sink, Tick,
-    WorkerId,
+    BATCH, BatchStore, Budget, Delivered, DropReason, Fault, FrameGroup, Interrupts, PortId, PostedBuffers,
+    QueueReport, Sink, Tick, WorkerId,
 };
 
 /// How many batches of the backlog a sender's turn tries to clear before it adds to it.
@@ -65,7 +65,7 @@ impl Lane {
 
     /// Delivers frames that the sink accepts as they are, behind any that already wait.
     #[inline]
-    pub fn push(&mut self, mut frames: Group<'_>, held_elsewhere: usize, delivery: &mut Delivery<'_>) {
+    pub fn push(&mut self, mut frames: FrameGroup<'_>, held_elsewhere: usize, delivery: &mut Delivery<'_>) {
         delivery.cost += cost::of_frames(frames.len(), frames.bytes());
         if !self.backlog.is_empty() {
             self.catch_up(CATCH_UP_BATCHES, delivery);
@@ -79,7 +79,7 @@ impl Lane {
     }
 
     #[cold]
-    fn hold(&mut self, frames: Group<'_>, held_elsewhere: usize, delivery: &mut Delivery<'_>) {
+    fn hold(&mut self, frames: FrameGroup<'_>, held_elsewhere: usize, delivery: &mut Delivery<'_>) {
         self.outlet.report.times_full += 1;
         let refused = self.backlog.hold(delivery.sender, frames, held_elsewhere, delivery.now);
         self.outlet.count_drops(DropReason::BacklogFull, refused);
@@ -144,7 +144,7 @@ impl Outlet {
 
     /// Returns the length of the prefix that the sink dealt with.
     #[inline]
-    fn offer(&mut self, frames: Group<'_>, fault: &mut Option<Fault>) -> usize {
+    fn offer(&mut self, frames: FrameGroup<'_>, fault: &mut Option<Fault>) -> usize {
         let Some(sink) = self.sink.as_mut().filter(|_| self.debt < cost::SHORTEST_TURN && fault.is_none()) else {
             return 0;
         };
@@ -161,7 +161,7 @@ impl Outlet {
         done.frames + done.too_big + done.refused
     }
 
-    pub fn posted(&mut self) -> Option<&mut dyn Posted> {
+    pub fn posted(&mut self) -> Option<&mut dyn PostedBuffers> {
         self.sink.as_mut()?.posted()
     }
 
@@ -199,9 +199,9 @@ impl Outlet {
     }
 
     #[inline]
-    pub fn notify(&mut self, bells: &mut Bells) {
+    pub fn notify(&mut self, interrupts: &mut Interrupts) {
         if let (true, Some(sink)) = (std::mem::take(&mut self.has_published), &mut self.sink) {
-            self.report.interrupts += bells.count_added(|bells| sink.notify(bells));
+            self.report.interrupts += interrupts.count_added(|interrupts| sink.notify(interrupts));
         }
     }
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-use crate::{Fault, Forward, Group, PortId, Presence, Tick, WorkerId, lock};
+use crate::{Fault, Forwarder, FrameGroup, PortId, Presence, Tick, WorkerId, lock};
 pub(crate) use lane::{Delivery, Draining};
 pub use log::PortLog;
 pub(crate) use pool::Pool;
@@ -152,7 +152,7 @@ impl SharedPort {
 
     /// Shows frames to the port's captures, if it has any.
     #[inline]
-    pub fn show(&self, frames: Group<'_>, direction: Direction, now: Tick) {
+    pub fn show(&self, frames: FrameGroup<'_>, direction: Direction, now: Tick) {
         if self.is_tapped() {
             lock(&self.taps).iter().for_each(|tap| tap.record(frames, direction, now));
         }
@@ -171,7 +171,7 @@ impl SharedPort {
 
     /// Stops the port. Only the first cause is logged.
     #[cold]
-    pub fn fail(&self, cause: &Fault, forward: &dyn Forward) {
+    pub fn fail(&self, cause: &Fault, forward: &dyn Forwarder) {
         let mut fault = lock(&self.fault);
         if fault.is_none() {
             self.log.warn(format_args!("stopped: {cause}"));
@@ -182,7 +182,7 @@ impl SharedPort {
     }
 
     /// A port with no queues left is over its fault.
-    pub fn set_presence(&self, presence: Presence, forward: &dyn Forward) {
+    pub fn set_presence(&self, presence: Presence, forward: &dyn Forwarder) {
         let mut fault = lock(&self.fault);
         if presence == Presence::Absent {
             *fault = None;

@@ -8,7 +8,7 @@ use super::pool::Share;
 use super::steering::Steering;
 use crate::frame::ethernet;
 use crate::offload::{Converter, Offload, payload_on_wire};
-use crate::{BatchStore, Bells, Budget, DropReason, Group, QueueReport, Sink, Tick, Traffic, WorkerId};
+use crate::{BatchStore, Budget, DropReason, FrameGroup, Interrupts, QueueReport, Sink, Tick, Traffic, WorkerId};
 
 pub(crate) struct Receiver {
     lanes: Vec<Lane>,
@@ -30,7 +30,7 @@ impl Receiver {
 
     /// Delivers, holds or counts every frame.
     #[inline]
-    pub fn deliver(&mut self, all: Group<'_>, mtu: usize, converter: &mut Converter, delivery: &mut Delivery<'_>) {
+    pub fn deliver(&mut self, all: FrameGroup<'_>, mtu: usize, converter: &mut Converter, delivery: &mut Delivery<'_>) {
         let mut frames = all;
         if frames.batch().length_range().1 > mtu + ethernet::HEADER {
             frames = frames.select(|frame| payload_on_wire(frame) <= mtu);
@@ -44,7 +44,7 @@ impl Receiver {
     }
 
     #[inline(never)]
-    fn spread(&mut self, frames: Group<'_>, converter: &mut Converter, delivery: &mut Delivery<'_>) {
+    fn spread(&mut self, frames: FrameGroup<'_>, converter: &mut Converter, delivery: &mut Delivery<'_>) {
         let mut has_new_queue = false;
         for lane in self.lanes.iter_mut().filter(|lane| !lane.is_in_use && lane.outlet.has_room()) {
             (lane.is_in_use, has_new_queue) = (true, true);
@@ -69,8 +69,8 @@ impl Receiver {
 
     /// Call after a full fence.
     #[inline]
-    pub fn notify(&mut self, bells: &mut Bells) {
-        self.lanes.iter_mut().for_each(|lane| lane.outlet.notify(bells));
+    pub fn notify(&mut self, interrupts: &mut Interrupts) {
+        self.lanes.iter_mut().for_each(|lane| lane.outlet.notify(interrupts));
     }
 
     pub fn lane(&mut self, queue: u16) -> Option<&mut Lane> {
@@ -168,7 +168,7 @@ impl Receiver {
 }
 
 #[inline]
-fn convert_for(lane: &mut Lane, frames: Group<'_>, held: usize, converter: &mut Converter, to: &mut Delivery<'_>) {
+fn convert_for(lane: &mut Lane, frames: FrameGroup<'_>, held: usize, converter: &mut Converter, to: &mut Delivery<'_>) {
     let dropped = converter.convert(frames, lane.outlet.accepts, |ready| lane.push(ready, held, to));
     lane.outlet.count_drops(DropReason::BadOffload, dropped);
 }

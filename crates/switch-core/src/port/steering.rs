@@ -1,6 +1,6 @@
 //! Which of a port's receive queues a frame belongs to.
 
-use crate::Group;
+use crate::FrameGroup;
 use crate::bridge::mix;
 use crate::frame::ethernet::{self, IPV4, IPV6, field};
 
@@ -26,7 +26,7 @@ impl Steering {
     }
 
     /// Each queue index that has frames, with its frames.
-    pub fn split<'a>(&self, frames: Group<'a>) -> impl Iterator<Item = (usize, Group<'a>)> + use<'a> {
+    pub fn split<'a>(&self, frames: FrameGroup<'a>) -> impl Iterator<Item = (usize, FrameGroup<'a>)> + use<'a> {
         let (mut sets, mut used) = ([0; MAX_QUEUES], 0u64);
         for (bit, frame) in frames.with_bits() {
             let index = usize::from(self.0[flow_hash(frame.head()) as usize % BUCKETS]);

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::{Group, Tick, lock};
+use crate::{FrameGroup, Tick, lock};
 
 const MOST_BYTES: usize = 4 << 20;
 const MOST_FRAMES: usize = 32 << 10;
@@ -45,7 +45,7 @@ pub struct Tap {
 }
 
 impl Tap {
-    pub(crate) fn record(&self, group: Group<'_>, direction: Direction, now: Tick) {
+    pub(crate) fn record(&self, group: FrameGroup<'_>, direction: Direction, now: Tick) {
         let Recording { bytes, frames, lost } = &mut *lock(&self.recording);
         if frames.is_empty() {
             self.has_frames.notify_one();

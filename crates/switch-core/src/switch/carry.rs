@@ -1,13 +1,13 @@
 //! Carries a port's counters and backlogs over to another switch. Both must be on hold.
 
-use super::Port;
+use super::PortHandle;
 use crate::offload::Offload;
 use crate::{BatchStore, Budget, DropReason, Tick, Traffic};
 
 /// Each frame has this before it: its queue, its virtio header and its length, all little-endian.
 const RECORD: usize = 2 + Offload::LEN + 4;
 
-impl Port {
+impl PortHandle {
     /// Every frame that waits for the port.
     pub fn export_backlogs(&self) -> Vec<u8> {
         let mut bytes = Vec::new();

@@ -8,10 +8,10 @@ use super::{MAX_PORTS, MAX_WORKERS, SwitchError};
 use crate::counters::SourceCounters;
 use crate::port::{Pool, SharedPort};
 use crate::worker::{Handle, Inlet, Ports, QueueKey, Remainder};
-use crate::{Delegate, Forward, PortId, PortSettings, Presence, Sink, Source, Traffic, WorkerId};
+use crate::{Forwarder, PortId, PortSettings, Presence, RemoteHalf, Sink, Source, Traffic, WorkerId};
 
 pub(super) struct Control {
-    pub forward: Box<dyn Forward>,
+    pub forward: Box<dyn Forwarder>,
     pub workers: BTreeMap<WorkerId, Handle>,
     pub ports: BTreeMap<PortId, PortRecord>,
     pub preparation: Option<Preparation>,
@@ -29,7 +29,7 @@ pub(super) struct PortRecord {
     pub announced_mtu: Option<u16>,
     pub is_connected: bool,
     pub presence: Presence,
-    pub delegate: Option<Arc<dyn Delegate>>,
+    pub delegate: Option<Arc<dyn RemoteHalf>>,
     /// What former delegates added to the frames received and sent.
     pub delegated: [Traffic; 2],
     /// The frames received and sent before the present connection.
@@ -55,7 +55,7 @@ impl SourceRecord {
 }
 
 impl Control {
-    pub fn new(forward: Box<dyn Forward>) -> Self {
+    pub fn new(forward: Box<dyn Forwarder>) -> Self {
         let (workers, ports, published, pool) = Default::default();
         Self { forward, workers, ports, preparation: None, published, pool }
     }
@@ -126,7 +126,7 @@ impl Control {
     pub fn add_worker<R>(
         &mut self,
         from: WorkerId,
-        start: impl FnOnce(WorkerId, Box<dyn Forward>, Arc<Ports>) -> io::Result<(Handle, R)>,
+        start: impl FnOnce(WorkerId, Box<dyn Forwarder>, Arc<Ports>) -> io::Result<(Handle, R)>,
     ) -> Result<R, SwitchError> {
         let id = (from..MAX_WORKERS as WorkerId).find(|id| !self.workers.contains_key(id));
         let id = id.ok_or(SwitchError::TooManyWorkers)?;

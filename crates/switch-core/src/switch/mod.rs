@@ -14,10 +14,10 @@ use std::time::Duration;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::worker::Handle;
-use crate::{Forward, PortId, PortSettings, Stepper, Tick, WorkerId, lock};
+use crate::{Forwarder, PolledWorker, PortId, PortSettings, Tick, WorkerId, lock};
 use control::Control;
-pub use port::{Port, PortReport, PortState};
-pub use queues::{MtuTooLarge, Queues};
+pub use port::{PortHandle, PortReport, PortState};
+pub use queues::{MtuTooLarge, PortQueues};
 
 pub const MAX_PORTS: usize = 4096;
 const MAX_WORKERS: usize = 256;
@@ -56,11 +56,11 @@ pub struct WorkerReport {
 
 /// A set of ports, and the workers that move frames between them. Clones are the same switch.
 #[derive(Clone)]
-pub struct Switch(Arc<Mutex<Control>>);
+pub struct SwitchCore(Arc<Mutex<Control>>);
 
-impl Switch {
+impl SwitchCore {
     /// A switch with no ports and no workers yet.
-    pub fn new(forward: impl Forward + 'static) -> Self {
+    pub fn new(forward: impl Forwarder + 'static) -> Self {
         Self(Arc::new(Mutex::new(Control::new(Box::new(forward)))))
     }
 
@@ -68,10 +68,10 @@ impl Switch {
         lock(&self.0)
     }
 
-    /// Needs a worker. The port lasts until it and its `Queues` are dropped.
-    pub fn add_port(&self, name: &str, settings: PortSettings) -> Result<Port, SwitchError> {
+    /// Needs a worker. The port lasts until it and its `PortQueues` are dropped.
+    pub fn add_port(&self, name: &str, settings: PortSettings) -> Result<PortHandle, SwitchError> {
         let shared = self.control().add_port(name, settings)?;
-        Ok(Port::new(self.clone(), shared))
+        Ok(PortHandle::new(self.clone(), shared))
     }
 
     /// Starts a worker thread, bound to `cpu` or else free to use any that this thread may.
@@ -100,7 +100,7 @@ impl Switch {
     }
 
     /// Returns once every batch that was under way has ended, and every cached route with it. Call it
-    /// after any change to where frames go, other than `Port::configure`.
+    /// after any change to where frames go, other than `PortHandle::configure`.
     pub fn settle(&self) {
         let control = self.control();
         control.wait_for_workers();
@@ -108,7 +108,7 @@ impl Switch {
     }
 
     /// Adds a worker that runs only when the caller steps it.
-    pub fn add_stepper(&self) -> Result<Stepper, SwitchError> {
+    pub fn add_polled_worker(&self) -> Result<PolledWorker, SwitchError> {
         self.control().add_worker(0, Handle::stepped)
     }
 

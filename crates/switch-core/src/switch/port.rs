@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Queues, Switch, SwitchError};
+use super::{PortQueues, SwitchCore, SwitchError};
 use crate::port::SharedPort;
-use crate::{Delegate, PortId, PortLog, PortSettings, Presence, QueueReport, Tap, Tick, Traffic, WorkerId};
+use crate::{PortId, PortLog, PortSettings, Presence, QueueReport, RemoteHalf, Tap, Tick, Traffic, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PortState {
@@ -40,10 +40,10 @@ pub struct PortReport {
 
 /// A port of a switch. Clones are the same port, which is removed with the last of them.
 #[derive(Clone)]
-pub struct Port(Arc<Owner>);
+pub struct PortHandle(Arc<Owner>);
 
 struct Owner {
-    switch: Switch,
+    switch: SwitchCore,
     shared: Arc<SharedPort>,
 }
 
@@ -53,12 +53,12 @@ impl Drop for Owner {
     }
 }
 
-impl Port {
-    pub(super) fn new(switch: Switch, shared: Arc<SharedPort>) -> Self {
+impl PortHandle {
+    pub(super) fn new(switch: SwitchCore, shared: Arc<SharedPort>) -> Self {
         Self(Arc::new(Owner { switch, shared }))
     }
 
-    pub(super) fn switch(&self) -> &Switch {
+    pub(super) fn switch(&self) -> &SwitchCore {
         &self.0.switch
     }
 
@@ -75,14 +75,14 @@ impl Port {
     }
 
     /// The handle through which a new connection brings its queues. Drop the previous one first.
-    pub fn connect(&self) -> Queues {
+    pub fn connect(&self) -> PortQueues {
         self.log().forget_warning();
         let PortReport { received, sent, .. } = self.local_report();
         let mut control = self.switch().control();
         let record = control.port(self.id());
         (record.is_connected, record.before_connection) = (true, [received, sent]);
         drop(control);
-        Queues::new(self.clone())
+        PortQueues::new(self.clone())
     }
 
     pub fn settings(&self) -> PortSettings {
@@ -124,15 +124,15 @@ impl Port {
         self.switch().settle();
     }
 
-    fn delegate(&self) -> Option<Arc<dyn Delegate>> {
+    fn delegate(&self) -> Option<Arc<dyn RemoteHalf>> {
         self.switch().control().port(self.id()).delegate.clone()
     }
 
     /// Names who does part of the port's work from now on. What the last one counted stays counted.
-    pub fn set_delegate(&self, delegate: Option<Arc<dyn Delegate>>) {
+    pub fn set_remote_half(&self, delegate: Option<Arc<dyn RemoteHalf>>) {
         let local = self.local_report();
         let mut control = self.switch().control();
-        control.forward.set_delegate(self.id(), delegate.clone());
+        control.forward.set_remote_half(self.id(), delegate.clone());
         let record = control.port(self.id());
         if let Some(former) = std::mem::replace(&mut record.delegate, delegate) {
             let mut whole = local.clone();
@@ -160,7 +160,7 @@ impl Port {
         self.report_with(|_, _| {})
     }
 
-    fn report_with(&self, amend: impl FnOnce(&dyn Delegate, &mut PortReport)) -> PortReport {
+    fn report_with(&self, amend: impl FnOnce(&dyn RemoteHalf, &mut PortReport)) -> PortReport {
         let (mut sent, backlog_frames, is_out_of_buffers, sinks) = {
             let receiver = self.shared().receiver();
             (receiver.total(), receiver.backlog_frames(), receiver.is_out_of_buffers(), receiver.reports())

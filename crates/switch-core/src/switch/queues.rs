@@ -8,9 +8,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::Port;
+use super::PortHandle;
 use crate::offload::Offloads;
-use crate::{Batch, Bells, DropReason, Fault, GuestId, Observer, PortLog, Presence, Sink, Source, Span, Wake};
+use crate::{
+    Batch, DropReason, Fault, GuestId, Interrupts, Notifications, PortLog, Presence, QueueObserver, SharedBytes, Sink,
+    Source,
+};
 
 /// How long `flush` waits for a source that keeps filling, or is throttled.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
@@ -26,24 +29,24 @@ pub struct MtuTooLarge {
 
 /// Starts and stops the queues of one port. Sources and sinks share one range of queue numbers, and
 /// are always dropped on the caller's thread. Dropping the handle stops them all.
-pub struct Queues {
-    port: Port,
+pub struct PortQueues {
+    port: PortHandle,
     /// Running or paused.
     present: BTreeSet<u16>,
-    observer: Option<Box<dyn Observer>>,
+    observer: Option<Box<dyn QueueObserver>>,
 }
 
-impl Queues {
-    pub(super) fn new(port: Port) -> Self {
+impl PortQueues {
+    pub(super) fn new(port: PortHandle) -> Self {
         Self { port, present: BTreeSet::new(), observer: None }
     }
 
     /// Call before any queue starts.
-    pub fn observe(&mut self, observer: impl Observer + 'static) {
+    pub fn observe(&mut self, observer: impl QueueObserver + 'static) {
         self.observer = Some(Box::new(observer));
     }
 
-    pub fn port(&self) -> &Port {
+    pub fn port(&self) -> &PortHandle {
         &self.port
     }
 
@@ -191,7 +194,7 @@ impl Queues {
     }
 }
 
-impl Drop for Queues {
+impl Drop for PortQueues {
     fn drop(&mut self) {
         while let Some(&queue) = self.present.last() {
             self.stop(queue);
@@ -210,7 +213,7 @@ struct OneFrame {
     silent: Arc<OwnedFd>,
 }
 
-impl Wake for OneFrame {
+impl Notifications for OneFrame {
     fn kick(&self) -> Arc<OwnedFd> {
         self.silent.clone()
     }
@@ -221,7 +224,7 @@ impl Wake for OneFrame {
 
     fn disarm(&mut self) {}
 
-    fn notify(&mut self, _: &mut Bells) {}
+    fn notify(&mut self, _: &mut Interrupts) {}
 }
 
 impl Source for OneFrame {
@@ -231,7 +234,7 @@ impl Source for OneFrame {
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
         if !self.is_sent {
-            into.push(Span::EMPTY, self.frame.as_slice().into());
+            into.push(SharedBytes::EMPTY, self.frame.as_slice().into());
         }
         Ok(())
     }

@@ -165,7 +165,7 @@ fn a_port_over_its_rate_is_read_slowly_and_loses_nothing() {
 #[test]
 fn a_removed_worker_hands_on_its_queues_and_backlogs() {
     let mut net = acquainted(2);
-    net.workers.push(net.switch.add_stepper().unwrap());
+    net.workers.push(net.switch.add_polled_worker().unwrap());
     net.ports[1].rx.ring().room = 0;
     net.queue(0, numbered(0, 1, 60, 300));
     net.step();

@@ -10,8 +10,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use super::sleeper::Sleeper;
-use super::{Ports, Stepper, Target, Worker, WorkerCounters, WorkerId};
-use crate::{Forward, Tick, lock};
+use super::{PolledWorker, Ports, Target, Worker, WorkerCounters, WorkerId};
+use crate::{Forwarder, Tick, lock};
 
 type Job = Box<dyn FnOnce(&mut Worker) + Send>;
 
@@ -25,7 +25,7 @@ pub(crate) struct Handle {
 
 enum Runner {
     Thread { mailbox: Arc<Mailbox>, thread: Option<JoinHandle<()>> },
-    Caller(Stepper),
+    Caller(PolledWorker),
 }
 
 struct Mailbox {
@@ -45,7 +45,7 @@ impl Mailbox {
 }
 
 impl Handle {
-    pub fn spawn(id: WorkerId, cpu: Option<usize>, forward: Box<dyn Forward>, ports: Arc<Ports>) -> io::Result<Self> {
+    pub fn spawn(id: WorkerId, cpu: Option<usize>, forward: Box<dyn Forwarder>, ports: Arc<Ports>) -> io::Result<Self> {
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let mailbox = Arc::new(Mailbox { has_mail: false.into(), jobs: Mutex::default(), bell });
         let (report, outcome) = mpsc::channel();
@@ -69,8 +69,8 @@ impl Handle {
         })
     }
 
-    pub fn stepped(id: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> io::Result<(Self, Stepper)> {
-        let stepper = Stepper::new(id, forward, ports)?;
+    pub fn stepped(id: WorkerId, forward: Box<dyn Forwarder>, ports: Arc<Ports>) -> io::Result<(Self, PolledWorker)> {
+        let stepper = PolledWorker::new(id, forward, ports)?;
         let (counters, runner) = (stepper.visit(|worker| worker.counters.clone()), Runner::Caller(stepper.clone()));
         Ok((Self { runner, counters, started: Tick::now(), is_bound: false }, stepper))
     }
@@ -120,7 +120,7 @@ fn run(mut worker: Worker, mailbox: &Mailbox) {
             worker.counters.cpu.set(sched_getcpu() as u64);
             let jobs = std::mem::take(&mut *lock(&mailbox.jobs));
             for job in jobs {
-                let Some(job) = job else { return worker.pump.bells.ring_deferred() };
+                let Some(job) = job else { return worker.pump.interrupts.ring_deferred() };
                 job(&mut worker);
             }
         }

@@ -1,9 +1,9 @@
 //! The poll loop.
 
-mod bells;
 pub(crate) mod cost;
 mod drains;
 mod handle;
+mod interrupts;
 mod pacer;
 mod pump;
 mod schedule;
@@ -16,17 +16,17 @@ use std::time::Duration;
 
 use crate::counters::Counter;
 use crate::port::SharedPort;
-use crate::{Forward, Tick, Wake};
-pub use bells::{Bell, Bells};
+use crate::{Forwarder, Notifications, Tick};
 use drains::Drains;
 pub(crate) use handle::Handle;
+pub use interrupts::{InterruptLine, Interrupts};
 use pacer::Pacer;
 use pump::Pump;
 pub(crate) use pump::{Inlet, Ports, Remainder};
 pub(crate) use schedule::QueueKey;
 use schedule::Schedule;
 use sleeper::Sleeper;
-pub use stepper::Stepper;
+pub use stepper::PolledWorker;
 
 /// Workers are numbered from 0.
 pub type WorkerId = u16;
@@ -65,7 +65,7 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    fn new(id: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>, sleeper: Sleeper<Target>) -> Self {
+    fn new(id: WorkerId, forward: Box<dyn Forwarder>, ports: Arc<Ports>, sleeper: Sleeper<Target>) -> Self {
         Self {
             pump: Pump::new(id, forward, ports),
             schedule: Schedule::default(),
@@ -125,14 +125,14 @@ impl Worker {
         let account = if has_moved { &self.counters.busy } else { &self.counters.polling };
         account.add(self.now.nanos_since(start));
         let is_polling = self.is_polling();
-        let has_peers = self.pacer.is_engaged(&self.pump.bells, self.now);
+        let has_peers = self.pacer.is_engaged(&self.pump.interrupts, self.now);
         if has_peers && is_polling {
-            self.now = self.pacer.after_step(&mut self.pump.bells, has_moved, self.now);
+            self.now = self.pacer.after_step(&mut self.pump.interrupts, has_moved, self.now);
         }
         self.schedule.is_hasty = has_peers && self.pacer.is_hasty(self.now);
         // The step may have swallowed the mailbox's edge, so its flag is what counts.
         if !is_polling && !has_mail() {
-            self.pump.bells.ring_deferred();
+            self.pump.interrupts.ring_deferred();
             self.pump.stopwatch.expect_sleep(self.now);
             self.sleeper.wait(self.longest_sleep(), &mut self.fired);
             self.now = Tick::now();
@@ -153,13 +153,13 @@ impl Worker {
     /// A step for a caller that decides by itself when to give way.
     fn step_alone(&mut self) -> bool {
         let has_moved = !self.is_held && self.step();
-        self.pump.bells.ring_deferred();
+        self.pump.interrupts.ring_deferred();
         has_moved || !self.is_held && self.schedule.is_busy()
     }
 
     pub fn hold(&mut self, is_held: bool) {
         self.schedule.finish_batches(&mut self.pump, self.now);
-        self.pump.bells.ring_deferred();
+        self.pump.interrupts.ring_deferred();
         (self.is_held, self.now) = (is_held, Tick::now());
     }
 
@@ -190,7 +190,7 @@ impl Worker {
         self.schedule.tell_when_empty(key, sender, self.now);
     }
 
-    pub fn notify(&mut self, queue: &mut dyn Wake) {
+    pub fn notify(&mut self, queue: &mut dyn Notifications) {
         self.pump.notify(queue);
     }
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::Bells;
+use super::Interrupts;
 use crate::{Priority, Tick};
 
 /// The longest that a worker keeps the core from its peers.
@@ -32,8 +32,8 @@ pub(super) struct Pacer {
 impl Pacer {
     /// Whether `after_step` has anything to do.
     #[inline]
-    pub fn is_engaged(&self, bells: &Bells, now: Tick) -> bool {
-        bells.sharing.is_some() || now < self.has_peers_until
+    pub fn is_engaged(&self, interrupts: &Interrupts, now: Tick) -> bool {
+        interrupts.sharing.is_some() || now < self.has_peers_until
     }
 
     /// Whether an empty queue should wait for its kick at once, because polling it would starve a peer.
@@ -42,19 +42,19 @@ impl Pacer {
     }
 
     /// Gives way if it is time to, and returns the time afterwards.
-    pub fn after_step(&mut self, bells: &mut Bells, has_moved: bool, now: Tick) -> Tick {
-        if let Some(class) = bells.sharing.take() {
+    pub fn after_step(&mut self, interrupts: &mut Interrupts, has_moved: bool, now: Tick) -> Tick {
+        if let Some(class) = interrupts.sharing.take() {
             self.has_peers_until = now + MEMORY;
-            let slice = time_slice(class, now < bells.gives_way_until);
+            let slice = time_slice(class, now < interrupts.gives_way_until);
             if std::mem::replace(&mut self.slice, slice) != slice {
                 self.is_real_time = !request_time_slice(slice);
             }
         }
-        let is_urged = std::mem::take(&mut bells.is_urged);
+        let is_urged = std::mem::take(&mut interrupts.is_urged);
         if has_moved && !is_urged && now - self.last_yield < ROUND {
             return now;
         }
-        bells.ring_deferred();
+        interrupts.ring_deferred();
         if now < self.abstains_until {
             self.last_yield = now;
             return now;

@@ -12,7 +12,7 @@ use super::cost;
 use super::pump::{Inlet, Moved, Pump};
 use super::sleeper::WatchId;
 use crate::port::Access;
-use crate::{Budget, Mode, PortId, Priority, Tick};
+use crate::{Budget, PortId, Priority, QueueMode, Tick};
 
 /// How long an empty queue is polled before it waits for a kick. A queue whose kicks come soon after
 /// it gave up earns more, and one whose kicks come late earns less.
@@ -253,7 +253,7 @@ impl Schedule {
     }
 
     fn make_light(&mut self, entry: Box<Entry>) {
-        entry.inlet.counters.set_mode(Mode::Polling);
+        entry.inlet.counters.set_mode(QueueMode::Polling);
         let priority: Priority = entry.inlet.port.priority();
         let place = self.light.iter().rposition(|other| other.inlet.port.priority() <= priority);
         self.light.insert(place.map_or(0, |before| before + 1), entry);
@@ -261,7 +261,7 @@ impl Schedule {
 
     fn rest(&mut self, mut entry: Box<Entry>) {
         entry.on_empty = None;
-        entry.inlet.counters.set_mode(Mode::Kicks);
+        entry.inlet.counters.set_mode(QueueMode::Kicks);
         self.resting.insert(entry.key(), entry);
     }
 
@@ -270,7 +270,7 @@ impl Schedule {
         if entry.inlet.port.is_faulted() {
             return self.rest(entry);
         }
-        entry.inlet.counters.set_mode(Mode::Throttled);
+        entry.inlet.counters.set_mode(QueueMode::Throttled);
         self.deadline = Some(self.deadline.unwrap_or(Tick::NEVER).min(entry.throttled_until));
         self.throttled.push(entry);
     }

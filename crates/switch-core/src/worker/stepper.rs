@@ -10,11 +10,11 @@ use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use super::sleeper::Sleeper;
 use super::{Ports, Target, Worker, WorkerId};
-use crate::{Forward, Tick, lock};
+use crate::{Forwarder, Tick, lock};
 
 /// Its descriptor becomes readable when it has new work. Clones are the same worker.
 #[derive(Clone)]
-pub struct Stepper(Arc<Shared>);
+pub struct PolledWorker(Arc<Shared>);
 
 struct Shared {
     worker: Mutex<Worker>,
@@ -24,8 +24,8 @@ struct Shared {
     bell: Arc<OwnedFd>,
 }
 
-impl Stepper {
-    pub(super) fn new(id: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> io::Result<Self> {
+impl PolledWorker {
+    pub(super) fn new(id: WorkerId, forward: Box<dyn Forwarder>, ports: Arc<Ports>) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let mut sleeper = Sleeper::in_epoll(epoll.try_clone()?);
@@ -67,7 +67,7 @@ impl Stepper {
     }
 }
 
-impl AsFd for Stepper {
+impl AsFd for PolledWorker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.epoll.as_fd()
     }

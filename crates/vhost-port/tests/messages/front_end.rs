@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
 use vuswitch_core::bridge::Bridge;
-use vuswitch_core::{Port, PortSettings, Stepper, Switch, Tick};
+use vuswitch_core::{PolledWorker, PortHandle, PortSettings, SwitchCore, Tick};
 use vuswitch_guest_driver::protocol::{
     STATUS_RUNNING, halves, message, message_flag, protocol_feature, request, words,
 };
 use vuswitch_guest_driver::{self as driver, PAGE, QueueConfig, Region, Ring, Rx, Tx, feature};
-use vuswitch_vhost_port::{Connection, Link, Offer, Progress};
-use vuswitch_virtio_net::{Landing, Mover, survive_shrinking_memory};
+use vuswitch_vhost_port::{Connection, FeatureOffer, Link, Progress};
+use vuswitch_virtio_net::{Mover, Placement, survive_shrinking_memory};
 
 pub const RING_SIZE: u16 = 4;
 pub const MEMORY_AT: u64 = 1 << 20;
@@ -25,16 +25,16 @@ pub const MEMORY_LEN: usize = 12 * PAGE;
 
 /// A switch with two ports.
 pub struct Bench {
-    pub ports: [Port; 2],
-    stepper: Stepper,
+    pub ports: [PortHandle; 2],
+    stepper: PolledWorker,
     now: Cell<Tick>,
 }
 
 impl Default for Bench {
     fn default() -> Self {
         survive_shrinking_memory();
-        let switch = Switch::new(Bridge::new(16));
-        let stepper = switch.add_stepper().unwrap();
+        let switch = SwitchCore::new(Bridge::new(16));
+        let stepper = switch.add_polled_worker().unwrap();
         let ports = ["a", "b"].map(|name| switch.add_port(name, PortSettings::default()).unwrap());
         Self { ports, stepper, now: Tick::now().into() }
     }
@@ -51,8 +51,8 @@ impl Bench {
 struct Copier;
 
 impl Mover for Copier {
-    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
-        landings.for_each(Landing::copy);
+    fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
+        placements.for_each(Placement::copy);
     }
 }
 
@@ -106,7 +106,7 @@ impl<'b> FrontEnd<'b> {
     /// Connects, and says nothing yet.
     pub fn new(bench: &'b Bench, port: usize, features: u64) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let link = Connection::new(theirs, bench.ports[port].connect(), Offer::default(), Copier);
+        let link = Connection::new(theirs, bench.ports[port].connect(), FeatureOffer::default(), Copier);
         let socket = driver::Connection::new(ours).unwrap();
         socket.stream().set_nonblocking(true).unwrap();
         let (memory, features) = (Region::new(MEMORY_AT, MEMORY_LEN).unwrap(), features | feature::PROTOCOL_FEATURES);

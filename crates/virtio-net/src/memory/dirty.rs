@@ -31,7 +31,7 @@ impl DirtyLog {
     pub(crate) fn mark(&self, address: u64, len: u64) {
         let Some(last) = len.checked_sub(1).map(|rest| address.saturating_add(rest) / PAGE) else { return };
         let bitmap = match &self.record {
-            Record::Bitmap(bitmap) => bitmap.bytes().as_span(),
+            Record::Bitmap(bitmap) => bitmap.bytes().as_readable(),
             Record::Callback(mark) => return mark(address, len),
         };
         if last / 8 >= bitmap.len() as u64 {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
-use vuswitch_core::Room;
+use vuswitch_core::SharedBytesMut;
 
 use super::guard::Guard;
 use super::page_tables::TouchedBlocks;
@@ -85,10 +85,10 @@ impl Mapping {
     /// Memory that a VMM in this process has mapped.
     ///
     /// # Safety
-    /// `len` bytes at `start` must stay readable and writable, with no reference to them, while `keeper` lives.
-    pub unsafe fn lent(start: *mut u8, len: usize, keeper: Arc<dyn Send + Sync>) -> Self {
+    /// `len` bytes at `start` must stay readable and writable, with no reference to them, while `exporter` lives.
+    pub unsafe fn lent(start: *mut u8, len: usize, exporter: Arc<dyn Send + Sync>) -> Self {
         Self {
-            owner: Owner::Vmm { _keeper: keeper },
+            owner: Owner::Vmm { _keeper: exporter },
             start,
             len,
             is_in_ram: true,
@@ -99,10 +99,10 @@ impl Mapping {
     }
 
     #[inline]
-    pub fn bytes(&self) -> Room<'_> {
+    pub fn bytes(&self) -> SharedBytesMut<'_> {
         // SAFETY: the range stays mapped and writable while `self` lives, if need be by the guard's
         // replacement, and no reference points into it.
-        unsafe { Room::new(self.start, self.len) }
+        unsafe { SharedBytesMut::new(self.start, self.len) }
     }
 
     /// `false`: touching it can wait for a disk.

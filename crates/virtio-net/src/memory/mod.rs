@@ -8,7 +8,7 @@ mod page_tables;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use vuswitch_core::Room;
+use vuswitch_core::SharedBytesMut;
 
 pub use dirty::DirtyLog;
 pub use guard::survive_shrinking_memory;
@@ -55,7 +55,7 @@ impl GuestMemory {
     }
 
     /// The `len` bytes at `address`, if one region holds them all.
-    pub fn bytes(&self, address: u64, len: usize) -> Option<Room<'_>> {
+    pub fn bytes(&self, address: u64, len: usize) -> Option<SharedBytesMut<'_>> {
         let region = Translator::for_address(self, address);
         let bytes = region.nearby(address, len)?;
         if self.is_tracked {
@@ -67,13 +67,14 @@ impl GuestMemory {
 
     /// Where this process has the guest's lowest address.
     pub fn host_address(&self) -> Option<usize> {
-        Some(self.regions.first()?.mapping.bytes().as_span().as_ptr().addr())
+        Some(self.regions.first()?.mapping.bytes().as_readable().as_ptr().addr())
     }
 
     /// `recent` is where the last translator ended up.
     #[inline]
     pub(crate) fn translator(&self, recent: usize) -> Translator<'_> {
-        let (start, bytes) = self.regions.get(recent).map_or((0, Room::EMPTY), |it| (it.address, it.mapping.bytes()));
+        let (start, bytes) =
+            self.regions.get(recent).map_or((0, SharedBytesMut::EMPTY), |it| (it.address, it.mapping.bytes()));
         Translator { memory: self, recent, start, bytes }
     }
 
@@ -90,13 +91,13 @@ pub(crate) struct Translator<'m> {
     memory: &'m GuestMemory,
     pub recent: usize,
     start: u64,
-    bytes: Room<'m>,
+    bytes: SharedBytesMut<'m>,
 }
 
 impl<'m> Translator<'m> {
     /// The bytes from `address` to the end of its region; none if it lies in no region.
     #[inline(always)]
-    pub fn onward(&mut self, address: u64) -> Room<'m> {
+    pub fn onward(&mut self, address: u64) -> SharedBytesMut<'m> {
         if address.wrapping_sub(self.start) >= self.bytes.len() as u64 {
             *self = Self::for_address(self.memory, address);
         }
@@ -105,7 +106,7 @@ impl<'m> Translator<'m> {
 
     /// The `len` bytes at `address`, if they lie in the last region.
     #[inline(always)]
-    pub fn nearby(&self, address: u64, len: usize) -> Option<Room<'m>> {
+    pub fn nearby(&self, address: u64, len: usize) -> Option<SharedBytesMut<'m>> {
         self.bytes.part(address.wrapping_sub(self.start) as usize, len)
     }
 
@@ -117,12 +118,12 @@ impl<'m> Translator<'m> {
 
     /// Call before a frame's worth of these bytes of the last region is touched.
     #[inline]
-    pub fn note_use(&self, bytes: Room<'_>) {
+    pub fn note_use(&self, bytes: SharedBytesMut<'_>) {
         const MOST_USED: usize = 2 * vuswitch_core::MAX_FRAME;
         let Some(touched) = self.memory.regions.get(self.recent).and_then(|it| it.mapping.touched.as_ref()) else {
             return;
         };
-        let first = bytes.as_span().as_ptr().addr();
+        let first = bytes.as_readable().as_ptr().addr();
         if touched.note(first) | touched.note(first + bytes.len().clamp(1, MOST_USED) - 1) {
             self.memory.bound_page_tables();
         }

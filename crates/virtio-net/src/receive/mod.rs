@@ -11,11 +11,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Bells, Delivered, Fault, Frame, Group, Posted, Sink, Wake};
+use vuswitch_core::{Delivered, Fault, Frame, FrameGroup, Interrupts, Notifications, PostedBuffers, Sink};
 
 use crate::queue::Queue;
 use crate::ring::Ring;
-pub use mover::{Landing, Mover};
+pub use mover::{Mover, Placement};
 use reserve::{Reservation, Reserver, prefetch_buffer};
 
 pub(crate) struct Receive<R: Ring, M> {
@@ -36,7 +36,7 @@ impl<R: Ring, M: Mover> Receive<R, M> {
 
     /// Whether the last search ran out of buffers, and one for this group would end the same way.
     #[inline]
-    fn is_still_starved(&self, group: Group<'_>) -> bool {
+    fn is_still_starved(&self, group: FrameGroup<'_>) -> bool {
         self.starved.is_some_and(|(cursor, offered)| {
             let is_too_long = |frame: Frame<'_>| self.header_len + frame.len() > offered;
             !self.queue.ring.has_buffer_at(cursor) && group.first().is_some_and(is_too_long)
@@ -65,7 +65,7 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         self.queue.ring.has_buffer_at(self.queue.ring.cursor())
     }
 
-    fn deliver(&mut self, group: Group<'_>, done: &mut Delivered) -> Result<(), Fault> {
+    fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         if self.is_still_starved(group) {
             return self.queue.setup.verdict(Ok(()));
         }
@@ -79,7 +79,7 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         *recent_region = memory.recent;
 
         let (placed, Reservation { whole, spread, .. }) = (group.only(reservation.set), &reservation);
-        let landings = placed.into_iter().zip(whole).map(|(frame, room)| Landing {
+        let placements = placed.into_iter().zip(whole).map(|(frame, room)| Placement {
             frame,
             rooms: std::slice::from_ref(room),
             header_len,
@@ -88,16 +88,16 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         let mut spread_places = spread.places.iter();
         if spread.places.is_empty() {
             // The same, but the mover's loop is compiled for it.
-            mover.fill(landings);
+            mover.fill(placements);
         } else {
-            mover.fill(landings.map(
-                |landing| match landing.rooms[0].is_empty().then(|| spread_places.next()).flatten() {
+            mover.fill(placements.map(|placement| {
+                match placement.rooms[0].is_empty().then(|| spread_places.next()).flatten() {
                     Some((rooms, buffers)) => {
-                        Landing { rooms: &spread.rooms[rooms.clone()], buffers: *buffers, ..landing }
+                        Placement { rooms: &spread.rooms[rooms.clone()], buffers: *buffers, ..placement }
                     }
-                    None => landing,
-                },
-            ));
+                    None => placement,
+                }
+            }));
         }
         if let Some((log, _)) = &setup.log {
             spread
@@ -113,13 +113,13 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         self.queue.setup.verdict(outcome)
     }
 
-    fn posted(&mut self) -> Option<&mut dyn Posted> {
+    fn posted(&mut self) -> Option<&mut dyn PostedBuffers> {
         // A read may write to more pages than its frame ends up in, and a migrating guest's log must have them all.
         (M::ALLOWS_DIRECT_RECEIVE && self.queue.setup.log.is_none()).then_some(self)
     }
 }
 
-impl<R: Ring, M: Mover> Wake for Receive<R, M> {
+impl<R: Ring, M: Mover> Notifications for Receive<R, M> {
     fn kick(&self) -> Arc<OwnedFd> {
         self.queue.setup.kick.clone()
     }
@@ -132,7 +132,7 @@ impl<R: Ring, M: Mover> Wake for Receive<R, M> {
         self.queue.disarm();
     }
 
-    fn notify(&mut self, bells: &mut Bells) {
-        self.queue.notify(bells);
+    fn notify(&mut self, interrupts: &mut Interrupts) {
+        self.queue.notify(interrupts);
     }
 }

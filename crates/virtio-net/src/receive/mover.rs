@@ -1,7 +1,7 @@
 //! The part of delivery that a strategy decides.
 
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{Frame, Room, Scatter, Source};
+use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut, Source};
 
 use crate::{Backing, QueueSetup};
 
@@ -13,7 +13,7 @@ pub trait Mover: Send + 'static {
     const ALLOWS_DIRECT_RECEIVE: bool = false;
 
     /// Puts each frame, behind its header, in its rooms.
-    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>);
+    fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>);
 
     /// Called before each queue starts, and so before the mover is cloned for it.
     fn prepare<'a>(&mut self, _queue: &QueueSetup, _memory: impl Iterator<Item = Backing<'a>>) {}
@@ -29,15 +29,15 @@ pub trait Mover: Send + 'static {
 
 /// A frame, and the part of the guest's buffers that it goes to.
 #[derive(Clone, Copy)]
-pub struct Landing<'a> {
+pub struct Placement<'a> {
     pub frame: Frame<'a>,
     /// Together exactly as long as header and frame.
-    pub rooms: &'a [Room<'a>],
+    pub rooms: &'a [SharedBytesMut<'a>],
     pub header_len: usize,
     pub(super) buffers: u16,
 }
 
-impl Landing<'_> {
+impl Placement<'_> {
     /// The virtio header; legacy drivers get only the first `header_len` bytes.
     pub fn header(&self) -> [u8; HEADER_LEN] {
         let (start, end) = self.header_words();
@@ -67,8 +67,8 @@ impl Landing<'_> {
 
 /// It takes a landing's parts, which fit in registers. A whole one would be stored for each frame.
 #[inline(never)]
-fn scatter(frame: Frame<'_>, rooms: &[Room<'_>], header_len: usize, buffers: u16) {
-    let mut into = Scatter::new(rooms);
-    into.write(Landing { frame, rooms, header_len, buffers }.header()[..header_len].into());
+fn scatter(frame: Frame<'_>, rooms: &[SharedBytesMut<'_>], header_len: usize, buffers: u16) {
+    let mut into = ScatterWriter::new(rooms);
+    into.write(Placement { frame, rooms, header_len, buffers }.header()[..header_len].into());
     frame.scatter(&mut into);
 }

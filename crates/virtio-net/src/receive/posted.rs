@@ -1,7 +1,7 @@
 //! Lends a guest's receive buffers out, for a frame whose length is not known yet.
 
 use arrayvec::ArrayVec;
-use vuswitch_core::{Fault, Filled, Posted, Room, Scatter};
+use vuswitch_core::{Fault, Filled, PostedBuffers, ScatterWriter, SharedBytesMut};
 
 use super::mover::HEADER_LEN;
 use super::{Mover, Receive};
@@ -19,8 +19,12 @@ pub(super) struct Scratch {
     buffers: Vec<(Chain, usize, u16)>,
 }
 
-impl<R: Ring, M: Mover> Posted for Receive<R, M> {
-    fn lend(&mut self, wanted: usize, fill: &mut dyn FnMut(&[Room<'_>]) -> Option<Filled>) -> Result<usize, Fault> {
+impl<R: Ring, M: Mover> PostedBuffers for Receive<R, M> {
+    fn lend(
+        &mut self,
+        wanted: usize,
+        fill: &mut dyn FnMut(&[SharedBytesMut<'_>]) -> Option<Filled>,
+    ) -> Result<usize, Fault> {
         let Self { queue: Queue { ring, setup, used, recent_region, .. }, header_len, lent, starved, .. } = self;
         let (features, header_len, mut end) = (setup.features, *header_len, ring.cursor());
         let mut memory = setup.memory.translator(*recent_region);
@@ -59,7 +63,7 @@ impl<R: Ring, M: Mover> Posted for Receive<R, M> {
             }
             let (fields, checksum_offset) = offload.to_words();
             let header = u128::from(fields) | u128::from(checksum_offset) << 64 | u128::from(count) << 80;
-            Scatter::new(&rooms.header).write(header.to_le_bytes()[..header_len].into());
+            ScatterWriter::new(&rooms.header).write(header.to_le_bytes()[..header_len].into());
             *starved = None;
         }
         ring.rewind(end);
@@ -76,13 +80,13 @@ impl<R: Ring, M: Mover> Posted for Receive<R, M> {
 /// The pieces of some buffers, split where the virtio header ends.
 struct Rooms<'m> {
     header_left: usize,
-    header: ArrayVec<Room<'m>, HEADER_LEN>,
+    header: ArrayVec<SharedBytesMut<'m>, HEADER_LEN>,
     /// Pieces beyond its capacity stay unused.
-    frame: ArrayVec<Room<'m>, MOST_ROOMS>,
+    frame: ArrayVec<SharedBytesMut<'m>, MOST_ROOMS>,
 }
 
 impl<'m> Rooms<'m> {
-    fn add(&mut self, room: Room<'m>) {
+    fn add(&mut self, room: SharedBytesMut<'m>) {
         let (header, frame) = room.split_at(self.header_left);
         self.header_left -= header.len();
         self.header.extend((!header.is_empty()).then_some(header));

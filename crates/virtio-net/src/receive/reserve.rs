@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use vuswitch_core::{BATCH, Budget, Delivered, Group, Room};
+use vuswitch_core::{BATCH, Budget, Delivered, FrameGroup, SharedBytesMut};
 
 use crate::chain::{Walk, pop_plain};
 use crate::memory::Translator;
@@ -22,7 +22,7 @@ pub(super) struct Reservation<'m> {
     /// The frames that have a place.
     pub set: u64,
     /// For each of them in order: its room, or an empty one if its place is in `spread`.
-    pub whole: ArrayVec<Room<'m>, BATCH>,
+    pub whole: ArrayVec<SharedBytesMut<'m>, BATCH>,
     pub spread: Spread<'m>,
 }
 
@@ -30,7 +30,7 @@ pub(super) struct Reservation<'m> {
 pub(super) struct Spread<'m> {
     /// For each of these frames in order: which of `rooms` are its, and how many buffers they make.
     pub places: Vec<(Range<usize>, u16)>,
-    pub rooms: Vec<Room<'m>>,
+    pub rooms: Vec<SharedBytesMut<'m>>,
     /// Each room's guest address, while the guest migrates.
     pub addresses: Vec<u64>,
 }
@@ -49,7 +49,7 @@ impl<R: Ring> Reserver<'_, R> {
     #[inline(always)]
     pub fn reserve<'m>(
         &mut self,
-        mut rest: Group<'_>,
+        mut rest: FrameGroup<'_>,
         memory: &mut Translator<'m>,
         reservation: &mut Reservation<'m>,
         done: &mut Delivered,
@@ -71,7 +71,7 @@ impl<R: Ring> Reserver<'_, R> {
             let (first_room, first_used) = (spread.rooms.len(), self.used.len());
             let search = self.search(self.header_len + frame.len(), memory, spread, done);
             if let Ok(Search::Found { buffers }) = search {
-                reservation.whole.push(Room::EMPTY);
+                reservation.whole.push(SharedBytesMut::EMPTY);
                 spread.places.reserve(rest.len());
                 spread.places.push((first_room..spread.rooms.len(), buffers));
                 reservation.set |= rest.set() ^ rest.without_first().set();
@@ -91,10 +91,10 @@ impl<R: Ring> Reserver<'_, R> {
     #[inline(never)]
     fn reserve_plain<'m, 'g, const IS_TRACKED: bool>(
         &mut self,
-        mut rest: Group<'g>,
+        mut rest: FrameGroup<'g>,
         memory: &mut Translator<'m>,
-        whole: &mut ArrayVec<Room<'m>, BATCH>,
-    ) -> Result<Group<'g>, RingError> {
+        whole: &mut ArrayVec<SharedBytesMut<'m>, BATCH>,
+    ) -> Result<FrameGroup<'g>, RingError> {
         let header_len = self.header_len;
         pop_plain::<R, IS_TRACKED>(self.ring, memory, WRITE, rest.len(), self.used, |buffer| {
             let room = buffer.part(0, header_len + rest.first()?.len())?;
@@ -145,8 +145,8 @@ impl<R: Ring> Reserver<'_, R> {
 }
 
 #[inline(always)]
-pub(super) fn prefetch_buffer(buffer: Room<'_>, header_len: usize) {
+pub(super) fn prefetch_buffer(buffer: SharedBytesMut<'_>, header_len: usize) {
     // The header is only read, if it is right already.
-    buffer.as_span().prefetch();
+    buffer.as_readable().prefetch();
     buffer.split_at(header_len).1.prefetch();
 }

@@ -4,10 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
-use vuswitch_core::{BatchStore, Bells, Span, Wake};
+use vuswitch_core::{BatchStore, Interrupts, Notifications, SharedBytes};
 use vuswitch_guest_driver::{self as driver, PAGE};
 use vuswitch_virtio_net::{
-    Base, DirtyLog, Features, GuestMemory, Landing, Mapping, Mover, QueueSetup, Region, RingLayout,
+    Base, DirtyLog, Features, GuestMemory, Mapping, Mover, Placement, QueueSetup, Region, RingLayout,
 };
 
 /// Three pages for a ring, and one for indirect tables.
@@ -21,7 +21,7 @@ pub struct Machine {
     pub log: driver::DirtyLog,
     pub store: BatchStore,
     memory: Arc<GuestMemory>,
-    bells: Bells,
+    interrupts: Interrupts,
     call: Arc<OwnedFd>,
 }
 
@@ -39,7 +39,7 @@ impl Default for Machine {
             regions,
             log: driver::DirtyLog::new(BUFFERS_AT + 2 * REGION_LEN as u64).unwrap(),
             store: BatchStore::default(),
-            bells: Bells::default(),
+            interrupts: Interrupts::default(),
             call: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap()),
         }
     }
@@ -76,7 +76,7 @@ impl Machine {
             layout,
             base,
             kick: self.call.clone(),
-            call: Some(vuswitch_core::Bell::Eventfd(self.call.clone())),
+            call: Some(vuswitch_core::InterruptLine::Eventfd(self.call.clone())),
             log: is_logging.then(|| (Arc::new(DirtyLog::new(map(self.log.region()))), layout.device)),
         }
     }
@@ -86,9 +86,9 @@ impl Machine {
         [self.regions[1].span().to_vec(), self.regions[2].span().to_vec()].concat()
     }
 
-    pub fn interrupts(&mut self, queue: &mut dyn Wake) -> bool {
-        queue.notify(&mut self.bells);
-        self.bells.ring();
+    pub fn interrupts(&mut self, queue: &mut dyn Notifications) -> bool {
+        queue.notify(&mut self.interrupts);
+        self.interrupts.ring();
         rustix::io::read(&self.call, &mut [0; 8]).is_ok()
     }
 
@@ -101,9 +101,9 @@ impl Machine {
 pub struct CheckedMover(Arc<GuestMemory>);
 
 impl CheckedMover {
-    pub fn assert_inside(&self, span: Span<'_>) {
+    pub fn assert_inside(&self, span: SharedBytes<'_>) {
         let holds = |address| {
-            let start = self.0.bytes(address, REGION_LEN).unwrap().as_span().as_ptr().addr();
+            let start = self.0.bytes(address, REGION_LEN).unwrap().as_readable().as_ptr().addr();
             span.as_ptr().addr() >= start && span.as_ptr().addr() + span.len() <= start + REGION_LEN
         };
         assert!(span.is_empty() || [RINGS_AT, BUFFERS_AT, BUFFERS_AT + REGION_LEN as u64].into_iter().any(holds));
@@ -111,12 +111,12 @@ impl CheckedMover {
 }
 
 impl Mover for CheckedMover {
-    fn fill<'a>(&mut self, landings: impl Iterator<Item = Landing<'a>>) {
-        for landing in landings {
-            landing.rooms.iter().for_each(|room| self.assert_inside(room.as_span()));
-            let room: usize = landing.rooms.iter().map(|room| room.len()).sum();
-            assert_eq!(room, landing.header_len + landing.frame.len());
-            landing.copy();
+    fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
+        for placement in placements {
+            placement.rooms.iter().for_each(|room| self.assert_inside(room.as_readable()));
+            let room: usize = placement.rooms.iter().map(|room| room.len()).sum();
+            assert_eq!(room, placement.header_len + placement.frame.len());
+            placement.copy();
         }
     }
 }

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use vuswitch_core::{Budget, Delivered, Span, Wake};
+use vuswitch_core::{Budget, Delivered, Notifications, SharedBytes};
 use vuswitch_guest_driver::{Descriptor, PAGE, feature};
 use vuswitch_virtio_net::{Base, Position, RingLayout};
 
@@ -113,7 +113,7 @@ impl Oracle {
         }
     }
 
-    fn assert_same_outcome(mut self, machine: &mut Machine, ours: &mut dyn Wake) {
+    fn assert_same_outcome(mut self, machine: &mut Machine, ours: &mut dyn Notifications) {
         let mut index_and_entries = [0; 2 + 8 * SIZE as usize];
         self.memory.read_slice(&mut index_and_entries, GuestAddress(LAYOUT.device + 2)).unwrap();
         assert_eq!(machine.regions[0].span().part(USED + 2, index_and_entries.len()).to_vec(), index_and_entries);
@@ -161,7 +161,7 @@ fn a_receive_ring_is_filled_where_virtio_queue_says() {
             (setup.into_sink(machine.mover(), &Position::default()).unwrap(), Delivered::default());
         machine.interrupts(&mut *sink);
         let batch = machine.store.open(Budget::FULL);
-        frames.into_iter().for_each(|frame| batch.push(Span::EMPTY, frame.into()));
+        frames.into_iter().for_each(|frame| batch.push(SharedBytes::EMPTY, frame.into()));
         sink.deliver(batch.snapshot(), &mut done).unwrap();
         assert_eq!(done.frames, case.chains.len());
         assert!(machine.buffers() == expected);

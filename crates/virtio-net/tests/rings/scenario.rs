@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arbitrary::Unstructured;
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{Budget, Delivered, Fault, MAX_FRAME, Sink, Source, Span, Wake};
+use vuswitch_core::{Budget, Delivered, Fault, MAX_FRAME, Notifications, SharedBytes, Sink, Source};
 use vuswitch_guest_driver::{Descriptor, Header, PAGE, Ring, Used, feature};
 use vuswitch_virtio_net::{Base, Position};
 
@@ -33,7 +33,7 @@ enum Queue {
 }
 
 impl Queue {
-    fn wake(&mut self) -> &mut dyn Wake {
+    fn wake(&mut self) -> &mut dyn Notifications {
         match self {
             Self::Source(source) => &mut **source,
             Self::Sink(sink) => &mut **sink,
@@ -269,9 +269,9 @@ impl Scenario<'_> {
         let frames: Vec<_> = (0..count).map(|n| &pattern()[n + 1..][..14 + self.length(MAX_FRAME - 14)]).collect();
         let (mut memory, mut done, cut) = (self.machine.buffers(), Delivered::default(), self.length(MAX_FRAME));
         let batch = self.machine.store.open(Budget::FULL);
-        frames
-            .iter()
-            .for_each(|&frame| batch.push_pieces(Offload::NONE, <[_; 2]>::from(Span::from(frame).split_at(cut))));
+        frames.iter().for_each(|&frame| {
+            batch.push_pieces(Offload::NONE, <[_; 2]>::from(SharedBytes::from(frame).split_at(cut)))
+        });
         sink.deliver(batch.snapshot(), &mut done)?;
         let (served, left) = frames.split_at(done.frames + done.too_big);
         let mut used = Vec::new();

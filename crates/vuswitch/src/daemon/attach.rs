@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use vuswitch_core::Port;
-use vuswitch_host_ports::{REFUSED, StreamStrategy, Tap};
+use vuswitch_core::PortHandle;
+use vuswitch_host_ports::{REFUSED, StreamStrategy, TapDevice};
 use vuswitch_strategy_copy::{Copier, InProcess};
 use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, RemapStrategy, Tally};
-use vuswitch_vhost_port::{Device, Endpoint, Inherited, SavedServer, Server, Strategy};
+use vuswitch_vhost_port::{Endpoint, HostDevice, InheritedFds, PortServer, SavedServer, Strategy};
 
 use super::ports::PATIENCE;
 use crate::spec::{Attachment, Kind, SocketRole, StrategyName};
 
-pub fn serve(port: &Port, attachment: &Attachment, tally: &Arc<Tally>) -> Result<Server> {
+pub fn serve(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> Result<PortServer> {
     let server = match device(attachment) {
-        Some(device) => Server::open(port.clone(), device),
-        None => Server::start(port.clone(), endpoint(attachment)?, strategy(attachment, tally)),
+        Some(device) => PortServer::open(port.clone(), device),
+        None => PortServer::start(port.clone(), endpoint(attachment)?, strategy(attachment, tally)),
     };
     let server = server.context("cannot start its thread")?;
     // After any other failure the port waits for its device, so that the switch's other ports can run.
@@ -28,23 +28,23 @@ pub fn serve(port: &Port, attachment: &Attachment, tally: &Arc<Tally>) -> Result
 
 /// Takes a port over after an upgrade.
 pub fn resume(
-    port: &Port,
+    port: &PortHandle,
     attachment: &Attachment,
     tally: &Arc<Tally>,
     saved: SavedServer,
-    inherited: &mut Inherited,
-) -> Result<Server> {
+    inherited: &mut InheritedFds,
+) -> Result<PortServer> {
     let (port, path) = (port.clone(), attachment.socket_path());
     Ok(match device(attachment) {
-        Some(device) => Server::reopen(port, device, saved, inherited)?,
-        None => Server::resume(port, path, strategy(attachment, tally), saved, inherited)?,
+        Some(device) => PortServer::reopen(port, device, saved, inherited)?,
+        None => PortServer::resume(port, path, strategy(attachment, tally), saved, inherited)?,
     })
 }
 
-fn device(attachment: &Attachment) -> Option<Box<dyn Device>> {
+fn device(attachment: &Attachment) -> Option<Box<dyn HostDevice>> {
     match attachment.kind.clone() {
         Kind::VhostUser | Kind::Stream => None,
-        Kind::Tap { name, queues } => Some(Box::new(Tap::new(name, queues))),
+        Kind::Tap { name, queues } => Some(Box::new(TapDevice::new(name, queues))),
         Kind::Xdp(xdp) => Some(Box::new(xdp)),
         Kind::Nat(nat) => Some(Box::new(nat)),
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::Access;
-use vuswitch_core::bridge::{Conflict, ConflictKind, Side};
+use vuswitch_core::bridge::{AddressConflict, ConflictKind, PortRole};
 use vuswitch_core::{DropReason, Drops, PortReport, PortState, Tick, Traffic};
 
 use super::Daemon;
@@ -215,7 +215,7 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
         ),
     ] {
         // An uplink brings all of its network's VLANs, and `trunk=` is there to drop some.
-        let is_meant = reason == WrongVlan && entry.spec.attachment.kind.side() == Side::Uplink;
+        let is_meant = reason == WrongVlan && entry.spec.attachment.kind.side() == PortRole::Uplink;
         if let (frames @ 1.., false) = (recent.get(reason), is_meant) {
             problems.push((problem, format!("{frames} recent frames {cause}; {remedy}")));
         }
@@ -253,10 +253,10 @@ fn solitude(solitude: &Solitude<'_>) -> Problem {
     ("reaches_nobody", format!("it can reach nobody: {cause}"))
 }
 
-fn conflict(&Conflict { kind, mac, .. }: &Conflict, spec: &PortSpec, other: &PortSpec) -> Problem {
+fn conflict(&AddressConflict { kind, mac, .. }: &AddressConflict, spec: &PortSpec, other: &PortSpec) -> Problem {
     let other = &other.name;
     match kind {
-        ConflictKind::AddressTaken if spec.attachment.kind.side() == Side::Uplink => (
+        ConflictKind::AddressTaken if spec.attachment.kind.side() == PortRole::Uplink => (
             "duplicate_address",
             format!(
                 "a machine behind it sends from {mac}, which port {other} owns, so those frames are dropped as \

@@ -20,7 +20,7 @@ use std::os::fd::BorrowedFd;
 use anyhow::Result;
 use serde_json::{Value, json, to_value};
 use tracing::{info, warn};
-use vuswitch_core::Switch;
+use vuswitch_core::SwitchCore;
 use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
 
 use crate::config::Options;
@@ -36,7 +36,7 @@ pub use upgrade::answer_takeover_question;
 
 pub struct Daemon {
     pub ports: Ports,
-    switch: Switch,
+    switch: SwitchCore,
     bridge: Bridge,
     /// The flags' and the config's together.
     options: Options,
@@ -56,7 +56,7 @@ impl Daemon {
     fn without_workers(options: Options) -> Self {
         vuswitch_virtio_net::survive_shrinking_memory();
         let bridge = Bridge::new(options.addresses_per_port.unwrap_or(DEFAULT_ADDRESSES_PER_PORT));
-        let switch = Switch::new(bridge.clone());
+        let switch = SwitchCore::new(bridge.clone());
         switch.prepare_workers(confine_worker);
         let (roster, monitor, recorders) = Default::default();
         Self { ports: Ports::new(switch.clone(), bridge.clone()), switch, bridge, options, roster, monitor, recorders }

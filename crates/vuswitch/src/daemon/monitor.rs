@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 use vuswitch_core::balance::{Decision, Host, Memory, QueueLoad, decide};
-use vuswitch_core::{PortId, Switch, Tick, WorkerId};
+use vuswitch_core::{PortId, SwitchCore, Tick, WorkerId};
 
 use super::ports::Ports;
 
@@ -29,7 +29,7 @@ impl Monitor {
         self.added.remove(&worker);
     }
 
-    pub fn sample(&mut self, switch: &Switch, ports: &Ports) {
+    pub fn sample(&mut self, switch: &SwitchCore, ports: &Ports) {
         let decision;
         (decision, self.memory) = decide(&self.measure(switch, ports), self.memory);
         let shift =
@@ -72,7 +72,7 @@ impl Monitor {
     }
 
     /// A queue's share is its worker's busy time, split by the work that each queue caused.
-    fn measure(&mut self, switch: &Switch, ports: &Ports) -> Host {
+    fn measure(&mut self, switch: &SwitchCore, ports: &Ports) -> Host {
         let (now, workers) = (Tick::now(), switch.workers());
         let elapsed = (now - std::mem::replace(&mut self.last_sample, now)).as_secs_f64();
         let before = std::mem::replace(&mut self.busy, workers.iter().map(|it| (it.id, it.busy)).collect());

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use tracing::warn;
 use vuswitch_core::bridge::{Bridge, Policy, VlanSet, Wire};
-use vuswitch_core::{Port, PortReport, PortState, Switch};
+use vuswitch_core::{PortHandle, PortReport, PortState, SwitchCore};
 use vuswitch_strategy_remap::Tally;
-use vuswitch_vhost_port::Server;
+use vuswitch_vhost_port::PortServer;
 
 use super::attach::serve;
 use super::doctor::Recent;
@@ -23,10 +23,10 @@ const DEVICE_PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Entry {
     pub spec: PortSpec,
-    pub port: Port,
+    pub port: PortHandle,
     pub tally: Arc<Tally>,
     /// `None` while it is unplugged.
-    pub server: Option<Server>,
+    pub server: Option<PortServer>,
     pub recent: Recent,
     /// The number of its network in the bridge.
     network: u16,
@@ -36,7 +36,7 @@ pub struct Entry {
 pub type NetworkVlans = BTreeMap<Option<String>, VlanSet>;
 
 pub struct Ports {
-    switch: Switch,
+    switch: SwitchCore,
     bridge: Bridge,
     /// In the order in which they were added.
     entries: Vec<Entry>,
@@ -47,7 +47,7 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(switch: Switch, bridge: Bridge) -> Self {
+    pub fn new(switch: SwitchCore, bridge: Bridge) -> Self {
         Self { switch, bridge, entries: Vec::new(), loose_ends: BTreeSet::new(), reserved_vlans: BTreeMap::new() }
     }
 
@@ -63,7 +63,7 @@ impl Ports {
     pub fn reports(&self) -> impl Iterator<Item = (&Entry, PortReport)> {
         let devices = self.iter().filter(|entry| entry.spec.attachment.kind.interface().is_some());
         devices.filter_map(|entry| entry.server.as_ref()).for_each(|it| it.freeze().refresh_counters(DEVICE_PATIENCE));
-        self.iter().zip(Port::reports(self.iter().map(|entry| &entry.port)))
+        self.iter().zip(PortHandle::reports(self.iter().map(|entry| &entry.port)))
     }
 
     pub fn get(&self, name: &str) -> Result<&Entry> {
@@ -77,7 +77,7 @@ impl Ports {
 
     pub fn add(&mut self, spec: PortSpec) -> Result<()> {
         let count = self.entries.len() + 1;
-        let start = |port: &Port, spec: &PortSpec, tally: &Arc<Tally>| {
+        let start = |port: &PortHandle, spec: &PortSpec, tally: &Arc<Tally>| {
             spec.is_plugged().then(|| serve(port, &spec.attachment, tally)).transpose()
         };
         self.add_with(spec, start).map_err(|error| match descriptor_shortage(count) {
@@ -96,7 +96,7 @@ impl Ports {
     pub fn add_with(
         &mut self,
         spec: PortSpec,
-        start: impl FnOnce(&Port, &PortSpec, &Arc<Tally>) -> Result<Option<Server>>,
+        start: impl FnOnce(&PortHandle, &PortSpec, &Arc<Tally>) -> Result<Option<PortServer>>,
     ) -> Result<()> {
         let (name, position) = (spec.name.clone(), self.entries.len());
         spec.check_beside(self.specs()).with_context(|| format!("port {name}"))?;
@@ -276,7 +276,7 @@ impl Ports {
     }
 
     pub fn mark_drops(&mut self, mark: fn(&mut Recent, &PortReport)) {
-        let reports = Port::reports(self.iter().map(|entry| &entry.port));
+        let reports = PortHandle::reports(self.iter().map(|entry| &entry.port));
         self.entries.iter_mut().zip(reports).for_each(|(entry, report)| mark(&mut entry.recent, &report));
     }
 
@@ -289,7 +289,7 @@ impl Ports {
 impl Entry {
     /// Fails if its device did not open, for a cause that whoever gave the command has to mend.
     pub fn check_device(&self) -> Result<()> {
-        match self.server.as_ref().and_then(Server::first_failure) {
+        match self.server.as_ref().and_then(PortServer::first_failure) {
             Some(error) if error.kind() != vuswitch_host_ports::ABSENT => bail!("port {}: {error}", self.spec.name),
             _ => Ok(()),
         }

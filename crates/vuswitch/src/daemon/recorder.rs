@@ -14,7 +14,7 @@ use pcap_file::pcapng::blocks::interface_description::{InterfaceDescriptionBlock
 use pcap_file::pcapng::blocks::interface_statistics::{InterfaceStatisticsBlock, InterfaceStatisticsOption};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
-use vuswitch_core::{Direction, Port, PortId, Recording, Tap, Tick};
+use vuswitch_core::{Direction, PortHandle, PortId, Recording, Tap, Tick};
 
 use crate::control::Answer;
 
@@ -29,7 +29,7 @@ const HANG_UP_CHECK: Duration = Duration::from_millis(100);
 pub struct Recorders(Vec<(PortId, Arc<UnixStream>)>);
 
 impl Recorders {
-    pub fn start(&mut self, port: &Port, count: Option<u64>, client: BorrowedFd<'_>) -> Result<()> {
+    pub fn start(&mut self, port: &PortHandle, count: Option<u64>, client: BorrowedFd<'_>) -> Result<()> {
         self.0.retain(|(_, client)| Arc::strong_count(client) > 1);
         ensure!(self.0.len() < MOST_CAPTURES, "at most {MOST_CAPTURES} captures can run at once; end one");
         let (port, client) = (port.clone(), Arc::new(UnixStream::from(client.try_clone_to_owned()?)));
@@ -59,7 +59,7 @@ impl Recorders {
     }
 }
 
-fn stream(port: &Port, tap: &Tap, mut wanted: u64, mut client: &UnixStream) -> Result<()> {
+fn stream(port: &PortHandle, tap: &Tap, mut wanted: u64, mut client: &UnixStream) -> Result<()> {
     client.write_all(Answer::Result(Value::Null).to_line().as_bytes())?;
     let mut out = PcapNgWriter::new(BufWriter::with_capacity(128 << 10, client))?;
     let options = vec![InterfaceDescriptionOption::IfName(port.log().name().into())];

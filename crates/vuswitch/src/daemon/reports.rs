@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use vuswitch_core::bridge::Bridge;
-use vuswitch_core::{Mode, PortReport, PortState, QueueReport, Switch, Tick};
+use vuswitch_core::{PortReport, PortState, QueueMode, QueueReport, SwitchCore, Tick};
 
 use super::ports::{Entry, Ports};
 use crate::control::{AddressRow, PortRow, QueueRow, WorkerRow};
@@ -62,7 +62,7 @@ pub fn addresses(bridge: &Bridge, ports: &Ports) -> Vec<AddressRow> {
     rows.collect()
 }
 
-pub fn workers(switch: &Switch, ports: &Ports) -> Vec<WorkerRow> {
+pub fn workers(switch: &SwitchCore, ports: &Ports) -> Vec<WorkerRow> {
     let mut queues: HashMap<_, Vec<_>> = HashMap::new();
     for (Entry { spec, .. }, report) in ports.reports() {
         for (number, worker, source) in report.sources {
@@ -84,9 +84,9 @@ pub fn workers(switch: &Switch, ports: &Ports) -> Vec<WorkerRow> {
 
 fn queue(port: &str, pair: u16, source: QueueReport, sink: QueueReport) -> QueueRow {
     let mode = match source.mode {
-        Mode::Polling => "polling",
-        Mode::Kicks => "kicks",
-        Mode::Throttled => "throttled",
+        QueueMode::Polling => "polling",
+        QueueMode::Kicks => "kicks",
+        QueueMode::Throttled => "throttled",
     };
     QueueRow {
         port: port.to_owned(),

@@ -35,15 +35,16 @@ impl Memory {
         Self::of(regions)
     }
 
-    /// Takes plain regions. `keeper` is dropped once the switch has let go of them all.
+    /// Takes plain regions. `exporter` is dropped once the switch has let go of them all.
     ///
     /// # Safety
-    /// While `keeper` lives, each region must stay mapped, readable and writable, and no Rust reference may point
+    /// While `exporter` lives, each region must stay mapped, readable and writable, and no Rust reference may point
     /// into it.
-    pub unsafe fn from_regions(regions: &[Region], keeper: impl Send + Sync + 'static) -> Self {
-        let keeper = Arc::new(keeper);
+    pub unsafe fn from_regions(regions: &[Region], exporter: impl Send + Sync + 'static) -> Self {
+        let exporter = Arc::new(exporter);
         // SAFETY: the caller vouches for each region.
-        let lend = |it: &Region| (it.guest_address, unsafe { Mapping::lent(it.host_address, it.len, keeper.clone()) });
+        let lend =
+            |it: &Region| (it.guest_address, unsafe { Mapping::lent(it.host_address, it.len, exporter.clone()) });
         Self::of(regions.iter().map(lend))
     }
 

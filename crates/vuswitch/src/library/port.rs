@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use vuswitch_core::{PortState, Queues};
+use vuswitch_core::{PortQueues, PortState};
 use vuswitch_strategy_copy::Copier;
-use vuswitch_vhost_port::{MAX_QUEUE_PAIRS, Offer};
+use vuswitch_vhost_port::{FeatureOffer, MAX_QUEUE_PAIRS};
 use vuswitch_virtio_net::{Base, DirtyLog, Features, Position, QueueSetup, RingLayout};
 
 use super::invalid;
@@ -21,7 +21,7 @@ pub fn features() -> u64 {
     use Features as F;
     let vmms_own =
         F::union(&[F::STATUS, F::CTRL_VQ, F::GUEST_ANNOUNCE, F::MQ, F::MTU, F::LOG_ALL, F::PROTOCOL_FEATURES]);
-    (Offer::default().features() & !vmms_own).0
+    (FeatureOffer::default().features() & !vmms_own).0
 }
 
 /// The NIC of one guest. Queue `2n` receives, and queue `2n + 1` transmits.
@@ -30,7 +30,7 @@ pub fn features() -> u64 {
 /// once no worker touches the guest's memory.
 #[must_use = "dropping a port removes it"]
 pub struct Port {
-    queues: Queues,
+    queues: PortQueues,
     memory: Memory,
     log: Option<Arc<DirtyLog>>,
     started: BTreeMap<u16, Started>,
@@ -66,7 +66,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn of(port: &vuswitch_core::Port) -> Self {
+    pub(super) fn of(port: &vuswitch_core::PortHandle) -> Self {
         let report = port.report();
         let mut both = report.received;
         both.add(&report.sent);
@@ -80,7 +80,7 @@ impl Report {
 }
 
 impl Port {
-    pub(super) fn new(port: &vuswitch_core::Port, memory: Memory) -> Self {
+    pub(super) fn new(port: &vuswitch_core::PortHandle, memory: Memory) -> Self {
         let mut port = Self { queues: port.connect(), memory, log: None, started: BTreeMap::new(), is_paused: false };
         port.identify_guest();
         port

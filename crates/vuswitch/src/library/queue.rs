@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use virtio_queue::QueueT;
-use vuswitch_core::Bell;
+use vuswitch_core::InterruptLine;
 use vuswitch_virtio_net::RingLayout;
 
 /// Where a virtqueue lies, and how its notifications travel. It is checked when it starts.
@@ -18,7 +18,7 @@ pub struct Queue {
     pub(super) layout: RingLayout,
     pub(super) position: Option<u16>,
     pub(super) kick: Arc<OwnedFd>,
-    pub(super) call: Option<Bell>,
+    pub(super) call: Option<InterruptLine>,
 }
 
 impl Queue {
@@ -53,13 +53,13 @@ impl Queue {
     /// # Errors
     /// If it cannot be duplicated.
     pub fn interrupt_by_eventfd(self, call: &impl AsRawFd) -> io::Result<Self> {
-        Ok(Self { call: Some(Bell::Eventfd(duplicate(call)?)), ..self })
+        Ok(Self { call: Some(InterruptLine::Eventfd(duplicate(call)?)), ..self })
     }
 
     /// Interrupts the guest by calling `interrupt`. Workers call it between batches, so it must be quick, must not
     /// call the switch or wait for a thread that does, and must not panic.
     pub fn interrupt_by_callback(self, interrupt: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { call: Some(Bell::Callback(Arc::new(interrupt))), ..self }
+        Self { call: Some(InterruptLine::Callback(Arc::new(interrupt))), ..self }
     }
 }
 

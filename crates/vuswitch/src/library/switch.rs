@@ -6,9 +6,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
-use vuswitch_core::{PortSettings, Stepper};
+use vuswitch_core::{PolledWorker, PortSettings};
 use vuswitch_strategy_copy::{Copier, InProcess};
-use vuswitch_vhost_port::{Endpoint, Offer, Server};
+use vuswitch_vhost_port::{Endpoint, FeatureOffer, PortServer};
 
 use crate::{Memory, Port, Report};
 
@@ -16,7 +16,7 @@ use crate::{Memory, Port, Report};
 ///
 /// Clones are the same switch. Its threads end when it and all its ports have been dropped.
 #[derive(Clone)]
-pub struct Switch(vuswitch_core::Switch);
+pub struct Switch(vuswitch_core::SwitchCore);
 
 impl Switch {
     /// A switch with one worker thread, which sleeps while no frames flow.
@@ -35,12 +35,12 @@ impl Switch {
     /// If the process is out of descriptors.
     pub fn polled() -> io::Result<(Self, Poller)> {
         let switch = Self::without_workers();
-        let stepper = switch.0.add_stepper().map_err(io::Error::other)?;
+        let stepper = switch.0.add_polled_worker().map_err(io::Error::other)?;
         Ok((switch, Poller(stepper)))
     }
 
     fn without_workers() -> Self {
-        Self(vuswitch_core::Switch::new(Bridge::new(DEFAULT_ADDRESSES_PER_PORT)))
+        Self(vuswitch_core::SwitchCore::new(Bridge::new(DEFAULT_ADDRESSES_PER_PORT)))
     }
 
     /// Starts another worker thread, bound to `cpu` if there is one. Each queue that starts from now on goes to the
@@ -66,12 +66,12 @@ impl Switch {
     /// # Errors
     /// If the switch has 4,096 ports, or the socket cannot be made.
     pub fn add_socket_port(&self, name: &str, path: impl AsRef<Path>) -> io::Result<SocketPort> {
-        let (port, strategy) = (self.bare_port(name)?, InProcess { offer: Offer::default(), mover: Copier });
+        let (port, strategy) = (self.bare_port(name)?, InProcess { offer: FeatureOffer::default(), mover: Copier });
         let endpoint = Endpoint::listen(path.as_ref(), None).map_err(io::Error::other)?;
-        Ok(SocketPort { _server: Server::start(port.clone(), endpoint, Box::new(strategy))?, port })
+        Ok(SocketPort { _server: PortServer::start(port.clone(), endpoint, Box::new(strategy))?, port })
     }
 
-    fn bare_port(&self, name: &str) -> io::Result<vuswitch_core::Port> {
+    fn bare_port(&self, name: &str) -> io::Result<vuswitch_core::PortHandle> {
         self.0.add_port(name, PortSettings::default()).map_err(io::Error::other)
     }
 }
@@ -79,8 +79,8 @@ impl Switch {
 /// A port with a vhost-user socket, which only this user may connect to. Dropping it removes both.
 #[must_use = "dropping a port removes it"]
 pub struct SocketPort {
-    _server: Server,
-    port: vuswitch_core::Port,
+    _server: PortServer,
+    port: vuswitch_core::PortHandle,
 }
 
 impl SocketPort {
@@ -94,7 +94,7 @@ impl SocketPort {
 ///
 /// The switch and its ports may be changed between steps, or from other threads.
 #[must_use = "nothing moves unless the poller is stepped"]
-pub struct Poller(Stepper);
+pub struct Poller(PolledWorker);
 
 impl Poller {
     /// Moves a bounded number of frames, and never waits.

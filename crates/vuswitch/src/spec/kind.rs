@@ -1,8 +1,8 @@
 //! What a port leads to, and which keys make sense for that.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use vuswitch_core::bridge::Side;
-use vuswitch_host_ports::{Forward, InterfaceName, Nat, Xdp};
+use vuswitch_core::bridge::PortRole;
+use vuswitch_host_ports::{InterfaceName, Nat, PortForward, Xdp};
 use vuswitch_vhost_port::MAX_QUEUE_PAIRS;
 
 use super::{policy, quoted, values};
@@ -47,11 +47,11 @@ impl Kind {
         matches!(self, Self::VhostUser | Self::Stream)
     }
 
-    pub fn side(&self) -> Side {
+    pub fn side(&self) -> PortRole {
         match self {
-            Self::VhostUser => Side::Guest,
-            Self::Stream | Self::Nat(_) => Side::Program,
-            Self::Tap { .. } | Self::Xdp(_) => Side::Uplink,
+            Self::VhostUser => PortRole::Guest,
+            Self::Stream | Self::Nat(_) => PortRole::Program,
+            Self::Tap { .. } | Self::Xdp(_) => PortRole::Uplink,
         }
     }
 
@@ -91,8 +91,8 @@ impl Kind {
     }
 }
 
-fn forwards(text: &str) -> Result<Vec<Forward>> {
-    let mut forwards: Vec<Forward> = Vec::new();
+fn forwards(text: &str) -> Result<Vec<PortForward>> {
+    let mut forwards: Vec<PortForward> = Vec::new();
     for item in policy::items(text).filter(|item| !item.eq_ignore_ascii_case("none")) {
         let forward = item.parse().map_err(|error| anyhow!("{}: {error}", quoted(item)))?;
         ensure!(forwards.len() < MOST_FORWARDS, "a port may have at most {MOST_FORWARDS} forwards");

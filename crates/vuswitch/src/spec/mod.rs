@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use vuswitch_core::PortSettings;
-use vuswitch_vhost_port::Offer;
+use vuswitch_vhost_port::FeatureOffer;
 
 pub use keys::{key_names, keys_help, no_such_key, normal_key};
 pub use kind::Kind;
@@ -89,7 +89,7 @@ pub struct Attachment {
     pub group: Option<u32>,
     pub strategy: StrategyName,
     pub setter: SetterHome,
-    pub offer: Offer,
+    pub offer: FeatureOffer,
     pub tenant: Option<String>,
     /// `None` for the default.
     pub swap_from: Option<u16>,
@@ -137,7 +137,7 @@ impl PortSpec {
             strategy: if kind == Kind::VhostUser { strategy } else { StrategyName::default() },
             kind,
             setter: SetterHome::Child,
-            offer: Offer::default(),
+            offer: FeatureOffer::default(),
             tenant: None,
             swap_from: None,
         };

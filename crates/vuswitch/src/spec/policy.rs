@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use vuswitch_core::MacAddr;
-use vuswitch_core::bridge::{Identity, Side, VlanSet, Vlans};
+use vuswitch_core::bridge::{PortIdentity, PortRole, VlanSet, Vlans};
 
 use super::{Kind, PortSpec, quoted, values};
 
@@ -76,7 +76,7 @@ impl PortSpec {
 
     pub fn vlans(&self) -> Vlans {
         match (self.policy.vlan, &self.policy.trunk) {
-            (None, Trunk::None) if self.attachment.kind.side() == Side::Uplink => Vlans::All { untagged: 0 },
+            (None, Trunk::None) if self.attachment.kind.side() == PortRole::Uplink => Vlans::All { untagged: 0 },
             (None, Trunk::None) => Vlans::Unnamed,
             (untagged, Trunk::None) => Vlans::Named { untagged, tagged: None },
             (untagged, Trunk::All) => Vlans::All { untagged: untagged.unwrap_or(0) },
@@ -84,14 +84,14 @@ impl PortSpec {
         }
     }
 
-    pub fn identity(&self) -> Identity {
+    pub fn identity(&self) -> PortIdentity {
         let (policy, kind) = (&self.policy, &self.attachment.kind);
         let mut listed: Vec<_> = policy.allowed_sources.iter().copied().chain(policy.mac).collect();
         listed.extend(NAT_ADDRESSES.map(MacAddr).into_iter().filter(|_| matches!(kind, Kind::Nat(_))));
         // As `port show` chooses it.
         let named = listed.first().copied();
         let assigned = kind.has_socket().then(|| named.unwrap_or_else(|| address_of_socket(&self.attachment.path)));
-        Identity { tenant: self.attachment.tenant.clone(), assigned, listed }
+        PortIdentity { tenant: self.attachment.tenant.clone(), assigned, listed }
     }
 
     /// The name of the port at the other end of its wire, whichever end names it.

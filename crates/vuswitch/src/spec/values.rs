@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use vuswitch_core::Rate;
-use vuswitch_vhost_port::Offer;
+use vuswitch_vhost_port::FeatureOffer;
 
 const LONGEST_NAME: usize = 128;
 
@@ -52,10 +52,10 @@ pub fn group(text: &str) -> Result<u32> {
         .context("there is no such group; use a group's name or number")
 }
 
-pub fn offer(text: &str) -> Result<Offer> {
+pub fn offer(text: &str) -> Result<FeatureOffer> {
     let names = super::policy::items(text).map(super::normal_key);
-    names.filter(|name| name != "none").try_fold(Offer::default(), |offer, name| {
-        offer.without(&name).ok_or_else(|| anyhow!("{}, joined by +", one_of(Offer::optional_features())))
+    names.filter(|name| name != "none").try_fold(FeatureOffer::default(), |offer, name| {
+        offer.without(&name).ok_or_else(|| anyhow!("{}, joined by +", one_of(FeatureOffer::optional_features())))
     })
 }
 

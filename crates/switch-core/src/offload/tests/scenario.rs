@@ -3,7 +3,7 @@
 use arbitrary::Unstructured;
 
 use super::packet::{Packet, below, finished, naive_sum};
-use super::{BatchStore, Budget, Converter, Offload, Offloads, Span};
+use super::{BatchStore, Budget, Converter, Offload, Offloads, SharedBytes};
 
 /// Flags and segmentation type, header length, segment size, checksum start and checksum offset.
 type Header = [u16; 5];
@@ -22,7 +22,7 @@ fn cut(choices: &mut Unstructured<'_>, mut frame: &[u8]) -> Vec<Vec<u8>> {
     pieces
 }
 
-fn spans(pieces: &[Vec<u8>]) -> impl Iterator<Item = Span<'_>> {
+fn spans(pieces: &[Vec<u8>]) -> impl Iterator<Item = SharedBytes<'_>> {
     pieces.iter().map(|piece| piece[..].into())
 }
 

@@ -11,7 +11,7 @@ use crate::frame::ethernet::HEADER;
 use crate::offload::{Offload, Offloads, may_pass_unfinished};
 use crate::port::Access;
 use crate::worker::cost;
-use crate::{BatchStore, Budget, Fault, Filled, MAX_FRAME, Posted, Reader, Room, Span, Tick};
+use crate::{BatchStore, Budget, Fault, Filled, MAX_FRAME, PostedBuffers, Reader, SharedBytes, SharedBytesMut, Tick};
 
 /// A tagged frame at the usual MTU.
 const LEAST_EXPECTED: usize = 1518;
@@ -63,7 +63,7 @@ impl Pump {
         {
             return None;
         }
-        let (store, routes, bells) = (&mut self.store, &mut self.routes, &mut self.bells);
+        let (store, routes, interrupts) = (&mut self.store, &mut self.routes, &mut self.interrupts);
         self.stopwatch.start(to, now);
         let moved = self.courier.visit(port.id, to, &*self.forward, now, |receiver, converter, delivery| {
             let outlet = &mut receiver.only_clear_lane()?.outlet;
@@ -83,7 +83,7 @@ impl Pump {
             outlet.publish_posted(done.frames, done.bytes);
             if let Some((offload, len)) = done.misfit {
                 let batch = store.open(Budget::FULL);
-                batch.push_pieces(offload, [Span::from(&direct.spare[..len])]);
+                batch.push_pieces(offload, [SharedBytes::from(&direct.spare[..len])]);
                 batch.snapshot();
                 let sound = inspect(batch, requests, port.mtu(), routes);
                 routes.drops().inspect(|drops| counters.add_drops(drops));
@@ -92,13 +92,13 @@ impl Pump {
             }
             // As in `move_batch`.
             fence(Ordering::SeqCst);
-            receiver.notify(bells);
+            receiver.notify(interrupts);
             let cost = cost::of_frames(frames, bytes) + cost::of_descriptors(done.descriptors);
             Some(Moved { frames, cost, has_more: !done.is_source_empty })
         })?;
         self.stopwatch.lap(to, Access::Writing, None, now);
         if moved.frames > 0 {
-            self.bells.ring();
+            self.interrupts.ring();
             counters.batches.add(1);
             counters.times_full.add(moved.has_more.into());
             counters.cost.add(moved.cost);
@@ -112,7 +112,7 @@ impl Direct {
     fn fill(
         &mut self,
         reader: &mut dyn Reader,
-        posted: &mut dyn Posted,
+        posted: &mut dyn PostedBuffers,
         terms: Terms,
         budget: Budget,
         store: &mut BatchStore,
@@ -135,20 +135,20 @@ impl Direct {
     fn read(
         &mut self,
         reader: &mut dyn Reader,
-        rooms: &[Room<'_>],
+        rooms: &[SharedBytesMut<'_>],
         terms: Terms,
         store: &mut BatchStore,
         done: &mut Outcome,
     ) -> Option<Filled> {
         let capacity = rooms.iter().map(|room| room.len()).sum();
-        let (front, spill) = Room::from(&mut self.spare[..]).split_at(capacity);
+        let (front, spill) = SharedBytesMut::from(&mut self.spare[..]).split_at(capacity);
         let Some((offload, len)) = reader.read_into(rooms, spill) else {
             done.is_source_empty = true;
             return None;
         };
         self.expected = (self.expected - self.expected / 64).max(len + len / 4);
         let pieces = rooms.iter().scan(len, |left, room| {
-            let piece = room.as_span().split_at(*left).0;
+            let piece = room.as_readable().split_at(*left).0;
             *left -= piece.len();
             (!piece.is_empty()).then_some(piece)
         });
@@ -171,7 +171,7 @@ impl Terms {
         self,
         offload: Offload,
         len: usize,
-        pieces: impl Iterator<Item = Span<'m>>,
+        pieces: impl Iterator<Item = SharedBytes<'m>>,
         store: &'m mut BatchStore,
     ) -> Option<Offload> {
         if !offload.is_requested() && (HEADER..=HEADER + self.mtu).contains(&len) {

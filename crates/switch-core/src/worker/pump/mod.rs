@@ -9,14 +9,14 @@ use std::sync::atomic::{Ordering, fence};
 
 use arc_swap::{ArcSwap, Cache};
 
-use super::{Bells, WorkerId, cost};
+use super::{Interrupts, WorkerId, cost};
 use crate::counters::SourceCounters;
 use crate::frame::{Retagger, Retagging, ethernet};
 use crate::offload::{Converter, Offload, Offloads, payload_on_wire};
 use crate::port::{Access, Delivery, Draining, Receiver, SharedPort};
 use crate::{
-    Batch, BatchStore, Budget, Direction, DropReason, Forward, Group, MAX_FRAME, PortId, RouteWatcher, Routes, Source,
-    Span, Tick, Wake,
+    Batch, BatchStore, Budget, Direction, DropReason, Forwarder, FrameGroup, MAX_FRAME, Notifications, PortId,
+    RouteWatcher, Routes, SharedBytes, Source, Tick,
 };
 pub(crate) use remainder::Remainder;
 use stopwatch::Stopwatch;
@@ -50,13 +50,13 @@ pub(super) struct Moved {
 }
 
 pub(super) struct Pump {
-    forward: Box<dyn Forward>,
+    forward: Box<dyn Forwarder>,
     ports: Cache<Arc<Ports>, Arc<PortList>>,
     store: BatchStore,
     routes: Routes,
     courier: Courier,
     pub stopwatch: Stopwatch,
-    pub bells: Bells,
+    pub interrupts: Interrupts,
 }
 
 /// The part of a pump that works under a receiver's lock.
@@ -70,7 +70,7 @@ struct Courier {
 }
 
 impl Pump {
-    pub fn new(worker: WorkerId, forward: Box<dyn Forward>, ports: Arc<Ports>) -> Self {
+    pub fn new(worker: WorkerId, forward: Box<dyn Forwarder>, ports: Arc<Ports>) -> Self {
         let (converter, store, queues, backlogged) = Default::default();
         Self {
             stopwatch: Stopwatch::new(!forward.serves_one_tenant()),
@@ -79,7 +79,7 @@ impl Pump {
             store: BatchStore::default(),
             routes: Routes::default(),
             courier: Courier { worker, retagger: None, converter, store, queues, backlogged },
-            bells: Bells::default(),
+            interrupts: Interrupts::default(),
         }
     }
 
@@ -100,7 +100,7 @@ impl Pump {
             source.take(batch).err()
         } else {
             made = std::mem::take(follow_ups);
-            made.iter().for_each(|frame| batch.push(Span::EMPTY, frame[..].into()));
+            made.iter().for_each(|frame| batch.push(SharedBytes::EMPTY, frame[..].into()));
             None
         };
         if batch.is_empty() {
@@ -174,9 +174,9 @@ impl Pump {
         // Orders the stores that published the batch before the loads of the guests' interrupt
         // wishes. Pairs with a driver's fence between asking for an interrupt and looking again.
         fence(Ordering::SeqCst);
-        destinations().filter_map(|(to, _)| to).take(served).for_each(|to| to.receiver().notify(&mut self.bells));
-        counters.interrupts.add(self.bells.count_added(|bells| source.notify(bells)));
-        self.bells.ring();
+        destinations().filter_map(|(to, _)| to).take(served).for_each(|to| to.receiver().notify(&mut self.interrupts));
+        counters.interrupts.add(self.interrupts.count_added(|interrupts| source.notify(interrupts)));
+        self.interrupts.ring();
 
         self.routes.clear();
         counters.batches.add(1);
@@ -198,11 +198,11 @@ impl Pump {
             let state = lane.drain(grant, delivery);
             // As in `move_batch`.
             fence(Ordering::SeqCst);
-            receiver.notify(&mut self.bells);
+            receiver.notify(&mut self.interrupts);
             state
         });
         self.stopwatch.lap(port, Access::Writing, None, now);
-        self.bells.ring();
+        self.interrupts.ring();
         state
     }
 
@@ -213,13 +213,13 @@ impl Pump {
     }
 
     /// Gives a queue that is on its way in or out the interrupt that it is owed.
-    pub fn notify(&mut self, queue: &mut dyn Wake) {
+    pub fn notify(&mut self, queue: &mut dyn Notifications) {
         fence(Ordering::SeqCst);
-        queue.notify(&mut self.bells);
-        self.bells.ring();
+        queue.notify(&mut self.interrupts);
+        self.interrupts.ring();
     }
 
-    pub fn forward(&self) -> &dyn Forward {
+    pub fn forward(&self) -> &dyn Forwarder {
         &*self.forward
     }
 }
@@ -231,9 +231,9 @@ impl Courier {
         &mut self,
         sender: PortId,
         to: &Arc<SharedPort>,
-        frames: Group<'_>,
+        frames: FrameGroup<'_>,
         retagging: Option<Retagging<'_>>,
-        forward: &dyn Forward,
+        forward: &dyn Forwarder,
         now: Tick,
     ) -> u64 {
         let Some(how) = retagging else { return self.hand_over(sender, to, frames, forward, now) };
@@ -252,8 +252,8 @@ impl Courier {
         &mut self,
         sender: PortId,
         to: &Arc<SharedPort>,
-        frames: Group<'_>,
-        forward: &dyn Forward,
+        frames: FrameGroup<'_>,
+        forward: &dyn Forwarder,
         now: Tick,
     ) -> u64 {
         to.show(frames, Direction::Out, now);
@@ -271,7 +271,7 @@ impl Courier {
         &mut self,
         sender: PortId,
         port: &Arc<SharedPort>,
-        forward: &dyn Forward,
+        forward: &dyn Forwarder,
         now: Tick,
         work: impl FnOnce(&mut Receiver, &mut Converter, &mut Delivery<'_>) -> R,
     ) -> R {

@@ -71,11 +71,11 @@ impl Pump {
             moved.cost += self.courier.deliver(inlet.port.id, &port, batch.group(frames), how, &*self.forward, now);
             // As in `move_batch`.
             fence(Ordering::SeqCst);
-            port.receiver().notify(&mut self.bells);
+            port.receiver().notify(&mut self.interrupts);
             self.stopwatch.lap(&port, Access::Writing, None, now);
             moved.cost += cost::RECEIVER;
         }
-        self.bells.ring();
+        self.interrupts.ring();
         inlet.counters.cost.add(moved.cost);
         inlet.rest = Some(rest).filter(|rest| !rest.receivers.is_empty());
         moved

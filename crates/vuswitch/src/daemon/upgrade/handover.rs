@@ -11,9 +11,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use vuswitch_core::MacAddr;
-use vuswitch_core::bridge::{FirstAddress, Usage};
+use vuswitch_core::bridge::{AddressUsage, FirstAddress};
 use vuswitch_strategy_s2h::protocol::Counts;
-use vuswitch_vhost_port::{Inherited, Kept, SavedServer, SavedSocket};
+use vuswitch_vhost_port::{InheritedFds, SavedFd, SavedServer, SavedSocket};
 
 use super::exec;
 use crate::config::{Options, Workers};
@@ -50,9 +50,9 @@ pub struct Saved {
     pub workers: Vec<SavedWorker>,
     pub ports: Vec<SavedPort>,
     pub control: SavedSocket,
-    pub metrics: Option<Kept>,
+    pub metrics: Option<SavedFd>,
     /// Who asked for the upgrade.
-    pub client: Kept,
+    pub client: SavedFd,
     pub descriptors: Vec<RawFd>,
     /// The process that keeps the old address space.
     pub holder: Option<i32>,
@@ -100,14 +100,14 @@ pub struct SavedUsage {
     uses_assigned: bool,
 }
 
-impl From<Usage> for SavedUsage {
-    fn from(Usage { first, former, has_spoken, uses_assigned }: Usage) -> Self {
+impl From<AddressUsage> for SavedUsage {
+    fn from(AddressUsage { first, former, has_spoken, uses_assigned }: AddressUsage) -> Self {
         let [first, former] = [first, former].map(|claim| claim.map(|it| (it.mac.0, it.serial)));
         Self { first, former, has_spoken, uses_assigned }
     }
 }
 
-impl From<SavedUsage> for Usage {
+impl From<SavedUsage> for AddressUsage {
     fn from(SavedUsage { first, former, has_spoken, uses_assigned }: SavedUsage) -> Self {
         let claim = |(mac, serial)| FirstAddress { mac: MacAddr(mac), serial };
         Self { first: first.map(claim), former: former.map(claim), has_spoken, uses_assigned }
@@ -168,7 +168,7 @@ impl TryFrom<SavedOptions> for Options {
 pub struct Handover {
     pub saved: Saved,
     pub backlogs: Vec<u8>,
-    pub inherited: Inherited,
+    pub inherited: InheritedFds,
 }
 
 impl Handover {
@@ -193,7 +193,7 @@ impl Handover {
             let saved: Saved = serde_json::from_str(&line)?;
             ensure!(saved.descriptors.is_sorted_by(|a, b| a < b), "a descriptor is named twice");
             let adopted = saved.descriptors.iter().map(|&number| Ok((number, exec::adopt(number)?)));
-            let inherited = Inherited(adopted.collect::<Result<_>>()?);
+            let inherited = InheritedFds(adopted.collect::<Result<_>>()?);
             Ok(Self { saved, backlogs, inherited })
         };
         read().map(Some).context("cannot take over from the old binary; start the switch again")

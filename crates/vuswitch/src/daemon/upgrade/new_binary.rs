@@ -8,9 +8,9 @@ use anyhow::{Result, bail, ensure};
 use clap::Parser;
 use serde_json::json;
 use tracing::{Level, info, warn};
-use vuswitch_core::bridge::{Learned, Loss, Usage};
+use vuswitch_core::bridge::{AddressLoss, AddressUsage, LearnedAddress};
 use vuswitch_core::{MacAddr, PortId, Tick};
-use vuswitch_vhost_port::{Inherited, SocketFile};
+use vuswitch_vhost_port::{InheritedFds, SocketFile};
 
 use super::exec::{Holder, own_file};
 use super::handover::{CONSENT, Handover, Question, SavedPort, SavedWorker, VERSION};
@@ -101,16 +101,16 @@ fn peers_in_files(arguments: &Run, options: &Options) -> BTreeSet<String> {
 fn restore_ports(
     daemon: &mut Daemon,
     ports: Vec<(usize, (&[u8], SavedPort))>,
-    inherited: &mut Inherited,
+    inherited: &mut InheritedFds,
 ) -> Vec<(usize, String)> {
     let (mut names, mut tables) = (Vec::new(), Vec::new());
     for (place, (backlog, mut port)) in ports {
-        let (addresses, usage) = (std::mem::take(&mut port.addresses), port.usage.take().map(Usage::from));
-        let losses = port.losses.iter().map(|&(mac, serial, at)| Loss { mac: MacAddr(mac), serial, at });
+        let (addresses, usage) = (std::mem::take(&mut port.addresses), port.usage.take().map(AddressUsage::from));
+        let losses = port.losses.iter().map(|&(mac, serial, at)| AddressLoss { mac: MacAddr(mac), serial, at });
         let losses: Vec<_> = losses.collect();
         match restore_port(daemon, port, backlog, inherited) {
             Ok((name, port)) => {
-                let learned = |(mac, vlan, age_seconds)| Learned { mac: MacAddr(mac), vlan, port, age_seconds };
+                let learned = |(mac, vlan, age_seconds)| LearnedAddress { mac: MacAddr(mac), vlan, port, age_seconds };
                 tables.push((port, usage, addresses.into_iter().map(learned).collect::<Vec<_>>(), losses));
                 names.push((place, name));
             }
@@ -129,7 +129,7 @@ fn restore_port(
     daemon: &mut Daemon,
     saved: SavedPort,
     backlog: &[u8],
-    inherited: &mut Inherited,
+    inherited: &mut InheritedFds,
 ) -> Result<(String, PortId)> {
     let spec = PortSpec::from_stored(&saved.port, parse_variant(&saved.strategy)?)?;
     let name = spec.name.clone();

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tracing::info;
 use vuswitch_core::Tick;
-use vuswitch_vhost_port::{Frozen, Keeper, Server};
+use vuswitch_vhost_port::{FdExporter, PausedServer, PortServer};
 
 use super::exec::{Holder, exec};
 use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};
@@ -35,14 +35,14 @@ pub fn hand_over(
     info!("upgrading to {binary:?}");
     sockets.log.flush();
 
-    let mut frozen: Vec<_> = daemon.ports.iter().map(|entry| entry.server.as_ref().map(Server::freeze)).collect();
-    let (mut keeper, mut idle) = (Keeper::default(), Vec::new());
+    let mut frozen: Vec<_> = daemon.ports.iter().map(|entry| entry.server.as_ref().map(PortServer::freeze)).collect();
+    let (mut exporter, mut idle) = (FdExporter::default(), Vec::new());
     // Ports without a link change no more, so they are dealt with before the pause.
     for (entry, server) in daemon.ports.iter().zip(&mut frozen) {
         let has_link = server.as_ref().map_or(Some(false), |server| server.wait(PATIENCE)).with_context(|| {
             format!("the front end of port {} keeps its thread busy; try again, or remove that port", entry.spec.name)
         })?;
-        idle.push((!has_link).then(|| save_port(daemon, entry, server.as_ref(), &mut keeper)).transpose()?);
+        idle.push((!has_link).then(|| save_port(daemon, entry, server.as_ref(), &mut exporter)).transpose()?);
         server.iter_mut().filter(|_| !has_link).for_each(|server| server.suspend(PATIENCE));
     }
     let networks = daemon.ports.named_and_reserved_vlans().into_iter();
@@ -59,7 +59,7 @@ pub fn hand_over(
     daemon.switch.hold(true);
 
     let attempt = || {
-        let (ports, backlogs) = save_ports(daemon, &frozen, idle, &mut keeper)?;
+        let (ports, backlogs) = save_ports(daemon, &frozen, idle, &mut exporter)?;
         let worker = |it: vuswitch_core::WorkerReport| SavedWorker {
             id: it.id,
             cpu: it.is_bound.then_some(it.cpu),
@@ -73,10 +73,10 @@ pub fn hand_over(
             loose_ends: Some(daemon.ports.loose_ends.clone()),
             workers: daemon.switch.workers().into_iter().map(worker).collect(),
             ports,
-            control: sockets.control.1.save(&sockets.control.0, &mut keeper),
-            metrics: sockets.metrics.as_ref().map(|listener| keeper.keep(listener)),
-            client: keeper.keep(client),
-            descriptors: keeper.0,
+            control: sockets.control.1.save(&sockets.control.0, &mut exporter),
+            metrics: sockets.metrics.as_ref().map(|listener| exporter.keep(listener)),
+            client: exporter.keep(client),
+            descriptors: exporter.0,
             holder: holder.as_ref().map(|holder| holder.pid.as_raw_pid()),
             dying_setters: vuswitch_strategy_s2h::dying_setters(),
             held_at: held_at.0,
@@ -96,9 +96,9 @@ pub fn hand_over(
 /// `idle` has the ports that are saved already.
 fn save_ports(
     daemon: &Daemon,
-    frozen: &[Option<Frozen<'_>>],
+    frozen: &[Option<PausedServer<'_>>],
     idle: Vec<Option<SavedPort>>,
-    keeper: &mut Keeper,
+    exporter: &mut FdExporter,
 ) -> Result<(Vec<SavedPort>, Vec<u8>)> {
     let mut addresses: HashMap<_, Vec<_>> = HashMap::new();
     for it in daemon.bridge.learned(Tick::now()) {
@@ -106,7 +106,7 @@ fn save_ports(
     }
     let (mut ports, mut backlogs) = (Vec::with_capacity(idle.len()), Vec::new());
     for ((entry, server), saved) in daemon.ports.iter().zip(frozen).zip(idle) {
-        let saved = saved.map_or_else(|| save_port(daemon, entry, server.as_ref(), keeper), Ok)?;
+        let saved = saved.map_or_else(|| save_port(daemon, entry, server.as_ref(), exporter), Ok)?;
         let (backlog, addresses) = (entry.port.export_backlogs(), addresses.remove(&entry.port.id()));
         ports.push(SavedPort { addresses: addresses.unwrap_or_default(), backlog_bytes: backlog.len(), ..saved });
         backlogs.extend(backlog);
@@ -115,9 +115,14 @@ fn save_ports(
 }
 
 /// Without its addresses and its backlog.
-fn save_port(daemon: &Daemon, entry: &Entry, server: Option<&Frozen<'_>>, keeper: &mut Keeper) -> Result<SavedPort> {
+fn save_port(
+    daemon: &Daemon,
+    entry: &Entry,
+    server: Option<&PausedServer<'_>>,
+    exporter: &mut FdExporter,
+) -> Result<SavedPort> {
     let Entry { spec, port, tally, .. } = entry;
-    let (report, server) = (port.local_report(), server.map(|server| server.save(keeper, PATIENCE)).transpose());
+    let (report, server) = (port.local_report(), server.map(|server| server.save(exporter, PATIENCE)).transpose());
     Ok(SavedPort {
         port: spec.to_stored(),
         strategy: spec.attachment.strategy.to_string(),

@@ -18,14 +18,14 @@ const DEPTH: usize = 32;
 
 /// How a guest is interrupted.
 #[derive(Clone)]
-pub enum Bell {
+pub enum InterruptLine {
     Eventfd(Arc<OwnedFd>),
     /// For a VMM in this process.
     Callback(Arc<dyn Fn() + Send + Sync>),
 }
 
 /// The bells to ring at the end of a turn, outside all locks.
-pub struct Bells {
+pub struct Interrupts {
     pending: Vec<Arc<OwnedFd>>,
     callbacks: Vec<Arc<dyn Fn() + Send + Sync>>,
     /// For peers with few frames, which can wait for the end of the round.
@@ -36,7 +36,7 @@ pub struct Bells {
     pub(super) is_urged: bool,
 }
 
-impl Default for Bells {
+impl Default for Interrupts {
     fn default() -> Self {
         static WARNING: Once = Once::new();
         let aio = Aio::new().inspect_err(|error| {
@@ -51,17 +51,17 @@ impl Default for Bells {
     }
 }
 
-impl Bells {
+impl Interrupts {
     fn with(aio: Option<Aio>) -> Self {
         let (pending, callbacks, deferred) = Default::default();
         Self { pending, callbacks, deferred, aio, sharing: None, gives_way_until: Tick(0), is_urged: false }
     }
 
     /// For a thread that is no worker. A front end that fills its eventfd at the right moment can make this wait.
-    pub fn ring_now(bell: &Bell) {
+    pub fn ring_now(bell: &InterruptLine) {
         match bell {
-            Bell::Eventfd(eventfd) => write_unless_full(eventfd),
-            Bell::Callback(callback) => callback(),
+            InterruptLine::Eventfd(eventfd) => write_unless_full(eventfd),
+            InterruptLine::Callback(callback) => callback(),
         }
     }
 
@@ -100,10 +100,10 @@ impl Bells {
     }
 
     #[inline]
-    pub fn add_bell(&mut self, bell: &Bell) {
+    pub fn add_line(&mut self, bell: &InterruptLine) {
         match bell {
-            Bell::Eventfd(eventfd) => self.add(eventfd),
-            Bell::Callback(callback) => self.callbacks.push(callback.clone()),
+            InterruptLine::Eventfd(eventfd) => self.add(eventfd),
+            InterruptLine::Callback(callback) => self.callbacks.push(callback.clone()),
         }
     }
 
@@ -228,11 +228,11 @@ mod tests {
     fn a_full_blocking_eventfd_neither_hangs_the_ringer_nor_silences_other_bells() {
         let [full, honest] = [(); 2].map(|()| Arc::new(eventfd(0, EventfdFlags::CLOEXEC).unwrap()));
         rustix::io::write(&full, &(u64::MAX - 1).to_ne_bytes()).unwrap();
-        for mut bells in [Bells::default(), Bells::with(None)] {
+        for mut interrupts in [Interrupts::default(), Interrupts::with(None)] {
             for _ in 0..1000 {
-                bells.add(&full);
-                bells.add(&honest);
-                bells.ring();
+                interrupts.add(&full);
+                interrupts.add(&honest);
+                interrupts.ring();
             }
             let mut count = [0; 8];
             rustix::io::read(&honest, &mut count).unwrap();
