@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use vuswitch_core::WorkerId;
 
 use crate::config::Options;
-use crate::spec::{StrategyName, keys_help};
+use crate::keys::{StrategyName, keys_help};
 
 /// A fast vhost-user switch for virtual machines
 #[derive(Parser)]

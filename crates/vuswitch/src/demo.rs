@@ -11,9 +11,9 @@ use vuswitch_guest_driver::{AREA_DEVICE, Config, Guest, traffic};
 use crate::commands::print;
 use crate::config::Options;
 use crate::daemon::Daemon;
+use crate::keys::{PortSpec, StrategyName};
 use crate::logging;
 use crate::show::{self, Nic};
-use crate::spec::{PortSpec, StrategyName};
 
 const LONGEST_FRAME: usize = 9014;
 const FRAME_SIZES: [usize; 4] = [64, 512, 1514, LONGEST_FRAME];

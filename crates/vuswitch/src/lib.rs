@@ -57,6 +57,8 @@ mod daemon;
 #[cfg(feature = "daemon")]
 mod demo;
 #[cfg(feature = "daemon")]
+mod keys;
+#[cfg(feature = "daemon")]
 mod libvirt_hook;
 #[cfg(feature = "daemon")]
 mod logging;
@@ -66,8 +68,6 @@ mod manual;
 mod setter;
 #[cfg(feature = "daemon")]
 mod show;
-#[cfg(feature = "daemon")]
-mod spec;
 #[cfg(feature = "daemon")]
 mod tables;
 #[cfg(feature = "daemon")]

@@ -12,8 +12,8 @@ use vuswitch_strategy_s2h::setter::{run_child, run_external};
 use vuswitch_strategy_s2h::{Children, Home, S2hStrategy};
 use vuswitch_vhost_port::Endpoint;
 
+use crate::keys::{Attachment, SetterHome, parse_group};
 use crate::logging;
-use crate::spec::{Attachment, SetterHome, parse_group};
 
 pub const EXAMPLE: &str = "\
 Example:

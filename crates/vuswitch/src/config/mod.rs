@@ -18,7 +18,7 @@ use toml::de::{DeTable, DeValue};
 use vuswitch_core::MAX_PORTS;
 use vuswitch_vhost_port::SocketFile;
 
-use crate::spec::{PortSpec, SocketRole, key_names, no_such_key, normal_key, quoted};
+use crate::keys::{PortSpec, SocketRole, key_names, no_such_key, normal_key, quoted};
 use crate::unit::WritableFolders;
 pub use accepted::AcceptedCopy;
 use neighbours::Neighbours;

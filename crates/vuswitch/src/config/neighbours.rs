@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::spec::PortSpec;
+use crate::keys::PortSpec;
 
 /// Ports that have none of these in common cannot clash.
 #[derive(PartialEq, Eq, Hash)]

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 
+use crate::keys::{StrategyName, no_such_key, parse_variant};
 use crate::logging::LogFormat;
-use crate::spec::{StrategyName, no_such_key, parse_variant};
 
 const KEYS: [&str; 6] = ["strategy", "workers", "addresses-per-port", "metrics", "log-format", "port"];
 

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::spec::StrategyName;
+use crate::keys::StrategyName;
 
 const CLEAN: &str = r#"workers = 2
 

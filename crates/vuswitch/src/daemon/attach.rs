@@ -10,7 +10,7 @@ use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, RemapStrategy, Tally};
 use vuswitch_vhost_port::{Endpoint, HostDevice, InheritedFds, PortServer, SavedServer, Strategy};
 
 use super::ports::PATIENCE;
-use crate::spec::{Attachment, Kind, SocketRole, StrategyName};
+use crate::keys::{Attachment, Kind, SocketRole, StrategyName};
 
 pub fn serve(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> Result<PortServer> {
     let server = match device(attachment) {

@@ -13,7 +13,7 @@ use super::Daemon;
 use super::ports::Entry;
 use super::reach::{self, Solitude};
 use crate::control::Finding;
-use crate::spec::{Kind, Link, PortSpec, SocketRole, StrategyName, quoted};
+use crate::keys::{Kind, Link, PortSpec, SocketRole, StrategyName, quoted};
 
 pub const PERIOD: Duration = Duration::from_secs(60);
 

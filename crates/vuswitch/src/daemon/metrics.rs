@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use vuswitch_core::{DropReason, Tick};
 
 use super::{Daemon, reports};
-use crate::spec::Link;
+use crate::keys::Link;
 
 const LONGEST_REQUEST: u64 = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);

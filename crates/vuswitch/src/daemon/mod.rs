@@ -25,7 +25,7 @@ use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
 
 use crate::config::Options;
 use crate::control::{Reply, Request};
-use crate::spec::{PortSpec, StrategyName};
+use crate::keys::{PortSpec, StrategyName};
 use monitor::Monitor;
 use ports::Ports;
 use recorder::Recorders;

@@ -14,7 +14,7 @@ use vuswitch_vhost_port::PortServer;
 use super::attach::serve;
 use super::doctor::Recent;
 use super::limits::descriptor_shortage;
-use crate::spec::{Link, PortSpec, quoted};
+use crate::keys::{Link, PortSpec, quoted};
 
 /// How long a command waits for a port's thread, which a hostile front end can hold up.
 pub const PATIENCE: Duration = Duration::from_secs(2);

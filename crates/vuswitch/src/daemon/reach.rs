@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use vuswitch_core::bridge::{VlanSet, Vlans};
 
 use super::ports::Ports;
-use crate::spec::{PortSpec, quoted};
+use crate::keys::{PortSpec, quoted};
 
 /// Why a port can reach no other.
 pub enum Solitude<'a> {

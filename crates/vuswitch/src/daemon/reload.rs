@@ -9,7 +9,7 @@ use vuswitch_core::PortState;
 use super::ports::Entry;
 use super::{Daemon, attach};
 use crate::config::{Config, Options};
-use crate::spec::{Link, PLACING_KEYS, PolicySpec, PortSpec, SocketRole, StoredPort};
+use crate::keys::{Link, PLACING_KEYS, PolicySpec, PortSpec, SocketRole, StoredPort};
 
 /// What a reload is to bring about.
 struct Plan {

@@ -7,7 +7,7 @@ use vuswitch_core::{PortReport, PortState, QueueMode, QueueReport, SwitchCore, T
 
 use super::ports::{Entry, Ports};
 use crate::control::{AddressRow, PortRow, QueueRow, WorkerRow};
-use crate::spec::Kind;
+use crate::keys::Kind;
 
 pub fn ports(ports: &Ports) -> Vec<PortRow> {
     ports.reports().map(|(entry, report)| port(entry, report)).collect()

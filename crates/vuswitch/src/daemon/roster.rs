@@ -10,7 +10,7 @@ use super::ports::named_vlans;
 use super::state::{Change, State};
 use super::{Daemon, reach};
 use crate::config::Options;
-use crate::spec::{PLACING_KEYS, PortSpec, StoredPort, normal_key, split_settings};
+use crate::keys::{PLACING_KEYS, PortSpec, StoredPort, normal_key, split_settings};
 
 #[derive(Default)]
 pub struct Roster {

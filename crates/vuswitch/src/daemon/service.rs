@@ -19,8 +19,8 @@ use super::{Daemon, doctor, limits, metrics, monitor};
 use crate::cli::Run;
 use crate::config::{AcceptedCopy, Config, Workers};
 use crate::control::{self, Request, accept_clients};
+use crate::keys::PortSpec;
 use crate::logging::{self, Log};
-use crate::spec::PortSpec;
 use crate::unit;
 
 /// What the process has besides its switch.
@@ -97,7 +97,7 @@ fn start(arguments: &Run, control_path: Option<&Path>, accepted: &AcceptedCopy) 
 }
 
 impl Roster {
-    pub(super) fn new(arguments: &Run, strategy: crate::spec::StrategyName) -> Result<Self> {
+    pub(super) fn new(arguments: &Run, strategy: crate::keys::StrategyName) -> Result<Self> {
         Ok(Self {
             flags: arguments.options.clone(),
             flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, None, strategy)).collect::<Result<_>>()?,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::spec::{PortSpec, StoredPort, StrategyName};
+use crate::keys::{PortSpec, StoredPort, StrategyName};
 
 const VERSION: u64 = 1;
 const MOST_BYTES: u64 = 256 << 20;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use roxmltree::{Document, Node};
 use vuswitch_core::MacAddr;
 
-use crate::spec::{normal_key, parse_address, quoted};
+use crate::keys::{normal_key, parse_address, quoted};
 
 const NAMESPACE: &str = "urn:vuswitch:1";
 const FORM: &str =

@@ -15,7 +15,7 @@ use rustix::process::geteuid;
 use serde::Deserialize;
 
 use crate::control::{self, Request};
-use crate::spec::quoted;
+use crate::keys::quoted;
 use metadata::Port;
 
 const LONGEST_XML: u64 = 32 << 20;

@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::cli::Format;
 use crate::commands::print;
 use crate::control::{self, Request};
-use crate::spec::quoted;
+use crate::keys::quoted;
 pub use nic::Nic;
 use qemu::{Accel, Qemu, Version};
 

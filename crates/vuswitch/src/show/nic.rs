@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::spec::{address_of_socket, parse_address};
+use crate::keys::{address_of_socket, parse_address};
 
 const LONGEST_PATH: usize = 107;
 

@@ -17,8 +17,8 @@ use vuswitch_vhost_port::{InheritedFds, SavedFd, SavedServer, SavedSocket};
 
 use super::exec;
 use crate::config::{Options, Workers};
+use crate::keys::{StoredPort, parse_variant};
 use crate::logging::LogFormat;
-use crate::spec::{StoredPort, parse_variant};
 
 pub const VERSION: u32 = 1;
 pub const VARIABLE: &str = "VUSWITCH_HANDOVER";

@@ -22,8 +22,8 @@ use crate::daemon::doctor::Recent;
 use crate::daemon::roster::Roster;
 use crate::daemon::state::State;
 use crate::daemon::{Daemon, Sockets, attach};
+use crate::keys::{PortSpec, StrategyName, parse_variant};
 use crate::logging;
-use crate::spec::{PortSpec, StrategyName, parse_variant};
 
 pub fn answer_takeover_question() -> Result<()> {
     let question: serde_json::Value = serde_json::from_reader(std::io::stdin().lock())?;

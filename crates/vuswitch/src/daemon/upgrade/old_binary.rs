@@ -18,7 +18,7 @@ use super::exec::{Holder, exec};
 use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};
 use crate::daemon::ports::{Entry, PATIENCE};
 use crate::daemon::{Daemon, Sockets};
-use crate::spec::{Kind, StoredPort, StrategyName, quoted};
+use crate::keys::{Kind, StoredPort, StrategyName, quoted};
 
 const LONGEST_QUESTION: Duration = Duration::from_secs(10);
 
