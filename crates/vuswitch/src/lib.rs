@@ -38,6 +38,7 @@
 
 #![warn(missing_docs, missing_debug_implementations)]
 
+mod api;
 mod library;
 
 #[cfg(feature = "daemon")]
@@ -77,6 +78,7 @@ mod top;
 #[cfg(feature = "daemon")]
 mod unit;
 
+pub use api::switch::{Poller, SocketPort, Switch};
 #[cfg(feature = "daemon")]
 pub use commands::run_command_line;
 #[cfg(feature = "daemon")]
@@ -87,4 +89,3 @@ pub use library::memory::{Memory, Region, survive_shrinking_memory};
 pub use library::port::{Port, Report, features};
 pub use library::queue::Queue;
 pub use library::setter::Setter;
-pub use library::switch::{Poller, SocketPort, Switch};

@@ -1,15 +1,8 @@
 //! The running switch.
 
-mod attach;
-mod doctor;
-mod limits;
 mod metrics;
-mod monitor;
-mod ports;
-mod reach;
 mod recorder;
 mod reload;
-mod reports;
 mod roster;
 mod service;
 mod state;
@@ -23,6 +16,7 @@ use tracing::{info, warn};
 use vuswitch_core::SwitchCore;
 use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
 
+use crate::api::{attach, doctor, limits, monitor, ports, reach, reports};
 use crate::config::Options;
 use crate::control::{Reply, Request};
 use crate::keys::{PortSpec, StrategyName};
@@ -37,7 +31,7 @@ pub use upgrade::answer_takeover_question;
 pub struct Daemon {
     pub ports: Ports,
     switch: SwitchCore,
-    bridge: Bridge,
+    pub bridge: Bridge,
     /// The flags' and the config's together.
     options: Options,
     roster: Roster,

@@ -6,7 +6,6 @@ pub mod memory;
 pub mod port;
 pub mod queue;
 pub mod setter;
-pub mod switch;
 
 /// Implements `Debug` for types whose fields are nobody's business.
 macro_rules! opaque_debug {
@@ -18,7 +17,7 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-use opaque_debug;
+pub(crate) use opaque_debug;
 
 fn invalid(cause: impl Into<vuswitch_core::Fault>) -> std::io::Error {
     std::io::Error::new(std::io::ErrorKind::InvalidInput, cause)

@@ -66,7 +66,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn of(port: &vuswitch_core::PortHandle) -> Self {
+    pub(crate) fn of(port: &vuswitch_core::PortHandle) -> Self {
         let report = port.report();
         let mut both = report.received;
         both.add(&report.sent);
@@ -80,7 +80,7 @@ impl Report {
 }
 
 impl Port {
-    pub(super) fn new(port: &vuswitch_core::PortHandle, memory: Memory) -> Self {
+    pub(crate) fn new(port: &vuswitch_core::PortHandle, memory: Memory) -> Self {
         let mut port = Self { queues: port.connect(), memory, log: None, started: BTreeMap::new(), is_paused: false };
         port.identify_guest();
         port

@@ -9,10 +9,10 @@ use rustix::fs::Access;
 use vuswitch_core::bridge::{AddressConflict, ConflictKind, PortRole};
 use vuswitch_core::{DropReason, Drops, PortReport, PortState, Tick, Traffic};
 
-use super::Daemon;
 use super::ports::Entry;
 use super::reach::{self, Solitude};
 use crate::control::Finding;
+use crate::daemon::Daemon;
 use crate::keys::{Kind, Link, PortSpec, SocketRole, StrategyName, quoted};
 
 pub const PERIOD: Duration = Duration::from_secs(60);

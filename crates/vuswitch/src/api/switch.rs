@@ -118,4 +118,4 @@ impl AsRawFd for Poller {
     }
 }
 
-super::opaque_debug!(Switch, SocketPort, Poller);
+crate::library::opaque_debug!(Switch, SocketPort, Poller);
