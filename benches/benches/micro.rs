@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use vuswitch_benches::Random;
-use vuswitch_benches::in_process::{Network, address, nic};
+use vuswitch_benches::Xorshift;
+use vuswitch_benches::in_process::{InProcessNetwork, address, nic};
 use vuswitch_benches::load::{ethernet, submit};
 use vuswitch_benches::offloads::{FRAME_LEN, LargeFrames, PlainCopy};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::{BATCH, BatchStore, Budget, Forwarder, PortId, Routes, SharedBytes, Tick};
-use vuswitch_guest_driver::{Config, feature};
+use vuswitch_guest_driver::{GuestConfig, feature};
 
 fn timed(work: impl FnOnce()) -> Duration {
     let start = Instant::now();
@@ -33,7 +33,7 @@ fn lookup(criterion: &mut Criterion) {
             (time, routes.iter().eq([(PortId(1), frames.set())]))
         };
         (0..addresses).for_each(|number| _ = route(1, &[ethernet(address(1, 0), address(1, number))]));
-        let mut random = Random(1);
+        let mut random = Xorshift(1);
         group.bench_function(BenchmarkId::from_parameter(addresses), |bencher| {
             bencher.iter_custom(|batches| {
                 let one = |_| {
@@ -54,7 +54,7 @@ fn ring_walk(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(BATCH as u64));
     for (layout, features) in [("split", 0), ("packed", feature::RING_PACKED)] {
         for (shape, cuts, indirect_from) in [("plain", 0, None), ("chained", 1, None), ("indirect", 1, Some(0))] {
-            let mut config = Config::default().with(features | feature::INDIRECT_DESC);
+            let mut config = GuestConfig::default().with(features | feature::INDIRECT_DESC);
             (config.tx.cuts, config.tx.indirect_from) = (vec![12; cuts], indirect_from);
             let ((mut guest, mut source, _), mut store) = (nic(&config, address(0, 0)), BatchStore::default());
             source.disarm();
@@ -81,9 +81,9 @@ fn ring_walk(criterion: &mut Criterion) {
 fn delivery(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("delivery");
     for len in [64, 512, 1514, 9014] {
-        let mut config = Config::default().sending(len);
+        let mut config = GuestConfig::default().sending(len);
         config.rx.buffer_len = config.tx.buffer_len;
-        let mut network = Network::new(1);
+        let mut network = InProcessNetwork::new(1);
         let [mut from, mut to] = network.pair([&config; 2], 0);
         let head = ethernet(to.mac, from.mac);
         for frames in [1, 8, 32, 64] {

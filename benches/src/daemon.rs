@@ -4,10 +4,10 @@ use std::fs;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::{Rig, Switch, binary, eventually};
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::{Rig, TestSwitch, binary, eventually};
 
-use crate::load::{Stream, ethernet, for_about};
+use crate::load::{OneWayLoad, ethernet, for_about};
 use crate::{GUEST_CPU, SWITCH_CPU, pin_to};
 
 pub fn raise_descriptor_limit() {
@@ -16,7 +16,7 @@ pub fn raise_descriptor_limit() {
 }
 
 /// Starts the daemon, and moves this thread to the guests' core. A port is a name, then any keys.
-pub fn start(strategy: &str, ports: &[String]) -> Switch {
+pub fn start(strategy: &str, ports: &[String]) -> TestSwitch {
     binary();
     raise_descriptor_limit();
     pin_to(SWITCH_CPU);
@@ -31,7 +31,7 @@ pub fn names(count: usize) -> Vec<String> {
 }
 
 /// Connects a polling guest to a port, and has the switch learn its address.
-pub fn join(switch: &Switch, port: &str, config: &Config) -> Guest {
+pub fn join(switch: &TestSwitch, port: &str, config: &GuestConfig) -> Guest {
     let mut guest = Guest::connect(switch.socket(port), config.clone()).expect("the guest connects");
     guest.rx().ring.disable_interrupts();
     guest.tx().ring.disable_interrupts();
@@ -42,15 +42,15 @@ pub fn join(switch: &Switch, port: &str, config: &Config) -> Guest {
 }
 
 /// One guest that sends to another as fast as it can.
-pub struct Flow {
-    pub stream: Stream,
+pub struct GuestPair {
+    pub stream: OneWayLoad,
     guests: [Guest; 2],
 }
 
-impl Flow {
-    pub fn new(switch: &Switch, ports: [&str; 2], len: usize) -> Self {
-        let guests = ports.map(|port| join(switch, port, &Config::default()));
-        Self { stream: Stream::new(guests[0].mac, guests[1].mac, len), guests }
+impl GuestPair {
+    pub fn new(switch: &TestSwitch, ports: [&str; 2], len: usize) -> Self {
+        let guests = ports.map(|port| join(switch, port, &GuestConfig::default()));
+        Self { stream: OneWayLoad::new(guests[0].mac, guests[1].mac, len), guests }
     }
 
     pub fn pump(&mut self) {
@@ -60,10 +60,10 @@ impl Flow {
 }
 
 /// Runs the flows together, and returns each one's frames a second.
-pub fn rates(flows: &mut [Flow], time: Duration) -> Vec<f64> {
-    for_about(time / 8, || flows.iter_mut().for_each(Flow::pump));
+pub fn rates(flows: &mut [GuestPair], time: Duration) -> Vec<f64> {
+    for_about(time / 8, || flows.iter_mut().for_each(GuestPair::pump));
     let before: Vec<_> = flows.iter().map(|flow| flow.stream.arrived).collect();
-    let seconds = for_about(time, || flows.iter_mut().for_each(Flow::pump));
+    let seconds = for_about(time, || flows.iter_mut().for_each(GuestPair::pump));
     flows.iter().zip(before).map(|(flow, before)| (flow.stream.arrived - before) as f64 / seconds).collect()
 }
 

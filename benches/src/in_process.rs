@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::{PolledWorker, PortQueues, PortSettings, Sink, Source, SwitchCore, Tick, WorkerId};
-use vuswitch_guest_driver::{Config, Header, Mac, Region, Ring, Rx, Tx};
+use vuswitch_guest_driver::{DriverHeader, DriverRegion, DriverRing, DriverRx, DriverTx, GuestConfig, Mac};
 use vuswitch_strategy_copy::Copier;
 use vuswitch_virtio_net::{Base, Features, GuestMemory, Mapping, Position, QueueSetup, RingLayout};
 
 use crate::load::ethernet;
 
 /// The driver's side of a guest.
-pub struct Nic {
-    pub tx: Tx,
-    pub rx: Rx,
+pub struct InProcessGuest {
+    pub tx: DriverTx,
+    pub rx: DriverRx,
     pub mac: Mac,
 }
 
@@ -26,17 +26,17 @@ pub fn address(owner: u16, number: u32) -> Mac {
 }
 
 /// A guest, and the device's side of its two rings.
-pub fn nic(config: &Config, mac: Mac) -> (Nic, Box<dyn Source>, Box<dyn Sink>) {
+pub fn nic(config: &GuestConfig, mac: Mac) -> (InProcessGuest, Box<dyn Source>, Box<dyn Sink>) {
     let len = [&config.rx, &config.tx].iter().map(|queue| queue.ring_memory() + queue.buffer_memory()).sum();
-    let region = Region::new(0, len).expect("there is memory");
+    let region = DriverRegion::new(0, len).expect("there is memory");
     let mut buffers = region.span();
     let mut rings = buffers.take(config.rx.ring_memory() + config.tx.ring_memory());
-    let mut rx = Rx::new(&config.rx, config.features, &mut rings, &mut buffers);
-    let mut tx = Tx::new(&config.tx, config.features, &mut rings, &mut buffers);
+    let mut rx = DriverRx::new(&config.rx, config.features, &mut rings, &mut buffers);
+    let mut tx = DriverTx::new(&config.tx, config.features, &mut rings, &mut buffers);
 
     let mapping = Arc::new(Mapping::new(region.file(), 0, len as u64).expect("the memory maps"));
     let memory = Arc::new(GuestMemory::new(vec![vuswitch_virtio_net::Region { address: 0, mapping }]));
-    let setup = |number, ring: &mut Ring| {
+    let setup = |number, ring: &mut DriverRing| {
         let kick = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).expect("there are descriptors"));
         let doorbell = kick.clone();
         ring.set_doorbell(move || _ = rustix::io::write(&doorbell, &1u64.to_ne_bytes()));
@@ -50,10 +50,10 @@ pub fn nic(config: &Config, mac: Mac) -> (Nic, Box<dyn Source>, Box<dyn Sink>) {
     let sink = setup(0, &mut rx.ring).into_sink(Copier, &Position::default()).expect("the ring is sound");
     let source = setup(1, &mut tx.ring).into_source(&Position::default()).expect("the ring is sound");
     rx.refill();
-    (Nic { tx, rx, mac }, source, sink)
+    (InProcessGuest { tx, rx, mac }, source, sink)
 }
 
-pub struct Network {
+pub struct InProcessNetwork {
     pub workers: Vec<PolledWorker>,
     switch: SwitchCore,
     ports: Vec<PortQueues>,
@@ -61,14 +61,14 @@ pub struct Network {
     now: Tick,
 }
 
-impl Network {
+impl InProcessNetwork {
     pub fn new(workers: usize) -> Self {
         let switch = SwitchCore::new(Bridge::new(1 << 20));
         let workers = (0..workers).map(|_| switch.add_polled_worker().expect("a worker starts")).collect();
         Self { workers, switch, ports: Vec::new(), now: Tick::now() }
     }
 
-    pub fn join(&mut self, config: &Config, worker: WorkerId) -> Nic {
+    pub fn join(&mut self, config: &GuestConfig, worker: WorkerId) -> InProcessGuest {
         let settings = PortSettings { worker: Some(worker), ..PortSettings::default() };
         let (nic, source, sink) = nic(config, address(self.ports.len() as u16, 0));
         let mut queues = self.switch.add_port("bench", settings).expect("there is room").connect();
@@ -79,13 +79,13 @@ impl Network {
     }
 
     /// Has the switch learn an address, with a frame to itself, which goes nowhere.
-    pub fn introduce(&mut self, nic: &mut Nic, mac: Mac) {
-        assert!(nic.tx.push(Header::default(), &ethernet(mac, mac)).expect("the ring is sound"));
+    pub fn introduce(&mut self, nic: &mut InProcessGuest, mac: Mac) {
+        assert!(nic.tx.push(DriverHeader::default(), &ethernet(mac, mac)).expect("the ring is sound"));
         self.run_until_sent(&mut nic.tx);
     }
 
     /// Two guests that the switch knows.
-    pub fn pair(&mut self, configs: [&Config; 2], worker: WorkerId) -> [Nic; 2] {
+    pub fn pair(&mut self, configs: [&GuestConfig; 2], worker: WorkerId) -> [InProcessGuest; 2] {
         configs.map(|config| {
             let mut nic = self.join(config, worker);
             let mac = nic.mac;
@@ -95,7 +95,7 @@ impl Network {
     }
 
     /// Publishes what was pushed, and returns the time that the switch took to move it.
-    pub fn run_until_sent(&mut self, tx: &mut Tx) -> Duration {
+    pub fn run_until_sent(&mut self, tx: &mut DriverTx) -> Duration {
         tx.ring.publish();
         let mut spent = Duration::ZERO;
         while tx.reclaim().expect("the ring is sound") > 0 {
@@ -111,7 +111,7 @@ impl Network {
     }
 }
 
-impl Nic {
+impl InProcessGuest {
     /// Throws away what has arrived, and returns how many buffers that was.
     pub fn empty(&mut self) -> usize {
         let buffers = self.rx.discard().expect("the ring is sound");

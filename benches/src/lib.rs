@@ -23,23 +23,23 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 }
 
 /// The medians of two measurements, and of their ratio.
-pub struct Paired {
+pub struct PairedMedians {
     pub ours: f64,
     pub baseline: f64,
     pub ratio: f64,
 }
 
 /// Measures two things in turn, so that a slow spell of the machine hits both alike.
-pub fn paired(rounds: usize, mut ours: impl FnMut() -> f64, mut baseline: impl FnMut() -> f64) -> Paired {
+pub fn paired(rounds: usize, mut ours: impl FnMut() -> f64, mut baseline: impl FnMut() -> f64) -> PairedMedians {
     let pairs: Vec<_> = (0..rounds).map(|_| (ours(), baseline())).collect();
     let median_of = |pick: fn(&(f64, f64)) -> f64| median(pairs.iter().map(pick).collect());
-    Paired { ours: median_of(|it| it.0), baseline: median_of(|it| it.1), ratio: median_of(|it| it.0 / it.1) }
+    PairedMedians { ours: median_of(|it| it.0), baseline: median_of(|it| it.1), ratio: median_of(|it| it.0 / it.1) }
 }
 
 /// A seeded generator (xorshift), so that every run does the same work.
-pub struct Random(pub u64);
+pub struct Xorshift(pub u64);
 
-impl Random {
+impl Xorshift {
     pub fn below(&mut self, limit: u32) -> u32 {
         self.0 ^= self.0 << 13;
         self.0 ^= self.0 >> 7;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use vuswitch_guest_driver::{Header, Mac, Rx, Tx, traffic};
+use vuswitch_guest_driver::{DriverHeader, DriverRx, DriverTx, Mac, traffic};
 
 const BURST: usize = 32;
 
@@ -20,27 +20,27 @@ pub fn ethernet(to: Mac, from: Mac) -> [u8; 14] {
 }
 
 /// Sends a frame whose payload is whatever its buffer holds.
-pub fn submit(tx: &mut Tx, head: &[u8], len: usize) {
+pub fn submit(tx: &mut DriverTx, head: &[u8], len: usize) {
     let buffer = tx.claim().expect("the ring is sound").expect("a buffer is free");
     tx.write(buffer, 0, head);
     tx.submit(buffer, len);
 }
 
 /// Frames one way, as many under way as the receiver's ring holds. Each must fit one receive buffer.
-pub struct Stream {
+pub struct OneWayLoad {
     head: [u8; 14],
     len: usize,
     sent: u64,
     pub arrived: u64,
 }
 
-impl Stream {
+impl OneWayLoad {
     pub fn new(from: Mac, to: Mac, len: usize) -> Self {
         Self { head: ethernet(to, from), len, sent: 0, arrived: 0 }
     }
 
     /// Counts what has arrived, and sends at most one burst.
-    pub fn pump(&mut self, tx: &mut Tx, rx: &mut Rx) {
+    pub fn pump(&mut self, tx: &mut DriverTx, rx: &mut DriverRx) {
         self.arrived += rx.discard().expect("the ring is sound") as u64;
         rx.refill();
         let most = tx.buffers() - BURST;
@@ -66,9 +66,9 @@ impl PingPong {
         Self { heads: [ethernet(server, client), ethernet(client, server)], asked: None, times }
     }
 
-    pub fn pump(&mut self, client: (&mut Tx, &mut Rx), server: (&mut Tx, &mut Rx)) {
-        let has_mail = |rx: &mut Rx| (rx.discard().expect("the ring is sound") > 0, rx.refill()).0;
-        let send = |tx: &mut Tx, head: &[u8; 14]| {
+    pub fn pump(&mut self, client: (&mut DriverTx, &mut DriverRx), server: (&mut DriverTx, &mut DriverRx)) {
+        let has_mail = |rx: &mut DriverRx| (rx.discard().expect("the ring is sound") > 0, rx.refill()).0;
+        let send = |tx: &mut DriverTx, head: &[u8; 14]| {
             submit(tx, head, 64);
             tx.ring.publish();
         };
@@ -106,7 +106,7 @@ pub fn for_about(time: Duration, mut work: impl FnMut()) -> f64 {
 }
 
 /// Sends a frame with an offload header, whose payload is whatever its buffer holds.
-pub fn submit_offloaded(tx: &mut Tx, header: Header, head: &[u8], len: usize) {
+pub fn submit_offloaded(tx: &mut DriverTx, header: DriverHeader, head: &[u8], len: usize) {
     let buffer = tx.claim().expect("the ring is sound").expect("a buffer is free");
     tx.write_header(buffer, header);
     tx.write(buffer, 0, head);

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
-use vuswitch_guest_driver::{Config, Header, Region, feature};
+use vuswitch_guest_driver::{DriverHeader, DriverRegion, GuestConfig, feature};
 
-use crate::in_process::{Network, Nic};
+use crate::in_process::{InProcessGuest, InProcessNetwork};
 use crate::load::submit_offloaded;
 
 pub const FRAME_LEN: usize = 14 + 65_535;
@@ -18,8 +18,8 @@ const BURST: usize = 4;
 const PAGE_BUFFER: usize = 4096;
 
 pub struct LargeFrames {
-    network: Network,
-    guests: [Nic; 2],
+    network: InProcessNetwork,
+    guests: [InProcessGuest; 2],
     head: Vec<u8>,
     buffers_a_frame: usize,
 }
@@ -27,12 +27,12 @@ pub struct LargeFrames {
 impl LargeFrames {
     /// The receiver posts mergeable buffers of 4 KiB.
     pub fn new(receiver_takes_them: bool) -> Self {
-        let mut sender = Config::default().with(feature::CSUM | feature::HOST_TSO4).sending(FRAME_LEN);
+        let mut sender = GuestConfig::default().with(feature::CSUM | feature::HOST_TSO4).sending(FRAME_LEN);
         sender.tx.size = BUFFERS as u16;
         let offloads = if receiver_takes_them { feature::GUEST_CSUM | feature::GUEST_TSO4 } else { 0 };
-        let mut receiver = Config::default().with(offloads);
+        let mut receiver = GuestConfig::default().with(offloads);
         receiver.rx.buffer_len = PAGE_BUFFER;
-        let mut network = Network::new(1);
+        let mut network = InProcessNetwork::new(1);
         let guests = network.pair([&sender, &receiver], 0);
 
         let mut head = Vec::new();
@@ -48,8 +48,9 @@ impl LargeFrames {
 
     /// The switch's time for this many frames.
     pub fn time(&mut self, frames: u64) -> Duration {
-        let (flags, gso_type, gso_size) = (Header::NEEDS_CSUM, Header::GSO_TCPV4, SEGMENT as u16);
-        let header = Header { flags, gso_type, hdr_len: HEADERS as u16, gso_size, csum_start: 34, csum_offset: 16 };
+        let (flags, gso_type, gso_size) = (DriverHeader::NEEDS_CSUM, DriverHeader::GSO_TCPV4, SEGMENT as u16);
+        let header =
+            DriverHeader { flags, gso_type, hdr_len: HEADERS as u16, gso_size, csum_start: 34, csum_offset: 16 };
         let [sender, receiver] = &mut self.guests;
         let one = |_| {
             (0..BURST).for_each(|_| submit_offloaded(&mut sender.tx, header, &self.head, FRAME_LEN));
@@ -64,13 +65,13 @@ impl LargeFrames {
 /// One `memcpy` a frame, between as much shared memory as `LargeFrames` has.
 pub struct PlainCopy {
     from: Vec<u8>,
-    to: Region,
+    to: DriverRegion,
 }
 
 impl Default for PlainCopy {
     fn default() -> Self {
         let len = (BUFFERS * FRAME_LEN).next_multiple_of(PAGE_BUFFER);
-        Self { from: vec![1; len], to: Region::new(0, len).expect("there is memory") }
+        Self { from: vec![1; len], to: DriverRegion::new(0, len).expect("there is memory") }
     }
 }
 

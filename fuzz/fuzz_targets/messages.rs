@@ -8,7 +8,7 @@ mod front_end;
 mod scenario;
 
 thread_local! {
-    static BENCH: front_end::Bench = front_end::Bench::default();
+    static BENCH: front_end::TwoPortSwitch = front_end::TwoPortSwitch::default();
 }
 
 libfuzzer_sys::fuzz_target!(|choices: &[u8]| BENCH.with(|bench| scenario::run(bench, choices)));

@@ -10,11 +10,11 @@ mod scenario;
 use std::cell::RefCell;
 
 thread_local! {
-    static MACHINE: RefCell<machine::Machine> = RefCell::default();
+    static MACHINE: RefCell<machine::QueueFixture> = RefCell::default();
 }
 
 libfuzzer_sys::fuzz_target!(|input: (bool, bool, &[u8])| {
     let (is_packed, is_receiving, choices) = input;
-    let kind = scenario::Kind { is_packed, is_receiving, may_lie: true };
+    let kind = scenario::QueueRole { is_packed, is_receiving, may_lie: true };
     MACHINE.with_borrow_mut(|machine| scenario::run(machine, kind, choices));
 });

@@ -6,7 +6,7 @@
 mod scenario;
 
 thread_local! {
-    static BENCH: scenario::Bench = scenario::Bench::default();
+    static BENCH: scenario::SetterFixture = scenario::SetterFixture::default();
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u8, &[u8])| match input {

@@ -32,22 +32,22 @@ const DRIVERS: [&str; 15] = [
 
 /// A kernel series that the helper supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Series {
+pub enum KernelSeries {
     V6_1,
     V6_12,
 }
 
-impl Series {
-    pub const ALL: [Series; 2] = [Series::V6_1, Series::V6_12];
+impl KernelSeries {
+    pub const ALL: [KernelSeries; 2] = [KernelSeries::V6_1, KernelSeries::V6_12];
 
     pub(crate) fn drivers(self) -> &'static [&'static str] {
-        if self == Series::V6_1 { &DRIVERS } else { &[] }
+        if self == KernelSeries::V6_1 { &DRIVERS } else { &[] }
     }
 
     fn number(self) -> &'static str {
         match self {
-            Series::V6_1 => "6.1",
-            Series::V6_12 => "6.12",
+            KernelSeries::V6_1 => "6.1",
+            KernelSeries::V6_12 => "6.12",
         }
     }
 
@@ -69,20 +69,21 @@ fn numbers_in(release: &str) -> Vec<u32> {
 }
 
 /// A kernel image with its KVM modules and a tree to build modules against.
-pub struct Kernel {
+pub struct DebianKernel {
     pub(crate) cache: PathBuf,
     pub(crate) dir: PathBuf,
     pub(crate) release: String,
-    pub(crate) series: Series,
+    pub(crate) series: KernelSeries,
 }
 
-impl Kernel {
+impl DebianKernel {
     /// Downloads the newest kernel of the series, unless it is already under `scratch`.
     /// A test passes `CARGO_TARGET_TMPDIR`.
-    pub fn fetch(series: Series, scratch: &Path) -> Result<Kernel> {
+    pub fn fetch(series: KernelSeries, scratch: &Path) -> Result<DebianKernel> {
         let cache = std::path::absolute(scratch.join("kvm-bed"))?;
         fs::create_dir_all(&cache)?;
-        let kernel = Kernel { dir: cache.join(series.number()), release: series.newest_release()?, cache, series };
+        let kernel =
+            DebianKernel { dir: cache.join(series.number()), release: series.newest_release()?, cache, series };
         // The unpacked tree holds its own path.
         let key = format!("{} {KVM_MODULES:?} {:?} {}", kernel.release, series.drivers(), kernel.dir.display());
         host::cached(&kernel.dir, &key, || {

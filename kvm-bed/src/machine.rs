@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::kernel::KVM_MODULES;
-use crate::{Kernel, Transcript, helper_source, host, module};
+use crate::{DebianKernel, Transcript, helper_source, host, module};
 
 /// Stall detectors are off because a busy real host trips them; the deadline catches real hangs.
 /// Debian zeroes every new page by default, which would hide a module that did not.
@@ -22,17 +22,17 @@ const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic nosoftl
 /// A two-processor host with busybox and KVM, which runs shell steps in order and powers off.
 ///
 /// A step may call `load_helper` and `load_kvm`, each with the module's parameters, `unload MODULE` and `unload_kvm`.
-pub struct Machine<'k> {
-    kernel: &'k Kernel,
+pub struct EmulatedHost<'k> {
+    kernel: &'k DebianKernel,
     dir: TempDir,
     steps: Vec<(String, String)>,
     shared: Vec<PathBuf>,
     deadline: Duration,
 }
 
-impl<'k> Machine<'k> {
+impl<'k> EmulatedHost<'k> {
     /// Builds the helper for `kernel` if its source changed, with `-Werror` and sparse.
-    pub fn new(kernel: &'k Kernel) -> Result<Self> {
+    pub fn new(kernel: &'k DebianKernel) -> Result<Self> {
         let machine = Self::without_helper(kernel)?;
         let built = module::build(kernel)?;
         for name in ["helper", "helper-without-flush"] {
@@ -42,10 +42,10 @@ impl<'k> Machine<'k> {
     }
 
     /// A machine whose steps do not call `load_helper`.
-    pub fn without_helper(kernel: &'k Kernel) -> Result<Self> {
+    pub fn without_helper(kernel: &'k DebianKernel) -> Result<Self> {
         let dir = TempDir::new_in(&kernel.cache)?;
         let (steps, shared) = Default::default();
-        let machine = Machine { kernel, dir, steps, shared, deadline: Duration::from_secs(600) };
+        let machine = EmulatedHost { kernel, dir, steps, shared, deadline: Duration::from_secs(600) };
 
         machine.add_with_libraries("/bin/busybox", Path::new("/bin/busybox"))?;
         machine.add_script("/init", include_str!("init.sh"))?;
@@ -62,7 +62,7 @@ impl<'k> Machine<'k> {
     /// A machine with one processor that boots the real host's Debian under systemd, with none of its own services.
     /// The steps run with Debian's programs, and find what `add_file` put in `/opt`. What they change is forgotten.
     /// The helper is loaded, and there is no `/dev/kvm`.
-    pub fn with_systemd(kernel: &'k Kernel) -> Result<Self> {
+    pub fn with_systemd(kernel: &'k DebianKernel) -> Result<Self> {
         let mut machine = Self::new(kernel)?;
         machine.add_script("/bin/boot_systemd", include_str!("boot_systemd.sh"))?;
         ["/usr", "/etc", "/var/lib/dpkg"].into_iter().try_for_each(|folder| machine.share(folder.as_ref()))?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::{Kernel, host};
+use crate::{DebianKernel, host};
 
 /// The module's source directory.
 pub fn helper_source() -> PathBuf {
@@ -12,7 +12,7 @@ pub fn helper_source() -> PathBuf {
 }
 
 /// Returns a directory with `helper.ko`, and `helper-without-flush.ko` as the stress test's control.
-pub(crate) fn build(kernel: &Kernel) -> Result<PathBuf> {
+pub(crate) fn build(kernel: &DebianKernel) -> Result<PathBuf> {
     const BUILD: &str = r#"
         (cd "$1" && cp --parents $3 "$OLDPWD")
         unset MAKEFLAGS

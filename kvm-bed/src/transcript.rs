@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 const COMPLAINTS: [&str; 6] = ["WARNING:", "BUG", "Oops", "Kernel panic", "general protection", "Busy inodes"];
 
-struct Step {
+struct StepOutput {
     name: String,
     output: String,
     /// `None` if the step never finished.
@@ -16,7 +16,7 @@ struct Step {
 /// The outcome of one boot. `Display` prints all of it.
 pub struct Transcript {
     release: String,
-    steps: Vec<Step>,
+    steps: Vec<StepOutput>,
     console: String,
     qemu_failure: Option<String>,
 }
@@ -34,7 +34,11 @@ impl Transcript {
             .map(|name| {
                 let section = sections.next().unwrap_or_default();
                 let (output, status) = section.rsplit_once("\n@@end ").unwrap_or((section, ""));
-                Step { name, output: output.to_owned(), status: status.lines().next().and_then(|n| n.parse().ok()) }
+                StepOutput {
+                    name,
+                    output: output.to_owned(),
+                    status: status.lines().next().and_then(|n| n.parse().ok()),
+                }
             })
             .collect();
         Transcript { release: release.to_owned(), steps, console, qemu_failure }
@@ -64,7 +68,7 @@ impl Transcript {
 
 impl fmt::Display for Transcript {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for Step { name, output, status } in &self.steps {
+        for StepOutput { name, output, status } in &self.steps {
             match status {
                 Some(status) => write!(f, "--- {name}: status {status}\n{output}")?,
                 None => write!(f, "--- {name}: unfinished\n{output}")?,

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
-use vuswitch_kvm_bed::{Kernel, Series};
+use vuswitch_kvm_bed::{DebianKernel, KernelSeries};
 use vuswitch_suite::{Debs, PrivateRoot};
 
 #[test]
 fn the_package_builds_and_installs_the_module_for_debians_kernel_and_removes_it_again() -> Result<()> {
-    let kernel = Kernel::fetch(Series::V6_1, env!("CARGO_TARGET_TMPDIR").as_ref())?;
+    let kernel = DebianKernel::fetch(KernelSeries::V6_1, env!("CARGO_TARGET_TMPDIR").as_ref())?;
     let (folder, headers, release) = (tempfile::tempdir()?, kernel.headers(), Path::new(kernel.release()));
     let deb = Debs::build(1, folder.path()).helper;
     let root = PrivateRoot::new(&[folder.path(), kernel.folder()]);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
-use vuswitch_kvm_bed::{Kernel, Machine, Series, Transcript};
+use vuswitch_kvm_bed::{DebianKernel, EmulatedHost, KernelSeries, Transcript};
 
 const STRESS: &str = "time check spinning_guests_never_see_a_stale_page";
 
@@ -54,9 +54,9 @@ checks! {
     ]
 }
 
-fn boot(series: Series) -> Result<Transcript> {
-    let kernel = Kernel::fetch(series, Path::new(env!("CARGO_TARGET_TMPDIR")))?;
-    let mut machine = Machine::new(&kernel)?;
+fn boot(series: KernelSeries) -> Result<Transcript> {
+    let kernel = DebianKernel::fetch(series, Path::new(env!("CARGO_TARGET_TMPDIR")))?;
+    let mut machine = EmulatedHost::new(&kernel)?;
     let mut sources = Vec::new();
     for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/programs"))? {
         sources.extend(Some(entry?.path()).filter(|path| path.extension().is_some_and(|end| end == "c")));
@@ -77,7 +77,7 @@ fn boot(series: Series) -> Result<Transcript> {
 }
 
 fn on_each_kernel(test: impl Fn(&Transcript) -> Result<()>) -> Result<()> {
-    static BOOTS: LazyLock<[Result<Transcript>; 2]> = LazyLock::new(|| Series::ALL.map(boot));
+    static BOOTS: LazyLock<[Result<Transcript>; 2]> = LazyLock::new(|| KernelSeries::ALL.map(boot));
     BOOTS.iter().try_for_each(|boot| test(boot.as_ref().map_err(|error| anyhow!("{error:#}"))?))
 }
 

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use vuswitch_kvm_bed::{Kernel, Machine, Series, Transcript, download};
+use vuswitch_kvm_bed::{DebianKernel, EmulatedHost, KernelSeries, Transcript, download};
 use vuswitch_suite::Debs;
 
 /// What each step may use.
@@ -171,8 +171,8 @@ static SHARED_BOOT: LazyLock<Result<Transcript>> = LazyLock::new(boot);
 
 fn boot() -> Result<Transcript> {
     let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let (kernel, folder) = (Kernel::fetch(Series::V6_1, scratch)?, tempfile::tempdir()?);
-    let mut machine = Machine::with_systemd(&kernel)?;
+    let (kernel, folder) = (DebianKernel::fetch(KernelSeries::V6_1, scratch)?, tempfile::tempdir()?);
+    let mut machine = EmulatedHost::with_systemd(&kernel)?;
     for revision in [1, 2] {
         machine.add_file(&format!("/opt/vuswitch-{revision}.deb"), &Debs::build(revision, folder.path()).vuswitch)?;
     }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
-use vuswitch_kvm_bed::{Kernel, Machine, Series, Transcript};
+use vuswitch_kvm_bed::{DebianKernel, EmulatedHost, KernelSeries, Transcript};
 
 /// Makes a test of each group of scenes, with the helper's parameters and the number of scenes in it.
 macro_rules! scenes {
@@ -37,9 +37,9 @@ const RACE: &str = "
     kill $!
     wait";
 
-fn boot(series: Series) -> Result<Transcript> {
-    let kernel = Kernel::fetch(series, Path::new(env!("CARGO_TARGET_TMPDIR")))?;
-    let mut machine = Machine::new(&kernel)?;
+fn boot(series: KernelSeries) -> Result<Transcript> {
+    let kernel = DebianKernel::fetch(series, Path::new(env!("CARGO_TARGET_TMPDIR")))?;
+    let mut machine = EmulatedHost::new(&kernel)?;
     let programs = [env!("CARGO_BIN_EXE_scenes"), "/usr/bin/qemu-system-x86_64"].map(Path::new);
     for program in programs.into_iter().chain([&*vuswitch_suite::example("paged-blast")]) {
         machine.add_program(program)?;
@@ -58,7 +58,7 @@ fn boot(series: Series) -> Result<Transcript> {
 }
 
 fn boots() -> impl Iterator<Item = Result<&'static Transcript>> {
-    static BOOTS: LazyLock<[Result<Transcript>; 2]> = LazyLock::new(|| Series::ALL.map(boot));
+    static BOOTS: LazyLock<[Result<Transcript>; 2]> = LazyLock::new(|| KernelSeries::ALL.map(boot));
     BOOTS.iter().map(|boot| boot.as_ref().map_err(|error| anyhow!("{error:#}")))
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use vuswitch_kvm_bed::{Kernel, Machine, Series};
+use vuswitch_kvm_bed::{DebianKernel, EmulatedHost, KernelSeries};
 
 /// Answers each connection with the hash of the 500,000 bytes that it brings.
 const GUEST_INIT: &str = r#"#!/bin/busybox sh
@@ -58,9 +58,9 @@ const BOOT: &str = r#"
 
 #[test]
 fn a_kvm_guest_is_kicked_and_interrupted_past_qemu_also_after_an_upgrade_and_a_crash() -> Result<()> {
-    let kernel = Kernel::fetch(Series::V6_1, Path::new(env!("CARGO_TARGET_TMPDIR")))?;
+    let kernel = DebianKernel::fetch(KernelSeries::V6_1, Path::new(env!("CARGO_TARGET_TMPDIR")))?;
     let qemu = vuswitch_suite::qemu_10_root().canonicalize()?;
-    let mut machine = Machine::without_helper(&kernel)?;
+    let mut machine = EmulatedHost::without_helper(&kernel)?;
     machine.share(&qemu.join("usr"))?;
     machine.add_program(&qemu.join("usr/bin/qemu-system-x86_64"))?;
     machine.add_program(vuswitch_suite::binary())?;

@@ -23,13 +23,13 @@ pub fn binary() -> &'static Path {
 
 /// Has the switches and commands that `work` starts in this thread run `other`.
 pub fn with_binary<T>(other: &'static Path, work: impl FnOnce() -> T) -> T {
-    struct Restore(Option<&'static Path>);
-    impl Drop for Restore {
+    struct BinaryOverride(Option<&'static Path>);
+    impl Drop for BinaryOverride {
         fn drop(&mut self) {
             REPLACEMENT.set(self.0);
         }
     }
-    let _restore = Restore(REPLACEMENT.replace(Some(other)));
+    let _restore = BinaryOverride(REPLACEMENT.replace(Some(other)));
     work()
 }
 

@@ -12,7 +12,8 @@ pub fn promtool() -> Command {
         apt-get -o Acquire::Retries=3 download promtool || apt-get -o Acquire::Retries=3 download prometheus
         mkdir result
         dpkg --fsys-tarfile ./*.deb | tar -x -C result ./usr/bin/promtool";
-    static ROOT: LazyLock<Made> = LazyLock::new(|| make_once("prometheus", |scratch| run_script(UNPACK, scratch)));
+    static ROOT: LazyLock<FolderOrError> =
+        LazyLock::new(|| make_once("prometheus", |scratch| run_script(UNPACK, scratch)));
     Command::new(made(&ROOT).join("usr/bin/promtool"))
 }
 
@@ -20,7 +21,8 @@ pub fn promtool() -> Command {
 /// It links against the libraries that the installed QEMU brought.
 pub fn qemu_10_root() -> &'static Path {
     const UNPACK: &str = include_str!("unpack-qemu-10");
-    static ROOT: LazyLock<Made> = LazyLock::new(|| make_once("qemu-10", |scratch| run_script(UNPACK, scratch)));
+    static ROOT: LazyLock<FolderOrError> =
+        LazyLock::new(|| make_once("qemu-10", |scratch| run_script(UNPACK, scratch)));
     made(&ROOT)
 }
 
@@ -38,20 +40,20 @@ pub fn qemu_10() -> Command {
 /// iPXE with all its drivers, as an image for QEMU's `-kernel`. Its command line is a script.
 pub fn ipxe() -> PathBuf {
     const UNPACK: &str = "apt-get -o Acquire::Retries=3 download ipxe; dpkg -x ./*.deb result";
-    static ROOT: LazyLock<Made> = LazyLock::new(|| make_once("ipxe", |scratch| run_script(UNPACK, scratch)));
+    static ROOT: LazyLock<FolderOrError> = LazyLock::new(|| make_once("ipxe", |scratch| run_script(UNPACK, scratch)));
     made(&ROOT).join("boot/ipxe.lkrn")
 }
 
 /// A folder, or why it could not be made. Each test that needs the folder then fails with that cause.
-pub(crate) type Made = Result<PathBuf, String>;
+pub(crate) type FolderOrError = Result<PathBuf, String>;
 
 #[track_caller]
-pub(crate) fn made(folder: &Made) -> &Path {
+pub(crate) fn made(folder: &FolderOrError) -> &Path {
     folder.as_ref().unwrap_or_else(|complaint| panic!("{complaint}"))
 }
 
 /// The folder `name` under the target folder. If it is missing, `make` leaves it as `result` in a scratch folder.
-pub(crate) fn make_once(name: &str, make: impl FnOnce(&Path) -> Result<(), String>) -> Made {
+pub(crate) fn make_once(name: &str, make: impl FnOnce(&Path) -> Result<(), String>) -> FolderOrError {
     let program = std::env::current_exe().expect("the test knows its path");
     let profile = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
     let cache = profile.and_then(Path::parent).expect("a test lies in TARGET/PROFILE/deps").join("downloads");

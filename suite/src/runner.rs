@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 
-use crate::{Switch, binary};
+use crate::{TestSwitch, binary};
 
 /// Every strategy that the daemon has.
 pub const STRATEGIES: &[&str] = &["copy", "remap", "s2h"];
@@ -18,20 +18,20 @@ pub struct Rig {
 
 impl Rig {
     /// Starts a switch. Each port is a spec with a name in place of the path: `"a,mtu=1500"`.
-    pub fn switch(&self, ports: &[&str]) -> Switch {
+    pub fn switch(&self, ports: &[&str]) -> TestSwitch {
         let mut switch = self.unstarted_switch(ports);
         switch.start();
         switch
     }
 
-    /// Prepares a switch and its folder, for [`Switch::start`].
-    pub fn unstarted_switch(&self, ports: &[&str]) -> Switch {
-        Switch::new(&self.strategy, ports)
+    /// Prepares a switch and its folder, for [`TestSwitch::start`].
+    pub fn unstarted_switch(&self, ports: &[&str]) -> TestSwitch {
+        TestSwitch::new(&self.strategy, ports)
     }
 }
 
 /// A test's path and its body. [`tests!`](crate::tests) makes them.
-pub type Test = (String, fn(&Rig));
+pub type TestCase = (String, fn(&Rig));
 
 /// Lists test functions, each under its module's name and its own.
 #[macro_export]
@@ -47,17 +47,17 @@ macro_rules! tests {
 const SLOW: &str = "::slow";
 
 /// Marks tests as ignored, so that they run only with `cargo xtask test --all` or `--include-ignored`.
-pub fn slow(tests: Vec<Test>) -> Vec<Test> {
+pub fn slow(tests: Vec<TestCase>) -> Vec<TestCase> {
     tests.into_iter().map(|(path, body)| (path + SLOW, body)).collect()
 }
 
 /// Runs `tests` as `STRATEGY::MODULE::NAME`, taking the usual arguments of a test binary.
-pub fn run(tests: Vec<Test>) -> ExitCode {
+pub fn run(tests: Vec<TestCase>) -> ExitCode {
     run_where(tests, |_, _| true)
 }
 
 /// Like [`run`], for the pairs of a strategy and a test's `MODULE::NAME` that `applies` accepts.
-pub fn run_where(tests: Vec<Test>, applies: fn(&str, &str) -> bool) -> ExitCode {
+pub fn run_where(tests: Vec<TestCase>, applies: fn(&str, &str) -> bool) -> ExitCode {
     let arguments = Arguments::from_args();
     if !arguments.list {
         // Build before any test's deadline starts.

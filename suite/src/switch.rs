@@ -13,25 +13,25 @@ use rustix::process::{
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
-use crate::qemu::User;
-use crate::{FdbEntry, Port, Resources, binary, eventually, eventually_some, process};
+use crate::qemu::UnixUser;
+use crate::{FdbRow, PortRow, ProcessResources, binary, eventually, eventually_some, process};
 
 /// A daemon under test.
 ///
 /// Dropping it kills its whole process group, and prints its log if the test has failed. It also
 /// dies with the thread that started it, so an interrupted run leaves nothing behind.
-pub struct Switch {
+pub struct TestSwitch {
     folder: TempDir,
     strategy: String,
     ports: Vec<String>,
     environment: Vec<(String, String)>,
     flags: Vec<String>,
     /// Who runs a copy of the binary, in place of the tests' own user.
-    user: Option<User>,
+    user: Option<UnixUser>,
     daemon: Option<Child>,
 }
 
-impl Switch {
+impl TestSwitch {
     pub(crate) fn new(strategy: &str, ports: &[&str]) -> Self {
         Self {
             folder: TempDir::with_prefix("vuswitch-").expect("a temporary folder"),
@@ -57,7 +57,7 @@ impl Switch {
     }
 
     /// Has another user run the daemon, from a copy that they can reach.
-    pub fn run_by(&mut self, user: User) -> &mut Self {
+    pub fn run_by(&mut self, user: UnixUser) -> &mut Self {
         // In a process of its own, or a child that another test starts could inherit the copy open for writing.
         let copied = Command::new("install").arg(binary()).arg(self.folder().join("vuswitch")).status();
         assert!(copied.expect("install runs").success());
@@ -96,7 +96,7 @@ impl Switch {
         assert!(self.daemon.is_none(), "the daemon has been started already");
         let log = File::options().create(true).append(true).open(self.folder().join("log"));
         let mut command = Command::new(self.user.map_or(binary().to_owned(), |_| self.folder().join("vuswitch")));
-        if let Some(User { uid, gid }) = self.user {
+        if let Some(UnixUser { uid, gid }) = self.user {
             command.uid(uid).gid(gid);
         }
         command.args(["run", "--strategy", &self.strategy, "--control"]).arg(self.control()).args(&self.flags);
@@ -185,29 +185,29 @@ impl Switch {
     }
 
     /// `vuswitch ports`.
-    pub fn ports(&self) -> Vec<Port> {
+    pub fn ports(&self) -> Vec<PortRow> {
         self.json("ports")
     }
 
     /// One row of `vuswitch ports`.
-    pub fn port(&self, name: &str) -> Port {
+    pub fn port(&self, name: &str) -> PortRow {
         self.ports().into_iter().find(|port| port.name == name).expect("the port is listed")
     }
 
     /// `vuswitch fdb`.
-    pub fn fdb(&self) -> Vec<FdbEntry> {
+    pub fn fdb(&self) -> Vec<FdbRow> {
         self.json("fdb")
     }
 
     /// Waits until a port's row satisfies `holds`, and returns that row.
     #[track_caller]
-    pub fn wait_for_port(&self, name: &str, what: &str, holds: impl Fn(&Port) -> bool) -> Port {
+    pub fn wait_for_port(&self, name: &str, what: &str, holds: impl Fn(&PortRow) -> bool) -> PortRow {
         eventually_some(&format!("port {name} {what}"), || Some(self.port(name)).filter(&holds))
     }
 
     /// Waits until a port is in `state`, and returns its row.
     #[track_caller]
-    pub fn wait_for_state(&self, name: &str, state: &str) -> Port {
+    pub fn wait_for_state(&self, name: &str, state: &str) -> PortRow {
         self.wait_for_port(name, &format!("is {state}"), |port| port.state == state)
     }
 
@@ -230,8 +230,8 @@ impl Switch {
     }
 
     /// What the daemon and its children hold.
-    pub fn resources(&self) -> Resources {
-        Resources::of_group(self.pid())
+    pub fn resources(&self) -> ProcessResources {
+        ProcessResources::of_group(self.pid())
     }
 
     /// The process ids of the daemon's living children.
@@ -246,7 +246,7 @@ impl Switch {
     }
 }
 
-impl Drop for Switch {
+impl Drop for TestSwitch {
     fn drop(&mut self) {
         if thread::panicking() {
             let log = self.log();

@@ -8,20 +8,20 @@ use std::time::Duration;
 use pcap_file::pcap::{PcapPacket, PcapReader, PcapWriter};
 use tempfile::TempDir;
 
-use crate::qemu::{Child, User, show_on_failure};
+use crate::qemu::{ChildConsole, UnixUser, show_on_failure};
 
 /// The frames of each queue of one port.
-pub type Queues = Vec<Vec<Vec<u8>>>;
+pub type PortFrames = Vec<Vec<Vec<u8>>>;
 
 pub struct Testpmd {
-    program: Child,
+    program: ChildConsole,
     folder: TempDir,
     pairs: usize,
 }
 
 impl Testpmd {
     /// Returns once both ports are set up, with a queue pair for each list of frames. `options` are virtio-user's.
-    pub fn start(sockets: [PathBuf; 2], options: &str, frames: &[Queues; 2]) -> Self {
+    pub fn start(sockets: [PathBuf; 2], options: &str, frames: &[PortFrames; 2]) -> Self {
         let folder = TempDir::with_prefix("vuswitch-testpmd-").expect("a temporary folder");
         let pairs = frames[0].len();
         let cpus = rustix::thread::sched_getaffinity(None).expect("a thread may read its affinity");
@@ -47,7 +47,7 @@ impl Testpmd {
         command.current_dir(&folder).env("RUNTIME_DIRECTORY", folder.path());
         command.stderr(File::create(folder.path().join("log")).expect("the log opens"));
 
-        let testpmd = Self { program: Child::spawn(&mut command, User::current()), folder, pairs };
+        let testpmd = Self { program: ChildConsole::spawn(&mut command, UnixUser::current()), folder, pairs };
         // Wait for room in a full ring, rather than drop.
         testpmd.program.say("set fwd io retry\nset burst tx delay 100 retry 1000000");
         testpmd.program.read_until("with retry");
@@ -66,7 +66,7 @@ impl Testpmd {
     }
 
     /// What a port has received so far.
-    pub fn received(&self, port: usize) -> Queues {
+    pub fn received(&self, port: usize) -> PortFrames {
         (0..self.pairs).map(|queue| read_frames(self.folder.path().join(format!("received-{port}-{queue}")))).collect()
     }
 }

@@ -2,17 +2,17 @@
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, command, target_dir};
+use crate::shell::{RunCommand, command, target_dir};
 use crate::{dist, fuzz, packages, race};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct TestOptions {
     /// Also run the slow tests, which are marked as ignored
     #[arg(long)]
     all: bool,
 }
 
-pub fn test(options: &Options) -> Result<()> {
+pub fn test(options: &TestOptions) -> Result<()> {
     packages::install(packages::FOR_TESTS)?;
     packages::require_lists()?;
     lint()?;

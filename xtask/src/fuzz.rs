@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::packages;
-use crate::shell::{Run, command};
+use crate::shell::{RunCommand, command};
 
 pub const MANIFEST: &str = "fuzz/Cargo.toml";
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct FuzzOptions {
     /// How long each target runs
     #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
@@ -17,7 +17,7 @@ pub struct Options {
     targets: Vec<String>,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &FuzzOptions) -> Result<()> {
     packages::install(&[packages::CXX_COMPILER])?;
     if !command("rustup run nightly cargo --version").succeeds() {
         command("rustup toolchain install nightly --profile minimal").run().context("fuzzing needs nightly Rust")?;

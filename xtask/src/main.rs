@@ -16,11 +16,11 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
     /// Install what is missing, then run the lints and the tests
-    Test(check::Options),
+    Test(check::TestOptions),
     /// Run the lints alone
     Lint,
     /// Run fuzz targets on nightly Rust
-    Fuzz(fuzz::Options),
+    Fuzz(fuzz::FuzzOptions),
     /// Race vhost-user switches, each on one core, with the guest on another
     ///
     /// Every contender gets two ports and a guest that keeps frames circling through them. All are started and
@@ -28,17 +28,17 @@ enum Task {
     /// alike. A ratio is the median over those rounds. It needs root, for huge pages, and two idle cores.
     ///
     /// VUSWITCH names the binary to race; without it, the release binary is built.
-    Race(race::Options),
+    Race(race::RaceOptions),
     /// Keep one switch under verified traffic while guests come, go and misbehave, and it is upgraded
     ///
     /// It fails on a wrong frame, a loss that no counter explains, or growing memory or descriptors.
     ///
     /// VUSWITCH names the binary to soak; without it, one with debug assertions is built.
-    Soak(soak::Options),
+    Soak(soak::SoakOptions),
     /// Build the Debian packages of the switch and of kvm-helper, in target/dist
     ///
     /// VUSWITCH names the binary to pack; without it, the release binary is built.
-    Dist(dist::Options),
+    Dist(dist::DistOptions),
 }
 
 fn main() -> ExitCode {

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, command};
+use crate::shell::{RunCommand, command};
 
 /// A Debian package, and a file of it that shows its presence on other distributions.
 #[derive(Clone, Copy)]

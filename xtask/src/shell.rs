@@ -30,7 +30,7 @@ pub fn command(words: &str) -> Command {
     command
 }
 
-pub trait Run {
+pub trait RunCommand {
     /// Shows the command and its output, and fails if it does.
     fn run(&mut self) -> Result<()>;
     /// Returns the command's standard output, and fails if it does.
@@ -39,7 +39,7 @@ pub trait Run {
     fn describe(&self) -> String;
 }
 
-impl Run for Command {
+impl RunCommand for Command {
     fn run(&mut self) -> Result<()> {
         eprintln!("$ {}", self.describe());
         let status = self.status().with_context(|| format!("cannot start `{}`", self.describe()))?;

@@ -4,10 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 
 use anyhow::Result;
 
-use crate::shell::{Run, command};
+use crate::shell::{RunCommand, command};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct SoakOptions {
     /// How long it lasts
     #[arg(long, default_value_t = 20)]
     minutes: u32,
@@ -16,7 +16,7 @@ pub struct Options {
     seed: Option<u64>,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &SoakOptions) -> Result<()> {
     let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(0) >> 32);
     command("cargo test --package vuswitch-suite --test soak -- --nocapture the_switch_survives")
         .env("VUSWITCH_SOAK_SECONDS", (u64::from(options.minutes) * 60).to_string())

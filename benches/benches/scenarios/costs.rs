@@ -3,12 +3,12 @@
 use std::thread;
 use std::time::Duration;
 
-use vuswitch_benches::in_process::{Network, Nic, address};
-use vuswitch_benches::load::{Stream, ethernet, for_about, submit};
+use vuswitch_benches::in_process::{InProcessGuest, InProcessNetwork, address};
+use vuswitch_benches::load::{OneWayLoad, ethernet, for_about, submit};
 use vuswitch_benches::offloads::{FRAME_LEN, LargeFrames, PlainCopy};
-use vuswitch_benches::{Random, SWITCH_CPU, median, paired, pin_to};
+use vuswitch_benches::{SWITCH_CPU, Xorshift, median, paired, pin_to};
 use vuswitch_core::{BATCH, MacAddr, PolledWorker, Tick};
-use vuswitch_guest_driver::Config;
+use vuswitch_guest_driver::GuestConfig;
 
 pub fn large_frames() {
     const FRAMES: u64 = 4000;
@@ -25,8 +25,8 @@ pub fn large_frames() {
 /// Returns a measurement of the nanoseconds for a frame between two random ones of `count` addresses.
 fn frames_among(count: u32) -> impl FnMut() -> f64 {
     const BATCHES: usize = 10_000;
-    let (mut network, mut random, each) = (Network::new(1), Random(1), count / 2);
-    let mut guests = network.pair([&Config::default(); 2], 0);
+    let (mut network, mut random, each) = (InProcessNetwork::new(1), Xorshift(1), count / 2);
+    let mut guests = network.pair([&GuestConfig::default(); 2], 0);
     for (owner, guest) in (0..).zip(&mut guests) {
         (0..each).for_each(|number| network.introduce(guest, address(owner, number)));
     }
@@ -57,11 +57,11 @@ pub fn many_addresses() {
 pub fn broadcast() {
     const FRAMES: usize = 8;
     pin_to(SWITCH_CPU);
-    let mut config = Config::default().sending(64);
+    let mut config = GuestConfig::default().sending(64);
     (config.rx.size, config.rx.buffer_len, config.tx.size) = (FRAMES as u16, 128, FRAMES as u16);
     vuswitch_benches::daemon::raise_descriptor_limit();
     for ports in [10, 100, 1000] {
-        let mut network = Network::new(1);
+        let mut network = InProcessNetwork::new(1);
         let mut sender = network.join(&config, 0);
         let mut receivers: Vec<_> = (0..ports).map(|_| network.join(&config, 0)).collect();
         let one = |_| {
@@ -76,11 +76,11 @@ pub fn broadcast() {
 
 /// Each core runs a worker and the two guests that it serves.
 pub fn two_workers() {
-    let mut network = Network::new(2);
-    let pairs = [0, 1].map(|worker| network.pair([&Config::default(); 2], worker));
-    let lanes = pairs.map(|guests| (Stream::new(guests[0].mac, guests[1].mac, 64), guests));
+    let mut network = InProcessNetwork::new(2);
+    let pairs = [0, 1].map(|worker| network.pair([&GuestConfig::default(); 2], worker));
+    let lanes = pairs.map(|guests| (OneWayLoad::new(guests[0].mac, guests[1].mac, 64), guests));
     let lanes = std::cell::RefCell::new(lanes);
-    let run = |cpu, worker: &PolledWorker, (stream, [from, to]): &mut (Stream, [Nic; 2])| {
+    let run = |cpu, worker: &PolledWorker, (stream, [from, to]): &mut (OneWayLoad, [InProcessGuest; 2])| {
         pin_to(cpu);
         let before = stream.arrived;
         let seconds = for_about(Duration::from_millis(80), || {

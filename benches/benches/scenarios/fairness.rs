@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use vuswitch_benches::daemon::{self, Flow, names, rates};
-use vuswitch_benches::in_process::Network;
-use vuswitch_benches::load::{PingPong, Stream, for_about};
+use vuswitch_benches::daemon::{self, GuestPair, names, rates};
+use vuswitch_benches::in_process::InProcessNetwork;
+use vuswitch_benches::load::{OneWayLoad, PingPong, for_about};
 use vuswitch_benches::{GUEST_CPU, SWITCH_CPU, paired, pin_to};
 use vuswitch_core::Tick;
-use vuswitch_guest_driver::Config;
+use vuswitch_guest_driver::GuestConfig;
 use vuswitch_suite::STRATEGIES;
 
 const SENDERS: usize = 8;
@@ -17,7 +17,7 @@ const SENDERS: usize = 8;
 pub fn equal_senders() {
     let ports = names(2 * SENDERS);
     let switch = daemon::start("copy", &ports);
-    let mut flows: Vec<_> = ports.chunks(2).map(|pair| Flow::new(&switch, [&pair[0], &pair[1]], 1514)).collect();
+    let mut flows: Vec<_> = ports.chunks(2).map(|pair| GuestPair::new(&switch, [&pair[0], &pair[1]], 1514)).collect();
     let rates = rates(&mut flows, Duration::from_secs(2));
     let (least, most) = rates.iter().fold((f64::MAX, 0.0), |(least, most), &rate| (rate.min(least), rate.max(most)));
     let spread = (most / least - 1.0) * 100.0;
@@ -30,9 +30,9 @@ pub fn equal_senders() {
 /// steps them in turn, which gives each queue one batch a round.
 fn round_trips(is_round_robin: bool) -> impl FnMut() -> f64 {
     let worker_of = |pair: usize| if is_round_robin { pair as u16 } else { 0 };
-    let (mut network, config) = (Network::new(usize::from(worker_of(SENDERS)) + 1), Config::default());
+    let (mut network, config) = (InProcessNetwork::new(usize::from(worker_of(SENDERS)) + 1), GuestConfig::default());
     let pairs = (0..SENDERS).map(|pair| network.pair([&config; 2], worker_of(pair)));
-    let mut bulk: Vec<_> = pairs.map(|guests| (Stream::new(guests[0].mac, guests[1].mac, 1514), guests)).collect();
+    let mut bulk: Vec<_> = pairs.map(|guests| (OneWayLoad::new(guests[0].mac, guests[1].mac, 1514), guests)).collect();
     let [mut client, mut server] = network.pair([&config; 2], worker_of(SENDERS));
     let mut ping = PingPong::new(client.mac, server.mac);
     move || {
@@ -76,7 +76,7 @@ pub fn send_rate() {
     for strategy in STRATEGIES {
         let ports = limits.iter().flat_map(|(limit, _)| [format!("{limit},send-rate={limit}"), format!("{limit}-to")]);
         let switch = daemon::start(strategy, &ports.collect::<Vec<_>>());
-        let mut flows = limits.map(|(limit, _)| Flow::new(&switch, [limit, &format!("{limit}-to")], LEN));
+        let mut flows = limits.map(|(limit, _)| GuestPair::new(&switch, [limit, &format!("{limit}-to")], LEN));
         let errors = limits.iter().zip(rates(&mut flows, Duration::from_secs(2)));
         let errors =
             errors.map(|((limit, expected), rate)| format!("{limit} {:+.2}%", (rate / expected - 1.0) * 100.0));

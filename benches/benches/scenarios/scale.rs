@@ -2,16 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use vuswitch_benches::daemon::{self, Flow, cpu_share, join, memory_kib, names, rates};
+use vuswitch_benches::daemon::{self, GuestPair, cpu_share, join, memory_kib, names, rates};
 use vuswitch_benches::load::for_about;
 use vuswitch_benches::{SWITCH_CPU, median, paired, pin_to};
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::{STRATEGIES, Switch};
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::{STRATEGIES, TestSwitch};
 
 const IDLE_TIME: Duration = Duration::from_secs(2);
 
-fn connect(switch: &Switch, ports: &[String]) -> Vec<Guest> {
-    ports.iter().map(|port| join(switch, port, &Config::default())).collect()
+fn connect(switch: &TestSwitch, ports: &[String]) -> Vec<Guest> {
+    ports.iter().map(|port| join(switch, port, &GuestConfig::default())).collect()
 }
 
 pub fn idle() {
@@ -26,7 +26,7 @@ pub fn idle_neighbours() {
     let busy_pair_beside = |idle: usize| {
         let ports = names(2 + idle);
         let switch = daemon::start("copy", &ports);
-        let (neighbours, mut flow) = (connect(&switch, &ports[2..]), [Flow::new(&switch, ["p0", "p1"], 64)]);
+        let (neighbours, mut flow) = (connect(&switch, &ports[2..]), [GuestPair::new(&switch, ["p0", "p1"], 64)]);
         move || {
             let _connected = (&switch, &neighbours);
             rates(&mut flow, Duration::from_millis(80))[0] / 1e6
@@ -59,7 +59,8 @@ pub fn upgrade() {
     for strategy in STRATEGIES {
         let ports = names(16);
         let switch = daemon::start(strategy, &ports);
-        let mut flows: Vec<_> = ports.chunks(2).map(|pair| Flow::new(&switch, [&pair[0], &pair[1]], 1514)).collect();
+        let mut flows: Vec<_> =
+            ports.chunks(2).map(|pair| GuestPair::new(&switch, [&pair[0], &pair[1]], 1514)).collect();
         let longest_gap = |_| {
             rates(&mut flows, Duration::from_millis(200));
             let (mut last, mut longest) = (vec![Instant::now(); flows.len()], Duration::ZERO);

@@ -3,14 +3,14 @@
 use std::fs;
 use std::time::Duration;
 
-use vuswitch_benches::daemon::{self, Flow, cpu_share, join, names, rates};
+use vuswitch_benches::daemon::{self, GuestPair, cpu_share, join, names, rates};
 use vuswitch_benches::load::{PingPong, for_about};
 use vuswitch_benches::paired;
-use vuswitch_guest_driver::Config;
-use vuswitch_suite::Switch;
+use vuswitch_guest_driver::GuestConfig;
+use vuswitch_suite::TestSwitch;
 
-fn flows(switch: &Switch, ports: &[String], len: usize) -> Vec<Flow> {
-    ports.chunks(2).map(|pair| Flow::new(switch, [&pair[0], &pair[1]], len)).collect()
+fn flows(switch: &TestSwitch, ports: &[String], len: usize) -> Vec<GuestPair> {
+    ports.chunks(2).map(|pair| GuestPair::new(switch, [&pair[0], &pair[1]], len)).collect()
 }
 
 /// Half of the guests send, each to one of the others.
@@ -34,7 +34,7 @@ fn round_trips(strategy: &str, keys: &str, senders: usize) -> impl FnMut(f64) ->
     let busy = names(2 * senders);
     let switch = daemon::start(strategy, &[&busy[..], &[format!("client{keys}"), format!("server{keys}")]].concat());
     let mut flows = flows(&switch, &busy, 1514);
-    let [mut client, mut server] = ["client", "server"].map(|port| join(&switch, port, &Config::default()));
+    let [mut client, mut server] = ["client", "server"].map(|port| join(&switch, port, &GuestConfig::default()));
     let mut ping = PingPong::new(client.mac, server.mac);
     move |quantile| {
         // All of them, or the closure would keep only the fields that it names.

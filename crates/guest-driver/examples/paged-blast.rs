@@ -6,8 +6,8 @@
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Config, Guest};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{Guest, GuestConfig};
 
 const LONGEST_FRAME: usize = 9014;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -15,7 +15,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// Keeps one batch under way in each direction.
 fn measure(guests: &mut [Guest; 2], size: usize, time: Duration, batch: usize) -> std::io::Result<String> {
     let [a, b] = guests;
-    let (mut there, mut back, start) = (Flow::new(a.mac, b.mac, size), Flow::new(b.mac, a.mac, size), Instant::now());
+    let (mut there, mut back, start) =
+        (TrafficFlow::new(a.mac, b.mac, size), TrafficFlow::new(b.mac, a.mac, size), Instant::now());
     while start.elapsed() < time + PATIENCE {
         there.receive(b.rx())?;
         back.receive(a.rx())?;
@@ -39,7 +40,7 @@ fn measure(guests: &mut [Guest; 2], size: usize, time: Duration, batch: usize) -
 fn main() -> Result<(), Box<dyn Error>> {
     let connect = |index| -> Result<Guest, Box<dyn Error>> {
         let socket = std::env::args_os().nth(index).ok_or("usage: paged-blast SOCKET_A SOCKET_B")?;
-        let config = Config::default().paged(LONGEST_FRAME).in_swap_area();
+        let config = GuestConfig::default().paged(LONGEST_FRAME).in_swap_area();
         Ok(Guest::connect(socket, config.map_err(|error| format!("no swap area ({error}); load kvm-helper"))?)?)
     };
     let mut guests = [connect(1)?, connect(2)?];

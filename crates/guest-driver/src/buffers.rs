@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Descriptor, Header, PAGE, Ring, Span};
+use crate::{DriverBytes, DriverDescriptor, DriverHeader, DriverRing, PAGE};
 
 const CACHE_LINE: usize = 64;
 /// Unused bytes between the pieces of a buffer, so that a device cannot treat them as one.
@@ -27,7 +27,7 @@ pub struct QueueConfig {
 
 impl Default for QueueConfig {
     fn default() -> Self {
-        let headroom = CACHE_LINE - Header::MAX_LEN;
+        let headroom = CACHE_LINE - DriverHeader::MAX_LEN;
         Self { size: 256, buffer_len: 2048, cuts: Vec::new(), indirect_from: None, align: CACHE_LINE, headroom }
     }
 }
@@ -45,7 +45,7 @@ impl QueueConfig {
 
     /// The memory that the ring and its indirect tables need.
     pub fn ring_memory(&self) -> usize {
-        Ring::memory_for(self.size) + (self.buffers() * self.table_len()).next_multiple_of(PAGE)
+        DriverRing::memory_for(self.size) + (self.buffers() * self.table_len()).next_multiple_of(PAGE)
     }
 
     /// The memory that the frame buffers need.
@@ -54,7 +54,7 @@ impl QueueConfig {
     }
 
     fn table_len(&self) -> usize {
-        self.indirect_from.map_or(0, |_| (self.cuts.len() + 1) * Descriptor::SIZE)
+        self.indirect_from.map_or(0, |_| (self.cuts.len() + 1) * DriverDescriptor::SIZE)
     }
 
     fn stride(&self) -> usize {
@@ -63,18 +63,18 @@ impl QueueConfig {
 }
 
 /// Numbered buffers. Offsets count a buffer's own bytes, whatever pieces it lies in.
-pub(crate) struct Buffers {
+pub(crate) struct FrameBuffers {
     pub config: QueueConfig,
     pub count: usize,
-    memory: Span,
-    tables: Span,
+    memory: DriverBytes,
+    tables: DriverBytes,
     stride: usize,
     pieces: Vec<Range<usize>>,
-    chain: Vec<Descriptor>,
+    chain: Vec<DriverDescriptor>,
 }
 
-impl Buffers {
-    pub fn new(config: &QueueConfig, rings: &mut Span, buffers: &mut Span) -> Self {
+impl FrameBuffers {
+    pub fn new(config: &QueueConfig, rings: &mut DriverBytes, buffers: &mut DriverBytes) -> Self {
         let mut pieces = Vec::new();
         let mut start = 0;
         for cut in &config.cuts {
@@ -135,21 +135,21 @@ impl Buffers {
 
     /// Adds the first `len` bytes of a buffer to `ring`, with its number as the token.
     #[inline]
-    pub fn add_to(&mut self, ring: &mut Ring, buffer: u32, len: usize, flags: u16) {
+    pub fn add_to(&mut self, ring: &mut DriverRing, buffer: u32, len: usize, flags: u16) {
         let address = self.memory.guest_address() + self.start(buffer) as u64;
         if self.pieces.len() == 1 && self.config.indirect_from.is_none() {
-            ring.add(&[Descriptor { address, len: len as u32, flags }], buffer);
+            ring.add(&[DriverDescriptor { address, len: len as u32, flags }], buffer);
         } else {
-            self.add_chain(ring, buffer, Descriptor { address, len: len as u32, flags });
+            self.add_chain(ring, buffer, DriverDescriptor { address, len: len as u32, flags });
         }
     }
 
-    fn add_chain(&mut self, ring: &mut Ring, buffer: u32, whole: Descriptor) {
+    fn add_chain(&mut self, ring: &mut DriverRing, buffer: u32, whole: DriverDescriptor) {
         let len = whole.len as usize;
         self.chain.clear();
         for (index, piece) in self.pieces.iter().enumerate().take_while(|(_, piece)| piece.start < len) {
             let address = whole.address + (index * GAP + piece.start) as u64;
-            self.chain.push(Descriptor { address, len: (piece.end.min(len) - piece.start) as u32, ..whole });
+            self.chain.push(DriverDescriptor { address, len: (piece.end.min(len) - piece.start) as u32, ..whole });
         }
         if let Some(direct) = self.config.indirect_from.filter(|&direct| direct < self.chain.len()) {
             let table =

@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::guest::BUFFERS_AT;
 use crate::protocol::protocol_feature;
-use crate::{Mac, PAGE, QueueConfig, Region, feature};
+use crate::{DriverRegion, Mac, PAGE, QueueConfig, feature};
 
 /// Each open of this is a swap area.
 pub const AREA_DEVICE: &str = "/dev/kvm-helper";
 
 /// A guest's NIC. The default is a modern one with mergeable buffers and one pair of split rings.
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct GuestConfig {
     /// The features to negotiate. It is an error if the device lacks one.
     pub features: u64,
     /// More features, to negotiate where the device offers them.
@@ -29,12 +29,12 @@ pub struct Config {
     /// Whether the memory that the guest allocates is in huge pages.
     pub huge_pages: bool,
     /// Memory for the frame buffers, at a guest address of 1 GiB or more. By default it is allocated.
-    pub buffer_region: Option<Region>,
+    pub buffer_region: Option<DriverRegion>,
     /// By default, an address that no other guest of this process has.
     pub mac: Option<Mac>,
 }
 
-impl Default for Config {
+impl Default for GuestConfig {
     fn default() -> Self {
         Self {
             features: feature::VERSION_1 | feature::MRG_RXBUF,
@@ -51,7 +51,7 @@ impl Default for Config {
     }
 }
 
-impl Config {
+impl GuestConfig {
     /// Also negotiates `features`.
     pub fn with(self, features: u64) -> Self {
         Self { features: self.features | features, ..self }
@@ -64,20 +64,20 @@ impl Config {
 
     /// Makes the transmit buffers long enough for frames of `frame_len` bytes.
     pub fn sending(mut self, frame_len: usize) -> Self {
-        self.tx.buffer_len = frame_len + crate::Header::MAX_LEN;
+        self.tx.buffer_len = frame_len + crate::DriverHeader::MAX_LEN;
         self
     }
 
     /// Gives each buffer pages of its own, and sends frames of up to `frame_len` bytes.
     pub fn paged(self, frame_len: usize) -> Self {
-        let tx = QueueConfig::paged(self.tx.size, frame_len + crate::Header::MAX_LEN);
+        let tx = QueueConfig::paged(self.tx.size, frame_len + crate::DriverHeader::MAX_LEN);
         Self { rx: QueueConfig::paged(self.rx.size, PAGE), tx, ..self }
     }
 
     /// Puts the buffers, as they are shaped now, in a new swap area.
     pub fn in_swap_area(self) -> io::Result<Self> {
         let device = File::options().read(true).write(true).open(AREA_DEVICE)?;
-        Ok(Self { buffer_region: Some(Region::map(device.into(), 0, BUFFERS_AT, self.buffer_memory())?), ..self })
+        Ok(Self { buffer_region: Some(DriverRegion::map(device.into(), 0, BUFFERS_AT, self.buffer_memory())?), ..self })
     }
 
     pub(crate) fn buffer_memory(&self) -> usize {

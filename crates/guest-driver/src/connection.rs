@@ -17,12 +17,12 @@ const MAX_REPLY: u32 = 4096;
 
 /// A socket to a back end. It checks replies, and nothing of what it is asked to send.
 #[derive(Debug)]
-pub struct Connection {
+pub struct FrontEndSocket {
     stream: UnixStream,
     protocol_features: u64,
 }
 
-impl Connection {
+impl FrontEndSocket {
     /// Wraps a socket that was connected or accepted. Nothing is sent.
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(false)?;
@@ -128,7 +128,7 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
+impl Drop for FrontEndSocket {
     fn drop(&mut self) {
         // A child that another thread has just forked holds the socket open until it execs.
         let _ = self.stream.shutdown(std::net::Shutdown::Both);

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use crate::guest::negotiate;
 use crate::protocol::{STATUS_RUNNING, halves, protocol_feature, request, words};
-use crate::{DirtyLog, Guest, Region, Ring, Span, feature, violation};
+use crate::{DirtyBitmap, DriverBytes, DriverRegion, DriverRing, Guest, feature, violation};
 
 /// The flag of `SET_VRING_ADDR` that asks for the ring's own writes to be logged.
 const LOG_RING: u32 = 1;
@@ -56,23 +56,23 @@ impl Guest {
     pub fn send_memory_table(&self) -> io::Result<()> {
         let mut body = halves(self.regions.len() as u32, 0);
         body.extend(self.regions.iter().flat_map(|region| words(&region.table_entry())));
-        let files: Vec<_> = self.regions.iter().map(Region::file).collect();
+        let files: Vec<_> = self.regions.iter().map(DriverRegion::file).collect();
         self.connection.tell(request::SET_MEM_TABLE, &body, &files)
     }
 
     /// Adds memory: as a slot where those were negotiated, or else with a new table.
-    pub fn plug(&mut self, region: &Region) -> io::Result<()> {
+    pub fn plug(&mut self, region: &DriverRegion) -> io::Result<()> {
         self.regions.push(region.clone());
         self.memory_changed(request::ADD_MEM_REG, region)
     }
 
     /// Removes memory that was plugged in.
-    pub fn unplug(&mut self, region: &Region) -> io::Result<()> {
+    pub fn unplug(&mut self, region: &DriverRegion) -> io::Result<()> {
         self.regions.retain(|other| other.table_entry() != region.table_entry());
         self.memory_changed(request::REM_MEM_REG, region)
     }
 
-    fn memory_changed(&self, request: u32, region: &Region) -> io::Result<()> {
+    fn memory_changed(&self, request: u32, region: &DriverRegion) -> io::Result<()> {
         if self.connection.has(protocol_feature::CONFIGURE_MEM_SLOTS) {
             let body = [words(&[0]), words(&region.table_entry())].concat();
             self.connection.tell(
@@ -115,8 +115,8 @@ impl Guest {
 
     fn send_ring_addresses(&mut self, index: usize) -> io::Result<()> {
         let flags = if self.log.is_some() { LOG_RING } else { 0 };
-        let ring: &Ring = self.ring(index);
-        let areas = [ring.descriptor_area(), ring.device_area(), ring.driver_area()].map(Span::host_address);
+        let ring: &DriverRing = self.ring(index);
+        let areas = [ring.descriptor_area(), ring.device_area(), ring.driver_area()].map(DriverBytes::host_address);
         let body = [halves(index as u32, flags), words(&areas), words(&[ring.device_area().guest_address()])].concat();
         self.connection.tell(request::SET_VRING_ADDR, &body, &[])
     }
@@ -144,11 +144,11 @@ impl Guest {
 
     /// The first guest address above all memory.
     pub fn memory_end(&self) -> u64 {
-        self.regions.iter().map(Region::table_entry).map(|[start, len, ..]| start + len).max().unwrap_or(0)
+        self.regions.iter().map(DriverRegion::table_entry).map(|[start, len, ..]| start + len).max().unwrap_or(0)
     }
 
     /// Starts, moves or ends logging, on running rings.
-    pub fn set_log(&mut self, log: Option<&DirtyLog>) -> io::Result<()> {
+    pub fn set_log(&mut self, log: Option<&DirtyBitmap>) -> io::Result<()> {
         self.log = log.cloned();
         self.send_log()?;
         self.send_features()?;

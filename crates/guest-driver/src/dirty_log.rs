@@ -3,24 +3,24 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use crate::{PAGE, Region};
+use crate::{DriverRegion, PAGE};
 
 /// A dirty log.
 #[derive(Clone, Debug)]
-pub struct DirtyLog {
-    pub(crate) region: Region,
+pub struct DirtyBitmap {
+    pub(crate) region: DriverRegion,
     pub(crate) len: usize,
 }
 
-impl DirtyLog {
+impl DirtyBitmap {
     /// A clean log for the guest addresses below `end`.
     pub fn new(end: u64) -> io::Result<Self> {
         let len = (end as usize).div_ceil(PAGE * 64) * 8;
-        Ok(Self { region: Region::new(0, len)?, len })
+        Ok(Self { region: DriverRegion::new(0, len)?, len })
     }
 
     /// The memory that holds it.
-    pub fn region(&self) -> &Region {
+    pub fn region(&self) -> &DriverRegion {
         &self.region
     }
 

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 
-use crate::{Config, Connection, DirtyLog, Header, Mac, Region, Ring, Rx, Tx, feature};
+use crate::{
+    DirtyBitmap, DriverHeader, DriverRegion, DriverRing, DriverRx, DriverTx, FrontEndSocket, GuestConfig, Mac, feature,
+};
 
 /// Guest addresses, chosen to differ from file offsets and host addresses.
 const RINGS_AT: u64 = 1 << 20;
@@ -18,14 +20,14 @@ pub(crate) const BUFFERS_AT: u64 = 1 << 30;
 const SEND_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A queue pair. Pair `n` has the rings `2n` (receive) and `2n + 1` (transmit).
-pub struct Pair {
-    pub rx: Rx,
-    pub tx: Tx,
+pub struct DriverQueuePair {
+    pub rx: DriverRx,
+    pub tx: DriverTx,
 }
 
 /// What the front end keeps for one ring.
 #[derive(Debug)]
-pub struct Vring {
+pub struct FrontEndVring {
     pub kick: Arc<OwnedFd>,
     pub call: OwnedFd,
     /// The position that the next start sends.
@@ -35,8 +37,8 @@ pub struct Vring {
 
 /// A frame that arrived.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Frame {
-    pub header: Header,
+pub struct ReceivedFrame {
+    pub header: DriverHeader,
     pub bytes: Vec<u8>,
     /// The queue pair that it arrived on.
     pub pair: usize,
@@ -44,35 +46,35 @@ pub struct Frame {
 
 /// A guest and its VMM. The fields are open, for tests that misbehave.
 pub struct Guest {
-    pub connection: Connection,
-    pub config: Config,
+    pub connection: FrontEndSocket,
+    pub config: GuestConfig,
     pub mac: Mac,
     /// The negotiated features.
     pub features: u64,
     /// The rings' region, the frame buffers', and any that were plugged in.
-    pub regions: Vec<Region>,
-    pub pairs: Vec<Pair>,
-    pub vrings: Vec<Vring>,
-    pub(crate) log: Option<DirtyLog>,
+    pub regions: Vec<DriverRegion>,
+    pub pairs: Vec<DriverQueuePair>,
+    pub vrings: Vec<FrontEndVring>,
+    pub(crate) log: Option<DirtyBitmap>,
 }
 
 impl Guest {
     /// Connects to a listening back end, and starts the NIC.
-    pub fn connect(socket: impl AsRef<Path>, config: Config) -> io::Result<Self> {
+    pub fn connect(socket: impl AsRef<Path>, config: GuestConfig) -> io::Result<Self> {
         Self::over(UnixStream::connect(socket)?, config)
     }
 
     /// Starts the NIC over a socket that was connected or accepted.
-    pub fn over(stream: UnixStream, config: Config) -> io::Result<Self> {
+    pub fn over(stream: UnixStream, config: GuestConfig) -> io::Result<Self> {
         let mut guest = Self::unstarted(stream, config)?;
         guest.start()?;
         Ok(guest)
     }
 
     /// Chooses features and lays out the rings, but tells the back end of neither.
-    pub fn unstarted(stream: UnixStream, config: Config) -> io::Result<Self> {
+    pub fn unstarted(stream: UnixStream, config: GuestConfig) -> io::Result<Self> {
         let (connection, features) = negotiate(stream, &config)?;
-        let allocate = if config.huge_pages { Region::huge } else { Region::new };
+        let allocate = if config.huge_pages { DriverRegion::huge } else { DriverRegion::new };
         let rings = allocate(RINGS_AT, config.pairs * (config.rx.ring_memory() + config.tx.ring_memory()))?;
         let buffers = match config.buffer_region.clone() {
             Some(region) => region,
@@ -87,16 +89,20 @@ impl Guest {
     /// Lays out empty rings where the old ones were. The device must have stopped.
     pub fn renew_rings(&mut self) -> io::Result<()> {
         let (mut rings, mut buffers) = (self.regions[0].span(), self.regions[1].span());
-        let new_pair = |_| Pair {
-            rx: Rx::new(&self.config.rx, self.features, &mut rings, &mut buffers),
-            tx: Tx::new(&self.config.tx, self.features, &mut rings, &mut buffers),
+        let new_pair = |_| DriverQueuePair {
+            rx: DriverRx::new(&self.config.rx, self.features, &mut rings, &mut buffers),
+            tx: DriverTx::new(&self.config.tx, self.features, &mut rings, &mut buffers),
         };
         self.pairs = (0..self.config.pairs).map(new_pair).collect();
         self.vrings.clear();
         for index in 0..2 * self.pairs.len() {
             let event = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-            let vring =
-                Vring { kick: Arc::new(event()?), call: event()?, base: self.ring(index).fresh_base(), enabled: true };
+            let vring = FrontEndVring {
+                kick: Arc::new(event()?),
+                call: event()?,
+                base: self.ring(index).fresh_base(),
+                enabled: true,
+            };
             let kick = vring.kick.clone();
             // The write fails only on a full counter, which is a kick already.
             self.ring(index).set_doorbell(move || _ = rustix::io::write(&kick, &1u64.to_ne_bytes()));
@@ -109,28 +115,28 @@ impl Guest {
     }
 
     /// The ring that vhost-user calls `index`.
-    pub fn ring(&mut self, index: usize) -> &mut Ring {
+    pub fn ring(&mut self, index: usize) -> &mut DriverRing {
         let pair = &mut self.pairs[index / 2];
         if index.is_multiple_of(2) { &mut pair.rx.ring } else { &mut pair.tx.ring }
     }
 
     /// The first receive queue.
-    pub fn rx(&mut self) -> &mut Rx {
+    pub fn rx(&mut self) -> &mut DriverRx {
         &mut self.pairs[0].rx
     }
 
     /// The first transmit queue.
-    pub fn tx(&mut self) -> &mut Tx {
+    pub fn tx(&mut self) -> &mut DriverTx {
         &mut self.pairs[0].tx
     }
 
     /// Sends a frame on the first pair, with no offloads.
     pub fn send(&mut self, frame: &[u8]) -> io::Result<()> {
-        self.send_on(0, Header::default(), frame)
+        self.send_on(0, DriverHeader::default(), frame)
     }
 
     /// Sends a frame, first waiting for a free buffer if it must.
-    pub fn send_on(&mut self, pair: usize, header: Header, frame: &[u8]) -> io::Result<()> {
+    pub fn send_on(&mut self, pair: usize, header: DriverHeader, frame: &[u8]) -> io::Result<()> {
         while !self.pairs[pair].tx.push(header, frame)? {
             self.wait_for_used(&[2 * pair + 1], SEND_TIMEOUT)?;
         }
@@ -149,21 +155,21 @@ impl Guest {
     }
 
     /// Takes a frame from any pair, if one is waiting.
-    pub fn try_receive(&mut self) -> io::Result<Option<Frame>> {
+    pub fn try_receive(&mut self) -> io::Result<Option<ReceivedFrame>> {
         let mut bytes = Vec::new();
-        for (pair, Pair { rx, .. }) in self.pairs.iter_mut().enumerate() {
+        for (pair, DriverQueuePair { rx, .. }) in self.pairs.iter_mut().enumerate() {
             if let Some(header) = rx.pop(&mut bytes)? {
                 if self.config.refill {
                     rx.refill();
                 }
-                return Ok(Some(Frame { header, bytes, pair }));
+                return Ok(Some(ReceivedFrame { header, bytes, pair }));
             }
         }
         Ok(None)
     }
 
     /// Takes a frame from any pair, asleep until it comes. A lost interrupt is a timeout.
-    pub fn receive(&mut self, timeout: Duration) -> io::Result<Frame> {
+    pub fn receive(&mut self, timeout: Duration) -> io::Result<ReceivedFrame> {
         loop {
             if let Some(frame) = self.try_receive()? {
                 return Ok(frame);
@@ -207,8 +213,8 @@ impl Guest {
 }
 
 /// Greets the back end, and chooses the features.
-pub(crate) fn negotiate(stream: UnixStream, config: &Config) -> io::Result<(Connection, u64)> {
-    let mut connection = Connection::new(stream)?;
+pub(crate) fn negotiate(stream: UnixStream, config: &GuestConfig) -> io::Result<(FrontEndSocket, u64)> {
+    let mut connection = FrontEndSocket::new(stream)?;
     let required = config.features | if config.pairs > 1 { feature::MQ } else { 0 };
     let wanted = required | config.optional_features;
     let offered = connection.greet((wanted & feature::PROTOCOL_FEATURES != 0).then_some(config.protocol_features))?;

@@ -4,7 +4,7 @@ use crate::feature;
 
 /// A frame's offload requests. The default asks for none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Header {
+pub struct DriverHeader {
     pub flags: u8,
     pub gso_type: u8,
     pub hdr_len: u16,
@@ -13,7 +13,7 @@ pub struct Header {
     pub csum_offset: u16,
 }
 
-impl Header {
+impl DriverHeader {
     pub const NEEDS_CSUM: u8 = 1;
     pub const DATA_VALID: u8 = 2;
 

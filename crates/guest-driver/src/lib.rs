@@ -5,20 +5,20 @@
 //!
 //! | layer | job | transport |
 //! |---|---|---|
-//! | [`Region`], [`Span`] | shared memory | any |
-//! | [`Ring`] | a split or packed virtqueue | any |
-//! | [`Rx`], [`Tx`] | frames in buffers on a ring | any |
+//! | [`DriverRegion`], [`DriverBytes`] | shared memory | any |
+//! | [`DriverRing`] | a split or packed virtqueue | any |
+//! | [`DriverRx`], [`DriverTx`] | frames in buffers on a ring | any |
 //! | [`traffic`] | numbered frames, verified byte by byte | any |
-//! | [`Connection`] | messages, well formed or not | vhost-user |
+//! | [`FrontEndSocket`] | messages, well formed or not | vhost-user |
 //! | [`Guest`] | all of these, set up as a VMM would | vhost-user |
 //! | [`pci`] | a NIC and a swap area, from user space in a Linux guest | PCI |
 //!
 //! ```no_run
 //! use std::time::Duration;
-//! use vuswitch_guest_driver::{Config, Guest, traffic};
+//! use vuswitch_guest_driver::{GuestConfig, Guest, traffic};
 //!
-//! let mut a = Guest::connect("a.sock", Config::default())?;
-//! let mut b = Guest::connect("b.sock", Config::default())?;
+//! let mut a = Guest::connect("a.sock", GuestConfig::default())?;
+//! let mut b = Guest::connect("b.sock", GuestConfig::default())?;
 //! let report = traffic::exchange(&mut a, &mut b, 64, Duration::from_secs(1))?;
 //! assert_eq!((report.lost, report.corrupt), (0, 0));
 //! # Ok::<(), std::io::Error>(())
@@ -39,15 +39,15 @@ mod ring;
 pub mod traffic;
 
 pub use buffers::QueueConfig;
-pub use config::{AREA_DEVICE, Config};
-pub use connection::Connection;
-pub use dirty_log::DirtyLog;
-pub use guest::{Frame, Guest, Pair, Vring};
-pub use header::Header;
-pub use memory::{PAGE, Region, Span};
+pub use config::{AREA_DEVICE, GuestConfig};
+pub use connection::FrontEndSocket;
+pub use dirty_log::DirtyBitmap;
+pub use guest::{DriverQueuePair, FrontEndVring, Guest, ReceivedFrame};
+pub use header::DriverHeader;
+pub use memory::{DriverBytes, DriverRegion, PAGE};
 pub use protocol::feature;
-pub use queue::{Rx, Tx};
-pub use ring::{Descriptor, Ring, Used};
+pub use queue::{DriverRx, DriverTx};
+pub use ring::{DriverDescriptor, DriverRing, UsedChain};
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];

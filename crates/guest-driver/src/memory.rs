@@ -14,15 +14,15 @@ pub const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Debug)]
-struct Mapping {
+struct RegionMapping {
     file: OwnedFd,
     address: usize,
     len: usize,
 }
 
-impl Drop for Mapping {
+impl Drop for RegionMapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `Region::map` mapped, and every span of it holds an `Arc`
+        // SAFETY: this is the range that `DriverRegion::map` mapped, and every span of it holds an `Arc`
         // of `self`, so none is left.
         let _ = unsafe { munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
     }
@@ -30,12 +30,12 @@ impl Drop for Mapping {
 
 /// A mapped part of a file, at a place in the guest's physical address space.
 #[derive(Clone, Debug)]
-pub struct Region {
-    whole: Span,
+pub struct DriverRegion {
+    whole: DriverBytes,
     file_offset: u64,
 }
 
-impl Region {
+impl DriverRegion {
     /// Zeroed memory of at least `len` bytes.
     pub fn new(guest_address: u64, len: usize) -> io::Result<Self> {
         Self::create(guest_address, len.next_multiple_of(PAGE), MemfdFlags::empty())
@@ -62,8 +62,8 @@ impl Region {
         let start =
             unsafe { mmap(ptr::null_mut(), skip + len, access, MapFlags::SHARED, &file, file_offset - skip as u64) }?;
         let address = start.expose_provenance();
-        let mapping = Arc::new(Mapping { file, address, len: skip + len });
-        Ok(Self { whole: Span { mapping, address: address + skip, guest_address, len }, file_offset })
+        let mapping = Arc::new(RegionMapping { file, address, len: skip + len });
+        Ok(Self { whole: DriverBytes { mapping, address: address + skip, guest_address, len }, file_offset })
     }
 
     /// The file, to hand to a device.
@@ -72,7 +72,7 @@ impl Region {
     }
 
     /// All of the region.
-    pub fn span(&self) -> Span {
+    pub fn span(&self) -> DriverBytes {
         self.whole.clone()
     }
 
@@ -84,8 +84,8 @@ impl Region {
 
 /// A range within a region. An access that is outside it, or misaligned, panics.
 #[derive(Clone, Debug)]
-pub struct Span {
-    mapping: Arc<Mapping>,
+pub struct DriverBytes {
+    mapping: Arc<RegionMapping>,
     address: usize,
     guest_address: u64,
     len: usize,
@@ -109,7 +109,7 @@ macro_rules! word_access {
     )*};
 }
 
-impl Span {
+impl DriverBytes {
     /// Where the guest sees it: the address in descriptors.
     #[inline]
     pub fn guest_address(&self) -> u64 {

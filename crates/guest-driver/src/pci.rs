@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::{Mac, QueueConfig, Region, Ring, Rx, Span, Tx, feature, violation};
+use crate::{DriverBytes, DriverRegion, DriverRing, DriverRx, DriverTx, Mac, QueueConfig, feature, violation};
 
 const COMMAND: u64 = 4;
 const MEMORY_SPACE: u16 = 1 << 1;
@@ -45,9 +45,9 @@ const RESET_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A PCI function, as its folder in sysfs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Function(pub PathBuf);
+pub struct PciFunction(pub PathBuf);
 
-impl Function {
+impl PciFunction {
     /// QEMU's `ivshmem-plain` devices, by address.
     pub fn areas() -> io::Result<Vec<Self>> {
         Self::find(&["0x1110"])
@@ -72,7 +72,7 @@ impl Function {
     }
 
     /// Maps the memory of an `ivshmem-plain` device.
-    pub fn map_area(&self) -> io::Result<Span> {
+    pub fn map_area(&self) -> io::Result<DriverBytes> {
         self.enable()?;
         // Uncached: the write-combining mapping that sysfs also has would reorder the rings' stores.
         self.map(2)
@@ -89,18 +89,18 @@ impl Function {
         config.write_all_at(&command.to_le_bytes(), COMMAND)
     }
 
-    fn map(&self, bar: u8) -> io::Result<Span> {
+    fn map(&self, bar: u8) -> io::Result<DriverBytes> {
         let resources = fs::read_to_string(self.0.join("resource"))?;
         let start = resources.lines().nth(bar.into()).and_then(|line| line.split(' ').next()?.strip_prefix("0x"));
         let start = start.and_then(|digits| u64::from_str_radix(digits, 16).ok());
         let start = start.ok_or_else(|| violation(format!("{} has no BAR {bar}", self.0.display())))?;
         let file = open(&self.0.join(format!("resource{bar}")))?;
         let len = file.metadata()?.len() as usize;
-        Ok(Region::map(file.into(), 0, start, len)?.span())
+        Ok(DriverRegion::map(file.into(), 0, start, len)?.span())
     }
 
     /// The registers that a virtio capability names, and the word that follows the capability.
-    fn registers(&self, kind: u8) -> io::Result<(Span, usize)> {
+    fn registers(&self, kind: u8) -> io::Result<(DriverBytes, usize)> {
         let mut config = fs::read(self.0.join("config"))?;
         config.resize(512, 0);
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|index| config[at + index])) as usize;
@@ -119,16 +119,21 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 /// A running NIC with one pair of queues. Dropping it resets the device.
-pub struct Nic {
+pub struct PciNic {
     pub mac: Mac,
-    pub rx: Rx,
-    pub tx: Tx,
-    common: Span,
+    pub rx: DriverRx,
+    pub tx: DriverTx,
+    common: DriverBytes,
 }
 
-impl Nic {
+impl PciNic {
     /// Takes the NIC from the kernel, and its rings and buffers from the front of `area`.
-    pub fn start(function: &Function, rx: &QueueConfig, tx: &QueueConfig, area: &mut Span) -> io::Result<Self> {
+    pub fn start(
+        function: &PciFunction,
+        rx: &QueueConfig,
+        tx: &QueueConfig,
+        area: &mut DriverBytes,
+    ) -> io::Result<Self> {
         let [rings_len, buffers_len] =
             [QueueConfig::ring_memory, QueueConfig::buffer_memory].map(|len| len(rx) + len(tx));
         if area.size() < rings_len + buffers_len {
@@ -141,8 +146,8 @@ impl Nic {
         let (mut rings, mut buffers) = (area.take(rings_len), area.take(buffers_len));
         let mut nic = Self {
             mac: std::array::from_fn(|index| device.load8(index)),
-            rx: Rx::new(rx, FEATURES, &mut rings, &mut buffers),
-            tx: Tx::new(tx, FEATURES, &mut rings, &mut buffers),
+            rx: DriverRx::new(rx, FEATURES, &mut rings, &mut buffers),
+            tx: DriverTx::new(tx, FEATURES, &mut rings, &mut buffers),
             common,
         };
         let doorbells = function.registers(NOTIFY)?;
@@ -154,13 +159,13 @@ impl Nic {
     }
 }
 
-impl Drop for Nic {
+impl Drop for PciNic {
     fn drop(&mut self) {
         self.common.store8(STATUS, 0);
     }
 }
 
-fn negotiate(common: &Span) -> io::Result<()> {
+fn negotiate(common: &DriverBytes) -> io::Result<()> {
     common.store8(STATUS, 0);
     let start = Instant::now();
     while common.load8(STATUS) != 0 {
@@ -184,7 +189,12 @@ fn negotiate(common: &Span) -> io::Result<()> {
     }
 }
 
-fn start_ring(common: &Span, (doorbells, stride): &(Span, usize), index: u16, ring: &mut Ring) -> io::Result<()> {
+fn start_ring(
+    common: &DriverBytes,
+    (doorbells, stride): &(DriverBytes, usize),
+    index: u16,
+    ring: &mut DriverRing,
+) -> io::Result<()> {
     common.store16(QUEUE_SELECT, index);
     let most = common.load16(QUEUE_SIZE);
     if most < ring.size() {

@@ -3,32 +3,34 @@
 use std::collections::VecDeque;
 use std::io;
 
-use crate::buffers::Buffers;
-use crate::{Descriptor, Header, PAGE, QueueConfig, Ring, Span, Used, feature, violation};
+use crate::buffers::FrameBuffers;
+use crate::{
+    DriverBytes, DriverDescriptor, DriverHeader, DriverRing, PAGE, QueueConfig, UsedChain, feature, violation,
+};
 
 /// How many used receive buffers are prefetched together.
 const LOOK_AHEAD: usize = 32;
 
 /// A transmit queue: push frames, then publish the ring.
-pub struct Tx {
-    /// Chains may be added by hand too, with the token [`Tx::FOREIGN`].
-    pub ring: Ring,
-    buffers: Buffers,
+pub struct DriverTx {
+    /// Chains may be added by hand too, with the token [`DriverTx::FOREIGN`].
+    pub ring: DriverRing,
+    buffers: FrameBuffers,
     idle: VecDeque<u32>,
     header_len: usize,
 }
 
-impl Tx {
+impl DriverTx {
     /// The token of a chain that is none of this queue's buffers.
     pub const FOREIGN: u32 = u32::MAX;
 
     /// Takes the ring's memory from the front of `rings`, and the frames' from that of `buffers`.
-    pub fn new(config: &QueueConfig, features: u64, rings: &mut Span, buffers: &mut Span) -> Self {
+    pub fn new(config: &QueueConfig, features: u64, rings: &mut DriverBytes, buffers: &mut DriverBytes) -> Self {
         Self {
-            ring: Ring::new(rings, config.size, features),
-            buffers: Buffers::new(config, rings, buffers),
+            ring: DriverRing::new(rings, config.size, features),
+            buffers: FrameBuffers::new(config, rings, buffers),
             idle: (0..config.buffers() as u32).collect(),
-            header_len: Header::len_for(features),
+            header_len: DriverHeader::len_for(features),
         }
     }
 
@@ -45,7 +47,7 @@ impl Tx {
     /// Takes back what the device has used. Returns how many buffers the device still holds.
     #[inline]
     pub fn reclaim(&mut self) -> io::Result<usize> {
-        while let Some(Used { token, .. }) = self.ring.pop()? {
+        while let Some(UsedChain { token, .. }) = self.ring.pop()? {
             if token != Self::FOREIGN {
                 self.idle.push_back(token);
             }
@@ -58,7 +60,7 @@ impl Tx {
         self.buffers.config.align < PAGE
     }
 
-    /// Claims a buffer to write and submit. See [`Tx::keeps_contents`] for what it holds.
+    /// Claims a buffer to write and submit. See [`DriverTx::keeps_contents`] for what it holds.
     #[inline]
     pub fn claim(&mut self) -> io::Result<Option<u32>> {
         if self.idle.is_empty() {
@@ -69,7 +71,7 @@ impl Tx {
 
     /// Writes a buffer's header.
     #[inline]
-    pub fn write_header(&self, buffer: u32, header: Header) {
+    pub fn write_header(&self, buffer: u32, header: DriverHeader) {
         self.buffers.write(buffer, 0, &header.to_bytes()[..self.header_len]);
     }
 
@@ -87,7 +89,7 @@ impl Tx {
 
     /// Claims, writes and submits. Returns false if every buffer is busy.
     #[inline]
-    pub fn push(&mut self, header: Header, frame: &[u8]) -> io::Result<bool> {
+    pub fn push(&mut self, header: DriverHeader, frame: &[u8]) -> io::Result<bool> {
         let Some(buffer) = self.claim()? else { return Ok(false) };
         self.write_header(buffer, header);
         self.write(buffer, 0, frame);
@@ -97,25 +99,25 @@ impl Tx {
 }
 
 /// A receive queue: refill it, pop frames, and refill it again.
-pub struct Rx {
+pub struct DriverRx {
     /// Chains that are added by hand must be popped by hand.
-    pub ring: Ring,
-    buffers: Buffers,
+    pub ring: DriverRing,
+    buffers: FrameBuffers,
     idle: VecDeque<u32>,
-    filled: VecDeque<Used>,
+    filled: VecDeque<UsedChain>,
     header_len: usize,
     mergeable: bool,
 }
 
-impl Rx {
-    /// Takes its memory as [`Tx::new`] does. No buffer is posted yet.
-    pub fn new(config: &QueueConfig, features: u64, rings: &mut Span, buffers: &mut Span) -> Self {
+impl DriverRx {
+    /// Takes its memory as [`DriverTx::new`] does. No buffer is posted yet.
+    pub fn new(config: &QueueConfig, features: u64, rings: &mut DriverBytes, buffers: &mut DriverBytes) -> Self {
         Self {
-            ring: Ring::new(rings, config.size, features),
-            buffers: Buffers::new(config, rings, buffers),
+            ring: DriverRing::new(rings, config.size, features),
+            buffers: FrameBuffers::new(config, rings, buffers),
             idle: (0..config.buffers() as u32).collect(),
             filled: VecDeque::with_capacity(LOOK_AHEAD),
-            header_len: Header::len_for(features),
+            header_len: DriverHeader::len_for(features),
             mergeable: features & feature::MRG_RXBUF != 0,
         }
     }
@@ -138,22 +140,22 @@ impl Rx {
     pub fn post(&mut self, limit: usize) {
         let len = self.buffers.config.buffer_len;
         for buffer in self.idle.drain(..limit.min(self.idle.len())) {
-            self.buffers.add_to(&mut self.ring, buffer, len, Descriptor::WRITE);
+            self.buffers.add_to(&mut self.ring, buffer, len, DriverDescriptor::WRITE);
         }
         self.ring.publish();
     }
 
     /// Copies the next frame over `frame`, and returns its header.
     #[inline]
-    pub fn pop(&mut self, frame: &mut Vec<u8>) -> io::Result<Option<Header>> {
+    pub fn pop(&mut self, frame: &mut Vec<u8>) -> io::Result<Option<DriverHeader>> {
         let Some(mut used) = self.next_filled()? else { return Ok(None) };
         if (used.len as usize) < self.header_len {
             return Err(violation(format!("the device wrote {} bytes, which is less than a header", used.len)));
         }
-        let mut bytes = [0; Header::MAX_LEN];
+        let mut bytes = [0; DriverHeader::MAX_LEN];
         self.buffers.read(used.token, 0, &mut bytes);
-        let (header, claimed) = Header::parse(bytes);
-        let count = if self.header_len == Header::MAX_LEN { claimed } else { 1 };
+        let (header, claimed) = DriverHeader::parse(bytes);
+        let count = if self.header_len == DriverHeader::MAX_LEN { claimed } else { 1 };
         if count == 0 || (count > 1 && !self.mergeable) {
             return Err(violation(format!("the device set num_buffers to {count}")));
         }
@@ -186,7 +188,7 @@ impl Rx {
 
     /// The next used buffer, which keeps its contents until it is posted again.
     #[inline]
-    fn next_filled(&mut self) -> io::Result<Option<Used>> {
+    fn next_filled(&mut self) -> io::Result<Option<UsedChain>> {
         if self.filled.is_empty() {
             self.look_ahead()?;
         }

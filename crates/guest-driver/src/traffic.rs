@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::{Guest, Header, Mac, Rx, Tx};
+use crate::{DriverHeader, DriverRx, DriverTx, Guest, Mac};
 
 /// The EtherType of the frames: the first that IEEE 802 sets aside for experiments.
 pub const ETHER_TYPE: [u8; 2] = [0x88, 0xb5];
@@ -31,7 +31,7 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 /// What came of some traffic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Report {
+pub struct TrafficReport {
     /// Frames that arrived whole and in order.
     pub frames: u64,
     /// Frames that were sent and did not.
@@ -43,7 +43,7 @@ pub struct Report {
     pub elapsed: Duration,
 }
 
-impl Report {
+impl TrafficReport {
     /// The rate of good frames.
     pub fn frames_per_second(&self) -> f64 {
         self.frames as f64 / self.elapsed.as_secs_f64()
@@ -51,7 +51,7 @@ impl Report {
 }
 
 /// The total of two flows that ran side by side.
-impl Add for Report {
+impl Add for TrafficReport {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -66,7 +66,7 @@ impl Add for Report {
 }
 
 /// Frames of one length, from one transmit queue that it has to itself, to one receive queue.
-pub struct Flow {
+pub struct TrafficFlow {
     ethernet: [u8; KEY],
     frame_len: usize,
     noise: &'static [u8],
@@ -75,17 +75,26 @@ pub struct Flow {
     sent: u64,
     expected: u64,
     arrived: Vec<u8>,
-    report: Report,
+    report: TrafficReport,
 }
 
-impl Flow {
+impl TrafficFlow {
     /// Panics if `frame_len` is below [`MIN_FRAME_LEN`] or above 128 KiB.
     pub fn new(from: Mac, to: Mac, frame_len: usize) -> Self {
         assert!((MIN_FRAME_LEN..=1 << 17).contains(&frame_len), "a flow cannot have frames of {frame_len} bytes");
         let mut ethernet = [0; KEY];
         ethernet.copy_from_slice(&[&to[..], &from, &ETHER_TYPE].concat());
         let (written, arrived) = (vec![false; 1 << 15], Vec::with_capacity(frame_len));
-        Self { ethernet, frame_len, noise: &NOISE, written, sent: 0, expected: 0, arrived, report: Report::default() }
+        Self {
+            ethernet,
+            frame_len,
+            noise: &NOISE,
+            written,
+            sent: 0,
+            expected: 0,
+            arrived,
+            report: TrafficReport::default(),
+        }
     }
 
     /// How many frames have been sent.
@@ -99,7 +108,7 @@ impl Flow {
     }
 
     /// The counts so far. Frames under way are not lost yet.
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> TrafficReport {
         self.report
     }
 
@@ -114,14 +123,14 @@ impl Flow {
     }
 
     /// Sends up to `limit` frames as one batch. Returns how many the queue had room for.
-    pub fn send(&mut self, tx: &mut Tx, limit: usize) -> io::Result<usize> {
+    pub fn send(&mut self, tx: &mut DriverTx, limit: usize) -> io::Result<usize> {
         let mut count = 0;
         while count < limit
             && let Some(buffer) = tx.claim()?
         {
             let written = std::mem::replace(&mut self.written[buffer as usize], tx.keeps_contents());
             if !written {
-                tx.write_header(buffer, Header::default());
+                tx.write_header(buffer, DriverHeader::default());
                 tx.write(buffer, 0, &self.ethernet);
             }
             if !written || self.sent.is_multiple_of(FRESH_BODY_EVERY) {
@@ -139,7 +148,7 @@ impl Flow {
     }
 
     /// Verifies the frames that wait, and refills the queue. Returns how many there were.
-    pub fn receive(&mut self, rx: &mut Rx) -> io::Result<usize> {
+    pub fn receive(&mut self, rx: &mut DriverRx) -> io::Result<usize> {
         let mut frame = std::mem::take(&mut self.arrived);
         let mut count = 0;
         while let Some(header) = rx.pop(&mut frame)? {
@@ -153,7 +162,7 @@ impl Flow {
 
     /// Counts one frame that arrived.
     #[inline]
-    pub fn verify(&mut self, header: Header, frame: &[u8]) {
+    pub fn verify(&mut self, header: DriverHeader, frame: &[u8]) {
         let Some((head, body)) =
             frame.split_first_chunk::<BODY>().filter(|(head, _)| head[6..12] == self.ethernet[6..12])
         else {
@@ -162,7 +171,7 @@ impl Flow {
         };
         let key = u16::from_le_bytes([head[KEY], head[KEY + 1]]);
         let number = u64::from_le_bytes(std::array::from_fn(|index| head[NUMBER + index]));
-        let plain = header.flags & Header::NEEDS_CSUM == 0 && header.gso_type == 0;
+        let plain = header.flags & DriverHeader::NEEDS_CSUM == 0 && header.gso_type == 0;
         if plain
             && head[..KEY] == self.ethernet
             && (self.expected..self.sent).contains(&number)
@@ -177,7 +186,7 @@ impl Flow {
     }
 
     /// Receives, then sends a burst if the receiver has room for it. Returns how many arrived.
-    pub fn pump(&mut self, tx: &mut Tx, rx: &mut Rx, keep_sending: bool) -> io::Result<usize> {
+    pub fn pump(&mut self, tx: &mut DriverTx, rx: &mut DriverRx, keep_sending: bool) -> io::Result<usize> {
         let arrived = self.receive(rx)?;
         let window = rx.capacity(self.frame_len).min(tx.buffers());
         if window == 0 || self.frame_len > tx.max_frame_len() {
@@ -194,7 +203,7 @@ impl Flow {
 /// Sends frames both ways between two guests for `duration`, and waits for the last to arrive.
 ///
 /// No more are under way than the receiver has buffers for, so a sound switch loses none.
-pub fn exchange(a: &mut Guest, b: &mut Guest, frame_len: usize, duration: Duration) -> io::Result<Report> {
+pub fn exchange(a: &mut Guest, b: &mut Guest, frame_len: usize, duration: Duration) -> io::Result<TrafficReport> {
     exchange_while(a, b, frame_len, |report| report.elapsed < duration)
 }
 
@@ -203,9 +212,9 @@ pub fn exchange_while(
     a: &mut Guest,
     b: &mut Guest,
     frame_len: usize,
-    mut go_on: impl FnMut(&Report) -> bool,
-) -> io::Result<Report> {
-    let (mut there, mut back) = (Flow::new(a.mac, b.mac, frame_len), Flow::new(b.mac, a.mac, frame_len));
+    mut go_on: impl FnMut(&TrafficReport) -> bool,
+) -> io::Result<TrafficReport> {
+    let (mut there, mut back) = (TrafficFlow::new(a.mac, b.mac, frame_len), TrafficFlow::new(b.mac, a.mac, frame_len));
     let start = Instant::now();
     let (mut sending, mut last_arrival) = (true, Duration::ZERO);
     loop {
@@ -219,11 +228,11 @@ pub fn exchange_while(
             last_arrival = elapsed;
         }
         let quiet = elapsed - last_arrival;
-        sending = sending && go_on(&Report { elapsed, ..there.report() + back.report() });
+        sending = sending && go_on(&TrafficReport { elapsed, ..there.report() + back.report() });
         if quiet > PATIENCE || (!sending && there.under_way() + back.under_way() == 0) {
             there.give_up();
             back.give_up();
-            return Ok(Report { elapsed, ..there.report() + back.report() });
+            return Ok(TrafficReport { elapsed, ..there.report() + back.report() });
         }
         if quiet > Duration::from_micros(100) {
             // The switch may be waiting for this very core.

@@ -5,21 +5,21 @@ use std::io::{Read, Write};
 
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Header, QueueConfig, Region, Ring, Rx, Tx, feature};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{DriverHeader, DriverRegion, DriverRing, DriverRx, DriverTx, QueueConfig, feature};
 
 const FRAME_LEN: usize = 100;
 
-struct Wire {
+struct LoopbackDevice {
     memory: GuestMemoryMmap,
-    rx: Rx,
-    tx: Tx,
+    rx: DriverRx,
+    tx: DriverTx,
     device_rx: Queue,
     device_tx: Queue,
-    flow: Flow,
+    flow: TrafficFlow,
 }
 
-fn device_side(ring: &Ring) -> Queue {
+fn device_side(ring: &DriverRing) -> Queue {
     let mut queue = Queue::new(ring.size()).unwrap();
     queue.try_set_desc_table_address(GuestAddress(ring.descriptor_area().guest_address())).unwrap();
     queue.try_set_avail_ring_address(GuestAddress(ring.driver_area().guest_address())).unwrap();
@@ -28,15 +28,15 @@ fn device_side(ring: &Ring) -> Queue {
     queue
 }
 
-impl Wire {
+impl LoopbackDevice {
     fn new(config: &QueueConfig, features: u64) -> Self {
-        let region = Region::new(1 << 20, 2 * (config.ring_memory() + config.buffer_memory())).unwrap();
+        let region = DriverRegion::new(1 << 20, 2 * (config.ring_memory() + config.buffer_memory())).unwrap();
         let mut buffers = region.span();
         let file = FileOffset::new(File::from(region.file().try_clone_to_owned().unwrap()), 0);
         let ranges = [(GuestAddress(buffers.guest_address()), buffers.size(), Some(file))];
         let mut rings = buffers.take(2 * config.ring_memory());
-        let mut rx = Rx::new(config, feature::VERSION_1 | features, &mut rings, &mut buffers);
-        let tx = Tx::new(config, feature::VERSION_1 | features, &mut rings, &mut buffers);
+        let mut rx = DriverRx::new(config, feature::VERSION_1 | features, &mut rings, &mut buffers);
+        let tx = DriverTx::new(config, feature::VERSION_1 | features, &mut rings, &mut buffers);
         rx.refill();
         Self {
             memory: GuestMemoryMmap::from_ranges_with_files(ranges).unwrap(),
@@ -44,7 +44,7 @@ impl Wire {
             device_tx: device_side(&tx.ring),
             rx,
             tx,
-            flow: Flow::new([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], FRAME_LEN),
+            flow: TrafficFlow::new([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], FRAME_LEN),
         }
     }
 
@@ -82,8 +82,10 @@ fn frames_pass_in_every_shape() {
     for (cuts, indirect_from) in [(vec![], None), (vec![5, 20], None), (vec![12, 1, 9], Some(0)), (vec![3; 4], Some(2))]
     {
         for features in [0, feature::IN_ORDER] {
-            let mut wire =
-                Wire::new(&QueueConfig { size: 32, cuts: cuts.clone(), indirect_from, ..Default::default() }, features);
+            let mut wire = LoopbackDevice::new(
+                &QueueConfig { size: 32, cuts: cuts.clone(), indirect_from, ..Default::default() },
+                features,
+            );
             (0..30).for_each(|_| wire.carry(7, |_| {}));
             assert_eq!(wire.counts(), [210, 0, 0]);
         }
@@ -93,7 +95,7 @@ fn frames_pass_in_every_shape() {
 #[test]
 fn a_change_to_any_byte_is_noticed() {
     for at in 0..FRAME_LEN {
-        let mut wire = Wire::new(&QueueConfig::default(), 0);
+        let mut wire = LoopbackDevice::new(&QueueConfig::default(), 0);
         wire.carry(3, |frames| frames[1][at] ^= 0x10);
         assert_eq!(wire.counts()[..2], [2, 1], "byte {at}");
     }
@@ -102,7 +104,7 @@ fn a_change_to_any_byte_is_noticed() {
 #[test]
 fn frames_that_vanish_repeat_swap_or_change_length_are_counted() {
     let counts = |meddle: fn(&mut Vec<Vec<u8>>)| {
-        let mut wire = Wire::new(&QueueConfig::default(), 0);
+        let mut wire = LoopbackDevice::new(&QueueConfig::default(), 0);
         wire.carry(5, meddle);
         wire.counts()
     };
@@ -115,7 +117,7 @@ fn frames_that_vanish_repeat_swap_or_change_length_are_counted() {
 
 #[test]
 fn a_device_that_uses_a_buffer_twice_is_caught() {
-    let mut wire = Wire::new(&QueueConfig::default(), 0);
+    let mut wire = LoopbackDevice::new(&QueueConfig::default(), 0);
     wire.carry(1, |_| {});
     wire.device_tx.add_used(&wire.memory, 0, 0).unwrap();
     assert!(wire.tx.reclaim().unwrap_err().to_string().contains("did not hold"));
@@ -123,8 +125,8 @@ fn a_device_that_uses_a_buffer_twice_is_caught() {
 
 #[test]
 fn in_order_one_used_entry_may_stand_for_a_batch() {
-    let mut wire = Wire::new(&QueueConfig::default(), feature::IN_ORDER);
-    (0..5).for_each(|_| assert!(wire.tx.push(Header::default(), &[0; 60]).unwrap()));
+    let mut wire = LoopbackDevice::new(&QueueConfig::default(), feature::IN_ORDER);
+    (0..5).for_each(|_| assert!(wire.tx.push(DriverHeader::default(), &[0; 60]).unwrap()));
     wire.tx.ring.publish();
     // The first entry names the third buffer, and the index moves on by three.
     wire.tx.ring.device_area().store32(4, 2);

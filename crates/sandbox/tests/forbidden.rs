@@ -12,11 +12,11 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use rustix::process::{Pid, getppid, test_kill_process};
 use vuswitch_sandbox::{Sockets, confine_setter, confine_worker};
 
-type Attempt = (&'static str, fn() -> io::Result<()>);
+type ForbiddenCall = (&'static str, fn() -> io::Result<()>);
 
 static PARENT: LazyLock<Pid> = LazyLock::new(|| getppid().expect("there is a parent"));
 
-const FORBIDDEN: [Attempt; 6] = [
+const FORBIDDEN: [ForbiddenCall; 6] = [
     ("open a file", open_a_file),
     ("make an IP socket", || UdpSocket::bind("127.0.0.1:0").map(drop)),
     ("make a Unix socket", || UnixDatagram::unbound().map(drop)),

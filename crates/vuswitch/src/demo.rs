@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tracing::Level;
-use vuswitch_guest_driver::{AREA_DEVICE, Config, Guest, traffic};
+use vuswitch_guest_driver::{AREA_DEVICE, Guest, GuestConfig, traffic};
 
 use crate::commands::print;
 use crate::config::Options;
@@ -54,12 +54,12 @@ pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
     if json { Ok(()) } else { print(&next_steps(strategy)?) }
 }
 
-fn guest_config(strategy: StrategyName) -> Result<Config> {
-    let plain = Config::default().sending(LONGEST_FRAME);
+fn guest_config(strategy: StrategyName) -> Result<GuestConfig> {
+    let plain = GuestConfig::default().sending(LONGEST_FRAME);
     if strategy != StrategyName::Remap {
         return Ok(plain);
     }
-    match Config::default().paged(LONGEST_FRAME).in_swap_area() {
+    match GuestConfig::default().paged(LONGEST_FRAME).in_swap_area() {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(plain),
         config => config.with_context(|| format!("cannot get a swap area from {AREA_DEVICE}")),
     }

@@ -3,8 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use vuswitch_guest_driver::{Config, Guest, traffic};
-use vuswitch_suite::qemu::{Child, GUEST_PATIENCE, User};
+use vuswitch_guest_driver::{Guest, GuestConfig, traffic};
+use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, UnixUser};
 use vuswitch_suite::testpmd::Testpmd;
 use vuswitch_suite::{Rig, eventually, eventually_some, within};
 
@@ -43,7 +43,7 @@ fn frames_from(port: u8, pairs: u8) -> Vec<Vec<Vec<u8>>> {
 fn the_adapter_serves_dpdks_driver_and_then_another_front_end() {
     let folder = tempfile::tempdir().unwrap();
     let sockets = ["a.sock", "b.sock"].map(|name| folder.path().join(name));
-    let backend = Child::spawn(Command::new(env!("CARGO_BIN_EXE_backend")).args(&sockets), User::current());
+    let backend = ChildConsole::spawn(Command::new(env!("CARGO_BIN_EXE_backend")).args(&sockets), UnixUser::current());
 
     for (pairs, options) in [(1, "in_order=1,mrg_rxbuf=1"), (2, "in_order=0,mrg_rxbuf=0")] {
         eventually("it listens", || {
@@ -65,7 +65,7 @@ fn the_adapter_serves_dpdks_driver_and_then_another_front_end() {
         sockets.iter().for_each(|_| _ = backend.read_until("fault: None"));
     }
 
-    let join = |socket| eventually_some("it listens again", || Guest::connect(socket, Config::default()).ok());
+    let join = |socket| eventually_some("it listens again", || Guest::connect(socket, GuestConfig::default()).ok());
     let [mut a, mut b] = sockets.each_ref().map(join);
     let report = traffic::exchange(&mut a, &mut b, 1514, std::time::Duration::from_millis(200)).unwrap();
     assert!(report.frames > 0 && report.lost + report.corrupt + report.foreign == 0, "{report:?}");

@@ -15,12 +15,12 @@ pub const GUEST_PATIENCE: Duration = Duration::from_secs(120);
 
 /// Whom a program runs as.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct User {
+pub struct UnixUser {
     pub uid: u32,
     pub gid: u32,
 }
 
-impl User {
+impl UnixUser {
     /// The user of the tests.
     pub fn current() -> Self {
         Self { uid: geteuid().as_raw(), gid: rustix::process::getegid().as_raw() }
@@ -37,19 +37,19 @@ impl User {
 }
 
 /// A child that is killed on drop, with its process group if it leads one, or when the thread that started it ends.
-pub struct Child {
+pub struct ChildConsole {
     name: String,
     process: process::Child,
     lines: Receiver<String>,
 }
 
-impl Child {
-    pub fn spawn(command: &mut Command, user: User) -> Self {
+impl ChildConsole {
+    pub fn spawn(command: &mut Command, user: UnixUser) -> Self {
         Self::spawn_with_death_signal(command, user, Signal::KILL)
     }
 
     /// The child gets `signal` when the thread that started it ends.
-    pub(crate) fn spawn_with_death_signal(command: &mut Command, user: User, signal: Signal) -> Self {
+    pub(crate) fn spawn_with_death_signal(command: &mut Command, user: UnixUser, signal: Signal) -> Self {
         let name = command.get_program().to_string_lossy().into_owned();
         command.uid(user.uid).gid(user.gid).stdin(Stdio::piped()).stdout(Stdio::piped());
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
@@ -96,7 +96,7 @@ impl Child {
     }
 }
 
-impl Drop for Child {
+impl Drop for ChildConsole {
     fn drop(&mut self) {
         // Errors mean that it is gone already, or leads no group. It is not reaped yet, so the id is still its own.
         let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);

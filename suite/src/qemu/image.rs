@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::downloads::{Made, made, make_once, run_script};
+use crate::downloads::{FolderOrError, made, make_once, run_script};
 
 const GUEST_PROGRAMS: [(&str, &str); 3] = [
     ("init", include_str!("guest/init")),
@@ -17,7 +17,7 @@ const GUEST_PROGRAMS: [(&str, &str); 3] = [
 
 /// The folder that holds `vmlinuz` and `initramfs`.
 pub fn folder() -> &'static Path {
-    static FOLDER: LazyLock<Made> = LazyLock::new(|| build("qemu-guest", include_str!("build-image")));
+    static FOLDER: LazyLock<FolderOrError> = LazyLock::new(|| build("qemu-guest", include_str!("build-image")));
     made(&FOLDER)
 }
 
@@ -34,7 +34,7 @@ pub fn add_program(folder: &Path, program: &Path) {
 }
 
 /// Runs `script` beside a folder `root` that holds the guest's own programs, unless the same recipe has run before.
-pub(crate) fn build(name: &str, script: &str) -> Made {
+pub(crate) fn build(name: &str, script: &str) -> FolderOrError {
     let script = [include_str!("image.sh"), script].concat();
     let mut recipe = DefaultHasher::new();
     (&script, GUEST_PROGRAMS).hash(&mut recipe);

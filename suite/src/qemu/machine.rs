@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Child, FrontEnd, Guest, User, image};
+use super::{ChildConsole, LinuxGuest, UnixUser, VmmKind, image};
 use crate::qemu_10;
 
 /// When memory is a multiple of 256 KiB, QEMU 7.2 loses an emulated CPU's own writes during a migration.
@@ -19,7 +19,7 @@ const KERNEL_OPTIONS: &str =
 
 /// A virtio NIC. Its number gives it its addresses.
 #[derive(Clone)]
-pub struct Nic {
+pub struct GuestNic {
     socket: PathBuf,
     number: u8,
     mac: String,
@@ -28,7 +28,7 @@ pub struct Nic {
     listens: bool,
 }
 
-impl Nic {
+impl GuestNic {
     pub fn new(socket: PathBuf, number: u8) -> Self {
         let mac = format!("52:54:00:00:00:{number:02x}");
         Self { socket, number, mac, pairs: 1, properties: String::new(), listens: false }
@@ -82,9 +82,9 @@ impl Nic {
 }
 
 /// A guest that has yet to start.
-pub struct Machine {
-    nics: Vec<Nic>,
-    user: User,
+pub struct QemuMachine {
+    nics: Vec<GuestNic>,
+    user: UnixUser,
     /// `None` if the arguments set up the memory.
     shares_memory: Option<bool>,
     arguments: Vec<String>,
@@ -92,12 +92,12 @@ pub struct Machine {
     is_qemu_10: bool,
 }
 
-impl Machine {
+impl QemuMachine {
     /// The NICs become `eth0`, `eth1` and so on.
-    pub fn new(nics: impl IntoIterator<Item = Nic>) -> Self {
+    pub fn new(nics: impl IntoIterator<Item = GuestNic>) -> Self {
         Self {
             nics: nics.into_iter().collect(),
-            user: User::current(),
+            user: UnixUser::current(),
             shares_memory: Some(true),
             arguments: Vec::new(),
             program: None,
@@ -115,7 +115,7 @@ impl Machine {
         Self { is_qemu_10: true, ..self }
     }
 
-    pub fn run_by(self, user: User) -> Self {
+    pub fn run_by(self, user: UnixUser) -> Self {
         Self { user, ..self }
     }
 
@@ -134,7 +134,7 @@ impl Machine {
     }
 
     /// Starts QEMU, without waiting for the guest.
-    pub fn launch(self) -> Guest {
+    pub fn launch(self) -> LinuxGuest {
         let folder = TempDir::with_prefix("vuswitch-guest-").expect("a temporary folder");
         // Another user may be unable to reach the target folder.
         for name in ["vmlinuz", "initramfs"] {
@@ -144,8 +144,8 @@ impl Machine {
         }
         self.program.iter().for_each(|program| image::add_program(folder.path(), program));
         self.user.take_over(folder.path());
-        let qemu = Child::spawn(&mut self.command(folder.path()), self.user);
-        Guest::new(FrontEnd::Qemu, qemu, folder, self.nics)
+        let qemu = ChildConsole::spawn(&mut self.command(folder.path()), self.user);
+        LinuxGuest::new(VmmKind::Qemu, qemu, folder, self.nics)
     }
 
     fn command(&self, folder: &Path) -> Command {

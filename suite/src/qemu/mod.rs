@@ -11,9 +11,9 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub use child::{Child, GUEST_PATIENCE, User, show_on_failure};
-pub use machine::{MEMORY_BYTES, Machine, Nic};
-pub use stream::Stream;
+pub use child::{ChildConsole, GUEST_PATIENCE, UnixUser, show_on_failure};
+pub use machine::{GuestNic, MEMORY_BYTES, QemuMachine};
+pub use stream::TcpTransfer;
 
 use crate::within;
 
@@ -23,28 +23,28 @@ pub fn prepare_image() {
 }
 
 /// Boots machines side by side, and brings up the first NIC of each.
-pub fn boot<const N: usize>(machines: [Machine; N]) -> [Guest; N] {
-    let guests = machines.map(Machine::launch);
-    guests.iter().for_each(Guest::await_boot);
+pub fn boot<const N: usize>(machines: [QemuMachine; N]) -> [LinuxGuest; N] {
+    let guests = machines.map(QemuMachine::launch);
+    guests.iter().for_each(LinuxGuest::await_boot);
     guests
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum FrontEnd {
+pub(crate) enum VmmKind {
     Qemu,
     Uml,
 }
 
 /// A running QEMU or User-Mode Linux. Dropping it kills it, and shows its logs if the test has failed.
-pub struct Guest {
-    front_end: FrontEnd,
-    process: Child,
+pub struct LinuxGuest {
+    front_end: VmmKind,
+    process: ChildConsole,
     folder: TempDir,
-    nics: Vec<Nic>,
+    nics: Vec<GuestNic>,
 }
 
-impl Guest {
-    pub(crate) fn new(front_end: FrontEnd, process: Child, folder: TempDir, nics: Vec<Nic>) -> Self {
+impl LinuxGuest {
+    pub(crate) fn new(front_end: VmmKind, process: ChildConsole, folder: TempDir, nics: Vec<GuestNic>) -> Self {
         Self { front_end, process, folder, nics }
     }
 
@@ -60,14 +60,14 @@ impl Guest {
     /// Restarts the guest's kernel, in the same process of the host.
     #[track_caller]
     pub fn reboot(&self) {
-        if self.front_end == FrontEnd::Qemu {
+        if self.front_end == VmmKind::Qemu {
             self.monitor("set-action", json!({ "reboot": "reset" }));
         }
         self.process.say("reboot -f");
         self.await_boot();
     }
 
-    pub fn nic(&self, index: usize) -> &Nic {
+    pub fn nic(&self, index: usize) -> &GuestNic {
         &self.nics[index]
     }
 
@@ -107,7 +107,7 @@ impl Guest {
 
     #[track_caller]
     pub fn bring_up(&self, index: usize) {
-        if self.front_end == FrontEnd::Uml {
+        if self.front_end == VmmKind::Uml {
             self.run(&format!("ip link set eth{index} address {}", self.nics[index].mac()));
         }
         self.run(&format!("ifconfig eth{index} {} netmask 255.255.255.0 up", self.nics[index].ipv4()));
@@ -122,7 +122,7 @@ impl Guest {
 
     /// Pings until an answer comes. A starved guest misses frames and deadlines, so one try proves nothing.
     #[track_caller]
-    pub fn ping(&self, nic: &Nic) {
+    pub fn ping(&self, nic: &GuestNic) {
         self.run_until_it_succeeds(&format!("ping -c 1 -W 1 {}", nic.ipv4()));
     }
 
@@ -159,10 +159,10 @@ impl Guest {
     }
 }
 
-impl Drop for Guest {
+impl Drop for LinuxGuest {
     fn drop(&mut self) {
         for log in ["qemu.log", "kernel.log"].into_iter().filter(|log| self.folder().join(log).exists()) {
-            show_on_failure(&format!("{log} of {:?}", self.nics.first().map(Nic::ipv4)), &self.folder().join(log));
+            show_on_failure(&format!("{log} of {:?}", self.nics.first().map(GuestNic::ipv4)), &self.folder().join(log));
         }
     }
 }

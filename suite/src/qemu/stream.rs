@@ -1,18 +1,18 @@
 //! A TCP transfer between two guests, checked by hash.
 
-use super::{GUEST_PATIENCE, Guest};
+use super::{GUEST_PATIENCE, LinuxGuest};
 use crate::within;
 
 /// One connection that carries a file again and again, until it is finished. A guest receives one at a time.
-pub struct Stream<'a> {
-    pub sender: &'a Guest,
-    pub receiver: &'a Guest,
+pub struct TcpTransfer<'a> {
+    pub sender: &'a LinuxGuest,
+    pub receiver: &'a LinuxGuest,
 }
 
-impl<'a> Stream<'a> {
+impl<'a> TcpTransfer<'a> {
     /// Returns once the first copy has arrived at `address`, which is the receiver's.
     #[track_caller]
-    pub fn start(sender: &'a Guest, receiver: &'a Guest, address: &str) -> Self {
+    pub fn start(sender: &'a LinuxGuest, receiver: &'a LinuxGuest, address: &str) -> Self {
         receiver.run("stream listen");
         sender.run(&format!("stream connect {address}"));
         receiver.run_until_it_succeeds("test -s /tmp/received");

@@ -4,21 +4,21 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Config, Guest, feature};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{Guest, GuestConfig, feature};
 
-use super::operator::Operator;
+use super::operator::SoakOperator;
 use crate::eventually;
 
 /// The pause between bursts.
 pub const BEAT: Duration = Duration::from_millis(8);
 const LONGEST_FRAME: usize = 9014;
 
-pub struct Couple {
+pub struct GuestCouple {
     pub ports: [String; 2],
     pub guests: [Guest; 2],
     /// What each guest sends.
-    pub flows: [Flow; 2],
+    pub flows: [TrafficFlow; 2],
     /// Whether each guest still takes frames from its ring.
     pub reads: [bool; 2],
     /// The frames that each guest has put in its ring, apart from its present flow.
@@ -28,12 +28,12 @@ pub struct Couple {
     frame_len: usize,
 }
 
-impl Couple {
+impl GuestCouple {
     /// Connects guests with random features, and waits until both ports are up.
-    pub fn join(operator: &Operator, ports: [String; 2], frame_len: usize, random: &mut Rng) -> Self {
+    pub fn join(operator: &SoakOperator, ports: [String; 2], frame_len: usize, random: &mut Rng) -> Self {
         let guests = ports.each_ref().map(|port| {
             let options = [feature::RING_PACKED, feature::EVENT_IDX, feature::INDIRECT_DESC];
-            let config = Config::default().with(options.into_iter().filter(|_| random.bool()).sum());
+            let config = GuestConfig::default().with(options.into_iter().filter(|_| random.bool()).sum());
             Guest::connect(operator.switch.socket(port), config.sending(LONGEST_FRAME)).expect("the guest starts")
         });
         operator.wait_for_ports(&ports, "both are up", |ports| ports.iter().all(|port| port.state == "up"));
@@ -70,7 +70,7 @@ impl Couple {
             self.pump(false);
             self.flows.iter().all(|flow| flow.under_way() == 0)
         });
-        let reports = self.flows.each_ref().map(Flow::report);
+        let reports = self.flows.each_ref().map(TrafficFlow::report);
         assert!(reports.iter().all(|report| report.lost == 0), "loss between {:?}: {reports:?}", self.ports);
     }
 
@@ -99,6 +99,6 @@ impl Couple {
     }
 }
 
-fn flows_between([a, b]: &[Guest; 2], frame_len: usize) -> [Flow; 2] {
-    [Flow::new(a.mac, b.mac, frame_len), Flow::new(b.mac, a.mac, frame_len)]
+fn flows_between([a, b]: &[Guest; 2], frame_len: usize) -> [TrafficFlow; 2] {
+    [TrafficFlow::new(a.mac, b.mac, frame_len), TrafficFlow::new(b.mac, a.mac, frame_len)]
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use crate::process::{private_kib, zombies};
-use crate::{PATIENCE, Resources, Switch, eventually, eventually_some};
+use crate::{PATIENCE, ProcessResources, TestSwitch, eventually, eventually_some};
 
 /// Memory is judged by the least that each of this many stretches of rounds saw.
 pub const STRETCHES: usize = 4;
@@ -14,24 +14,24 @@ const WARM_UP_ROUNDS: usize = 30;
 /// More than all of a process's arenas would keep.
 const MOST_GROWTH_KIB: u64 = 16 << 10;
 
-pub struct Watch<'a> {
-    switch: &'a Switch,
-    pub baseline: Resources,
+pub struct LeakCheck<'a> {
+    switch: &'a TestSwitch,
+    pub baseline: ProcessResources,
     /// The samples of the daemon, and then of each resident's setter.
     memory: Vec<(u32, Vec<u64>)>,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> LeakCheck<'a> {
     /// `setters` are those of the residents.
-    pub fn new(switch: &'a Switch, setters: Vec<u32>) -> Self {
+    pub fn new(switch: &'a TestSwitch, setters: Vec<u32>) -> Self {
         eventually("the visitors' setters end", || switch.children() == setters);
         let processes = [switch.pid().as_raw_pid().unsigned_abs()].into_iter().chain(setters);
         Self { switch, baseline: switch.resources(), memory: processes.map(|pid| (pid, Vec::new())).collect() }
     }
 
     /// Waits until the visitors have left nothing behind.
-    pub fn expect_no_more_held(&self) -> Resources {
-        let counts = |it: Resources| [it.processes, it.threads, it.descriptors, it.shared_mappings];
+    pub fn expect_no_more_held(&self) -> ProcessResources {
+        let counts = |it: ProcessResources| [it.processes, it.threads, it.descriptors, it.shared_mappings];
         let start = Instant::now();
         eventually_some("no more is held than at first", || {
             let is_late = start.elapsed() > PATIENCE;

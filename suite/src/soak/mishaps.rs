@@ -5,15 +5,15 @@ use std::thread;
 
 use rustix::fs::ftruncate;
 use vuswitch_guest_driver::protocol::request;
-use vuswitch_guest_driver::{Descriptor, Tx};
+use vuswitch_guest_driver::{DriverDescriptor, DriverTx};
 
-use super::couple::{BEAT, Couple};
-use super::operator::Operator;
+use super::couple::{BEAT, GuestCouple};
+use super::operator::SoakOperator;
 use crate::eventually;
 
-pub type Mishap = (&'static str, fn(&mut Couple, &Operator));
+pub type FaultInjection = (&'static str, fn(&mut GuestCouple, &SoakOperator));
 
-pub const MISHAPS: [Mishap; 8] = [
+pub const MISHAPS: [FaultInjection; 8] = [
     ("vanishes", vanish),
     ("resets its NIC", reset),
     ("stops reading", stop_reading),
@@ -24,19 +24,19 @@ pub const MISHAPS: [Mishap; 8] = [
     ("shrinks its memory", shrink_memory),
 ];
 
-fn vanish(couple: &mut Couple, _: &Operator) {
+fn vanish(couple: &mut GuestCouple, _: &SoakOperator) {
     [0, 1].into_iter().for_each(|side| couple.flood_from(side));
     couple.guests[0].connection.stream().shutdown(Shutdown::Both).expect("it was connected");
     couple.talk(2);
 }
 
-fn reset(couple: &mut Couple, _: &Operator) {
+fn reset(couple: &mut GuestCouple, _: &SoakOperator) {
     couple.flood_from(1);
     couple.reset();
     couple.talk(3);
 }
 
-fn stop_reading(couple: &mut Couple, operator: &Operator) {
+fn stop_reading(couple: &mut GuestCouple, operator: &SoakOperator) {
     couple.reads[0] = false;
     eventually("frames for a guest that does not read are dropped", || {
         for _ in 0..4 {
@@ -49,7 +49,7 @@ fn stop_reading(couple: &mut Couple, operator: &Operator) {
     couple.talk(2);
 }
 
-fn send_bad_frames(couple: &mut Couple, _: &Operator) {
+fn send_bad_frames(couple: &mut GuestCouple, _: &SoakOperator) {
     let (own, peer) = (couple.guests[0].mac, couple.guests[1].mac);
     let frame = |to: [u8; 6], from: [u8; 6]| [&to[..], &from, &[0x88; 48]].concat();
     for bad in [vec![0; 5], frame(peer, [0xff; 6]), frame([0x01, 0x80, 0xc2, 0, 0, 0x02], own), frame(own, own)] {
@@ -59,17 +59,17 @@ fn send_bad_frames(couple: &mut Couple, _: &Operator) {
     couple.guests[0].wait_until_sent().expect("the switch takes bad frames too");
 }
 
-fn offer_a_bad_buffer(couple: &mut Couple, operator: &Operator) {
+fn offer_a_bad_buffer(couple: &mut GuestCouple, operator: &SoakOperator) {
     let guest = &mut couple.guests[0];
     guest.wait_until_sent().expect("the ring is sound so far");
-    let outside = Descriptor { address: guest.memory_end() + 4096, len: 200, flags: 0 };
-    guest.tx().ring.add(&[outside], Tx::FOREIGN);
+    let outside = DriverDescriptor { address: guest.memory_end() + 4096, len: 200, flags: 0 };
+    guest.tx().ring.add(&[outside], DriverTx::FOREIGN);
     guest.tx().ring.publish();
     couple.flood_from(1);
     operator.wait_for_ports(&couple.ports, "the first has faulted", |[port, _]| port.state == "faulted");
 }
 
-fn send_a_bad_message(couple: &mut Couple, _: &Operator) {
+fn send_a_bad_message(couple: &mut GuestCouple, _: &SoakOperator) {
     couple.flood_from(1);
     let (connection, too_long) = (&couple.guests[0].connection, [request::SET_FEATURES, 1, u32::MAX]);
     connection.send_raw(too_long.map(u32::to_ne_bytes).as_flattened(), &[]).expect("it is connected");
@@ -77,13 +77,13 @@ fn send_a_bad_message(couple: &mut Couple, _: &Operator) {
 }
 
 /// The message brings a descriptor, which the switch must not keep.
-fn leave_in_mid_message(couple: &mut Couple, operator: &Operator) {
+fn leave_in_mid_message(couple: &mut GuestCouple, operator: &SoakOperator) {
     let (guest, header) = (&couple.guests[0], [request::SET_MEM_TABLE, 1, 40].map(u32::to_ne_bytes));
     guest.connection.send_raw(header.as_flattened(), &[guest.regions[1].file()]).expect("it is connected");
     vanish(couple, operator);
 }
 
-fn shrink_memory(couple: &mut Couple, operator: &Operator) {
+fn shrink_memory(couple: &mut GuestCouple, operator: &SoakOperator) {
     // A frame that is being read as its memory goes would arrive as zeros, by its sender's own doing.
     couple.expect_no_loss();
     // This process must not touch the memory either.

@@ -19,12 +19,12 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::{Resources, Switch};
-use leaks::Watch;
+use crate::{ProcessResources, TestSwitch};
+use leaks::LeakCheck;
 pub use leaks::memory_grew;
 use mishaps::MISHAPS;
-use operator::Operator;
-use residents::Residents;
+use operator::SoakOperator;
+use residents::BystanderGuests;
 
 const VISITS_AT_ONCE: usize = 3;
 /// Keeps the soak from taking a whole core.
@@ -32,7 +32,7 @@ const REST_BETWEEN_ROUNDS: Duration = Duration::from_millis(400);
 
 /// What a soak that passed has been through.
 #[derive(Default)]
-pub struct Summary {
+pub struct SoakSummary {
     elapsed: Duration,
     resident_frames: u64,
     visits: usize,
@@ -40,19 +40,19 @@ pub struct Summary {
     drops: BTreeMap<String, u64>,
     upgrades: usize,
     calm: Duration,
-    held: [Resources; 2],
+    held: [ProcessResources; 2],
     memory: String,
 }
 
 /// Soaks for at least `duration`, and panics at the first thing that is wrong.
-pub fn run(duration: Duration, seed: u64) -> Summary {
-    let mut switch = Switch::new("copy", &[]);
+pub fn run(duration: Duration, seed: u64) -> SoakSummary {
+    let mut switch = TestSwitch::new("copy", &[]);
     // With an arena for each thread, the allocator fills them for many minutes, which looks like a leak.
     switch.env("MALLOC_ARENA_MAX", "1").flags(&["--workers", "2"]).start();
-    let (operator, start) = (Operator::new(&switch), Instant::now());
+    let (operator, start) = (SoakOperator::new(&switch), Instant::now());
 
-    let mut soak = Soak { operator: &operator, random: Rng::with_seed(seed), summary: Summary::default() };
-    let residents = Residents::move_in(&operator, &mut soak.random);
+    let mut soak = Soak { operator: &operator, random: Rng::with_seed(seed), summary: SoakSummary::default() };
+    let residents = BystanderGuests::move_in(&operator, &mut soak.random);
     let setters = switch.children();
 
     thread::scope(|scope| {
@@ -64,8 +64,8 @@ pub fn run(duration: Duration, seed: u64) -> Summary {
             assert!(!residents.is_finished(), "the residents have come to harm");
         };
         round(&mut soak, false);
-        let mut watch = Watch::new(&switch, setters);
-        let upgrade_until = |soak: &mut Soak, watch: &Watch, share| loop {
+        let mut watch = LeakCheck::new(&switch, setters);
+        let upgrade_until = |soak: &mut Soak, watch: &LeakCheck, share| loop {
             round(soak, true);
             watch.expect_no_more_held();
             if start.elapsed() >= duration.mul_f64(share) {
@@ -88,13 +88,13 @@ pub fn run(duration: Duration, seed: u64) -> Summary {
         soak.summary.resident_frames = residents.join().expect("the residents come to no harm");
     });
     assert_eq!(switch.log_lines(&["panicked"]), [""; 0]);
-    Summary { elapsed: start.elapsed(), ..soak.summary }
+    SoakSummary { elapsed: start.elapsed(), ..soak.summary }
 }
 
 struct Soak<'a> {
-    operator: &'a Operator<'a>,
+    operator: &'a SoakOperator<'a>,
     random: Rng,
-    summary: Summary,
+    summary: SoakSummary,
 }
 
 impl Soak<'_> {
@@ -125,7 +125,7 @@ impl Soak<'_> {
     }
 }
 
-impl fmt::Display for Summary {
+impl fmt::Display for SoakSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { elapsed, resident_frames, visits, visitor_frames, drops, upgrades, calm, held, memory } = self;
         writeln!(f, "{elapsed:.0?}, with {upgrades} upgrades and {visits} visits that ended in a mishap")?;

@@ -2,20 +2,20 @@
 
 use std::sync::RwLock;
 
-use crate::{Port, Switch, eventually_some};
+use crate::{PortRow, TestSwitch, eventually_some};
 
-pub struct Operator<'a> {
-    pub switch: &'a Switch,
+pub struct SoakOperator<'a> {
+    pub switch: &'a TestSwitch,
     /// An upgrade hangs up on the commands that wait behind it. Guests are not held back.
     upgrading: RwLock<()>,
 }
 
-impl<'a> Operator<'a> {
-    pub fn new(switch: &'a Switch) -> Self {
+impl<'a> SoakOperator<'a> {
+    pub fn new(switch: &'a TestSwitch) -> Self {
         Self { switch, upgrading: RwLock::new(()) }
     }
 
-    fn between_upgrades<T>(&self, command: impl FnOnce(&Switch) -> T) -> T {
+    fn between_upgrades<T>(&self, command: impl FnOnce(&TestSwitch) -> T) -> T {
         let _shared = self.upgrading.read().expect("no upgrade has failed");
         command(self.switch)
     }
@@ -35,13 +35,18 @@ impl<'a> Operator<'a> {
     }
 
     /// Two rows of one listing.
-    pub fn ports(&self, names: &[String; 2]) -> [Port; 2] {
-        let ports = self.between_upgrades(Switch::ports);
+    pub fn ports(&self, names: &[String; 2]) -> [PortRow; 2] {
+        let ports = self.between_upgrades(TestSwitch::ports);
         names.each_ref().map(|name| ports.iter().find(|port| port.name == *name).expect("the port is listed").clone())
     }
 
     #[track_caller]
-    pub fn wait_for_ports(&self, names: &[String; 2], what: &str, holds: impl Fn(&[Port; 2]) -> bool) -> [Port; 2] {
+    pub fn wait_for_ports(
+        &self,
+        names: &[String; 2],
+        what: &str,
+        holds: impl Fn(&[PortRow; 2]) -> bool,
+    ) -> [PortRow; 2] {
         eventually_some(&format!("of the ports {names:?}, {what}"), || Some(self.ports(names)).filter(&holds))
     }
 }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use fastrand::Rng;
 use vuswitch_guest_driver::traffic::ETHER_TYPE;
 
-use super::couple::{BEAT, Couple};
-use super::operator::Operator;
+use super::couple::{BEAT, GuestCouple};
+use super::operator::SoakOperator;
 use crate::PATIENCE;
 
 /// Every way to attach a guest. Visitors join the residents' tenant, and so come and go within one setter.
@@ -15,17 +15,17 @@ pub const ATTACHMENTS: [&str; 4] = ["strategy=copy", "strategy=remap", "strategy
 /// Two attachments, and the length of the frames between them.
 const COUPLES: [([usize; 2], usize); 4] = [([0, 1], 9014), ([1, 2], 64), ([2, 0], 1514), ([3, 3], 700)];
 
-pub struct Residents<'a> {
-    operator: &'a Operator<'a>,
-    couples: Vec<Couple>,
+pub struct BystanderGuests<'a> {
+    operator: &'a SoakOperator<'a>,
+    couples: Vec<GuestCouple>,
 }
 
-impl<'a> Residents<'a> {
-    pub fn move_in(operator: &'a Operator<'a>, random: &mut Rng) -> Self {
+impl<'a> BystanderGuests<'a> {
+    pub fn move_in(operator: &'a SoakOperator<'a>, random: &mut Rng) -> Self {
         let join = |(number, (attachments, frame_len)): (usize, ([usize; 2], usize))| {
             let ports = ["a", "b"].map(|side| format!("resident{number}{side}"));
             ports.iter().zip(attachments).for_each(|(port, kind)| operator.add_port(port, ATTACHMENTS[kind]));
-            Couple::join(operator, ports, frame_len, random)
+            GuestCouple::join(operator, ports, frame_len, random)
         };
         let mut couples: Vec<_> = COUPLES.into_iter().enumerate().map(join).collect();
 
@@ -48,7 +48,7 @@ impl<'a> Residents<'a> {
             self.couples.iter_mut().for_each(|couple| couple.pump(true));
             // A flow that has stalled or lost a frame should end the soak now, not after twenty minutes.
             if last_check.elapsed().as_secs() >= 1 {
-                self.couples.iter_mut().for_each(Couple::expect_no_loss);
+                self.couples.iter_mut().for_each(GuestCouple::expect_no_loss);
                 last_check = Instant::now();
             }
         }
@@ -63,6 +63,6 @@ impl<'a> Residents<'a> {
                 |ports| ports.each_ref().map(|port| (port.rx_frames, port.tx_frames, port.all_dropped())) == expected,
             );
         }
-        self.couples.iter().flat_map(Couple::arrived).sum()
+        self.couples.iter().flat_map(GuestCouple::arrived).sum()
     }
 }

@@ -7,28 +7,29 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use super::couple::Couple;
-use super::mishaps::Mishap;
-use super::operator::Operator;
+use super::couple::GuestCouple;
+use super::mishaps::FaultInjection;
+use super::operator::SoakOperator;
 use super::residents::ATTACHMENTS;
-use crate::{PATIENCE, Port, eventually_some};
+use crate::{PATIENCE, PortRow, eventually_some};
 
 /// Returns the ports' counters after the mishap.
-pub fn run(operator: &Operator, network: &str, (what, befall): &Mishap, random: &mut Rng) -> [Port; 2] {
+pub fn run(operator: &SoakOperator, network: &str, (what, befall): &FaultInjection, random: &mut Rng) -> [PortRow; 2] {
     let ports = ["a", "b"].map(|side| format!("{network}{side}"));
     let attachments = [(); 2].map(|()| ATTACHMENTS[random.usize(..ATTACHMENTS.len())]);
     let frame_len = [60, random.usize(60..=1514), 1514, random.usize(1514..=9014)][random.usize(..4)];
-    let _story = Story(format!("{ports:?} are {attachments:?}, with frames of {frame_len} bytes; the first {what}"));
+    let _story =
+        VisitDescription(format!("{ports:?} are {attachments:?}, with frames of {frame_len} bytes; the first {what}"));
     for (port, attachment) in ports.iter().zip(attachments) {
         operator.add_port(port, &format!("{attachment},network={network}"));
     }
 
-    let mut unlucky = Couple::join(operator, ports.clone(), frame_len, random);
+    let mut unlucky = GuestCouple::join(operator, ports.clone(), frame_len, random);
     unlucky.talk(random.usize(1..12));
     befall(&mut unlucky, operator);
     let counters = leave_and_audit(unlucky, operator);
 
-    let mut sound = Couple::join(operator, ports.clone(), frame_len, random);
+    let mut sound = GuestCouple::join(operator, ports.clone(), frame_len, random);
     sound.talk(random.usize(1..12));
     sound.expect_no_loss();
     // A port's counters go with it, so these last frames are verified but not audited.
@@ -41,7 +42,7 @@ pub fn run(operator: &Operator, network: &str, (what, befall): &Mishap, random: 
 }
 
 /// The switch must have taken what the guests got back, delivered what they verified, and counted the rest.
-fn leave_and_audit(mut couple: Couple, operator: &Operator) -> [Port; 2] {
+fn leave_and_audit(mut couple: GuestCouple, operator: &SoakOperator) -> [PortRow; 2] {
     for guest in &couple.guests {
         // The switch may have hung up first.
         let _ = guest.connection.stream().shutdown(Shutdown::Both);
@@ -53,7 +54,7 @@ fn leave_and_audit(mut couple: Couple, operator: &Operator) -> [Port; 2] {
         couple.pump(false);
         let (taken, arrived) = (couple.taken(), couple.arrived());
         let agrees = |side: usize| {
-            let Port { state, rx_frames, tx_frames, .. } = &ports[side];
+            let PortRow { state, rx_frames, tx_frames, .. } = &ports[side];
             state == "waiting" && *rx_frames == taken[side] && (*tx_frames == arrived[side] || !couple.reads[side])
         };
         let explained: u64 = ports.iter().map(|port| port.tx_frames + port.all_dropped()).sum();
@@ -64,9 +65,9 @@ fn leave_and_audit(mut couple: Couple, operator: &Operator) -> [Port; 2] {
 }
 
 /// Says which visit it was, if one fails.
-struct Story(String);
+struct VisitDescription(String);
 
-impl Drop for Story {
+impl Drop for VisitDescription {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("in this visit, {}", self.0);

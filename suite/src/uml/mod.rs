@@ -11,8 +11,8 @@ use std::sync::LazyLock;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::downloads::{Made, made};
-use crate::qemu::{Child, FrontEnd, Guest, Nic, User, image};
+use crate::downloads::{FolderOrError, made};
+use crate::qemu::{ChildConsole, GuestNic, LinuxGuest, UnixUser, VmmKind, image};
 
 /// The shell is on the second serial port, as under QEMU. The kernel's messages go to standard error.
 const KERNEL_OPTIONS: &str =
@@ -24,23 +24,23 @@ pub fn prepare_image() {
 }
 
 fn image_folder() -> &'static Path {
-    static FOLDER: LazyLock<Made> = LazyLock::new(|| image::build("uml-guest", include_str!("build-image")));
+    static FOLDER: LazyLock<FolderOrError> = LazyLock::new(|| image::build("uml-guest", include_str!("build-image")));
     made(&FOLDER)
 }
 
 /// A guest that has yet to start.
-pub struct Machine {
-    nics: Vec<Nic>,
-    user: User,
+pub struct UmlMachine {
+    nics: Vec<GuestNic>,
+    user: UnixUser,
     arguments: Vec<String>,
 }
 
-impl Machine {
+impl UmlMachine {
     /// The NICs become `eth0`, `eth1` and so on. Only their sockets and addresses matter.
-    pub fn new(nics: impl IntoIterator<Item = Nic>) -> Self {
+    pub fn new(nics: impl IntoIterator<Item = GuestNic>) -> Self {
         let nics: Vec<_> = nics.into_iter().collect();
         let arguments = nics.iter().map(|nic| format!("virtio_uml.device={}:1", nic.socket().display())).collect();
-        Self { nics, user: User::current(), arguments }
+        Self { nics, user: UnixUser::current(), arguments }
     }
 
     /// A machine whose NICs come from these arguments alone.
@@ -48,12 +48,12 @@ impl Machine {
         Self { arguments, ..Self::new([]) }
     }
 
-    pub fn run_by(self, user: User) -> Self {
+    pub fn run_by(self, user: UnixUser) -> Self {
         Self { user, ..self }
     }
 
     /// Boots it, and brings up its first NIC.
-    pub fn boot(self) -> Guest {
+    pub fn boot(self) -> LinuxGuest {
         let folder = TempDir::with_prefix("vuswitch-guest-").expect("a temporary folder");
         // Another user may be unable to reach the target folder. Another process makes the copies, because a file that
         // this one has open for writing leaks into other tests' forks, and cannot be run meanwhile.
@@ -68,8 +68,8 @@ impl Machine {
         // Each of its processes is one of the host's, and they end together only as a group.
         linux.process_group(0).stderr(File::create(folder.path().join("kernel.log")).expect("the log opens"));
         // If the tests are interrupted, nobody kills the group, and the kernel has to end the others itself.
-        let process = Child::spawn_with_death_signal(&mut linux, self.user, Signal::TERM);
-        let guest = Guest::new(FrontEnd::Uml, process, folder, self.nics);
+        let process = ChildConsole::spawn_with_death_signal(&mut linux, self.user, Signal::TERM);
+        let guest = LinuxGuest::new(VmmKind::Uml, process, folder, self.nics);
         guest.await_boot();
         guest
     }

@@ -1,12 +1,12 @@
 //! Receivers that are slow, paused or stopped, and the counting of what they miss.
 
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::{Port, Rig, Switch, Test, eventually, eventually_some};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::{PortRow, Rig, TestCase, TestSwitch, eventually, eventually_some};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     over_layouts![
         a_burst_beyond_the_ring_is_absorbed_in_order,
         a_frame_waits_until_enough_buffers_are_posted,
@@ -19,7 +19,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Repeats `attempt` until this process is quick enough that no frame expires in port b's
 /// backlog. The attempt returns whether its frames arrived, which they must unless some expired.
-fn before_expiry(switch: &Switch, mut attempt: impl FnMut(&dyn Fn() -> bool) -> bool) {
+fn before_expiry(switch: &TestSwitch, mut attempt: impl FnMut(&dyn Fn() -> bool) -> bool) {
     eventually("an attempt in which no frame expires", || {
         let expired = || switch.wait_for_port("b", "has an empty backlog", |port| port.backlog_frames == 0);
         let before = expired().dropped("backlog_expired");
@@ -28,7 +28,7 @@ fn before_expiry(switch: &Switch, mut attempt: impl FnMut(&dyn Fn() -> bool) -> 
 }
 
 /// Sends `count` frames of a flow, and waits until the switch has taken them.
-fn burst(flow: &mut Flow, sender: &mut Guest, count: u64) {
+fn burst(flow: &mut TrafficFlow, sender: &mut Guest, count: u64) {
     let goal = flow.sent() + count;
     while flow.sent() < goal {
         flow.send(sender.tx(), (goal - flow.sent()) as usize).unwrap();
@@ -37,19 +37,19 @@ fn burst(flow: &mut Flow, sender: &mut Guest, count: u64) {
 }
 
 /// Port b's row once it accounts for `sent` frames, none of them in the backlog.
-fn settled(switch: &Switch, sent: u64) -> Port {
-    let done = |port: &Port| port.backlog_frames == 0 && port.tx_frames + port.all_dropped() >= sent;
+fn settled(switch: &TestSwitch, sent: u64) -> PortRow {
+    let done = |port: &PortRow| port.backlog_frames == 0 && port.tx_frames + port.all_dropped() >= sent;
     let port = switch.wait_for_port("b", "accounts for every frame", done);
     assert_eq!(port.tx_frames + port.all_dropped(), sent, "{port:?}");
     port
 }
 
-fn a_burst_beyond_the_ring_is_absorbed_in_order(rig: &Rig, config: Config) {
+fn a_burst_beyond_the_ring_is_absorbed_in_order(rig: &Rig, config: GuestConfig) {
     let (switch, [mut a, mut b]) = network(rig, [split(), config]);
     before_expiry(&switch, |some_expired| {
         b.rx().discard().unwrap();
         b.rx().refill();
-        let mut flow = Flow::new(a.mac, b.mac, 500);
+        let mut flow = TrafficFlow::new(a.mac, b.mac, 500);
         burst(&mut flow, &mut a, 700);
         eventually("the burst arrives", || {
             flow.receive(b.rx()).unwrap() == 0 && (flow.under_way() == 0 || some_expired())
@@ -61,9 +61,9 @@ fn a_burst_beyond_the_ring_is_absorbed_in_order(rig: &Rig, config: Config) {
 }
 
 /// The switch is asleep when the last buffer comes, so it must have asked for that kick.
-fn a_frame_waits_until_enough_buffers_are_posted(rig: &Rig, config: Config) {
+fn a_frame_waits_until_enough_buffers_are_posted(rig: &Rig, config: GuestConfig) {
     for features in [0, vuswitch_guest_driver::feature::EVENT_IDX] {
-        let receiver = Config { refill: false, ..config.clone().with(features) };
+        let receiver = GuestConfig { refill: false, ..config.clone().with(features) };
         let (switch, [mut a, mut b]) = strangers(rig, [split().sending(5000), receiver]);
         before_expiry(&switch, |some_expired| {
             b.reset().unwrap();
@@ -83,9 +83,9 @@ fn a_frame_waits_until_enough_buffers_are_posted(rig: &Rig, config: Config) {
     }
 }
 
-fn beyond_the_backlog_every_frame_is_delivered_or_counted(rig: &Rig, config: Config) {
+fn beyond_the_backlog_every_frame_is_delivered_or_counted(rig: &Rig, config: GuestConfig) {
     let (switch, [mut a, mut b]) = strangers(rig, [split(), config]);
-    let mut flow = Flow::new(a.mac, b.mac, 1500);
+    let mut flow = TrafficFlow::new(a.mac, b.mac, 1500);
     eventually("the backlog overflows", || {
         burst(&mut flow, &mut a, 3000);
         let port = switch.port("b");
@@ -102,15 +102,15 @@ fn beyond_the_backlog_every_frame_is_delivered_or_counted(rig: &Rig, config: Con
     assert_eq!(switch.port("a").rx_frames, flow.sent());
 }
 
-fn frames_that_wait_too_long_are_dropped(rig: &Rig, config: Config) {
-    let (switch, [mut a, mut b]) = strangers(rig, [split(), Config { refill: false, ..config }]);
-    burst(&mut Flow::new(a.mac, b.mac, 100), &mut a, 10);
+fn frames_that_wait_too_long_are_dropped(rig: &Rig, config: GuestConfig) {
+    let (switch, [mut a, mut b]) = strangers(rig, [split(), GuestConfig { refill: false, ..config }]);
+    burst(&mut TrafficFlow::new(a.mac, b.mac, 100), &mut a, 10);
     assert_eq!(settled(&switch, 10).dropped("backlog_expired"), 10);
     b.rx().refill();
     a.tell(&mut b, 60);
 }
 
-fn a_paused_guest_holds_up_nobody(rig: &Rig, config: Config) {
+fn a_paused_guest_holds_up_nobody(rig: &Rig, config: GuestConfig) {
     let (switch, [mut a, mut b, mut c]) = network(rig, [split(), config, split()]);
     // First its processors stand still, and then its VMM stops the rings.
     for stopped in [false, true] {
@@ -129,9 +129,9 @@ fn a_paused_guest_holds_up_nobody(rig: &Rig, config: Config) {
     a.reach(&mut b);
 }
 
-fn frames_for_a_guest_that_leaves_are_counted(rig: &Rig, config: Config) {
-    let (switch, [mut a, b]) = strangers(rig, [split(), Config { refill: false, ..config }]);
-    burst(&mut Flow::new(a.mac, b.mac, 100), &mut a, 50);
+fn frames_for_a_guest_that_leaves_are_counted(rig: &Rig, config: GuestConfig) {
+    let (switch, [mut a, b]) = strangers(rig, [split(), GuestConfig { refill: false, ..config }]);
+    burst(&mut TrafficFlow::new(a.mac, b.mac, 100), &mut a, 50);
     switch.wait_for_port("b", "holds the frames", |port| port.backlog_frames + port.all_dropped() == 50);
     drop(b);
     // The next guest is somebody else, and must not get them.

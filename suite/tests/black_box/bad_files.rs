@@ -7,13 +7,13 @@ use std::os::unix::net::UnixStream;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::ftruncate;
 use vuswitch_guest_driver::protocol::{request, words};
-use vuswitch_guest_driver::{Config, DirtyLog, Header, PAGE, Region};
-use vuswitch_suite::{Rig, Test, eventually};
+use vuswitch_guest_driver::{DirtyBitmap, DriverHeader, DriverRegion, GuestConfig, PAGE};
+use vuswitch_suite::{Rig, TestCase, eventually};
 
-use crate::scene::Scene;
+use crate::scene::ContainmentSetup;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let shrinking = over_layouts![costs_only_its_port:
         the_senders_buffers_shrink,
         the_receivers_buffers_shrink,
@@ -34,8 +34,8 @@ pub fn tests() -> Vec<Test> {
     [shrinking, eventfds].concat()
 }
 
-fn costs_only_its_port(rig: &Rig, config: Config, misbehave: fn(&mut Scene)) {
-    let mut scene = Scene::new(rig, config);
+fn costs_only_its_port(rig: &Rig, config: GuestConfig, misbehave: fn(&mut ContainmentSetup)) {
+    let mut scene = ContainmentSetup::new(rig, config);
     // Twice, because a signal handler may work only once.
     for _ in 0..2 {
         misbehave(&mut scene);
@@ -49,44 +49,44 @@ fn costs_only_its_port(rig: &Rig, config: Config, misbehave: fn(&mut Scene)) {
 
 // Once a file has shrunk, this process must not touch its memory either.
 
-fn the_senders_buffers_shrink(Scene { hostile, peer, .. }: &mut Scene) {
+fn the_senders_buffers_shrink(ContainmentSetup { hostile, peer, .. }: &mut ContainmentSetup) {
     let sent = frame(peer.mac, hostile.mac, 1000);
-    assert!(hostile.tx().push(Header::default(), &sent).unwrap());
+    assert!(hostile.tx().push(DriverHeader::default(), &sent).unwrap());
     ftruncate(hostile.regions[1].file(), 0).unwrap();
     hostile.tx().ring.publish();
 }
 
-fn the_receivers_buffers_shrink(Scene { hostile, peer, .. }: &mut Scene) {
+fn the_receivers_buffers_shrink(ContainmentSetup { hostile, peer, .. }: &mut ContainmentSetup) {
     ftruncate(hostile.regions[1].file(), 0).unwrap();
     peer.say(hostile.mac, 1000);
 }
 
-fn the_rings_shrink(Scene { hostile, peer, .. }: &mut Scene) {
+fn the_rings_shrink(ContainmentSetup { hostile, peer, .. }: &mut ContainmentSetup) {
     ftruncate(hostile.regions[0].file(), 0).unwrap();
     hostile.tx().ring.kick();
     peer.say(hostile.mac, 1000);
 }
 
-fn the_dirty_log_shrinks(Scene { hostile, peer, .. }: &mut Scene) {
-    let log = DirtyLog::new(hostile.memory_end()).unwrap();
+fn the_dirty_log_shrinks(ContainmentSetup { hostile, peer, .. }: &mut ContainmentSetup) {
+    let log = DirtyBitmap::new(hostile.memory_end()).unwrap();
     hostile.set_log(Some(&log)).unwrap();
     ftruncate(log.region().file(), 0).unwrap();
     peer.say(hostile.mac, 1000);
 }
 
 /// It covers the rings and not the buffers. To carry on would corrupt the migrated guest.
-fn the_dirty_log_is_too_short(Scene { hostile, peer, .. }: &mut Scene) {
-    let _ = hostile.set_log(Some(&DirtyLog::new(16 << 20).unwrap()));
+fn the_dirty_log_is_too_short(ContainmentSetup { hostile, peer, .. }: &mut ContainmentSetup) {
+    let _ = hostile.set_log(Some(&DirtyBitmap::new(16 << 20).unwrap()));
     peer.say(hostile.mac, 1000);
 }
 
 /// The descriptor to send, and one to keep open meanwhile.
-type Ends = (OwnedFd, Option<OwnedFd>);
+type FdPair = (OwnedFd, Option<OwnedFd>);
 
 /// The switch may refuse the descriptor or put up with it, but must neither block nor spin.
-fn is_harmless_as_call_or_kick(rig: &Rig, open: fn() -> Ends) {
+fn is_harmless_as_call_or_kick(rig: &Rig, open: fn() -> FdPair) {
     for request in [request::SET_VRING_CALL, request::SET_VRING_KICK] {
-        let mut scene = Scene::new(rig, split());
+        let mut scene = ContainmentSetup::new(rig, split());
         let (file, _other_end) = open();
         for index in 0..2 {
             let _ = scene.hostile.connection.tell(request, &words(&[index as u64]), &[file.as_fd()]);
@@ -113,21 +113,21 @@ fn is_harmless_as_call_or_kick(rig: &Rig, open: fn() -> Ends) {
     }
 }
 
-fn filled_eventfd(flags: EventfdFlags) -> Ends {
+fn filled_eventfd(flags: EventfdFlags) -> FdPair {
     let event = eventfd(0, flags | EventfdFlags::CLOEXEC).unwrap();
     rustix::io::write(&event, &(u64::MAX - 1).to_ne_bytes()).unwrap();
     (event, None)
 }
 
-fn a_full_blocking_eventfd() -> Ends {
+fn a_full_blocking_eventfd() -> FdPair {
     filled_eventfd(EventfdFlags::empty())
 }
 
-fn an_eventfd_that_never_runs_dry() -> Ends {
+fn an_eventfd_that_never_runs_dry() -> FdPair {
     filled_eventfd(EventfdFlags::SEMAPHORE)
 }
 
-fn a_full_blocking_socket() -> Ends {
+fn a_full_blocking_socket() -> FdPair {
     let (mut near, far) = UnixStream::pair().unwrap();
     near.set_nonblocking(true).unwrap();
     while near.write(&[0; 4096]).is_ok() {}
@@ -135,25 +135,25 @@ fn a_full_blocking_socket() -> Ends {
     (near.into(), Some(far.into()))
 }
 
-fn a_full_blocking_pipe() -> Ends {
+fn a_full_blocking_pipe() -> FdPair {
     let (reader, mut writer) = std::io::pipe().unwrap();
     rustix::io::ioctl_fionbio(&writer, true).unwrap();
     while writer.write(&[0; 4096]).is_ok() {}
     (writer.into(), Some(reader.into()))
 }
 
-fn a_socket_with_no_reader() -> Ends {
+fn a_socket_with_no_reader() -> FdPair {
     (UnixStream::pair().unwrap().0.into(), None)
 }
 
-fn a_pipe_with_no_reader() -> Ends {
+fn a_pipe_with_no_reader() -> FdPair {
     (std::io::pipe().unwrap().1.into(), None)
 }
 
-fn a_pipe_with_no_writer() -> Ends {
+fn a_pipe_with_no_writer() -> FdPair {
     (std::io::pipe().unwrap().0.into(), None)
 }
 
-fn a_regular_file() -> Ends {
-    (Region::new(0, PAGE).unwrap().file().try_clone_to_owned().unwrap(), None)
+fn a_regular_file() -> FdPair {
+    (DriverRegion::new(0, PAGE).unwrap().file().try_clone_to_owned().unwrap(), None)
 }

@@ -6,13 +6,13 @@ use std::os::fd::BorrowedFd;
 use vuswitch_guest_driver::protocol::message_flag::VERSION;
 use vuswitch_guest_driver::protocol::request::*;
 use vuswitch_guest_driver::protocol::{halves, message, words};
-use vuswitch_guest_driver::{Guest, PAGE, Region};
-use vuswitch_suite::{Rig, Test, eventually, tests};
+use vuswitch_guest_driver::{DriverRegion, Guest, PAGE};
+use vuswitch_suite::{Rig, TestCase, eventually, tests};
 
-use crate::scene::Scene;
+use crate::scene::ContainmentSetup;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let fatal = cases![ends_the_connection:
         an_unknown_request,
         an_unknown_version,
@@ -43,7 +43,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn ends_the_connection(rig: &Rig, misbehave: fn(&mut Guest) -> io::Result<()>) {
-    let mut scene = Scene::new(rig, split());
+    let mut scene = ContainmentSetup::new(rig, split());
     scene.hostile.stop().unwrap();
     let lines = || scene.switch.log_lines(&["port a:"]).len();
     let before = lines();
@@ -132,7 +132,7 @@ fn a_memory_table_without_its_files(guest: &mut Guest) -> io::Result<()> {
 
 /// Adds a region whose file holds one page.
 fn add_region(guest: &Guest, address: u64, len: u64) -> io::Result<()> {
-    send(guest, ADD_MEM_REG, &words(&[0, address, len, 1 << 20, 0]), &[Region::new(0, PAGE)?.file()])
+    send(guest, ADD_MEM_REG, &words(&[0, address, len, 1 << 20, 0]), &[DriverRegion::new(0, PAGE)?.file()])
 }
 
 fn a_region_longer_than_its_file(guest: &mut Guest) -> io::Result<()> {
@@ -153,11 +153,11 @@ fn a_region_that_is_a_socket(guest: &mut Guest) -> io::Result<()> {
 }
 
 fn a_log_longer_than_its_file(guest: &mut Guest) -> io::Result<()> {
-    send(guest, SET_LOG_BASE, &words(&[1 << 20, 0]), &[Region::new(0, PAGE)?.file()])
+    send(guest, SET_LOG_BASE, &words(&[1 << 20, 0]), &[DriverRegion::new(0, PAGE)?.file()])
 }
 
 fn half_a_message_holds_up_nobody(rig: &Rig) {
-    let mut scene = Scene::new(rig, split());
+    let mut scene = ContainmentSetup::new(rig, split());
     for len in [5, 12, 15] {
         scene.hostile.connection.send_raw(&message(SET_FEATURES, VERSION, &[0; 8])[..len], &[]).unwrap();
         scene.expect_progress();
@@ -169,7 +169,7 @@ fn half_a_message_holds_up_nobody(rig: &Rig) {
 
 fn a_message_may_arrive_a_byte_at_a_time(rig: &Rig) {
     let (switch, [mut a, mut b]) = network(rig, [split(), split()]);
-    let region = Region::new(SPARE_ADDRESS, PAGE).unwrap();
+    let region = DriverRegion::new(SPARE_ADDRESS, PAGE).unwrap();
     let bytes = message(ADD_MEM_REG, VERSION, &[words(&[0]), words(&region.table_entry())].concat());
     for (index, byte) in bytes.chunks(1).enumerate() {
         a.connection.send_raw(byte, (index == 0).then(|| region.file()).as_slice()).unwrap();
@@ -180,9 +180,9 @@ fn a_message_may_arrive_a_byte_at_a_time(rig: &Rig) {
 }
 
 fn descriptors_that_nobody_asked_for_are_closed(rig: &Rig) {
-    let mut scene = Scene::new(rig, split());
+    let mut scene = ContainmentSetup::new(rig, split());
     let before = scene.switch.resources().descriptors;
-    let region = Region::new(0, PAGE).unwrap();
+    let region = DriverRegion::new(0, PAGE).unwrap();
     for request in [GET_FEATURES, SET_VRING_ENABLE, SET_VRING_CALL, SET_STATUS] {
         for count in [3, 200] {
             let body = if request == GET_FEATURES { vec![] } else { halves(1, 1) };
@@ -196,9 +196,9 @@ fn descriptors_that_nobody_asked_for_are_closed(rig: &Rig) {
 }
 
 fn random_messages_harm_nobody(rig: &Rig) {
-    let mut scene = Scene::new(rig, split());
-    let mut random = Random(4);
-    let file = Region::new(0, PAGE).unwrap();
+    let mut scene = ContainmentSetup::new(rig, split());
+    let mut random = SplitMix(4);
+    let file = DriverRegion::new(0, PAGE).unwrap();
     for _ in 0..200 {
         for _ in 0..3 {
             let mut field = || [0, 1, 256, 1 << 32, 256 << 32, u64::MAX, random.word()][random.below(7) as usize];

@@ -4,11 +4,11 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use rustix::process::{Pid, kill_process};
-use vuswitch_suite::{Rig, Signal, Switch, Test, binary, eventually, tests};
+use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, binary, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         tshark_reads_both_directions,
         a_slow_reader_loses_captured_frames_but_no_traffic,
@@ -18,7 +18,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Returns once the capture runs.
-fn start(switch: &Switch, arguments: &[&str]) -> (Child, BufReader<ChildStderr>) {
+fn start(switch: &TestSwitch, arguments: &[&str]) -> (Child, BufReader<ChildStderr>) {
     let mut command = Command::new(binary());
     command.arg("capture").args(arguments).arg("--control").arg(switch.control()).current_dir(switch.folder());
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();

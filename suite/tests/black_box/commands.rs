@@ -6,11 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
-use vuswitch_suite::{PATIENCE, Rig, Switch, Test, binary, eventually, tests};
+use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, binary, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         the_demo_verifies_frames_and_says_how_to_go_on,
         commands_find_the_default_control_socket_or_say_that_no_switch_runs,
@@ -61,7 +61,7 @@ fn commands_find_the_default_control_socket_or_say_that_no_switch_runs(rig: &Rig
     assert!(String::from_utf8_lossy(&second.stderr).contains("--control"));
 }
 
-fn ask(switch: &Switch, request: &[u8]) -> Value {
+fn ask(switch: &TestSwitch, request: &[u8]) -> Value {
     let mut socket = UnixStream::connect(switch.control()).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     // The switch may answer and hang up before it has read everything.

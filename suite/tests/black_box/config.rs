@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use vuswitch_suite::{Rig, Signal, Switch, Test, eventually, tests};
+use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         a_reload_applies_the_difference_and_disturbs_no_other_port,
         a_reload_changes_only_what_changed_in_the_file,
@@ -18,7 +18,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Each port is a name, then any lines of its table.
-pub fn write_config(switch: &Switch, ports: &[&str]) -> String {
+pub fn write_config(switch: &TestSwitch, ports: &[&str]) -> String {
     let table = |port: &&str| {
         let (name, keys) = port.split_once('\n').unwrap_or((port, ""));
         format!("[[port]]\npath = '{name}.sock'\n{keys}\n")
@@ -28,7 +28,7 @@ pub fn write_config(switch: &Switch, ports: &[&str]) -> String {
     path.display().to_string()
 }
 
-pub fn configured(rig: &Rig, flagged: &[&str], ports: &[&str]) -> Switch {
+pub fn configured(rig: &Rig, flagged: &[&str], ports: &[&str]) -> TestSwitch {
     let mut switch = rig.unstarted_switch(flagged);
     let path = write_config(&switch, ports);
     switch.flags(&["--config", &path]).start();
@@ -36,7 +36,7 @@ pub fn configured(rig: &Rig, flagged: &[&str], ports: &[&str]) -> Switch {
 }
 
 /// Returns whether the file was taken.
-pub fn reload(switch: &Switch, ports: &[&str]) -> bool {
+pub fn reload(switch: &TestSwitch, ports: &[&str]) -> bool {
     write_config(switch, ports);
     let (before, refusals) = (switch.log_lines(&["reloaded"]).len(), switch.log_lines(&["not reloaded"]).len());
     switch.signal(Signal::HUP);
@@ -44,7 +44,7 @@ pub fn reload(switch: &Switch, ports: &[&str]) -> bool {
     switch.log_lines(&["not reloaded"]).len() == refusals
 }
 
-pub fn port_names(switch: &Switch) -> Vec<String> {
+pub fn port_names(switch: &TestSwitch) -> Vec<String> {
     let mut names: Vec<_> = switch.ports().into_iter().map(|port| port.name).collect();
     names.sort();
     names

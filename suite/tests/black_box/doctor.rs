@@ -5,13 +5,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use serde_json::Value;
-use vuswitch_guest_driver::{Config, Descriptor, Guest, Tx};
-use vuswitch_suite::{Rig, Switch, Test, binary, eventually, tests};
+use vuswitch_guest_driver::{DriverDescriptor, DriverTx, Guest, GuestConfig};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, binary, eventually, tests};
 
 use crate::policy::guests;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         a_port_is_followed_from_nobody_to_a_fault,
         sockets_that_cannot_be_reached_are_named,
@@ -27,7 +27,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Waits until the findings are exactly these, as `PORT PROBLEM`.
 #[track_caller]
-pub fn expect(switch: &Switch, expected: &[&str]) {
+pub fn expect(switch: &TestSwitch, expected: &[&str]) {
     let mut found = Vec::new();
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         eventually("doctor finds what was caused", || {
@@ -54,8 +54,8 @@ fn a_port_is_followed_from_nobody_to_a_fault(rig: &Rig) {
     expect(&switch, &["a driver_not_started"]);
     guest.start().unwrap();
     expect(&switch, &[]);
-    let outside = Descriptor { address: 1 << 50, ..Descriptor::of(&guest.regions[0].span(), 0) };
-    guest.tx().ring.add(&[outside], Tx::FOREIGN);
+    let outside = DriverDescriptor { address: 1 << 50, ..DriverDescriptor::of(&guest.regions[0].span(), 0) };
+    guest.tx().ring.add(&[outside], DriverTx::FOREIGN);
     guest.tx().ring.publish();
     expect(&switch, &["a ring_fault"]);
     guest.reset().unwrap();
@@ -117,7 +117,7 @@ fn drops_by_vlan_and_mtu_are_named_until_the_settings_change(rig: &Rig) {
 }
 
 fn a_guest_that_was_late_to_post_buffers_is_not_named(rig: &Rig) {
-    let (switch, [mut a, mut b]) = strangers(rig, [split(), Config { refill: false, ..split() }]);
+    let (switch, [mut a, mut b]) = strangers(rig, [split(), GuestConfig { refill: false, ..split() }]);
     a.say(BROADCAST, 60);
     expect_drops(&switch, "b", "backlog_expired", 1);
     expect(&switch, &["b no_receive_buffers"]);
@@ -125,7 +125,7 @@ fn a_guest_that_was_late_to_post_buffers_is_not_named(rig: &Rig) {
     expect(&switch, &[]);
 }
 
-fn findings(switch: &Switch) -> String {
+fn findings(switch: &TestSwitch) -> String {
     String::from_utf8(switch.command(&["doctor"]).stdout).unwrap()
 }
 

@@ -4,14 +4,14 @@ use std::os::fd::AsFd;
 
 use vuswitch_guest_driver::feature::*;
 use vuswitch_guest_driver::protocol::{protocol_feature as protocol, request, words};
-use vuswitch_guest_driver::{Connection, Guest};
-use vuswitch_suite::{Rig, Switch, Test, tests};
+use vuswitch_guest_driver::{FrontEndSocket, Guest};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, tests};
 
-use crate::packets::{Ip, Packet};
+use crate::packets::{IpAddresses, TestPacket};
 use crate::support::*;
 use crate::{layouts, lifecycle, memory, migration, multiqueue, offloads, sleep};
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         every_offered_feature_is_negotiated_and_shown_working,
         disable_withholds_a_feature_and_what_depends_on_it,
@@ -26,15 +26,15 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// The virtio and protocol features on offer.
-fn offer(switch: &Switch, port: &str) -> (u64, u64) {
-    let connection = Connection::new(dial(switch, port)).unwrap();
+fn offer(switch: &TestSwitch, port: &str) -> (u64, u64) {
+    let connection = FrontEndSocket::new(dial(switch, port)).unwrap();
     (connection.get(request::GET_FEATURES).unwrap(), connection.get(request::GET_PROTOCOL_FEATURES).unwrap())
 }
 
 /// Virtio features, protocol features, and the test that shows them working.
-type Proof = (u64, u64, fn(&Rig));
+type FeatureTest = (u64, u64, fn(&Rig));
 
-const PROOFS: &[Proof] = &[
+const PROOFS: &[FeatureTest] = &[
     (VERSION_1 | PROTOCOL_FEATURES, protocol::REPLY_ACK, |rig| layouts::frames_of_every_length_pass(rig, split())),
     (RING_PACKED, 0, |rig| layouts::frames_of_every_length_pass(rig, packed())),
     (MRG_RXBUF, 0, |rig| layouts::a_frame_merges_over_many_small_buffers(rig, split())),
@@ -121,7 +121,7 @@ fn the_features_that_the_vmm_implements_may_be_negotiated(rig: &Rig) {
 
 fn jumbo_frames_pass_by_default_and_longer_ones_are_counted(rig: &Rig) {
     let (switch, [mut a, mut b]) = network(rig, [split().sending(100_000), split()]);
-    let tagged = Packet { tags: 2, ..Packet::udp(b.mac, a.mac, Ip::V4, 9000 - 28) }.finished();
+    let tagged = TestPacket { tags: 2, ..TestPacket::udp(b.mac, a.mac, IpAddresses::V4, 9000 - 28) }.finished();
     assert_eq!(tagged.len(), 9022);
     a.send(&tagged).unwrap();
     b.expect(&tagged);
@@ -135,13 +135,13 @@ fn jumbo_frames_pass_by_default_and_longer_ones_are_counted(rig: &Rig) {
 }
 
 /// Port b has an MTU of 1500, which holds for the segments of a large frame too.
-fn expect_mtu_of_1500(switch: &Switch, b: &mut Guest) {
+fn expect_mtu_of_1500(switch: &TestSwitch, b: &mut Guest) {
     let (mut a, mut c) = (join(switch, "a", offloads::offloading(split())), join(switch, "c", split()));
     c.expect(&a.say(BROADCAST, 1523));
     b.expect(&a.say(BROADCAST, 1514));
     expect_drops(switch, "b", "over_mtu", 1);
 
-    let packet = Packet::tcp(b.mac, a.mac, Ip::V4, 20_000);
+    let packet = TestPacket::tcp(b.mac, a.mac, IpAddresses::V4, 20_000);
     for (header, bytes) in [packet.large(4000), packet.large(1448)] {
         a.send_on(0, header, &bytes).unwrap();
     }

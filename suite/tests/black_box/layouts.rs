@@ -1,12 +1,12 @@
 //! Every way in which a driver may lay out its rings and buffers.
 
 use vuswitch_guest_driver::feature::*;
-use vuswitch_guest_driver::{Config, Header, PAGE, QueueConfig};
-use vuswitch_suite::{Rig, Test, tests};
+use vuswitch_guest_driver::{DriverHeader, GuestConfig, PAGE, QueueConfig};
+use vuswitch_suite::{Rig, TestCase, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![
         frames_of_every_length_pass,
         direct_chains_may_be_cut_anywhere,
@@ -32,7 +32,7 @@ pub fn tests() -> Vec<Test> {
 const LENGTHS: [usize; 12] = [14, 15, 42, 60, 63, 64, 65, 127, 128, 129, 1000, 1514];
 
 /// A guest of this shape talks to one like it, and to a plain one.
-fn works(rig: &Rig, config: Config) {
+fn works(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b, mut plain]) = network(rig, [config.clone(), config, split()]);
     for len in LENGTHS {
         a.tell(&mut b, len);
@@ -42,7 +42,7 @@ fn works(rig: &Rig, config: Config) {
     exchange(&mut a, &mut b, 333, 600);
 }
 
-fn shaped(config: &Config, change: impl Fn(&mut QueueConfig)) -> Config {
+fn shaped(config: &GuestConfig, change: impl Fn(&mut QueueConfig)) -> GuestConfig {
     let mut config = config.clone();
     change(&mut config.rx);
     change(&mut config.tx);
@@ -54,7 +54,7 @@ fn awkward_cuts() -> [Vec<usize>; 5] {
     [vec![12], vec![1, 10, 2], vec![12, 3, 6, 4, 1], vec![75, 1, 1], vec![1; 30]]
 }
 
-pub fn frames_of_every_length_pass(rig: &Rig, config: Config) {
+pub fn frames_of_every_length_pass(rig: &Rig, config: GuestConfig) {
     let config = config.sending(9022);
     let (_switch, [mut a, mut b]) = network(rig, [config.clone(), config]);
     for len in (14..300).chain([1513, 1514, 2035, 2036, 2037, 4084, 4085, 9014]) {
@@ -63,22 +63,22 @@ pub fn frames_of_every_length_pass(rig: &Rig, config: Config) {
     exchange(&mut a, &mut b, 9014, 1000);
 }
 
-fn direct_chains_may_be_cut_anywhere(rig: &Rig, config: Config) {
+fn direct_chains_may_be_cut_anywhere(rig: &Rig, config: GuestConfig) {
     for cuts in awkward_cuts() {
         works(rig, shaped(&config, |queue| queue.cuts = cuts.clone()));
     }
 }
 
-pub fn indirect_chains_may_be_cut_anywhere(rig: &Rig, config: Config) {
+pub fn indirect_chains_may_be_cut_anywhere(rig: &Rig, config: GuestConfig) {
     let config = shaped(&config.with(INDIRECT_DESC), |queue| queue.indirect_from = Some(0));
     for cuts in awkward_cuts().into_iter().chain([vec![]]) {
         works(rig, shaped(&config, |queue| queue.cuts = cuts.clone()));
     }
 }
 
-fn random_shapes_pass_random_frames(rig: &Rig, config: Config) {
+fn random_shapes_pass_random_frames(rig: &Rig, config: GuestConfig) {
     let switch = rig.switch(&["a", "b"]);
-    let mut random = Random(2);
+    let mut random = SplitMix(2);
     for _ in 0..25 {
         let [mut a, mut b] = ["a", "b"].map(|port| {
             let mut config = config.clone().with(INDIRECT_DESC | random.word() & (EVENT_IDX | IN_ORDER)).sending(9014);
@@ -97,23 +97,23 @@ fn random_shapes_pass_random_frames(rig: &Rig, config: Config) {
     }
 }
 
-pub fn a_frame_merges_over_many_small_buffers(rig: &Rig, mut config: Config) {
+pub fn a_frame_merges_over_many_small_buffers(rig: &Rig, mut config: GuestConfig) {
     for buffer_len in [12, 13, 64, 500] {
         config.rx.buffer_len = buffer_len;
         works(rig, config.clone());
     }
 }
 
-fn without_merging_a_frame_needs_one_buffer_that_fits(rig: &Rig, config: Config) {
+fn without_merging_a_frame_needs_one_buffer_that_fits(rig: &Rig, config: GuestConfig) {
     let (switch, [mut a, mut b]) = network(rig, [split().sending(9014), config.without(MRG_RXBUF)]);
-    let fits = b.config.rx.buffer_len - Header::len_for(b.features);
+    let fits = b.config.rx.buffer_len - DriverHeader::len_for(b.features);
     a.tell(&mut b, fits);
     a.say(b.mac, fits + 1);
     a.tell(&mut b, 60);
     expect_drops(&switch, "b", "buffer_too_small", 1);
 }
 
-pub fn buffers_return_in_order(rig: &Rig, config: Config) {
+pub fn buffers_return_in_order(rig: &Rig, config: GuestConfig) {
     let config = config.with(IN_ORDER);
     works(rig, shaped(&config, |queue| queue.cuts = vec![12, 40]));
 
@@ -137,7 +137,7 @@ pub fn buffers_return_in_order(rig: &Rig, config: Config) {
     b.expect(&batch[4]);
 }
 
-fn indices_wrap_under_traffic(rig: &Rig, config: Config) {
+fn indices_wrap_under_traffic(rig: &Rig, config: GuestConfig) {
     for features in [0, EVENT_IDX | IN_ORDER] {
         let config = config.clone().with(features);
         let (_switch, [mut a, mut b]) = network(rig, [config.clone(), config]);
@@ -145,20 +145,20 @@ fn indices_wrap_under_traffic(rig: &Rig, config: Config) {
     }
 }
 
-fn the_smallest_and_largest_rings_work(rig: &Rig, config: Config) {
+fn the_smallest_and_largest_rings_work(rig: &Rig, config: GuestConfig) {
     for size in [1, 2, 32768] {
         works(rig, shaped(&config.clone().with(EVENT_IDX), |queue| queue.size = size));
     }
 }
 
-fn a_chain_may_be_as_long_as_its_ring(rig: &Rig, config: Config) {
+fn a_chain_may_be_as_long_as_its_ring(rig: &Rig, config: GuestConfig) {
     for indirect_from in [None, Some(0)] {
         let change = |queue: &mut QueueConfig| (queue.cuts, queue.indirect_from) = (vec![2; 255], indirect_from);
         works(rig, shaped(&config.clone().with(INDIRECT_DESC), change));
     }
 }
 
-fn buffers_may_lie_one_to_a_page(rig: &Rig, config: Config) {
+fn buffers_may_lie_one_to_a_page(rig: &Rig, config: GuestConfig) {
     works(rig, shaped(&config, |queue| (queue.align, queue.headroom, queue.buffer_len) = (PAGE, 0, PAGE)));
 }
 
@@ -183,5 +183,5 @@ pub fn legacy_drivers_get_their_own_header(rig: &Rig) {
 
 fn a_front_end_may_lack_protocol_features(rig: &Rig) {
     works(rig, split().without(PROTOCOL_FEATURES));
-    works(rig, Config { protocol_features: 0, ..split() });
+    works(rig, GuestConfig { protocol_features: 0, ..split() });
 }

@@ -1,12 +1,12 @@
 //! Guests that come, go, stop and reset.
 
 use vuswitch_guest_driver::protocol::{STATUS_RUNNING, halves, request, words};
-use vuswitch_guest_driver::{Config, Connection, Guest, feature};
-use vuswitch_suite::{Rig, Test, eventually, tests};
+use vuswitch_guest_driver::{FrontEndSocket, Guest, GuestConfig, feature};
+use vuswitch_suite::{Rig, TestCase, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![
         a_driver_reloads_50_times_under_a_flood,
         stopped_rings_are_left_alone_and_resume_where_they_were,
@@ -37,7 +37,7 @@ fn a_port_shows_how_far_its_guest_has_come(rig: &Rig) {
     switch.wait_for_state("a", "waiting");
 }
 
-fn a_driver_reloads_50_times_under_a_flood(rig: &Rig, config: Config) {
+fn a_driver_reloads_50_times_under_a_flood(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b, c]) = network(rig, [config, split(), split()]);
     let flood = flood(c, a.mac);
     for _ in 0..50 {
@@ -52,7 +52,7 @@ fn two_hundred_reconnections_under_traffic_leak_nothing(rig: &Rig) {
     let switch = rig.switch(&["a", "b"]);
     let flood = flood(join(&switch, "b", split()), BROADCAST);
     let visit = |round: usize| {
-        let config = Config { pairs: 1 + round % 3, ..[split(), packed()][round % 2].clone() };
+        let config = GuestConfig { pairs: 1 + round % 3, ..[split(), packed()][round % 2].clone() };
         let mut guest = Guest::connect(switch.socket("a"), config).unwrap();
         guest.next_frame();
         guest.say(BROADCAST, 60);
@@ -78,7 +78,7 @@ fn two_hundred_reconnections_under_traffic_leak_nothing(rig: &Rig) {
     flood.stop();
 }
 
-fn stopped_rings_are_left_alone_and_resume_where_they_were(rig: &Rig, config: Config) {
+fn stopped_rings_are_left_alone_and_resume_where_they_were(rig: &Rig, config: GuestConfig) {
     let (switch, [mut a, mut b]) = strangers(rig, [config, split()]);
     (0..300).for_each(|_| converse(&mut a, &mut b));
     a.stop().unwrap();
@@ -100,7 +100,7 @@ fn stopped_rings_are_left_alone_and_resume_where_they_were(rig: &Rig, config: Co
     b.reach(&mut a);
 }
 
-fn the_messages_that_qemu_repeats_change_nothing(rig: &Rig, config: Config) {
+fn the_messages_that_qemu_repeats_change_nothing(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b]) = network(rig, [config, split()]);
     for _ in 0..20 {
         let under_way = [a.say(b.mac, 100), b.say(a.mac, 100)];
@@ -117,8 +117,8 @@ fn the_messages_that_qemu_repeats_change_nothing(rig: &Rig, config: Config) {
     }
 }
 
-pub fn a_status_of_zero_keeps_the_positions(rig: &Rig, config: Config) {
-    let (_switch, [mut a, mut b]) = strangers(rig, [Config { pairs: 2, ..config }, split()]);
+pub fn a_status_of_zero_keeps_the_positions(rig: &Rig, config: GuestConfig) {
+    let (_switch, [mut a, mut b]) = strangers(rig, [GuestConfig { pairs: 2, ..config }, split()]);
     assert_eq!(a.connection.get(request::GET_STATUS).unwrap(), STATUS_RUNNING);
     let mut send_on_the_second_pair = |a: &mut Guest| {
         let sent = frame(b.mac, a.mac, 60);
@@ -136,7 +136,7 @@ pub fn a_status_of_zero_keeps_the_positions(rig: &Rig, config: Config) {
     send_on_the_second_pair(&mut a);
 }
 
-pub fn a_device_reset_stops_the_rings(rig: &Rig, config: Config) {
+pub fn a_device_reset_stops_the_rings(rig: &Rig, config: GuestConfig) {
     let (switch, [mut a, mut b]) = network(rig, [config, split()]);
     for reset in [request::RESET_DEVICE, request::RESET_OWNER] {
         a.connection.tell(reset, &[], &[]).unwrap();
@@ -148,7 +148,7 @@ pub fn a_device_reset_stops_the_rings(rig: &Rig, config: Config) {
 }
 
 /// Cloud Hypervisor does so, and then describes new rings without asking for the old positions.
-fn a_guest_may_reset_by_disabling_its_rings(rig: &Rig, config: Config) {
+fn a_guest_may_reset_by_disabling_its_rings(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b]) = network(rig, [config, split()]);
     for _ in 0..3 {
         (0..10).for_each(|_| converse(&mut a, &mut b));
@@ -163,7 +163,7 @@ fn a_ring_may_be_enabled_before_the_features_are_set(rig: &Rig) {
     let (switch, [a, mut b]) = strangers(rig, [split(), split()]);
     drop(a);
     let mut a = Guest::unstarted(dial(&switch, "a"), split()).unwrap();
-    let tell = |connection: &Connection, request, body: Vec<u8>| connection.tell(request, &body, &[]).unwrap();
+    let tell = |connection: &FrontEndSocket, request, body: Vec<u8>| connection.tell(request, &body, &[]).unwrap();
     (0..2).for_each(|index| tell(&a.connection, request::SET_VRING_ENABLE, halves(index, 1)));
     a.send_features().unwrap();
     a.send_memory_table().unwrap();

@@ -4,12 +4,12 @@ use std::io::Read;
 use std::os::unix::net::UnixStream;
 
 use serde_json::{Value, json};
-use vuswitch_suite::{Rig, Switch, Test, tests};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, tests};
 
 use crate::config::{configured, reload, write_config};
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         a_wires_other_end_stays_dark_until_a_key_places_it,
         a_wire_whose_new_peer_cannot_start_stays_dark_through_an_upgrade,
@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Port b must exchange nothing with port c.
 #[track_caller]
-fn expect_dark(switch: &Switch) {
+fn expect_dark(switch: &TestSwitch) {
     let [mut b, mut c] = ["b", "c"].map(|port| join(switch, port, split()));
     for (port, guest) in [("b", &mut b), ("c", &mut c)] {
         let before = switch.port(port).dropped("no_destination");
@@ -32,7 +32,7 @@ fn expect_dark(switch: &Switch) {
     ["b", "c"].into_iter().for_each(|port| drop(switch.wait_for_state(port, "waiting")));
 }
 
-fn expect_bridged(switch: &Switch) {
+fn expect_bridged(switch: &TestSwitch) {
     converse(&mut join(switch, "b", split()), &mut join(switch, "c", split()));
 }
 

@@ -12,9 +12,9 @@ macro_rules! over_layouts {
         [$(over_layouts!(@both $test, $test)),*].concat()
     };
     (@both $name:ident, $body:expr) => {{
-        const BODY: fn(&vuswitch_suite::Rig, vuswitch_guest_driver::Config) = $body;
+        const BODY: fn(&vuswitch_suite::Rig, vuswitch_guest_driver::GuestConfig) = $body;
         let name = |layout| format!("{}::{}::{layout}", module_path!(), stringify!($name));
-        let both: [vuswitch_suite::Test; 2] = [
+        let both: [vuswitch_suite::TestCase; 2] = [
             (name("split"), |rig| BODY(rig, crate::support::split())),
             (name("packed"), |rig| BODY(rig, crate::support::packed())),
         ];

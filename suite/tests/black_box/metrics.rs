@@ -4,13 +4,13 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Stdio;
 
-use vuswitch_suite::{Rig, Test, promtool, tests};
+use vuswitch_suite::{Rig, TestCase, promtool, tests};
 
 use crate::support::*;
 
 const ODD_NAME: &str = r#"a"} 1 \n <é>"#;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![promtool_accepts_the_metrics_whatever_a_port_is_called, systemd_hears_of_readiness_once_the_sockets_exist]
 }
 

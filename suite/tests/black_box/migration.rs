@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Config, DirtyLog, Guest, PAGE, feature};
-use vuswitch_suite::{Rig, Test, eventually, tests};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{DirtyBitmap, Guest, GuestConfig, PAGE, feature};
+use vuswitch_suite::{Rig, TestCase, eventually, tests};
 
 use crate::offloads::offloading;
-use crate::packets::{Ip, Packet};
+use crate::packets::{IpAddresses, TestPacket};
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![
         every_page_written_is_logged,
         pages_written_from_the_backlog_are_logged,
@@ -31,7 +31,7 @@ fn snapshot(guest: &Guest) -> Vec<(u64, Vec<u8>)> {
 
 /// Stops `guest`, whose driver has written nothing since `before`, and holds its memory against the log.
 #[track_caller]
-fn expect_logged(guest: &mut Guest, before: &[(u64, Vec<u8>)], log: &DirtyLog, at_least: usize) {
+fn expect_logged(guest: &mut Guest, before: &[(u64, Vec<u8>)], log: &DirtyBitmap, at_least: usize) {
     guest.stop().unwrap();
     let after = snapshot(guest);
     let written: BTreeSet<_> =
@@ -42,13 +42,13 @@ fn expect_logged(guest: &mut Guest, before: &[(u64, Vec<u8>)], log: &DirtyLog, a
     assert!(logged.len() < after.len() / 2, "{} of {} pages were logged", logged.len(), after.len());
 }
 
-pub fn start_logging(guest: &mut Guest) -> DirtyLog {
-    let log = DirtyLog::new(guest.memory_end()).unwrap();
+pub fn start_logging(guest: &mut Guest) -> DirtyBitmap {
+    let log = DirtyBitmap::new(guest.memory_end()).unwrap();
     guest.set_log(Some(&log)).unwrap();
     log
 }
 
-pub fn every_page_written_is_logged(rig: &Rig, config: Config) {
+pub fn every_page_written_is_logged(rig: &Rig, config: GuestConfig) {
     for (features, cuts) in [(0, vec![]), (feature::EVENT_IDX | feature::RECEIVE_OFFLOADS, vec![12, 4090])] {
         let mut config = config.clone().with(feature::LOG_ALL | features);
         // The used entries cover several pages, and the buffers cross page boundaries.
@@ -56,13 +56,13 @@ pub fn every_page_written_is_logged(rig: &Rig, config: Config) {
         let (switch, [mut a, mut b]) = strangers(rig, [config, offloading(split())]);
         let log = start_logging(&mut a);
         a.stop().unwrap();
-        Flow::new(a.mac, a.mac, 100).send(a.tx(), 600).unwrap();
+        TrafficFlow::new(a.mac, a.mac, 100).send(a.tx(), 600).unwrap();
         log.clear();
         let before = snapshot(&a);
         a.start().unwrap();
 
-        let packet = Packet::tcp(a.mac, b.mac, Ip::V4, 40_000);
-        for (header, bytes) in [packet.large(1448), Packet::udp(a.mac, b.mac, Ip::V6, 8000).unfinished()] {
+        let packet = TestPacket::tcp(a.mac, b.mac, IpAddresses::V4, 40_000);
+        for (header, bytes) in [packet.large(1448), TestPacket::udp(a.mac, b.mac, IpAddresses::V6, 8000).unfinished()] {
             b.send_on(0, header, &bytes).unwrap();
         }
         (0..550).for_each(|index| _ = b.say(a.mac, if index % 50 == 0 { 9000 } else { 60 }));
@@ -72,8 +72,8 @@ pub fn every_page_written_is_logged(rig: &Rig, config: Config) {
     }
 }
 
-fn pages_written_from_the_backlog_are_logged(rig: &Rig, config: Config) {
-    let (switch, [mut a, mut b]) = strangers(rig, [Config { refill: false, ..config }, split()]);
+fn pages_written_from_the_backlog_are_logged(rig: &Rig, config: GuestConfig) {
+    let (switch, [mut a, mut b]) = strangers(rig, [GuestConfig { refill: false, ..config }, split()]);
     let log = start_logging(&mut a);
     eventually("a frame leaves the backlog before it expires", || {
         a.reset().unwrap();
@@ -93,7 +93,7 @@ fn pages_written_from_the_backlog_are_logged(rig: &Rig, config: Config) {
     });
 }
 
-fn the_log_may_move_and_end(rig: &Rig, config: Config) {
+fn the_log_may_move_and_end(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b]) = network(rig, [config, split()]);
     let first = start_logging(&mut a);
     converse(&mut a, &mut b);
@@ -108,7 +108,7 @@ fn the_log_may_move_and_end(rig: &Rig, config: Config) {
     assert!(first.pages().is_empty() && second.pages().is_empty());
 }
 
-fn a_guest_moves_to_another_port_with_its_rings(rig: &Rig, config: Config) {
+fn a_guest_moves_to_another_port_with_its_rings(rig: &Rig, config: GuestConfig) {
     let switch = rig.switch(&["a", "b", "c"]);
     let (mut moving, mut peer) = (join(&switch, "a", config), join(&switch, "b", split()));
     start_logging(&mut moving);

@@ -1,10 +1,10 @@
 //! Ports of different strategies on one switch.
 
-use vuswitch_suite::{Rig, STRATEGIES, Test, tests};
+use vuswitch_suite::{Rig, STRATEGIES, TestCase, tests};
 
 use crate::support::{converse, exchange, join, split};
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![a_port_exchanges_frames_with_one_of_every_strategy]
 }
 

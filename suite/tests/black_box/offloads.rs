@@ -1,14 +1,14 @@
 //! Checksums and segmentation, receiver by receiver.
 
 use vuswitch_guest_driver::feature::*;
-use vuswitch_guest_driver::{Config, Guest, Header};
-use vuswitch_suite::{Rig, Test, eventually, tests};
+use vuswitch_guest_driver::{DriverHeader, Guest, GuestConfig};
+use vuswitch_suite::{Rig, TestCase, eventually, tests};
 
-use crate::packets::{Ip, Packet};
-use crate::scene::Scene;
+use crate::packets::{IpAddresses, TestPacket};
+use crate::scene::ContainmentSetup;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![
         checksums_are_finished_for_a_guest_without_the_offload,
         sixty_thousand_bytes_become_42_segments,
@@ -28,33 +28,34 @@ pub fn tests() -> Vec<Test> {
     [both, single].concat()
 }
 
-const EVERY_IP: [Ip; 5] = [Ip::V4, Ip::V4WithOptions, Ip::V6, Ip::V6WithOptions, Ip::V6Routed];
+const EVERY_IP: [IpAddresses; 5] =
+    [IpAddresses::V4, IpAddresses::V4WithOptions, IpAddresses::V6, IpAddresses::V6WithOptions, IpAddresses::V6Routed];
 
-pub fn offloading(config: Config) -> Config {
+pub fn offloading(config: GuestConfig) -> GuestConfig {
     config.with(SEND_OFFLOADS | RECEIVE_OFFLOADS).sending(66_000)
 }
 
-pub fn send(guest: &mut Guest, (header, bytes): &(Header, Vec<u8>)) {
+pub fn send(guest: &mut Guest, (header, bytes): &(DriverHeader, Vec<u8>)) {
     guest.send_on(0, *header, bytes).unwrap();
 }
 
 #[track_caller]
-pub fn expect_whole(guest: &mut Guest, (header, bytes): &(Header, Vec<u8>)) {
+pub fn expect_whole(guest: &mut Guest, (header, bytes): &(DriverHeader, Vec<u8>)) {
     let got = guest.next_frame();
     assert_same(&got.bytes, bytes);
     // The headers' length is only a hint.
     assert!(usize::from(got.header.hdr_len) <= bytes.len());
-    assert_eq!(Header { hdr_len: header.hdr_len, ..got.header }, *header);
+    assert_eq!(DriverHeader { hdr_len: header.hdr_len, ..got.header }, *header);
 }
 
 /// A guest that takes checksums may be left to finish those of the segments.
 #[track_caller]
-fn expect_segments(guest: &mut Guest, packet: &Packet, gso_size: u16) {
+fn expect_segments(guest: &mut Guest, packet: &TestPacket, gso_size: u16) {
     for expected in packet.segments(gso_size) {
         let mut got = guest.next_frame();
         assert_eq!(got.header.gso_type, 0, "{:?} with {} tags", packet.ip, packet.tags);
         assert!(got.header.flags == 0 || guest.features & GUEST_CSUM != 0);
-        if got.header.flags & Header::NEEDS_CSUM != 0 {
+        if got.header.flags & DriverHeader::NEEDS_CSUM != 0 {
             let covered = &mut got.bytes[got.header.csum_start.into()..];
             let sum = etherparse::checksum::Sum16BitWords::new().add_slice(covered).ones_complement();
             covered[got.header.csum_offset.into()..][..2].copy_from_slice(&sum.to_ne_bytes());
@@ -63,17 +64,17 @@ fn expect_segments(guest: &mut Guest, packet: &Packet, gso_size: u16) {
     }
 }
 
-fn checksums_are_finished_for_a_guest_without_the_offload(rig: &Rig, config: Config) {
+fn checksums_are_finished_for_a_guest_without_the_offload(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b]) = network(rig, [offloading(config.clone()), config]);
     for (index, len) in (0..140).chain([1399, 1400, 8001]).enumerate() {
-        for build in [Packet::tcp, Packet::udp] {
-            let packet = Packet { tags: index % 3, ..build(b.mac, a.mac, EVERY_IP[index % 5], len) };
+        for build in [TestPacket::tcp, TestPacket::udp] {
+            let packet = TestPacket { tags: index % 3, ..build(b.mac, a.mac, EVERY_IP[index % 5], len) };
             send(&mut a, &packet.unfinished());
             b.expect(&packet.finished());
         }
     }
     // Sums that carry at every step.
-    let ones = Packet { payload: vec![0xff; 8900], ..Packet::tcp(b.mac, a.mac, Ip::V4, 0) };
+    let ones = TestPacket { payload: vec![0xff; 8900], ..TestPacket::tcp(b.mac, a.mac, IpAddresses::V4, 0) };
     send(&mut a, &ones.unfinished());
     b.expect(&ones.finished());
 }
@@ -81,7 +82,7 @@ fn checksums_are_finished_for_a_guest_without_the_offload(rig: &Rig, config: Con
 fn a_flooded_datagram_reaches_each_guest_in_its_own_form(rig: &Rig) {
     let (_switch, [mut a, mut plain, mut able]) =
         network(rig, [offloading(split()), split(), split().with(GUEST_CSUM)]);
-    let mut packet = Packet { ports: [53, 5353], ..Packet::udp(BROADCAST, a.mac, Ip::V4, 300) };
+    let mut packet = TestPacket { ports: [53, 5353], ..TestPacket::udp(BROADCAST, a.mac, IpAddresses::V4, 300) };
     // Adding a packet's checksum to its payload makes the checksum zero.
     packet.payload[..2].fill(0);
     let checksum = packet.finished()[40..42].to_vec();
@@ -97,8 +98,8 @@ fn dhcp_arrives_with_a_finished_checksum_even_where_others_need_not(rig: &Rig) {
     let (_switch, [mut a, mut able]) = network(rig, [offloading(split()), offloading(split())]);
     for (ip, tags) in EVERY_IP.into_iter().flat_map(|ip| [(ip, 0), (ip, 2)]) {
         for ports in [[67, 68], [68, 67], [547, 546], [546, 547]] {
-            let dhcp = Packet { ports, tags, ..Packet::udp(able.mac, a.mac, ip, 300) };
-            let tcp = Packet { ports, tags, ..Packet::tcp(able.mac, a.mac, ip, 300) };
+            let dhcp = TestPacket { ports, tags, ..TestPacket::udp(able.mac, a.mac, ip, 300) };
+            let tcp = TestPacket { ports, tags, ..TestPacket::tcp(able.mac, a.mac, ip, 300) };
             send(&mut a, &dhcp.unfinished());
             send(&mut a, &tcp.unfinished());
             able.expect(&dhcp.finished());
@@ -107,9 +108,9 @@ fn dhcp_arrives_with_a_finished_checksum_even_where_others_need_not(rig: &Rig) {
     }
 }
 
-fn sixty_thousand_bytes_become_42_segments(rig: &Rig, config: Config) {
+fn sixty_thousand_bytes_become_42_segments(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b]) = network(rig, [offloading(config.clone()), config]);
-    let packet = Packet::tcp(b.mac, a.mac, Ip::V4, 60_001);
+    let packet = TestPacket::tcp(b.mac, a.mac, IpAddresses::V4, 60_001);
     assert_eq!(packet.segments(1448).len(), 42);
     send(&mut a, &packet.large(1448));
     expect_segments(&mut b, &packet, 1448);
@@ -117,19 +118,19 @@ fn sixty_thousand_bytes_become_42_segments(rig: &Rig, config: Config) {
 }
 
 /// Broadcast TCP, TCP with CWR, and UDP.
-fn kinds(from: &Guest, ip: Ip, len: usize) -> [Packet; 3] {
-    let tcp = Packet::tcp(BROADCAST, from.mac, ip, len);
+fn kinds(from: &Guest, ip: IpAddresses, len: usize) -> [TestPacket; 3] {
+    let tcp = TestPacket::tcp(BROADCAST, from.mac, ip, len);
     let mut congested = tcp.clone();
     congested.tcp.as_mut().unwrap().cwr = true;
-    [tcp, congested, Packet::udp(BROADCAST, from.mac, ip, len)]
+    [tcp, congested, TestPacket::udp(BROADCAST, from.mac, ip, len)]
 }
 
-pub fn every_kind_of_large_frame_is_segmented_or_passed_whole(rig: &Rig, config: Config) {
+pub fn every_kind_of_large_frame_is_segmented_or_passed_whole(rig: &Rig, config: GuestConfig) {
     let configs = [offloading(config.clone()), offloading(config.clone()), config.clone(), config.with(GUEST_CSUM)];
     let (_switch, [mut a, mut able, mut plain, mut checksums_only]) = network(rig, configs);
     for ip in EVERY_IP {
         for (tags, len) in [(0, 65_300), (1, 2600), (2, 9001)] {
-            for packet in kinds(&a, ip, len).map(|packet| Packet { tags, ..packet }) {
+            for packet in kinds(&a, ip, len).map(|packet| TestPacket { tags, ..packet }) {
                 send(&mut a, &packet.large(1300));
                 expect_whole(&mut able, &packet.large(1300));
                 expect_segments(&mut plain, &packet, 1300);
@@ -144,7 +145,7 @@ fn each_receive_offload_admits_only_its_own_kind(rig: &Rig) {
     let mut a = join(&switch, "a", offloading(split()));
     for accepted in [GUEST_TSO4, GUEST_TSO6, GUEST_TSO4 | GUEST_ECN, GUEST_TSO6 | GUEST_ECN, GUEST_USO4 | GUEST_USO6] {
         let mut b = join(&switch, "b", split().with(GUEST_CSUM | accepted));
-        for (ip, tso, uso) in [(Ip::V4, GUEST_TSO4, GUEST_USO4), (Ip::V6, GUEST_TSO6, GUEST_USO6)] {
+        for (ip, tso, uso) in [(IpAddresses::V4, GUEST_TSO4, GUEST_USO4), (IpAddresses::V6, GUEST_TSO6, GUEST_USO6)] {
             for (packet, needed) in kinds(&a, ip, 5000).iter().zip([tso, tso | GUEST_ECN, uso]) {
                 send(&mut a, &packet.large(1400));
                 match accepted & needed == needed {
@@ -156,7 +157,7 @@ fn each_receive_offload_admits_only_its_own_kind(rig: &Rig) {
     }
 }
 
-fn headers_may_be_cut_across_descriptors(rig: &Rig, config: Config) {
+fn headers_may_be_cut_across_descriptors(rig: &Rig, config: GuestConfig) {
     let (mut sender, mut receiver) = (offloading(config.clone()), config);
     sender.tx.cuts = vec![5, 20, 31, 7, 1, 13, 101, 1, 1447];
     (receiver.rx.cuts, receiver.rx.buffer_len) = (vec![13, 50], 333);
@@ -173,9 +174,9 @@ fn segmentation_copes_with_any_size_and_ignores_the_length_hint(rig: &Rig) {
     let (_switch, [mut a, mut b]) = network(rig, [offloading(split()), split()]);
     for (len, gso_size) in [(1, 1448), (1448, 1448), (1449, 1448), (2896, 1448), (5000, 49), (30_000, 8948)] {
         for hdr_len in [0, 1, 66, 1000, u16::MAX] {
-            let packet = Packet::tcp(b.mac, a.mac, Ip::V4, len);
+            let packet = TestPacket::tcp(b.mac, a.mac, IpAddresses::V4, len);
             let (header, bytes) = packet.large(gso_size);
-            send(&mut a, &(Header { hdr_len, ..header }, bytes));
+            send(&mut a, &(DriverHeader { hdr_len, ..header }, bytes));
             expect_segments(&mut b, &packet, gso_size);
         }
     }
@@ -185,18 +186,18 @@ fn a_large_frame_passes_whole_into_one_large_buffer(rig: &Rig) {
     let mut receiver = offloading(split()).without(MRG_RXBUF | VERSION_1);
     (receiver.rx.cuts, receiver.rx.buffer_len) = ([vec![10], vec![4096; 16]].concat(), 65_562);
     let (_switch, [mut a, mut b]) = network(rig, [offloading(split()), receiver]);
-    let large = Packet::tcp(b.mac, a.mac, Ip::V4, 65_535 - 52).large(1448);
+    let large = TestPacket::tcp(b.mac, a.mac, IpAddresses::V4, 65_535 - 52).large(1448);
     send(&mut a, &large);
     expect_whole(&mut b, &large);
-    let reply = Packet::tcp(a.mac, b.mac, Ip::V6, 3000).large(1400);
+    let reply = TestPacket::tcp(a.mac, b.mac, IpAddresses::V6, 3000).large(1400);
     send(&mut b, &reply);
     expect_whole(&mut a, &reply);
 }
 
-fn segments_beyond_the_ring_arrive_in_order_or_are_counted(rig: &Rig, mut config: Config) {
+fn segments_beyond_the_ring_arrive_in_order_or_are_counted(rig: &Rig, mut config: GuestConfig) {
     config.rx.size = 16;
     let (switch, [mut a, mut b]) = network(rig, [offloading(split()), config]);
-    let packet = Packet::tcp(b.mac, a.mac, Ip::V4, 60_001);
+    let packet = TestPacket::tcp(b.mac, a.mac, IpAddresses::V4, 60_001);
     let (large, segments) = (packet.large(1448), packet.segments(1448));
     eventually("all segments arrive before any expires", || {
         let expired = switch.wait_for_port("b", "has no backlog", |port| port.backlog_frames == 0).all_dropped();
@@ -214,22 +215,22 @@ fn segments_beyond_the_ring_arrive_in_order_or_are_counted(rig: &Rig, mut config
 }
 
 fn headers_that_lie_are_dropped_and_counted(rig: &Rig) {
-    let mut scene = Scene::new(rig, offloading(split()));
+    let mut scene = ContainmentSetup::new(rig, offloading(split()));
     let (to, from) = (scene.peer.mac, scene.hostile.mac);
-    let (checksum, small) = Packet::tcp(to, from, Ip::V4, 100).unfinished();
-    let (tso, large) = Packet::tcp(to, from, Ip::V4, 5000).large(1000);
-    let (uso, datagram) = Packet::udp(to, from, Ip::V4, 5000).large(1000);
+    let (checksum, small) = TestPacket::tcp(to, from, IpAddresses::V4, 100).unfinished();
+    let (tso, large) = TestPacket::tcp(to, from, IpAddresses::V4, 5000).large(1000);
+    let (uso, datagram) = TestPacket::udp(to, from, IpAddresses::V4, 5000).large(1000);
     let with_byte = |at: usize, byte| [&large[..at], &[byte], &large[at + 1..]].concat();
     let lies = [
-        ("a checksum that starts past the end", Header { csum_start: 5000, ..checksum }, small.clone()),
-        ("a checksum field past the end", Header { csum_offset: 5000, ..checksum }, small.clone()),
-        ("half a checksum field", Header { csum_start: small.len() as u16 - 17, ..checksum }, small.clone()),
-        ("offsets that wrap", Header { csum_start: u16::MAX, csum_offset: u16::MAX, ..checksum }, small.clone()),
-        ("a checksum over the source address", Header { csum_start: 0, csum_offset: 6, ..checksum }, small),
-        ("segments of no size", Header { gso_size: 0, ..tso }, large.clone()),
-        ("an unknown kind", Header { gso_type: 0x7f, ..tso }, large.clone()),
-        ("UDP fragmentation", Header { gso_type: 3, ..uso }, datagram.clone()),
-        ("IPv4 called IPv6", Header { gso_type: Header::GSO_TCPV6, ..tso }, large.clone()),
+        ("a checksum that starts past the end", DriverHeader { csum_start: 5000, ..checksum }, small.clone()),
+        ("a checksum field past the end", DriverHeader { csum_offset: 5000, ..checksum }, small.clone()),
+        ("half a checksum field", DriverHeader { csum_start: small.len() as u16 - 17, ..checksum }, small.clone()),
+        ("offsets that wrap", DriverHeader { csum_start: u16::MAX, csum_offset: u16::MAX, ..checksum }, small.clone()),
+        ("a checksum over the source address", DriverHeader { csum_start: 0, csum_offset: 6, ..checksum }, small),
+        ("segments of no size", DriverHeader { gso_size: 0, ..tso }, large.clone()),
+        ("an unknown kind", DriverHeader { gso_type: 0x7f, ..tso }, large.clone()),
+        ("UDP fragmentation", DriverHeader { gso_type: 3, ..uso }, datagram.clone()),
+        ("IPv4 called IPv6", DriverHeader { gso_type: DriverHeader::GSO_TCPV6, ..tso }, large.clone()),
         ("UDP called TCP", tso, datagram),
         ("TCP called UDP", uso, large.clone()),
         ("no IP at all", tso, frame(to, from, 5000)),
@@ -249,12 +250,12 @@ fn headers_that_lie_are_dropped_and_counted(rig: &Rig) {
 fn a_guest_never_sees_an_offload_that_it_did_not_negotiate(rig: &Rig) {
     for sender in [split().sending(9000), offloading(split())] {
         let (_switch, [mut a, mut b]) = network(rig, [sender, split()]);
-        let packet = Packet::tcp(b.mac, a.mac, Ip::V4, 3000);
-        let vouched = (Header { flags: Header::DATA_VALID, ..Header::default() }, packet.finished());
+        let packet = TestPacket::tcp(b.mac, a.mac, IpAddresses::V4, 3000);
+        let vouched = (DriverHeader { flags: DriverHeader::DATA_VALID, ..DriverHeader::default() }, packet.finished());
         [vouched, packet.unfinished(), packet.large(1000)].iter().for_each(|sent| send(&mut a, sent));
         let marker = a.say(b.mac, 60);
         for got in std::iter::repeat_with(|| b.next_frame()).take_while(|got| got.bytes != marker) {
-            assert_eq!(got.header, Header::default());
+            assert_eq!(got.header, DriverHeader::default());
         }
     }
 }

@@ -1,13 +1,13 @@
 //! A guest's address is its own, and a loop is broken.
 
 use vuswitch_guest_driver::{Guest, Mac};
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::doctor::expect;
 use crate::policy::guests;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         a_neighbour_cannot_draw_a_guests_traffic,
         the_port_that_names_an_address_wins_whoever_came_first,
@@ -20,7 +20,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Sends from an address, which must be dropped.
 #[track_caller]
-fn expect_taken(switch: &Switch, port: &str, guest: &mut Guest, address: Mac) {
+fn expect_taken(switch: &TestSwitch, port: &str, guest: &mut Guest, address: Mac) {
     let before = switch.port(port).dropped("address_taken");
     guest.send(&frame(BROADCAST, address, 60)).unwrap();
     expect_drops(switch, port, "address_taken", before + 1);
@@ -107,7 +107,7 @@ fn a_loop_is_broken_and_named(rig: &Rig) {
         let (switch, [mut x, mut y, mut left, mut right]) = network(rig, [split(), split(), split(), split()]);
         x.mac = if first == "a nested guest" { NOBODY } else { x.mac };
         let own = frame(BROADCAST, left.mac, 60);
-        let bridge = Background::start(move |go_on| {
+        let bridge = BackgroundThread::start(move |go_on| {
             if first == "the bridge" {
                 [&mut left, &mut right].into_iter().for_each(|nic| nic.send(&own).unwrap());
             }

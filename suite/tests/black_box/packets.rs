@@ -1,7 +1,7 @@
 //! IP packets, built and checksummed by etherparse.
 
 use etherparse::{IpNumber, Ipv4Header, Ipv6Header, SlicedPacket, TcpHeader, TransportSlice, UdpHeader};
-use vuswitch_guest_driver::{Header, Mac};
+use vuswitch_guest_driver::{DriverHeader, Mac};
 
 const V4: [[u8; 4]; 2] = [[192, 0, 2, 1], [192, 0, 2, 2]];
 const SOURCE_V6: [u8; 16] = v6(1);
@@ -12,7 +12,7 @@ const fn v6(host: u8) -> [u8; 16] {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ip {
+pub enum IpAddresses {
     V4,
     V4WithOptions,
     V6,
@@ -23,11 +23,11 @@ pub enum Ip {
 }
 
 #[derive(Clone, Debug)]
-pub struct Packet {
+pub struct TestPacket {
     pub to: Mac,
     pub from: Mac,
     pub tags: usize,
-    pub ip: Ip,
+    pub ip: IpAddresses,
     pub id: u16,
     /// `None` for UDP.
     pub tcp: Option<TcpHeader>,
@@ -35,16 +35,16 @@ pub struct Packet {
     pub payload: Vec<u8>,
 }
 
-impl Packet {
-    pub fn udp(to: Mac, from: Mac, ip: Ip, payload_len: usize) -> Self {
-        let mut random = crate::support::Random(payload_len as u64);
+impl TestPacket {
+    pub fn udp(to: Mac, from: Mac, ip: IpAddresses, payload_len: usize) -> Self {
+        let mut random = crate::support::SplitMix(payload_len as u64);
         let payload = (0..payload_len).map(|_| random.word() as u8).collect();
         // The id wraps within a large frame.
         Self { to, from, tags: 0, ip, id: 0xfffd, tcp: None, ports: [4000, 5000], payload }
     }
 
     /// With options, FIN and PSH, and a sequence number that wraps within a large frame.
-    pub fn tcp(to: Mac, from: Mac, ip: Ip, payload_len: usize) -> Self {
+    pub fn tcp(to: Mac, from: Mac, ip: IpAddresses, payload_len: usize) -> Self {
         let mut tcp = TcpHeader::new(0, 0, u32::MAX - 2000, 512);
         (tcp.ack, tcp.psh, tcp.fin, tcp.acknowledgment_number) = (true, true, true, 77);
         tcp.set_options_raw(&[1, 1, 8, 10, 0, 0, 0, 5, 0, 0, 0, 6]).unwrap();
@@ -52,7 +52,7 @@ impl Packet {
     }
 
     fn is_v4(&self) -> bool {
-        matches!(self.ip, Ip::V4 | Ip::V4WithOptions)
+        matches!(self.ip, IpAddresses::V4 | IpAddresses::V4WithOptions)
     }
 
     fn protocol(&self) -> IpNumber {
@@ -83,7 +83,7 @@ impl Packet {
         if self.is_v4() {
             let mut ip = Ipv4Header::new(0, 64, protocol, V4[0], V4[1]).unwrap();
             ip.identification = self.id;
-            if self.ip == Ip::V4WithOptions {
+            if self.ip == IpAddresses::V4WithOptions {
                 ip.options = [1; 40].into();
             }
             ip.set_payload_len(len).unwrap();
@@ -93,11 +93,11 @@ impl Packet {
         let padding =
             |next: IpNumber, len: u8| [vec![next.0, len / 8 - 1, 1, len - 4], vec![0; usize::from(len) - 4]].concat();
         let (next_header, destination, extensions) = match self.ip {
-            Ip::V6WithOptions => {
+            IpAddresses::V6WithOptions => {
                 let options = [padding(IpNumber::IPV6_DESTINATION_OPTIONS, 8), padding(protocol, 96)];
                 (IpNumber::IPV6_HEADER_HOP_BY_HOP, DESTINATION_V6, options.concat())
             }
-            Ip::V6Routed => {
+            IpAddresses::V6Routed => {
                 (IpNumber::IPV6_ROUTE_HEADER, v6(9), [&[protocol.0, 2, 2, 1, 0, 0, 0, 0][..], &DESTINATION_V6].concat())
             }
             _ => (protocol, DESTINATION_V6, vec![]),
@@ -124,7 +124,7 @@ impl Packet {
     }
 
     /// The frame as Linux hands it to a NIC: the checksum field holds the pseudo-header's sum.
-    pub fn unfinished(&self) -> (Header, Vec<u8>) {
+    pub fn unfinished(&self) -> (DriverHeader, Vec<u8>) {
         let mut bytes = self.finished();
         let len = self.transport_header().len() + self.payload.len();
         let addresses = if self.is_v4() { V4.concat() } else { [SOURCE_V6, DESTINATION_V6].concat() };
@@ -133,23 +133,23 @@ impl Packet {
         let (start, offset) = (bytes.len() - len, if self.tcp.is_some() { 16 } else { 6 });
         bytes[start + offset..][..2].copy_from_slice(&(sum as u16).to_be_bytes());
         let (csum_start, csum_offset) = (start as u16, offset as u16);
-        (Header { flags: Header::NEEDS_CSUM, csum_start, csum_offset, ..Header::default() }, bytes)
+        (DriverHeader { flags: DriverHeader::NEEDS_CSUM, csum_start, csum_offset, ..DriverHeader::default() }, bytes)
     }
 
     /// The frame with a request to cut its payload into pieces of `gso_size`.
-    pub fn large(&self, gso_size: u16) -> (Header, Vec<u8>) {
+    pub fn large(&self, gso_size: u16) -> (DriverHeader, Vec<u8>) {
         let (header, bytes) = self.unfinished();
         let gso_type = match &self.tcp {
-            None => Header::GSO_UDP_L4,
+            None => DriverHeader::GSO_UDP_L4,
             Some(tcp) => {
-                let ecn = if tcp.cwr { Header::GSO_ECN } else { 0 };
-                ecn | if self.is_v4() { Header::GSO_TCPV4 } else { Header::GSO_TCPV6 }
+                let ecn = if tcp.cwr { DriverHeader::GSO_ECN } else { 0 };
+                ecn | if self.is_v4() { DriverHeader::GSO_TCPV4 } else { DriverHeader::GSO_TCPV6 }
             }
         };
-        (Header { gso_type, gso_size, hdr_len: (bytes.len() - self.payload.len()) as u16, ..header }, bytes)
+        (DriverHeader { gso_type, gso_size, hdr_len: (bytes.len() - self.payload.len()) as u16, ..header }, bytes)
     }
 
-    /// The frames that a NIC would make of [`Packet::large`].
+    /// The frames that a NIC would make of [`TestPacket::large`].
     pub fn segments(&self, gso_size: u16) -> Vec<Vec<u8>> {
         let count = self.payload.len().div_ceil(gso_size.into());
         let segment = |(index, payload): (usize, &[u8])| {

@@ -1,15 +1,15 @@
 //! VLANs, networks, wires and filters.
 
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::offloads::{expect_whole, offloading, send};
-use crate::packets::{Ip, Packet};
+use crate::packets::{IpAddresses, TestPacket};
 use crate::support::*;
 
 const TAG: u16 = 0x8100;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         vlans_are_tagged_and_learned_apart,
         a_port_without_vlan_keys_neither_hears_nor_reaches_a_named_vlan,
@@ -21,14 +21,14 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-pub fn guests<const N: usize>(rig: &Rig, ports: [&str; N], config: Config) -> (Switch, [Guest; N]) {
+pub fn guests<const N: usize>(rig: &Rig, ports: [&str; N], config: GuestConfig) -> (TestSwitch, [Guest; N]) {
     let switch = rig.switch(&ports);
     let guests = ports.map(|port| join(&switch, port.split(',').next().unwrap(), config.clone()));
     (switch, guests)
 }
 
 /// Waits until the switch has dealt with all that a guest sent, and says how many each port was given.
-fn delivered(switch: &Switch, from: &mut Guest) -> Vec<u64> {
+fn delivered(switch: &TestSwitch, from: &mut Guest) -> Vec<u64> {
     from.wait_until_sent().unwrap();
     // A frame from a broadcast address goes nowhere, and is counted after all before it.
     let drops = || switch.ports().iter().map(|port| port.dropped("bad_source")).sum::<u64>();
@@ -109,7 +109,7 @@ fn a_large_frame_is_retagged_and_converted_for_each_receiver(rig: &Rig) {
     let switch = rig.switch(&["a,vlan=10", "whole,trunk=10", "cut,trunk=10"]);
     let [mut a, mut whole] = ["a", "whole"].map(|port| join(&switch, port, offloading(split())));
     let mut cut = join(&switch, "cut", split());
-    let mut packet = Packet::tcp(NOBODY, a.mac, Ip::V4, 20_000);
+    let mut packet = TestPacket::tcp(NOBODY, a.mac, IpAddresses::V4, 20_000);
     let (mut header, plain) = packet.large(1448);
     send(&mut a, &(header, plain.clone()));
     (header.csum_start, header.hdr_len) = (header.csum_start + 4, header.hdr_len + 4);

@@ -1,11 +1,11 @@
 //! No byte of one guest reaches another, beyond the frames that are meant for it.
 
-use vuswitch_guest_driver::{Config, Guest, Header};
-use vuswitch_suite::{Rig, Test, eventually};
+use vuswitch_guest_driver::{DriverHeader, Guest, GuestConfig};
+use vuswitch_suite::{Rig, TestCase, eventually};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     over_layouts![
         a_receiver_gets_the_bytes_of_its_frames_and_no_others,
         unused_header_fields_carry_nothing_across,
@@ -17,13 +17,13 @@ pub fn tests() -> Vec<Test> {
 const SECRET: u8 = 0xa5;
 const BLANK: u8 = 0xee;
 
-fn with_mac(config: &Config, last: u8) -> Config {
-    Config { mac: Some([2, 0, 0, 0, 0, last]), ..config.clone() }
+fn with_mac(config: &GuestConfig, last: u8) -> GuestConfig {
+    GuestConfig { mac: Some([2, 0, 0, 0, 0, last]), ..config.clone() }
 }
 
-fn a_receiver_gets_the_bytes_of_its_frames_and_no_others(rig: &Rig, config: Config) {
+fn a_receiver_gets_the_bytes_of_its_frames_and_no_others(rig: &Rig, config: GuestConfig) {
     for (cuts, through_backlog) in [(vec![], false), (vec![12, 21, 40], false), (vec![], true)] {
-        let mut config = Config { refill: false, ..config.clone().sending(5000) };
+        let mut config = GuestConfig { refill: false, ..config.clone().sending(5000) };
         (config.rx.size, config.rx.cuts, config.tx.cuts) = (1024, cuts.clone(), cuts);
         let (switch, [mut a, mut b]) = strangers(rig, [with_mac(&config, 1), with_mac(&config, 2)]);
         eventually("some frames arrive", || {
@@ -55,18 +55,23 @@ fn a_receiver_gets_the_bytes_of_its_frames_and_no_others(rig: &Rig, config: Conf
     }
 }
 
-fn unused_header_fields_carry_nothing_across(rig: &Rig, config: Config) {
+fn unused_header_fields_carry_nothing_across(rig: &Rig, config: GuestConfig) {
     let config = crate::offloads::offloading(config);
     let (_switch, [mut a, mut b]) = network(rig, [config.clone(), config]);
     let secret = u16::from_ne_bytes([SECRET; 2]);
-    let header =
-        Header { hdr_len: secret, gso_size: secret, csum_start: secret, csum_offset: secret, ..Header::default() };
+    let header = DriverHeader {
+        hdr_len: secret,
+        gso_size: secret,
+        csum_start: secret,
+        csum_offset: secret,
+        ..DriverHeader::default()
+    };
     let sent = frame(b.mac, a.mac, 100);
     a.send_on(0, header, &sent).unwrap();
     b.expect(&sent);
 }
 
-fn a_third_guest_sees_nothing_of_a_conversation(rig: &Rig, config: Config) {
+fn a_third_guest_sees_nothing_of_a_conversation(rig: &Rig, config: GuestConfig) {
     let (_switch, [mut a, mut b, c]) = network(rig, [config.clone(), config.clone(), config]);
     let buffers = |guest: &Guest| guest.regions[1].span().to_vec();
     let before = buffers(&c);

@@ -7,12 +7,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::process::{Resource, Rlimit, prlimit};
 use vuswitch_guest_driver::protocol::{protocol_feature, request, words};
-use vuswitch_guest_driver::{Config, Connection, Descriptor, Guest, PAGE, Tx};
-use vuswitch_suite::{PATIENCE, Rig, Switch, Test, eventually, tests};
+use vuswitch_guest_driver::{DriverDescriptor, DriverTx, FrontEndSocket, Guest, GuestConfig, PAGE};
+use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         sixteen_vmms_of_8_tib_leave_room_for_the_switch_and_a_small_guest,
         under_a_limit_on_address_space_a_large_guest_can_still_reset,
@@ -34,35 +34,35 @@ fn sparse_file(len: u64) -> OwnedFd {
 }
 
 /// Adds a region that this process does not map.
-fn add_region(connection: &Connection, file: &OwnedFd, address: u64, len: u64) -> io::Result<()> {
+fn add_region(connection: &FrontEndSocket, file: &OwnedFd, address: u64, len: u64) -> io::Result<()> {
     connection.tell(request::ADD_MEM_REG, &words(&[0, address, len, address, 0]), &[file.as_fd()])
 }
 
-fn greet(switch: &Switch, port: &str) -> io::Result<Connection> {
-    let mut connection = Connection::new(dial(switch, port))?;
+fn greet(switch: &TestSwitch, port: &str) -> io::Result<FrontEndSocket> {
+    let mut connection = FrontEndSocket::new(dial(switch, port))?;
     connection.greet(Some(protocol_feature::ALL))?;
     Ok(connection)
 }
 
-fn bring_memory(switch: &Switch, port: &str, len: u64) -> io::Result<Connection> {
+fn bring_memory(switch: &TestSwitch, port: &str, len: u64) -> io::Result<FrontEndSocket> {
     let connection = greet(switch, port)?;
     add_region(&connection, &sparse_file(len), LARGE_AT, len)?;
     Ok(connection)
 }
 
 /// The ports a, b and c, and `more` that are called p0, p1 and so on.
-fn switch_with(rig: &Rig, more: usize) -> (Switch, Vec<String>) {
+fn switch_with(rig: &Rig, more: usize) -> (TestSwitch, Vec<String>) {
     let names: Vec<_> = (0..more).map(|number| format!("p{number}")).collect();
     (rig.switch(&["a", "b", "c"].into_iter().chain(names.iter().map(String::as_str)).collect::<Vec<_>>()), names)
 }
 
 /// Setters that start later inherit it.
-fn limit(switch: &Switch, resource: Resource, most: u64) {
+fn limit(switch: &TestSwitch, resource: Resource, most: u64) {
     prlimit(Some(switch.pid()), resource, Rlimit { current: Some(most), maximum: Some(most) }).unwrap();
 }
 
 /// A field of /proc/PID/status in bytes, over the daemon and its children.
-fn status(switch: &Switch, field: &str) -> u64 {
+fn status(switch: &TestSwitch, field: &str) -> u64 {
     let of_process = |pid: u32| -> Option<u64> {
         let text = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         text.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")?.trim().parse().ok())
@@ -72,10 +72,10 @@ fn status(switch: &Switch, field: &str) -> u64 {
 
 /// The running guests reset, a newcomer joins, and a backlog fills.
 #[track_caller]
-fn expect_room(switch: &Switch, a: &mut Guest, b: &mut Guest) {
+fn expect_room(switch: &TestSwitch, a: &mut Guest, b: &mut Guest) {
     a.reset().expect("a running guest can reset");
     a.reach(b);
-    let _deaf = join(switch, "c", Config { refill: false, ..split() });
+    let _deaf = join(switch, "c", GuestConfig { refill: false, ..split() });
     for _ in 0..1000 {
         a.say(BROADCAST, 1500);
     }
@@ -99,7 +99,7 @@ fn under_a_limit_on_address_space_a_large_guest_can_still_reset(rig: &Rig) {
     let (switch, ports) = switch_with(rig, 1);
     limit(&switch, Resource::As, status(&switch, "VmSize:") + 16 * GIB);
     let [mut a, mut b] = ["a", "b"].map(|port| join(&switch, port, split()));
-    a.plug(&vuswitch_guest_driver::Region::new(LARGE_AT, 10 * GIB as usize).unwrap()).unwrap();
+    a.plug(&vuswitch_guest_driver::DriverRegion::new(LARGE_AT, 10 * GIB as usize).unwrap()).unwrap();
     let mut sizes = (1..=80).rev().map(|quarters| quarters * GIB / 4);
     let _greedy = sizes.find_map(|len| bring_memory(&switch, &ports[0], len).ok()).expect("some size fits");
     switch.wait_for_log(&["port p0:", "ulimit -v"]);
@@ -111,7 +111,7 @@ fn send_from(guest: &mut Guest, address: u64) {
         guest.wait_for_used(&[1], PATIENCE).unwrap();
         guest.tx().reclaim().unwrap();
     }
-    guest.tx().ring.add(&[Descriptor { address, len: 72, flags: 0 }], Tx::FOREIGN);
+    guest.tx().ring.add(&[DriverDescriptor { address, len: 72, flags: 0 }], DriverTx::FOREIGN);
     guest.tx().ring.publish();
 }
 
@@ -130,7 +130,7 @@ fn under_a_limit_on_data_a_large_file_may_shrink(rig: &Rig) {
 fn vmms_that_take_many_descriptors_leave_some_for_everyone_else(rig: &Rig) {
     let (switch, ports) = switch_with(rig, 6);
     limit(&switch, Resource::Nofile, 1024);
-    let mut many_queues = Config { pairs: 16, ..split() };
+    let mut many_queues = GuestConfig { pairs: 16, ..split() };
     (many_queues.rx.size, many_queues.tx.size) = (64, 64);
     let (mut a, mut b) = (join(&switch, "a", many_queues), join(&switch, "b", split()));
     let file = sparse_file(PAGE as u64);
@@ -176,7 +176,7 @@ fn frames_in_untouched_pages_cost_a_bounded_amount_of_page_tables(rig: &Rig) {
     let (switch, _) = switch_with(rig, 0);
     let mut b = join(&switch, "b", split());
     let before = status(&switch, "VmPTE:");
-    let mut a = join(&switch, "a", Config { refill: false, ..split() });
+    let mut a = join(&switch, "a", GuestConfig { refill: false, ..split() });
     let file = sparse_file(2 * FRAMES * BLOCK);
     add_region(&a.connection, &file, LARGE_AT, 2 * FRAMES * BLOCK).unwrap();
     // Without a bound, either half would cost 47 MiB.
@@ -188,7 +188,10 @@ fn frames_in_untouched_pages_cost_a_bounded_amount_of_page_tables(rig: &Rig) {
     for first in (FRAMES..2 * FRAMES).step_by(100) {
         let mut sent = Vec::new();
         for block in first..first + 100 {
-            a.rx().ring.add(&[Descriptor { address: LARGE_AT + block * BLOCK, len: 72, flags: Descriptor::WRITE }], 0);
+            a.rx().ring.add(
+                &[DriverDescriptor { address: LARGE_AT + block * BLOCK, len: 72, flags: DriverDescriptor::WRITE }],
+                0,
+            );
             a.rx().ring.publish();
             sent.push((block, b.say(a.mac, 60)));
         }

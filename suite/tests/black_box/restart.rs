@@ -5,14 +5,14 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use vuswitch_guest_driver::{Config, Guest, feature};
-use vuswitch_suite::{Rig, Signal, Switch, Test, binary, eventually, eventually_some, tests};
+use vuswitch_guest_driver::{Guest, GuestConfig, feature};
+use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, binary, eventually, eventually_some, tests};
 
 use crate::config::write_config;
 use crate::multiqueue::expect_all_pairs_to_carry_traffic;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         split_rings_carry_on_after_a_crash,
         a_crash_under_traffic_corrupts_nothing,
@@ -27,7 +27,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn rejoin(switch: &Switch, port: &str, guest: &mut Guest) {
+fn rejoin(switch: &TestSwitch, port: &str, guest: &mut Guest) {
     guest.reconnect(dial(switch, port)).unwrap();
     switch.wait_for_state(port, "up");
 }
@@ -70,7 +70,7 @@ fn a_crash_under_traffic_corrupts_nothing(rig: &Rig) {
 }
 
 fn all_four_pairs_carry_on_after_a_crash(rig: &Rig) {
-    let (mut switch, [mut a, mut b]) = network(rig, [Config { pairs: 4, ..split() }, split()]);
+    let (mut switch, [mut a, mut b]) = network(rig, [GuestConfig { pairs: 4, ..split() }, split()]);
     expect_all_pairs_to_carry_traffic(&mut a, &mut b);
     a.wait_until_sent().unwrap();
     b.wait_until_sent().unwrap();
@@ -133,7 +133,7 @@ fn a_fresh_packed_ring_may_start_as_dpdk_starts_it(rig: &Rig) {
 }
 
 /// A new binary that runs a line of shell between the old one's `exec` and its own start.
-fn interposed(switch: &Switch, line: &str) -> String {
+fn interposed(switch: &TestSwitch, line: &str) -> String {
     let path = switch.folder().join("interposed").display().to_string();
     let text = format!("#!/bin/bash\n[ $1 = can-take-over ] || {line}\nexec {:?} \"$@\"\n", binary());
     // Written by another process, so that no child of this one can hold it open for writing.
@@ -163,7 +163,7 @@ fn a_switch_that_is_killed_during_an_upgrade_can_start_again_at_once(rig: &Rig) 
 }
 
 /// Sends `signal` while an upgrade is under way. Rounds differ in how long after its last line in the log.
-fn signal_an_upgrade(switch: &Switch, signal: Signal, round: u64) {
+fn signal_an_upgrade(switch: &TestSwitch, signal: Signal, round: u64) {
     let before = switch.log_lines(&["upgrading to"]).len();
     std::thread::scope(|scope| {
         let upgrade = scope.spawn(|| switch.command(&["upgrade"]));

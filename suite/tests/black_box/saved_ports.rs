@@ -5,12 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use vuswitch_suite::{Rig, Switch, Test, tests};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, tests};
 
 use crate::config::{port_names, write_config};
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         changes_survive_a_crash,
         the_config_wins_and_the_log_says_so,
@@ -23,18 +23,18 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn with_state(rig: &Rig, flagged: &[&str]) -> (Switch, String) {
+fn with_state(rig: &Rig, flagged: &[&str]) -> (TestSwitch, String) {
     let mut switch = rig.unstarted_switch(flagged);
     let path = switch.folder().join("state.json").display().to_string();
     switch.flags(&["--state", &path]);
     (switch, path)
 }
 
-fn add(switch: &Switch, name: &str, keys: &str) {
+fn add(switch: &TestSwitch, name: &str, keys: &str) {
     switch.succeed(&["port", "add", &format!("{}{keys}", switch.socket(name).display())]);
 }
 
-fn settings(switch: &Switch, name: &str) -> Value {
+fn settings(switch: &TestSwitch, name: &str) -> Value {
     switch.json::<Vec<Value>>("ports").iter().find(|port| port["name"] == name).unwrap()["settings"].clone()
 }
 

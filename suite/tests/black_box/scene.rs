@@ -5,23 +5,23 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use vuswitch_guest_driver::traffic::{self, Report};
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::{Rig, Switch, eventually};
+use vuswitch_guest_driver::traffic::{self, TrafficReport};
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::{Rig, TestSwitch, eventually};
 
-use crate::support::{Background, Talk, converse, join, split};
+use crate::support::{BackgroundThread, GuestExt, converse, join, split};
 
 /// A guest that will misbehave on port a, its peer on b, and two bystanders that talk all along.
-pub struct Scene {
+pub struct ContainmentSetup {
     pub hostile: Guest,
     pub peer: Guest,
-    bystanders: Background<(Report, [Guest; 2])>,
+    bystanders: BackgroundThread<(TrafficReport, [Guest; 2])>,
     progress: Arc<AtomicU64>,
-    pub switch: Switch,
+    pub switch: TestSwitch,
 }
 
-impl Scene {
-    pub fn new(rig: &Rig, config: Config) -> Self {
+impl ContainmentSetup {
+    pub fn new(rig: &Rig, config: GuestConfig) -> Self {
         let switch = rig.switch(&["a", "b", "x", "y"]);
         // Spare receive buffers take the frames that the others flood.
         let mut roomy = split();
@@ -33,7 +33,7 @@ impl Scene {
 
         let progress = Arc::new(AtomicU64::new(0));
         let frames = progress.clone();
-        let bystanders = Background::start(move |go_on| {
+        let bystanders = BackgroundThread::start(move |go_on| {
             let report = traffic::exchange_while(&mut x, &mut y, 300, |report| {
                 frames.store(report.frames, Ordering::Relaxed);
                 thread::sleep(Duration::from_micros(500));
@@ -91,7 +91,7 @@ impl Scene {
 
     /// Checks that nobody else was harmed, and calls `check` with the guests connected but quiet.
     #[track_caller]
-    pub fn finish_then(self, check: impl FnOnce(&Switch)) {
+    pub fn finish_then(self, check: impl FnOnce(&TestSwitch)) {
         self.expect_progress();
         let (report, _guests) = self.bystanders.stop();
         assert_eq!((report.lost, report.corrupt), (0, 0), "{report:?}");

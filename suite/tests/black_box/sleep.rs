@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use vuswitch_guest_driver::feature::EVENT_IDX;
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::{PATIENCE, Rig, Switch, Test, eventually};
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, eventually};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     over_layouts![
         no_frame_or_interrupt_is_lost_around_sleep_in_io_uring,
         no_frame_or_interrupt_is_lost_around_sleep_in_epoll,
@@ -17,19 +17,19 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn no_frame_or_interrupt_is_lost_around_sleep_in_io_uring(rig: &Rig, config: Config) {
+fn no_frame_or_interrupt_is_lost_around_sleep_in_io_uring(rig: &Rig, config: GuestConfig) {
     send_at_random_gaps(&rig.switch(&["a", "b"]), &config);
 }
 
-fn no_frame_or_interrupt_is_lost_around_sleep_in_epoll(rig: &Rig, config: Config) {
+fn no_frame_or_interrupt_is_lost_around_sleep_in_epoll(rig: &Rig, config: GuestConfig) {
     let mut switch = rig.unstarted_switch(&["a", "b"]);
     switch.env("VUSWITCH_IO_URING", "off").start();
     send_at_random_gaps(&switch, &config);
 }
 
 /// Both guests wait on their call eventfds, so a lost kick or interrupt is a timeout.
-fn send_at_random_gaps(switch: &Switch, config: &Config) {
-    let mut random = Random(3);
+fn send_at_random_gaps(switch: &TestSwitch, config: &GuestConfig) {
+    let mut random = SplitMix(3);
     for features in [0, EVENT_IDX] {
         let [mut a, mut b] = ["a", "b"].map(|port| join(switch, port, config.clone().with(features)));
         for round in 0..1500 {
@@ -52,14 +52,14 @@ fn send_at_random_gaps(switch: &Switch, config: &Config) {
 }
 
 /// Sends a frame that `to` finds by polling, and counts the interrupts that it got meanwhile.
-fn interrupts_for_a_frame(switch: &Switch, from: &mut Guest, to: &mut Guest) -> u64 {
+fn interrupts_for_a_frame(switch: &TestSwitch, from: &mut Guest, to: &mut Guest) -> u64 {
     from.say(to.mac, 60);
     eventually("the frame arrives", || to.try_receive().unwrap().is_some());
     eventually("the switch sleeps", || switch.is_asleep());
     to.take_interrupts(&[0], Duration::ZERO).unwrap()
 }
 
-fn a_guest_that_wants_no_interrupts_gets_none(rig: &Rig, config: Config) {
+fn a_guest_that_wants_no_interrupts_gets_none(rig: &Rig, config: GuestConfig) {
     let (switch, [mut a, mut b]) = strangers(rig, [split(), config]);
     // A device may interrupt once as it starts.
     interrupts_for_a_frame(&switch, &mut a, &mut b);
@@ -71,7 +71,7 @@ fn a_guest_that_wants_no_interrupts_gets_none(rig: &Rig, config: Config) {
     assert_eq!(b.take_interrupts(&[0], PATIENCE).unwrap(), 1);
 }
 
-pub fn an_interrupt_comes_at_the_event_index(rig: &Rig, mut config: Config) {
+pub fn an_interrupt_comes_at_the_event_index(rig: &Rig, mut config: GuestConfig) {
     config.rx.size = 8;
     let (switch, [mut a, mut b]) = strangers(rig, [split(), config.with(EVENT_IDX)]);
     interrupts_for_a_frame(&switch, &mut a, &mut b);

@@ -5,12 +5,12 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::process::Command;
 
-use vuswitch_guest_driver::{Connection, Guest};
-use vuswitch_suite::{Rig, Signal, Test, eventually_some, tests};
+use vuswitch_guest_driver::{FrontEndSocket, Guest};
+use vuswitch_suite::{Rig, Signal, TestCase, eventually_some, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         a_second_connection_to_a_busy_socket_is_refused_and_logged,
         a_reconnection_right_after_a_close_is_accepted,
@@ -25,7 +25,7 @@ pub fn tests() -> Vec<Test> {
 
 fn a_second_connection_to_a_busy_socket_is_refused_and_logged(rig: &Rig) {
     let (switch, [mut a, mut b]) = network(rig, [split(), split()]);
-    Connection::new(dial(&switch, "a")).unwrap().wait_for_close().unwrap();
+    FrontEndSocket::new(dial(&switch, "a")).unwrap().wait_for_close().unwrap();
     switch.wait_for_log(&["port a:", "refused"]);
     converse(&mut a, &mut b);
 }
@@ -34,7 +34,7 @@ fn a_reconnection_right_after_a_close_is_accepted(rig: &Rig) {
     let switch = rig.switch(&["a"]);
     for round in 0..100 {
         if round % 2 == 0 {
-            drop(Connection::new(dial(&switch, "a")).unwrap());
+            drop(FrontEndSocket::new(dial(&switch, "a")).unwrap());
         }
         drop(Guest::connect(switch.socket("a"), split()).unwrap());
     }

@@ -1,20 +1,20 @@
 //! Memory that makes a worker wait.
 
 use rustix::fs::{FallocateFlags, fallocate};
-use vuswitch_guest_driver::{Descriptor, Region, Tx};
-use vuswitch_suite::{Rig, Test, eventually, tests};
+use vuswitch_guest_driver::{DriverDescriptor, DriverRegion, DriverTx};
+use vuswitch_suite::{Rig, TestCase, eventually, tests};
 
-use crate::scene::Scene;
+use crate::scene::ContainmentSetup;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![a_vmm_that_punches_holes_under_its_frames_is_named_and_paused]
 }
 
 fn a_vmm_that_punches_holes_under_its_frames_is_named_and_paused(rig: &Rig) {
     const LEN: usize = 1 << 30;
-    let mut scene = Scene::new(rig, split());
-    let region = Region::new(SPARE_ADDRESS, LEN).unwrap();
+    let mut scene = ContainmentSetup::new(rig, split());
+    let region = DriverRegion::new(SPARE_ADDRESS, LEN).unwrap();
     scene.hostile.plug(&region).unwrap();
     let (switch, hostile) = (&scene.switch, &mut scene.hostile);
     eventually("the port is named", || {
@@ -27,7 +27,7 @@ fn a_vmm_that_punches_holes_under_its_frames_is_named_and_paused(rig: &Rig) {
                 let tx = hostile.tx();
                 tx.reclaim().unwrap();
                 if tx.ring.free() > 0 {
-                    tx.ring.add(&[Descriptor::of(&region.span().part(page * 4096, 100), 0)], Tx::FOREIGN);
+                    tx.ring.add(&[DriverDescriptor::of(&region.span().part(page * 4096, 100), 0)], DriverTx::FOREIGN);
                     tx.ring.publish();
                 }
                 std::thread::yield_now();

@@ -5,16 +5,16 @@ use std::time::Duration;
 use rustix::process::kill_process_group;
 use vuswitch_guest_driver::feature::INDIRECT_DESC;
 use vuswitch_guest_driver::protocol::{halves, message, message_flag, request, words};
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Config, Connection, Descriptor, Header, Region, Tx};
-use vuswitch_suite::{Rig, Signal, Test, tests};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{DriverDescriptor, DriverHeader, DriverRegion, DriverTx, FrontEndSocket, GuestConfig};
+use vuswitch_suite::{Rig, Signal, TestCase, tests};
 
 use crate::offloads::offloading;
-use crate::packets::{Ip, Packet};
-use crate::scene::Scene;
+use crate::packets::{IpAddresses, TestPacket};
+use crate::scene::ContainmentSetup;
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![
         rings_that_overlap_harm_nobody,
         rings_rewritten_under_the_switch_harm_nobody,
@@ -30,11 +30,11 @@ pub fn tests() -> Vec<Test> {
     [both, single].concat()
 }
 
-fn rings_that_overlap_harm_nobody(rig: &Rig, config: Config) {
-    let mut scene = Scene::new(rig, config);
+fn rings_that_overlap_harm_nobody(rig: &Rig, config: GuestConfig) {
+    let mut scene = ContainmentSetup::new(rig, config);
     // Areas 0 to 2 are the receive ring's descriptor, device and driver areas; 3 to 5, the other's.
     for choice in [[3, 3, 3], [3, 5, 5], [3, 3, 5], [0, 1, 2], [3, 1, 5], [3, 0, 4]] {
-        let Scene { hostile, peer, .. } = &mut scene;
+        let ContainmentSetup { hostile, peer, .. } = &mut scene;
         hostile.stop_ring(1).unwrap();
         let rings = [&hostile.pairs[0].rx.ring, &hostile.pairs[0].tx.ring];
         let areas = rings.map(|ring| [ring.descriptor_area(), ring.device_area(), ring.driver_area()]);
@@ -52,18 +52,18 @@ fn rings_that_overlap_harm_nobody(rig: &Rig, config: Config) {
     scene.finish();
 }
 
-fn rings_rewritten_under_the_switch_harm_nobody(rig: &Rig, config: Config) {
+fn rings_rewritten_under_the_switch_harm_nobody(rig: &Rig, config: GuestConfig) {
     let mut config = config.with(INDIRECT_DESC);
     for queue in [&mut config.rx, &mut config.tx] {
         (queue.size, queue.cuts, queue.indirect_from) = (16, vec![12, 30], Some(0));
     }
-    let mut scene = Scene::new(rig, config);
-    let mut random = Random(5);
+    let mut scene = ContainmentSetup::new(rig, config);
+    let mut random = SplitMix(5);
     for _ in 0..40 {
-        let Scene { hostile, peer, .. } = &mut scene;
+        let ContainmentSetup { hostile, peer, .. } = &mut scene;
         let memory = hostile.regions[0].span();
-        Flow::new(peer.mac, hostile.mac, 500).send(peer.tx(), 16).unwrap();
-        Flow::new(hostile.mac, peer.mac, 500).send(hostile.tx(), 16).unwrap();
+        TrafficFlow::new(peer.mac, hostile.mac, 500).send(peer.tx(), 16).unwrap();
+        TrafficFlow::new(hostile.mac, peer.mac, 500).send(hostile.tx(), 16).unwrap();
         for _ in 0..5000 {
             // Each ring area and each set of tables starts a page.
             let page = random.below(memory.size() as u64 / 4096) as usize;
@@ -83,16 +83,16 @@ fn rings_rewritten_under_the_switch_harm_nobody(rig: &Rig, config: Config) {
 }
 
 /// The source address and the offload request flip between sound and forbidden values.
-fn a_frame_rewritten_under_the_switch_arrives_as_it_was_checked(rig: &Rig, config: Config) {
-    let mut scene = Scene::new(rig, offloading(config));
-    let Scene { hostile, peer, .. } = &mut scene;
-    let (header, bytes) = Packet::tcp(peer.mac, hostile.mac, Ip::V4, 3000).large(1000);
-    let region = Region::new(SPARE_ADDRESS, 4096).unwrap();
+fn a_frame_rewritten_under_the_switch_arrives_as_it_was_checked(rig: &Rig, config: GuestConfig) {
+    let mut scene = ContainmentSetup::new(rig, offloading(config));
+    let ContainmentSetup { hostile, peer, .. } = &mut scene;
+    let (header, bytes) = TestPacket::tcp(peer.mac, hostile.mac, IpAddresses::V4, 3000).large(1000);
+    let region = DriverRegion::new(SPARE_ADDRESS, 4096).unwrap();
     hostile.plug(&region).unwrap();
     let buffer = region.span().part(0, 12 + bytes.len());
     buffer.write(0, &[&header.to_bytes()[..], &bytes].concat());
-    let chain = [Descriptor::of(&buffer, 0)];
-    let scribbler = Background::start(move |go_on| {
+    let chain = [DriverDescriptor::of(&buffer, 0)];
+    let scribbler = BackgroundThread::start(move |go_on| {
         // The segment size, checksum start, source address, IP header length and TCP header length.
         let fields = [(4, 0), (6, 0xfff0), (12 + 6, 0xffff), (12 + 14, 0x4f), (12 + 46, 0xf0)];
         while go_on() {
@@ -104,10 +104,10 @@ fn a_frame_rewritten_under_the_switch_arrives_as_it_was_checked(rig: &Rig, confi
         }
     });
     for _ in 0..150 {
-        (0..50).for_each(|_| hostile.tx().ring.add(&chain, Tx::FOREIGN));
+        (0..50).for_each(|_| hostile.tx().ring.add(&chain, DriverTx::FOREIGN));
         let marker = hostile.say(peer.mac, 60);
         for got in std::iter::repeat_with(|| peer.next_frame()).take_while(|got| got.bytes != marker) {
-            assert_eq!((got.header, got.bytes[6] & 1), (Header::default(), 0));
+            assert_eq!((got.header, got.bytes[6] & 1), (DriverHeader::default(), 0));
             assert!(got.bytes.len() <= bytes.len());
         }
         hostile.wait_until_sent().unwrap();
@@ -117,7 +117,7 @@ fn a_frame_rewritten_under_the_switch_arrives_as_it_was_checked(rig: &Rig, confi
 }
 
 /// The order of arrival at a common receiver shows the turns, however loaded the machine is.
-fn the_longest_chains_cannot_starve_another_port(rig: &Rig, config: Config) {
+fn the_longest_chains_cannot_starve_another_port(rig: &Rig, config: GuestConfig) {
     const LONG: usize = 256;
     const SHORT: usize = 512;
     let (mut greedy, mut modest, mut roomy) = (config.with(INDIRECT_DESC), split(), split());
@@ -129,21 +129,21 @@ fn the_longest_chains_cannot_starve_another_port(rig: &Rig, config: Config) {
     a.expect(&hello);
     b.expect(&hello);
 
-    let region = Region::new(SPARE_ADDRESS, 1 << 20).unwrap();
+    let region = DriverRegion::new(SPARE_ADDRESS, 1 << 20).unwrap();
     a.plug(&region).unwrap();
     let long = frame(c.mac, a.mac, 8192 - 12);
     let mut memory = region.span();
-    let (bytes, table) = (memory.take(2 * 8192), memory.take(8192 * Descriptor::SIZE));
+    let (bytes, table) = (memory.take(2 * 8192), memory.take(8192 * DriverDescriptor::SIZE));
     let mut chain = Vec::new();
     for (index, &byte) in [0; 12].iter().chain(&long).enumerate() {
         bytes.write(2 * index, &[byte]);
-        chain.push(Descriptor::of(&bytes.part(2 * index, 1), 0));
+        chain.push(DriverDescriptor::of(&bytes.part(2 * index, 1), 0));
     }
     let indirect = a.tx().ring.write_table(&table, 0, &chain);
 
     kill_process_group(switch.pid(), Signal::STOP).unwrap();
-    (0..LONG).for_each(|_| a.tx().ring.add(&[indirect], Tx::FOREIGN));
-    assert_eq!(Flow::new(b.mac, c.mac, 60).send(b.tx(), SHORT - 1).unwrap(), SHORT - 1);
+    (0..LONG).for_each(|_| a.tx().ring.add(&[indirect], DriverTx::FOREIGN));
+    assert_eq!(TrafficFlow::new(b.mac, c.mac, 60).send(b.tx(), SHORT - 1).unwrap(), SHORT - 1);
     a.tx().ring.publish();
     kill_process_group(switch.pid(), Signal::CONT).unwrap();
 
@@ -155,9 +155,9 @@ fn the_longest_chains_cannot_starve_another_port(rig: &Rig, config: Config) {
 }
 
 fn a_storm_of_kicks_harms_nobody(rig: &Rig) {
-    let mut scene = Scene::new(rig, split());
+    let mut scene = ContainmentSetup::new(rig, split());
     let kicks: Vec<_> = scene.hostile.vrings.iter().map(|vring| vring.kick.clone()).collect();
-    let storm = Background::start(move |go_on| {
+    let storm = BackgroundThread::start(move |go_on| {
         while go_on() {
             for kick in &kicks {
                 rustix::io::write(kick, &1u64.to_ne_bytes()).unwrap();
@@ -173,12 +173,13 @@ fn a_storm_of_kicks_harms_nobody(rig: &Rig) {
 }
 
 fn a_storm_of_messages_harms_nobody(rig: &Rig) {
-    let mut scene = Scene::new(rig, split());
-    let connection = Connection::new(scene.hostile.connection.stream().try_clone().unwrap()).unwrap();
+    let mut scene = ContainmentSetup::new(rig, split());
+    let connection = FrontEndSocket::new(scene.hostile.connection.stream().try_clone().unwrap()).unwrap();
     let toggle = [0, 1].map(|on| message(request::SET_VRING_ENABLE, message_flag::VERSION, &halves(0, on)));
-    let storm = Background::start(
-        move |go_on| while go_on() && connection.send_raw(&toggle.concat().repeat(20), &[]).is_ok() {},
-    );
+    let storm =
+        BackgroundThread::start(
+            move |go_on| while go_on() && connection.send_raw(&toggle.concat().repeat(20), &[]).is_ok() {},
+        );
     for _ in 0..5 {
         scene.expect_progress();
         scene.peer.reset().unwrap();
@@ -190,7 +191,7 @@ fn a_storm_of_messages_harms_nobody(rig: &Rig) {
 }
 
 fn a_front_end_that_reads_no_replies_harms_nobody(rig: &Rig) {
-    let mut scene = Scene::new(rig, split());
+    let mut scene = ContainmentSetup::new(rig, split());
     let connection = &scene.hostile.connection;
     connection.stream().set_write_timeout(Some(Duration::from_millis(200))).unwrap();
     let questions = message(request::GET_FEATURES, message_flag::VERSION, &[]).repeat(1000);
@@ -204,16 +205,20 @@ fn a_front_end_that_reads_no_replies_harms_nobody(rig: &Rig) {
 
 fn a_storm_of_faults_and_connections_cannot_fill_the_log(rig: &Rig) {
     const ROUNDS: usize = 300;
-    let mut scene = Scene::new(rig, split());
+    let mut scene = ContainmentSetup::new(rig, split());
     for _ in 0..ROUNDS {
-        scene.hostile.tx().ring.add(&[Descriptor { address: SPARE_ADDRESS, len: 100, flags: 0 }], Tx::FOREIGN);
+        scene
+            .hostile
+            .tx()
+            .ring
+            .add(&[DriverDescriptor { address: SPARE_ADDRESS, len: 100, flags: 0 }], DriverTx::FOREIGN);
         scene.hostile.tx().ring.publish();
-        Connection::new(dial(&scene.switch, "a")).unwrap().wait_for_close().unwrap();
+        FrontEndSocket::new(dial(&scene.switch, "a")).unwrap().wait_for_close().unwrap();
         scene.hostile.reset().unwrap();
     }
-    drop(Connection::new(scene.hostile.connection.stream().try_clone().unwrap()));
+    drop(FrontEndSocket::new(scene.hostile.connection.stream().try_clone().unwrap()));
     for _ in 0..ROUNDS {
-        let connection = Connection::new(dial(&scene.switch, "a")).unwrap();
+        let connection = FrontEndSocket::new(dial(&scene.switch, "a")).unwrap();
         connection.send_raw(&message(9999, message_flag::VERSION, &[]), &[]).unwrap();
         connection.wait_for_close().unwrap();
     }
@@ -221,7 +226,7 @@ fn a_storm_of_faults_and_connections_cannot_fill_the_log(rig: &Rig) {
     assert!(lines < ROUNDS, "{lines} lines were logged");
 
     // The noisy port has not used up its neighbour's lines.
-    Connection::new(dial(&scene.switch, "b")).unwrap().wait_for_close().unwrap();
+    FrontEndSocket::new(dial(&scene.switch, "b")).unwrap().wait_for_close().unwrap();
     scene.switch.wait_for_log(&["port b:", "refused"]);
     scene.recover_by_reconnection();
     scene.finish();

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use vuswitch_guest_driver::protocol::protocol_feature;
-use vuswitch_guest_driver::{Config, Frame, Guest, Header, Mac, feature, traffic};
-use vuswitch_suite::{PATIENCE, Rig, Switch, eventually};
+use vuswitch_guest_driver::{DriverHeader, Guest, GuestConfig, Mac, ReceivedFrame, feature, traffic};
+use vuswitch_suite::{PATIENCE, Rig, TestSwitch, eventually};
 
 pub const BROADCAST: Mac = [0xff; 6];
 /// An address that no guest has.
@@ -22,21 +22,21 @@ thread_local! {
     pub static NEGOTIATED: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
 }
 
-pub fn split() -> Config {
-    Config::default()
+pub fn split() -> GuestConfig {
+    GuestConfig::default()
 }
 
-pub fn packed() -> Config {
+pub fn packed() -> GuestConfig {
     split().with(feature::RING_PACKED)
 }
 
-pub fn dial(switch: &Switch, port: &str) -> UnixStream {
+pub fn dial(switch: &TestSwitch, port: &str) -> UnixStream {
     UnixStream::connect(switch.socket(port)).expect("the port listens")
 }
 
 /// Connects a guest, and waits until its port is up.
 #[track_caller]
-pub fn join(switch: &Switch, port: &str, config: Config) -> Guest {
+pub fn join(switch: &TestSwitch, port: &str, config: GuestConfig) -> Guest {
     let guest = Guest::over(dial(switch, port), config).expect("the guest starts");
     switch.wait_for_state(port, "up");
     let (virtio, protocol) = NEGOTIATED.get();
@@ -52,7 +52,7 @@ pub fn bits(word: u64) -> impl Iterator<Item = u64> {
 
 /// A switch with a guest on each of the ports a, b, c and so on. It has learned no address.
 #[track_caller]
-pub fn strangers<const N: usize>(rig: &Rig, configs: [Config; N]) -> (Switch, [Guest; N]) {
+pub fn strangers<const N: usize>(rig: &Rig, configs: [GuestConfig; N]) -> (TestSwitch, [Guest; N]) {
     let ports = &["a", "b", "c", "d", "e", "f"][..N];
     let switch = rig.switch(ports);
     let guests = std::array::from_fn(|index| join(&switch, ports[index], configs[index].clone()));
@@ -61,7 +61,7 @@ pub fn strangers<const N: usize>(rig: &Rig, configs: [Config; N]) -> (Switch, [G
 
 /// Like [`strangers`], but each guest has sent one broadcast, which all the others have read.
 #[track_caller]
-pub fn network<const N: usize>(rig: &Rig, configs: [Config; N]) -> (Switch, [Guest; N]) {
+pub fn network<const N: usize>(rig: &Rig, configs: [GuestConfig; N]) -> (TestSwitch, [Guest; N]) {
     let (switch, guests) = strangers(rig, configs);
     (switch, introduced(guests))
 }
@@ -79,7 +79,7 @@ pub fn introduced<const N: usize>(mut guests: [Guest; N]) -> [Guest; N] {
 /// A frame whose payload differs from the last one's. No byte of the payload is above 0x7f.
 pub fn frame(to: Mac, from: Mac, len: usize) -> Vec<u8> {
     static SEED: AtomicU32 = AtomicU32::new(1);
-    let mut random = Random(SEED.fetch_add(1, Ordering::Relaxed).into());
+    let mut random = SplitMix(SEED.fetch_add(1, Ordering::Relaxed).into());
     let head = to.into_iter().chain(from).chain(traffic::ETHER_TYPE);
     head.chain(std::iter::repeat_with(|| random.below(0x80) as u8)).take(len).collect()
 }
@@ -89,22 +89,22 @@ pub fn mac_text(mac: Mac) -> String {
 }
 
 /// The port on which the switch has learned `mac`.
-pub fn learned_on(switch: &Switch, mac: Mac) -> Option<String> {
+pub fn learned_on(switch: &TestSwitch, mac: Mac) -> Option<String> {
     switch.fdb().into_iter().find(|entry| entry.mac == mac_text(mac)).map(|entry| entry.port)
 }
 
 /// Waits until a port has dropped frames for `reason`, `count` in all.
 #[track_caller]
-pub fn expect_drops(switch: &Switch, port: &str, reason: &str, count: u64) {
+pub fn expect_drops(switch: &TestSwitch, port: &str, reason: &str, count: u64) {
     let row = switch.wait_for_port(port, &format!("drops {count} as {reason}"), |row| row.dropped(reason) >= count);
     assert_eq!(row.dropped(reason), count, "{row:?}");
 }
 
 /// Sending and receiving that fail the test where they fail.
-pub trait Talk {
+pub trait GuestExt {
     /// Sends a new frame of `len` bytes, and returns it.
     fn say(&mut self, to: Mac, len: usize) -> Vec<u8>;
-    fn next_frame(&mut self) -> Frame;
+    fn next_frame(&mut self) -> ReceivedFrame;
     /// The next frame must be exactly this, with no offloads.
     fn expect(&mut self, bytes: &[u8]);
     /// Sends a frame, which must be the next that `other` gets.
@@ -113,7 +113,7 @@ pub trait Talk {
     fn reach(&mut self, other: &mut Guest);
 }
 
-impl Talk for Guest {
+impl GuestExt for Guest {
     #[track_caller]
     fn say(&mut self, to: Mac, len: usize) -> Vec<u8> {
         let bytes = frame(to, self.mac, len);
@@ -122,7 +122,7 @@ impl Talk for Guest {
     }
 
     #[track_caller]
-    fn next_frame(&mut self) -> Frame {
+    fn next_frame(&mut self) -> ReceivedFrame {
         self.receive(PATIENCE).expect("a frame arrives")
     }
 
@@ -131,8 +131,8 @@ impl Talk for Guest {
         let got = self.next_frame();
         assert_same(&got.bytes, bytes);
         // A switch may vouch for a checksum, but only to a guest that asked for that.
-        let allowed = if self.features & feature::GUEST_CSUM == 0 { 0 } else { Header::DATA_VALID };
-        assert_eq!(Header { flags: got.header.flags & !allowed, ..got.header }, Header::default());
+        let allowed = if self.features & feature::GUEST_CSUM == 0 { 0 } else { DriverHeader::DATA_VALID };
+        assert_eq!(DriverHeader { flags: got.header.flags & !allowed, ..got.header }, DriverHeader::default());
     }
 
     #[track_caller]
@@ -175,9 +175,9 @@ pub fn exchange(a: &mut Guest, b: &mut Guest, frame_len: usize, count: u64) {
 }
 
 /// A seeded generator (SplitMix64).
-pub struct Random(pub u64);
+pub struct SplitMix(pub u64);
 
-impl Random {
+impl SplitMix {
     pub fn word(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -191,12 +191,12 @@ impl Random {
 }
 
 /// A thread that works until it is told to stop, or its handle is dropped.
-pub struct Background<T> {
+pub struct BackgroundThread<T> {
     running: Arc<AtomicBool>,
     thread: Option<JoinHandle<T>>,
 }
 
-impl<T: Send + 'static> Background<T> {
+impl<T: Send + 'static> BackgroundThread<T> {
     /// `work` is given a function that says whether to go on.
     pub fn start(work: impl FnOnce(&dyn Fn() -> bool) -> T + Send + 'static) -> Self {
         let running = Arc::new(AtomicBool::new(true));
@@ -211,16 +211,16 @@ impl<T: Send + 'static> Background<T> {
     }
 }
 
-impl<T> Drop for Background<T> {
+impl<T> Drop for BackgroundThread<T> {
     fn drop(&mut self) {
         self.running.store(false, Ordering::Relaxed);
     }
 }
 
 /// Has `guest` send bursts to `to` until it is stopped.
-pub fn flood(mut guest: Guest, to: Mac) -> Background<Guest> {
-    Background::start(move |go_on| {
-        let mut flow = traffic::Flow::new(guest.mac, to, 200);
+pub fn flood(mut guest: Guest, to: Mac) -> BackgroundThread<Guest> {
+    BackgroundThread::start(move |go_on| {
+        let mut flow = traffic::TrafficFlow::new(guest.mac, to, 200);
         while go_on() {
             flow.send(guest.tx(), 32).expect("the ring is sound");
             thread::sleep(Duration::from_micros(50));
@@ -230,14 +230,14 @@ pub fn flood(mut guest: Guest, to: Mac) -> Background<Guest> {
 }
 
 /// Verified frames both ways, until it is stopped. A frame out of order counts as lost and corrupt.
-pub fn talk(mut a: Guest, mut b: Guest) -> Background<traffic::Report> {
-    Background::start(move |go_on| {
+pub fn talk(mut a: Guest, mut b: Guest) -> BackgroundThread<traffic::TrafficReport> {
+    BackgroundThread::start(move |go_on| {
         traffic::exchange_while(&mut a, &mut b, 700, |_| go_on()).expect("the rings are sound")
     })
 }
 
 #[track_caller]
-pub fn assert_flawless(report: traffic::Report) {
+pub fn assert_flawless(report: traffic::TrafficReport) {
     assert!(report.frames > 0 && report.lost + report.corrupt == 0, "{report:?}");
 }
 

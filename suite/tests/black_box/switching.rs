@@ -2,11 +2,11 @@
 //!
 //! A sender's frames stay in order, so a guest that gets a later frame did not get an earlier one.
 
-use vuswitch_suite::{Rig, Test, eventually, tests};
+use vuswitch_suite::{Rig, TestCase, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         a_frame_for_a_learned_address_reaches_only_that_port,
         other_frames_flood_to_all_but_the_sender,
@@ -140,7 +140,7 @@ fn tags_pass_unchanged_and_each_vlan_learns_apart(rig: &Rig) {
 
 fn broadcasts_keep_their_place_among_unicasts(rig: &Rig) {
     let (_switch, [mut a, mut b, mut c]) = network(rig, [split(), split(), split()]);
-    let mut random = Random(1);
+    let mut random = SplitMix(1);
     let batch: Vec<_> =
         (0..200).map(|_| frame([b.mac, c.mac, BROADCAST][random.below(3) as usize], a.mac, 80)).collect();
     batch.iter().for_each(|bytes| assert!(a.tx().push(Default::default(), bytes).unwrap()));

@@ -6,13 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use vuswitch_guest_driver::protocol::request;
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Config, feature};
-use vuswitch_suite::{Rig, Signal, Switch, Test, binary, eventually, tests};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{GuestConfig, feature};
+use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, binary, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![no_frame_is_lost_and_nothing_leaks];
     let others = tests![
         the_table_counters_settings_and_workers_carry_over,
@@ -25,11 +25,11 @@ pub fn tests() -> Vec<Test> {
     [both, others].concat()
 }
 
-fn upgrade(switch: &Switch) {
+fn upgrade(switch: &TestSwitch) {
     assert!(switch.succeed(&["upgrade"]).contains("has taken over"));
 }
 
-fn no_frame_is_lost_and_nothing_leaks(rig: &Rig, mut config: Config) {
+fn no_frame_is_lost_and_nothing_leaks(rig: &Rig, mut config: GuestConfig) {
     config.tx.cuts = vec![12, 30];
     let mut switch = rig.switch(&["a,tenant=t", "b,tenant=t", "c", "d", "spare"]);
     let guests = ["a", "b", "c", "d"].map(|port| join(&switch, port, config.clone().with(feature::EVENT_IDX)));
@@ -89,7 +89,7 @@ fn frames_in_a_backlog_carry_over(rig: &Rig) {
     let (switch, [mut a, mut b]) = strangers(rig, [split(), starved]);
     // A frame waits only 100 ms, so on a slow machine an attempt can end with its frames expired and counted.
     eventually("a backlog survives an upgrade", || {
-        let (mut flow, expired) = (Flow::new(a.mac, b.mac, 500), switch.port("b").dropped("backlog_expired"));
+        let (mut flow, expired) = (TrafficFlow::new(a.mac, b.mac, 500), switch.port("b").dropped("backlog_expired"));
         assert_eq!(flow.send(a.tx(), 50).unwrap(), 50);
         a.wait_until_sent().unwrap();
         upgrade(&switch);
@@ -141,7 +141,7 @@ fn a_binary_that_cannot_take_over_changes_nothing(rig: &Rig) {
     assert_flawless(traffic.stop());
 }
 
-fn script(switch: &Switch, name: &str, text: &str) -> String {
+fn script(switch: &TestSwitch, name: &str, text: &str) -> String {
     let path = switch.folder().join(name);
     // Written by another process, so that no child of this one can hold it open for writing.
     Command::new("sh").args(["-c", "printf %s \"$1\" >\"$2\"", "sh", text]).arg(&path).status().unwrap();

@@ -7,12 +7,12 @@ use std::os::unix::net::UnixStream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vuswitch_guest_driver::feature::{CTRL_VQ, MQ};
 use vuswitch_guest_driver::protocol::{halves, protocol_feature, request, words};
-use vuswitch_guest_driver::{Config, Connection, Descriptor, Guest, PAGE, Region, Tx};
-use vuswitch_suite::{PATIENCE, Rig, Test, tests};
+use vuswitch_guest_driver::{DriverDescriptor, DriverRegion, DriverTx, FrontEndSocket, Guest, GuestConfig, PAGE};
+use vuswitch_suite::{PATIENCE, Rig, TestCase, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![the_port_serves_the_configuration_and_the_control_queue];
     let calls = cases![carries_interrupts_through_an_upgrade: a_pipe, a_socket];
     let single = tests![qemu_is_not_offered_the_configuration, a_fresh_packed_ring_may_have_a_base_of_zero];
@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
 
 fn qemu_is_not_offered_the_configuration(rig: &Rig) {
     let (switch, extra) = (rig.switch(&["a", "b"]), protocol_feature::CONFIG | protocol_feature::BACKEND_REQ);
-    let [qemu, uml] = ["a", "b"].map(|port| Connection::new(dial(&switch, port)).unwrap());
+    let [qemu, uml] = ["a", "b"].map(|port| FrontEndSocket::new(dial(&switch, port)).unwrap());
     qemu.get(request::GET_FEATURES).unwrap();
     for (connection, expected) in [(qemu, 0), (uml, extra)] {
         connection.tell(request::SET_OWNER, &[], &[]).unwrap();
@@ -29,10 +29,10 @@ fn qemu_is_not_offered_the_configuration(rig: &Rig) {
     }
 }
 
-fn the_port_serves_the_configuration_and_the_control_queue(rig: &Rig, config: Config) {
+fn the_port_serves_the_configuration_and_the_control_queue(rig: &Rig, config: GuestConfig) {
     let switch = rig.switch(&["a,mtu=9000", "b"]);
     // The second pair's receive ring stands in for the control queue.
-    let config = Config { pairs: 2, refill: false, ..config.with(CTRL_VQ | MQ) };
+    let config = GuestConfig { pairs: 2, refill: false, ..config.with(CTRL_VQ | MQ) };
     let mut a = Guest::unstarted(dial(&switch, "a"), config).unwrap();
     let (mut channel, theirs) = UnixStream::pair().unwrap();
     a.connection.tell(request::SET_BACKEND_REQ_FD, &[], &[theirs.as_fd()]).unwrap();
@@ -40,7 +40,7 @@ fn the_port_serves_the_configuration_and_the_control_queue(rig: &Rig, config: Co
     let question = [halves(0, 12), vec![0; 4 + 12]].concat();
     let space = a.connection.ask(request::GET_CONFIG, &question, &[]).unwrap();
     assert_eq!(space[12 + 6..], [1, 0, 1, 0, 0x28, 0x23], "the link is up, with one pair and an MTU of 9000");
-    let page = Region::new(SPARE_ADDRESS, PAGE).unwrap();
+    let page = DriverRegion::new(SPARE_ADDRESS, PAGE).unwrap();
     a.regions.push(page.clone());
     a.vrings[3].enabled = false;
     a.rx().refill();
@@ -51,7 +51,10 @@ fn the_port_serves_the_configuration_and_the_control_queue(rig: &Rig, config: Co
     for (pairs, expected) in [(1, 0), (2, 1), (1, 0)] {
         command.write(0, &[4, 0, pairs, 0]);
         answer.fill(0xff);
-        a.ring(2).add(&[Descriptor::of(&command, 0), Descriptor::of(&answer, Descriptor::WRITE)], Tx::FOREIGN);
+        a.ring(2).add(
+            &[DriverDescriptor::of(&command, 0), DriverDescriptor::of(&answer, DriverDescriptor::WRITE)],
+            DriverTx::FOREIGN,
+        );
         a.ring(2).publish();
         a.wait_for_used(&[2], PATIENCE).unwrap();
         assert_eq!((a.ring(2).pop().unwrap().unwrap().len, answer.load8(0)), (1, expected));

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Descriptor, Region, Tx, feature};
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{DriverDescriptor, DriverRegion, DriverTx, feature};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::support::*;
 
-pub fn tests() -> Vec<Test> {
+pub fn tests() -> Vec<TestCase> {
     tests![
         workers_and_ports_change_under_traffic_with_nothing_lost_or_reordered,
         two_workers_deliver_to_one_guest_each_in_order,
@@ -22,7 +22,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn worker_numbers(switch: &Switch) -> Vec<u64> {
+fn worker_numbers(switch: &TestSwitch) -> Vec<u64> {
     switch.json::<Vec<Value>>("workers").iter().map(|row| row["worker"].as_u64().unwrap()).collect()
 }
 
@@ -53,7 +53,7 @@ fn two_workers_deliver_to_one_guest_each_in_order(rig: &Rig) {
     let mut guests = ["a", "b", "c"].map(|port| join(&switch, port, split()));
     let [senders @ .., receiver] = &mut guests;
     senders.iter_mut().for_each(|sender| receiver.reach(sender));
-    let mut flows = [0, 1].map(|index| Flow::new(senders[index].mac, receiver.mac, 300));
+    let mut flows = [0, 1].map(|index| TrafficFlow::new(senders[index].mac, receiver.mac, 300));
     while flows.iter().any(|flow| flow.report().frames < 30_000) {
         for (flow, sender) in flows.iter_mut().zip(&mut *senders) {
             flow.send(sender.tx(), 100 - flow.under_way()).unwrap();
@@ -135,7 +135,7 @@ fn a_port_over_its_rate_feels_back_pressure_and_loses_nothing(rig: &Rig) {
     let (switch, [mut a, mut b]) = network(rig, [split(), split()]);
     let start = Instant::now();
     switch.succeed(&["port", "set", "a", "send-rate=2kpps"]);
-    let mut flow = Flow::new(a.mac, b.mac, 100);
+    let mut flow = TrafficFlow::new(a.mac, b.mac, 100);
     eventually("the limited frames arrive", || {
         flow.pump(a.tx(), b.rx(), true).unwrap();
         flow.report().frames >= 1000
@@ -151,18 +151,18 @@ fn a_port_over_its_rate_feels_back_pressure_and_loses_nothing(rig: &Rig) {
 }
 
 /// Keeps a worker busy at almost no cost to the test: each chain is 32,768 empty descriptors.
-fn send_longest_chains(switch: &Switch, port: &str) -> Background<()> {
+fn send_longest_chains(switch: &TestSwitch, port: &str) -> BackgroundThread<()> {
     let mut config = split().with(feature::INDIRECT_DESC);
     config.tx.size = 2048;
-    let (mut guest, region) = (join(switch, port, config), Region::new(SPARE_ADDRESS, 1 << 20).unwrap());
+    let (mut guest, region) = (join(switch, port, config), DriverRegion::new(SPARE_ADDRESS, 1 << 20).unwrap());
     guest.plug(&region).unwrap();
-    let chain = vec![Descriptor::of(&region.span().part(0, 0), 0); 32_768];
+    let chain = vec![DriverDescriptor::of(&region.span().part(0, 0), 0); 32_768];
     let indirect = guest.tx().ring.write_table(&region.span(), 0, &chain);
-    Background::start(move |go_on| {
+    BackgroundThread::start(move |go_on| {
         while go_on() {
             let tx = guest.tx();
             tx.reclaim().unwrap();
-            (0..tx.ring.free()).for_each(|_| tx.ring.add(&[indirect], Tx::FOREIGN));
+            (0..tx.ring.free()).for_each(|_| tx.ring.add(&[indirect], DriverTx::FOREIGN));
             tx.ring.publish();
             std::thread::sleep(Duration::from_millis(5));
         }

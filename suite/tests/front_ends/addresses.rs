@@ -1,12 +1,12 @@
 //! What Linux guests do with their addresses, on ports that have no keys.
 
-use vuswitch_suite::qemu::{Guest, Nic, Stream};
-use vuswitch_suite::uml::Machine;
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
+use vuswitch_suite::qemu::{GuestNic, LinuxGuest, TcpTransfer};
+use vuswitch_suite::uml::UmlMachine;
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::uml;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         a_guest_that_bridges_two_ports_costs_bystanders_no_ping_and_is_named,
         a_guest_that_bridges_two_ports_gains_no_address_that_a_bystander_has_changed_to,
@@ -17,21 +17,22 @@ pub fn all() -> Vec<Test> {
 }
 
 /// The ports `left` and `right`. Neither NIC has an IP address, or has sent anything.
-fn guest_with_two_nics(switch: &Switch) -> Guest {
-    let guest = Machine::new([Nic::new(switch.socket("left"), 3), Nic::new(switch.socket("right"), 4)]).boot();
+fn guest_with_two_nics(switch: &TestSwitch) -> LinuxGuest {
+    let guest =
+        UmlMachine::new([GuestNic::new(switch.socket("left"), 3), GuestNic::new(switch.socket("right"), 4)]).boot();
     guest.bring_up(1);
     guest.run("ip address flush dev eth0 && ip address flush dev eth1");
     guest
 }
 
 /// What `vuswitch doctor` says, whatever its exit status.
-fn diagnosis(switch: &Switch) -> String {
+fn diagnosis(switch: &TestSwitch) -> String {
     String::from_utf8_lossy(&switch.command(&["doctor"]).stdout).into_owned()
 }
 
 /// The answers are counted by the kernel, since `ping` would not wait for a late one.
 #[track_caller]
-fn assert_no_ping_is_lost(from: &Guest, to: &Guest) {
+fn assert_no_ping_is_lost(from: &LinuxGuest, to: &LinuxGuest) {
     const PINGS: u64 = 100;
     let answers = || {
         let count = from.run(
@@ -45,7 +46,7 @@ fn assert_no_ping_is_lost(from: &Guest, to: &Guest) {
 }
 
 #[track_caller]
-fn assert_no_address_was_taken(switch: &Switch) {
+fn assert_no_address_was_taken(switch: &TestSwitch) {
     for port in switch.ports() {
         assert_eq!(port.dropped("address_taken"), 0, "{port:?}");
     }
@@ -87,12 +88,12 @@ fn a_guest_that_bridges_two_ports_gains_no_address_that_a_bystander_has_changed_
 fn a_bond_over_two_ports_needs_no_key_unless_setters_hide_that_it_is_one_guest(rig: &Rig) {
     const BOND: &str = "192.0.2.3";
     let ping = format!("ping -c 1 -W 1 {BOND}");
-    let bond = |guest: &Guest, mode: &str| {
+    let bond = |guest: &LinuxGuest, mode: &str| {
         guest.run(&format!("rmmod bonding; modprobe bonding mode={mode} && ifconfig bond0 {BOND} up"));
         guest.run("for nic in eth0 eth1; do ifconfig $nic down && echo +$nic >/sys/class/net/bond0/bonding/slaves || exit; done");
     };
     let activate =
-        |guest: &Guest, nic: &str| guest.run(&format!("echo {nic} >/sys/class/net/bond0/bonding/active_slave"));
+        |guest: &LinuxGuest, nic: &str| guest.run(&format!("echo {nic} >/sys/class/net/bond0/bonding/active_slave"));
 
     let mut ports = ["peer", "left", "right"];
     if rig.strategy == "s2h" {
@@ -109,7 +110,7 @@ fn a_bond_over_two_ports_needs_no_key_unless_setters_hide_that_it_is_one_guest(r
     let switch = rig.switch(&ports);
     let (peer, guest) = (uml(&switch, "peer", 1), guest_with_two_nics(&switch));
     bond(&guest, "active-backup");
-    let stream = Stream::start(&peer, &guest, BOND);
+    let stream = TcpTransfer::start(&peer, &guest, BOND);
     for (nic, port) in [("eth1", "right"), ("eth0", "left"), ("eth1", "right")] {
         let before = switch.port(port).tx_frames;
         activate(&guest, nic);
@@ -120,7 +121,7 @@ fn a_bond_over_two_ports_needs_no_key_unless_setters_hide_that_it_is_one_guest(r
 
     // Here the address moves with every frame, which is no loop.
     bond(&guest, "balance-rr");
-    Stream::start(&guest, &peer, &peer.nic(0).ipv4()).finish();
+    TcpTransfer::start(&guest, &peer, &peer.nic(0).ipv4()).finish();
     guest.run("ip neigh flush dev bond0");
     guest.ping(peer.nic(0));
     assert!(!diagnosis(&switch).contains("loop"), "{}", diagnosis(&switch));

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use etherparse::PacketBuilder;
 use vuswitch_suite::qemu::GUEST_PATIENCE;
-use vuswitch_suite::testpmd::{Queues, Testpmd};
-use vuswitch_suite::{Rig, Test, eventually, tests, within};
+use vuswitch_suite::testpmd::{PortFrames, Testpmd};
+use vuswitch_suite::{Rig, TestCase, eventually, tests, within};
 
 use crate::feature::{IN_ORDER, MRG_RXBUF, RING_PACKED};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         split_rings_carry_frames_intact_in_order_or_not_and_mergeable_or_not,
         packed_rings_carry_frames_intact_in_order_or_not_and_mergeable_or_not,
@@ -24,7 +24,7 @@ const FLOWS: usize = 64;
 const FRAMES_A_QUEUE: usize = 5 * RING;
 
 #[derive(Clone, Copy, Debug)]
-struct Driver {
+struct DpdkDriver {
     packed: bool,
     in_order: bool,
     mergeable: bool,
@@ -41,18 +41,18 @@ fn packed_rings_carry_frames_intact_in_order_or_not_and_mergeable_or_not(rig: &R
 
 fn each_flow_keeps_to_one_of_four_queues(rig: &Rig) {
     for packed in [false, true] {
-        exchange(rig, Driver { packed, in_order: true, mergeable: true, pairs: 4 });
+        exchange(rig, DpdkDriver { packed, in_order: true, mergeable: true, pairs: 4 });
     }
 }
 
 fn exchange_on_every_path(rig: &Rig, packed: bool) {
     for (in_order, mergeable) in [(true, true), (true, false), (false, true), (false, false)] {
-        exchange(rig, Driver { packed, in_order, mergeable, pairs: 1 });
+        exchange(rig, DpdkDriver { packed, in_order, mergeable, pairs: 1 });
     }
 }
 
 /// Sends frames both ways at once. Each must arrive unchanged, unless a starved receiver made the switch count it.
-fn exchange(rig: &Rig, driver: Driver) {
+fn exchange(rig: &Rig, driver: DpdkDriver) {
     let switch = rig.switch(&PORTS);
     let sent = [0, 1].map(|port| frames_from(port, driver));
     let wishes = [
@@ -86,7 +86,7 @@ fn exchange(rig: &Rig, driver: Driver) {
 }
 
 /// Frames of many sizes. Each flow is sent through one queue.
-fn frames_from(port: u8, driver: Driver) -> Queues {
+fn frames_from(port: u8, driver: DpdkDriver) -> PortFrames {
     let frame = |queue: usize, number: usize| {
         let size =
             if driver.mergeable && number.is_multiple_of(50) { 9014 - number * 5 } else { 60 + number * 101 % 1455 };
@@ -103,7 +103,7 @@ fn frames_from(port: u8, driver: Driver) -> Queues {
     (0..driver.pairs).map(|queue| (0..FRAMES_A_QUEUE).map(|number| frame(queue, number)).collect()).collect()
 }
 
-fn assert_flows_intact(sent: &Queues, received: &Queues, driver: Driver) {
+fn assert_flows_intact(sent: &PortFrames, received: &PortFrames, driver: DpdkDriver) {
     const UDP_SOURCE_PORT: std::ops::Range<usize> = 34..36;
     let places: HashMap<_, _> = sent.iter().flatten().zip(0..).collect();
     let mut latest = HashMap::new();

@@ -2,12 +2,12 @@
 
 use std::process::Command;
 
-use vuswitch_suite::qemu::{Child, User};
-use vuswitch_suite::{Rig, Test, ipxe, qemu_10, tests};
+use vuswitch_suite::qemu::{ChildConsole, UnixUser};
+use vuswitch_suite::{Rig, TestCase, ipxe, qemu_10, tests};
 
 use crate::uml;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![old_nics_on_stream_ports_and_a_virtio_one_answer_arp]
 }
 
@@ -25,7 +25,7 @@ fn old_nics_on_stream_ports_and_a_virtio_one_answer_arp(rig: &Rig) {
         script += &format!("set net{index}/ip {} && ", address(index));
     }
     qemu.arg("-kernel").arg(ipxe()).arg("-append").arg(script + "ifopen && sleep 600");
-    let _qemu = Child::spawn(&mut qemu, User::current());
+    let _qemu = ChildConsole::spawn(&mut qemu, UnixUser::current());
 
     let peer = uml(&switch, "peer", 1);
     for (index, (model, _)) in NICS.into_iter().enumerate() {

@@ -1,13 +1,13 @@
 //! Drivers that reload, guests that pause, and a switch that crashes.
 
 use serde_json::json;
-use vuswitch_suite::qemu::{GUEST_PATIENCE, Machine, Nic, Stream, boot};
-use vuswitch_suite::{Rig, Test, tests, within};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::{Rig, TestCase, tests, within};
 
 use crate::feature::RING_PACKED;
 use crate::{plain, uml};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood,
         a_paused_guest_holds_up_nobody_and_carries_on_afterwards,
@@ -37,9 +37,9 @@ fn guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood(rig: &Rig)
 
 fn a_paused_guest_holds_up_nobody_and_carries_on_afterwards(rig: &Rig) {
     let switch = rig.switch(&["a", "b", "paused"]);
-    let sleeper = Machine::new([Nic::new(switch.socket("paused"), 3).with("packed=on")]);
+    let sleeper = QemuMachine::new([GuestNic::new(switch.socket("paused"), 3).with("packed=on")]);
     let ([paused], a, b) = (boot([sleeper]), uml(&switch, "a", 1), uml(&switch, "b", 2));
-    let interrupted = Stream::start(&b, &paused, &paused.nic(0).ipv4());
+    let interrupted = TcpTransfer::start(&b, &paused, &paused.nic(0).ipv4());
 
     paused.monitor("stop", json!({}));
     let delivered = switch.wait_for_state("paused", "connected").tx_frames;
@@ -48,7 +48,7 @@ fn a_paused_guest_holds_up_nobody_and_carries_on_afterwards(rig: &Rig) {
     a.run(&format!("ping -q -c 20000 -i 0.005 -s 30000 {} >/dev/null &", paused.nic(0).ipv4()));
     switch.wait_for_port("a", "has sent 3,000 frames", |port| port.rx_frames >= 3000);
     a.run("kill $(pidof ping)");
-    Stream::start(&a, &b, &b.nic(0).ipv4()).finish();
+    TcpTransfer::start(&a, &b, &b.nic(0).ipv4()).finish();
     assert_eq!(switch.port("paused").tx_frames, delivered, "a stopped guest's memory was written");
 
     paused.monitor("cont", json!({}));
@@ -60,7 +60,7 @@ fn a_paused_guest_holds_up_nobody_and_carries_on_afterwards(rig: &Rig) {
 /// QEMU keeps no record of a packed ring's position that outlasts its back end.
 fn after_a_crash_packed_rings_resume_or_say_that_their_position_is_unknown(rig: &Rig) {
     let mut switch = rig.switch(&["a", "packed"]);
-    let [packed] = boot([Machine::new([Nic::new(switch.socket("packed"), 2).with("packed=on")])]);
+    let [packed] = boot([QemuMachine::new([GuestNic::new(switch.socket("packed"), 2).with("packed=on")])]);
     let mut a = uml(&switch, "a", 1);
     assert!(packed.negotiated(0, RING_PACKED));
     let ping = format!("ping -c 1 -W 1 {}", packed.nic(0).ipv4());
@@ -84,7 +84,7 @@ fn after_a_crash_packed_rings_resume_or_say_that_their_position_is_unknown(rig: 
         packed.ping(a.nic(0));
     }
     for (from, to) in [(&a, &packed), (&packed, &a)] {
-        Stream::start(from, to, &to.nic(0).ipv4()).finish();
+        TcpTransfer::start(from, to, &to.nic(0).ipv4()).finish();
         to.assert_unharmed();
     }
 }

@@ -14,8 +14,8 @@ mod users;
 
 use std::process::ExitCode;
 
-use vuswitch_suite::qemu::{Guest, Machine, Nic};
-use vuswitch_suite::{Switch, run_where};
+use vuswitch_suite::qemu::{GuestNic, LinuxGuest, QemuMachine};
+use vuswitch_suite::{TestSwitch, run_where};
 
 /// Bit numbers from the virtio specification.
 mod feature {
@@ -39,17 +39,17 @@ mod feature {
 }
 
 /// A machine with QEMU's default NIC on a port.
-fn plain(switch: &Switch, port: &str, number: u8) -> Machine {
-    Machine::new([Nic::new(switch.socket(port), number)])
+fn plain(switch: &TestSwitch, port: &str, number: u8) -> QemuMachine {
+    QemuMachine::new([GuestNic::new(switch.socket(port), number)])
 }
 
 /// A running guest for a part that needs Linux but not QEMU.
-fn uml(switch: &Switch, port: &str, number: u8) -> Guest {
-    vuswitch_suite::uml::Machine::new([Nic::new(switch.socket(port), number)]).boot()
+fn uml(switch: &TestSwitch, port: &str, number: u8) -> LinuxGuest {
+    vuswitch_suite::uml::UmlMachine::new([GuestNic::new(switch.socket(port), number)]).boot()
 }
 
 #[track_caller]
-fn upgrade(switch: &Switch) {
+fn upgrade(switch: &TestSwitch) {
     assert!(switch.succeed(&["upgrade"]).contains("has taken over"));
 }
 

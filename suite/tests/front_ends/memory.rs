@@ -3,13 +3,13 @@
 use std::fs;
 
 use serde_json::json;
-use vuswitch_suite::qemu::{GUEST_PATIENCE, Guest, MEMORY_BYTES, Machine, Nic, Stream, boot};
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests, within};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, MEMORY_BYTES, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests, within};
 
 use crate::feature::GUEST_ANNOUNCE;
 use crate::{plain, uml};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         a_guest_migrates_during_a_transfer_with_all_its_pages_and_addresses,
         memory_is_plugged_in_during_a_transfer,
@@ -37,7 +37,7 @@ fn memory_is_plugged_in_during_a_transfer(rig: &Rig) {
     let blocks = || b.run("cat /sys/devices/system/memory/memory*/state | grep -c online").parse().unwrap_or(0_usize);
     let blocks_before = blocks();
 
-    let streams = [Stream::start(&a, &b, &b.nic(0).ipv4()), Stream::start(&b, &a, &a.nic(0).ipv4())];
+    let streams = [TcpTransfer::start(&a, &b, &b.nic(0).ipv4()), TcpTransfer::start(&b, &a, &a.nic(0).ipv4())];
     for module in 0..MODULES {
         let id = format!("module{module}");
         b.monitor(
@@ -47,8 +47,8 @@ fn memory_is_plugged_in_during_a_transfer(rig: &Rig) {
         b.monitor("device_add", json!({ "driver": "pc-dimm", "memdev": id }));
     }
     within(GUEST_PATIENCE, "the guest uses the memory", || (blocks() == blocks_before + MODULES).then_some(()));
-    streams.iter().for_each(Stream::await_progress);
-    streams.into_iter().for_each(Stream::finish);
+    streams.iter().for_each(TcpTransfer::await_progress);
+    streams.into_iter().for_each(TcpTransfer::finish);
     b.assert_unharmed();
 
     // This moves the rings into the new memory too.
@@ -66,7 +66,9 @@ fn a_guest_migrates_during_a_transfer_with_all_its_pages_and_addresses(rig: &Rig
     ports.push("peer".to_owned());
     let switch = rig.switch(&ports.iter().map(String::as_str).collect::<Vec<_>>());
     let machine = |host: &str| {
-        Machine::new((0..NICS.len()).map(|i| Nic::new(switch.socket(&port(host, i)), 10 + i as u8).with(NICS[i])))
+        QemuMachine::new(
+            (0..NICS.len()).map(|i| GuestNic::new(switch.socket(&port(host, i)), 10 + i as u8).with(NICS[i])),
+        )
     };
     let ([mut guest], peer) = (boot([machine("here")]), uml(&switch, "peer", 1));
     assert!(guest.negotiated(2, GUEST_ANNOUNCE) && !guest.negotiated(3, GUEST_ANNOUNCE));
@@ -80,14 +82,14 @@ fn a_guest_migrates_during_a_transfer_with_all_its_pages_and_addresses(rig: &Rig
         peer.run("ip neigh flush dev eth0");
         guest.run("ip neigh flush dev eth2; ip neigh flush dev eth3");
         let target = machine(host).arguments(&["-S", "-incoming", "defer"]).launch();
-        Stream::start(&peer, &guest, &guest.nic(busy).ipv4());
+        TcpTransfer::start(&peer, &guest, &guest.nic(busy).ipv4());
         migrate(&guest, &target);
         assert_same_memory(&guest, &target);
         target.monitor("cont", json!({}));
         // QEMU's own announcements ended while the guest was held.
         target.monitor("announce-self", json!({ "initial": 50, "max": 550, "rounds": 20, "step": 100 }));
 
-        let stream = Stream { sender: &peer, receiver: &target };
+        let stream = TcpTransfer { sender: &peer, receiver: &target };
         stream.await_progress();
         stream.finish();
         for index in 0..NICS.len() {
@@ -98,7 +100,7 @@ fn a_guest_migrates_during_a_transfer_with_all_its_pages_and_addresses(rig: &Rig
     }
 }
 
-pub fn migrate(source: &Guest, target: &Guest) {
+pub fn migrate(source: &LinuxGuest, target: &LinuxGuest) {
     let uri = json!({ "uri": format!("unix:{}", target.folder().join("migration").display()) });
     target.monitor("migrate-incoming", uri.clone());
     // Allow no pause at first, so that the switch writes to pages that have been sent already.
@@ -118,7 +120,7 @@ pub fn migrate(source: &Guest, target: &Guest) {
 }
 
 /// Both guests are stopped, so a page that differs was written without a mark in the dirty log.
-pub fn assert_same_memory(source: &Guest, target: &Guest) {
+pub fn assert_same_memory(source: &LinuxGuest, target: &LinuxGuest) {
     const PAGE: usize = 4096;
     let [sent, received] = [source, target].map(|guest| {
         let dump = guest.folder().join("memory");
@@ -136,7 +138,7 @@ pub fn assert_same_memory(source: &Guest, target: &Guest) {
     assert!(stale.is_empty(), "pages were left behind, which first differ at {stale:x?}");
 }
 
-pub fn await_address(switch: &Switch, nic: &Nic, port: &str) {
+pub fn await_address(switch: &TestSwitch, nic: &GuestNic, port: &str) {
     eventually(&format!("{} moves to {port}", nic.mac()), || {
         switch.fdb().iter().any(|entry| entry.mac == nic.mac() && entry.port == port)
     });

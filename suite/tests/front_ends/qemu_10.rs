@@ -1,13 +1,13 @@
 //! QEMU 10, with MSI-X and several queue pairs.
 
 use serde_json::json;
-use vuswitch_suite::qemu::{GUEST_PATIENCE, Guest, Machine, Nic, Stream, boot};
-use vuswitch_suite::{Rig, Test, tests, within};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::{Rig, TestCase, tests, within};
 
 use crate::memory::{assert_same_memory, await_address, migrate};
 use crate::{uml, upgrade};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![a_guest_with_four_pairs_outlasts_an_upgrade_a_migration_a_crash_and_a_reboot]
 }
 
@@ -18,26 +18,27 @@ fn a_guest_with_four_pairs_outlasts_an_upgrade_a_migration_a_crash_and_a_reboot(
     // The first port has the strongest claim to this address, and the guest must still take it along.
     let flags = switch.succeed(&["port", "show", "here", "--for", "qemu"]);
     let mac = flags.split(',').find_map(|property| property.strip_prefix("mac=")).expect("the flags have an address");
-    let machine = |port| Machine::new([Nic::new(switch.socket(port), 2).with_mac(mac).pairs(PAIRS)]).on_qemu_10();
+    let machine =
+        |port| QemuMachine::new([GuestNic::new(switch.socket(port), 2).with_mac(mac).pairs(PAIRS)]).on_qemu_10();
     let ([guest], peer) = (boot([machine("here")]), uml(&switch, "peer", 1));
     assert!(guest.monitor("query-version", json!({}))["qemu"]["major"].as_u64() >= Some(10));
     guest.run(&format!("ethtool -L eth0 combined {PAIRS}"));
     every_queue_interrupts(&peer, &guest);
 
-    let stream = Stream::start(&guest, &peer, &peer.nic(0).ipv4());
+    let stream = TcpTransfer::start(&guest, &peer, &peer.nic(0).ipv4());
     upgrade(&switch);
     stream.await_progress();
     stream.finish();
     every_queue_interrupts(&peer, &guest);
 
     let target = machine("there").arguments(&["-S", "-incoming", "defer"]).launch();
-    Stream::start(&peer, &guest, &guest.nic(0).ipv4());
+    TcpTransfer::start(&peer, &guest, &guest.nic(0).ipv4());
     migrate(&guest, &target);
     assert_same_memory(&guest, &target);
     target.monitor("cont", json!({}));
     // QEMU's own announcements ended while the guest was held.
     target.monitor("announce-self", json!({ "initial": 50, "max": 550, "rounds": 20, "step": 100 }));
-    let stream = Stream { sender: &peer, receiver: &target };
+    let stream = TcpTransfer { sender: &peer, receiver: &target };
     stream.await_progress();
     stream.finish();
     await_address(&switch, target.nic(0), "there");
@@ -57,7 +58,7 @@ fn a_guest_with_four_pairs_outlasts_an_upgrade_a_migration_a_crash_and_a_reboot(
 
 /// The peer tries connections of many flows, until the vector of each receive queue has fired.
 #[track_caller]
-fn every_queue_interrupts(peer: &Guest, guest: &Guest) {
+fn every_queue_interrupts(peer: &LinuxGuest, guest: &LinuxGuest) {
     let interrupts = || -> Vec<u64> {
         let counts = guest.run("awk '/MSI.*virtio0-input/ { print $2 }' /proc/interrupts");
         counts.lines().map(|count| count.parse().expect("a count is a number")).collect()

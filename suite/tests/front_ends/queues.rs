@@ -1,11 +1,11 @@
 //! Guests with several queue pairs.
 
-use vuswitch_suite::qemu::{GUEST_PATIENCE, Guest, Machine, Nic, Stream, boot};
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests, within};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests, within};
 
 use crate::feature::MQ;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_switch]
 }
 
@@ -13,14 +13,14 @@ const PAIRS: u16 = 4;
 
 fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_switch(rig: &Rig) {
     let mut switch = rig.switch(&["a", "b"]);
-    let machine = |port, number| Machine::new([Nic::new(switch.socket(port), number).pairs(PAIRS)]);
+    let machine = |port, number| QemuMachine::new([GuestNic::new(switch.socket(port), number).pairs(PAIRS)]);
     let [a, b] = boot([machine("a", 1).on_qemu_10(), machine("b", 2)]);
     assert!(b.negotiated(0, MQ));
     a.run(&format!("ethtool -L eth0 combined {PAIRS}"));
     // With one CPU, Linux starts with one pair.
     every_flow_arrives_on_enabled_queues(&switch, &a, &b, 1);
 
-    let stream = Stream::start(&a, &b, &b.nic(0).ipv4());
+    let stream = TcpTransfer::start(&a, &b, &b.nic(0).ipv4());
     for pairs in [4, 1, 3, 2, 4] {
         b.run(&format!("ethtool -L eth0 combined {pairs}"));
         stream.await_progress();
@@ -31,7 +31,7 @@ fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_s
         every_flow_arrives_on_enabled_queues(&switch, &a, &b, pairs);
     }
 
-    let stream = Stream::start(&a, &b, &b.nic(0).ipv4());
+    let stream = TcpTransfer::start(&a, &b, &b.nic(0).ipv4());
     switch.restart();
     stream.await_progress();
     stream.finish();
@@ -43,7 +43,7 @@ fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_s
 
 /// The sender uses all of its queues. Fewer frames than one ring holds are sent, so none has an excuse to be lost.
 #[track_caller]
-fn every_flow_arrives_on_enabled_queues(switch: &Switch, sender: &Guest, receiver: &Guest, pairs: u16) {
+fn every_flow_arrives_on_enabled_queues(switch: &TestSwitch, sender: &LinuxGuest, receiver: &LinuxGuest, pairs: u16) {
     const FRAMES: u64 = 128;
     // The flood's frames are the only ones for an address that is not the guest's.
     let arrived = || {
@@ -64,7 +64,7 @@ fn every_flow_arrives_on_enabled_queues(switch: &Switch, sender: &Guest, receive
 }
 
 /// The driver lists its enabled queues alone.
-fn frames_by_queue(guest: &Guest) -> Vec<u64> {
+fn frames_by_queue(guest: &LinuxGuest) -> Vec<u64> {
     let counts = guest.run("ethtool -S eth0 | awk '/rx_queue_[0-9]+_packets/ { print $2 }'");
     counts.lines().map(|count| count.parse().expect("a count is a number")).collect()
 }

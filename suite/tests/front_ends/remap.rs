@@ -1,8 +1,8 @@
 //! The example forwarder, in a Linux guest. Its area is plain shared memory here, so frames are copied.
 
-use vuswitch_guest_driver::{Config, Guest, Mac};
+use vuswitch_guest_driver::{Guest, GuestConfig, Mac};
 use vuswitch_suite::qemu::{GUEST_PATIENCE, boot};
-use vuswitch_suite::{Rig, Test, example, tests, within};
+use vuswitch_suite::{Rig, TestCase, example, tests, within};
 
 use crate::plain;
 
@@ -11,7 +11,7 @@ const AREA: [&str; 4] =
 const FORWARDER: Mac = [0x52, 0x54, 0, 0, 0, 1];
 const SINK: Mac = [2, 0, 0, 0, 0, 0x0b];
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![the_example_forwards_frames_from_a_linux_guests_user_space]
 }
 
@@ -29,8 +29,8 @@ fn the_example_forwards_frames_from_a_linux_guests_user_space(rig: &Rig) {
         switch.wait_for_state(port, "up");
         guest
     };
-    let mut source = connect("source", Config::default().sending(9014));
-    let mut sink = connect("sink", Config { mac: Some(SINK), ..Config::default() });
+    let mut source = connect("source", GuestConfig::default().sending(9014));
+    let mut sink = connect("sink", GuestConfig { mac: Some(SINK), ..GuestConfig::default() });
     switch.wait_for_state("linux", "up");
     // Enough to take every ring round more than once.
     for (number, len) in [60, 1514, 9014].into_iter().cycle().take(600).enumerate() {

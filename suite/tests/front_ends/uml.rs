@@ -1,12 +1,12 @@
 //! User-Mode Linux, which has no VMM between its driver and the switch.
 
-use vuswitch_suite::qemu::Stream;
-use vuswitch_suite::{Rig, Test, tests};
+use vuswitch_suite::qemu::TcpTransfer;
+use vuswitch_suite::{Rig, TestCase, tests};
 
 use crate::feature::{GUEST_TSO4, HOST_TSO4, MTU, RING_PACKED};
 use crate::{uml, upgrade};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![guests_exchange_jumbo_frames_and_files_on_both_kinds_of_ring_through_an_upgrade]
 }
 
@@ -20,10 +20,11 @@ fn guests_exchange_jumbo_frames_and_files_on_both_kinds_of_ring_through_an_upgra
     }
     packed.run_until_it_succeeds(&format!("ping -c 1 -W 1 -s 8972 {}", split.nic(0).ipv4()));
 
-    let streams = [(&packed, &split), (&split, &packed)].map(|(from, to)| Stream::start(from, to, &to.nic(0).ipv4()));
+    let streams =
+        [(&packed, &split), (&split, &packed)].map(|(from, to)| TcpTransfer::start(from, to, &to.nic(0).ipv4()));
     upgrade(&switch);
-    streams.iter().for_each(Stream::await_progress);
-    streams.into_iter().for_each(Stream::finish);
+    streams.iter().for_each(TcpTransfer::await_progress);
+    streams.into_iter().for_each(TcpTransfer::finish);
     packed.assert_unharmed();
     split.assert_unharmed();
     assert_eq!(switch.log_lines(&["stopped:"]), [""; 0]);

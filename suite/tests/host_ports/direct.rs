@@ -1,14 +1,14 @@
 //! Direct receive: a TAP device on a wire to one guest.
 
-use vuswitch_guest_driver::{Config, Header, feature};
-use vuswitch_suite::{Rig, Test, eventually, tests};
+use vuswitch_guest_driver::{DriverHeader, GuestConfig, feature};
+use vuswitch_suite::{Rig, TestCase, eventually, tests};
 
 use crate::host::*;
-use crate::packets::{Ip, Packet};
+use crate::packets::{IpAddresses, TestPacket};
 use crate::support::*;
 use crate::tap::{expect_segments, offloading, udp_host};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         it_is_off_unless_asked_for,
         a_wire_carries_frames_in_order_into_every_shape_of_buffer,
@@ -23,7 +23,7 @@ const WIRE: [&str; 2] = ["a", "tap:t0,peer=a,direct=on"];
 fn it_is_off_unless_asked_for(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a", "tap:t0,peer=a"]);
-    let (cable, mut a) = (Cable::on("t0"), join(&switch, "a", split()));
+    let (cable, mut a) = (RawSocket::on("t0"), join(&switch, "a", split()));
     cable.converse(&mut a, &[60, 1514]);
     assert_eq!(switch.port("t0").direct_frames, 0);
     switch.succeed(&["port", "set", "a", "direct=on"]);
@@ -35,8 +35,8 @@ fn a_wire_carries_frames_in_order_into_every_shape_of_buffer(rig: &Rig) {
     isolate();
     let switch = rig.switch(&WIRE);
     sh("ip link set t0 mtu 9000");
-    let cable = Cable::on("t0");
-    let shaped = |mut config: Config, buffer_len, cuts: &[usize], indirect_from| {
+    let cable = RawSocket::on("t0");
+    let shaped = |mut config: GuestConfig, buffer_len, cuts: &[usize], indirect_from| {
         (config.rx.buffer_len, config.rx.cuts, config.rx.indirect_from) = (buffer_len, cuts.to_vec(), indirect_from);
         config.sending(9014)
     };
@@ -62,13 +62,17 @@ fn a_wire_carries_frames_in_order_into_every_shape_of_buffer(rig: &Rig) {
 fn large_frames_are_read_whole_or_segmented_as_the_guest_needs(rig: &Rig) {
     isolate();
     let switch = rig.switch(&WIRE);
-    let (mut a, payload) = (join(&switch, "a", offloading()), Packet::udp(NOBODY, NOBODY, Ip::V4, 60_500).payload);
+    let (mut a, payload) =
+        (join(&switch, "a", offloading()), TestPacket::udp(NOBODY, NOBODY, IpAddresses::V4, 60_500).payload);
     let host = udp_host(&a);
     for _ in 0..20 {
         host.send(&payload).unwrap();
         let got = a.next_frame();
-        let (flags, gso_type) = (Header::NEEDS_CSUM, Header::GSO_UDP_L4);
-        assert_eq!(got.header, Header { flags, gso_type, hdr_len: 42, gso_size: 1000, csum_start: 34, csum_offset: 6 });
+        let (flags, gso_type) = (DriverHeader::NEEDS_CSUM, DriverHeader::GSO_UDP_L4);
+        assert_eq!(
+            got.header,
+            DriverHeader { flags, gso_type, hdr_len: 42, gso_size: 1000, csum_start: 34, csum_offset: 6 }
+        );
         assert_same(&got.bytes[42..], &payload);
     }
     assert_eq!(switch.port("t0").direct_frames, 19, "all but the first, whose length was a surprise");
@@ -86,7 +90,7 @@ fn large_frames_are_read_whole_or_segmented_as_the_guest_needs(rig: &Rig) {
 fn a_guest_without_buffers_gets_its_frames_later(rig: &Rig) {
     isolate();
     let switch = rig.switch(&WIRE);
-    let (mut config, cable) = (split(), Cable::on("t0"));
+    let (mut config, cable) = (split(), RawSocket::on("t0"));
     config.rx.size = 16;
     let mut a = join(&switch, "a", config);
     let sent: Vec<_> = (0..100).map(|_| cable.say(a.mac, 1000)).collect();
@@ -108,7 +112,7 @@ fn a_guest_without_buffers_gets_its_frames_later(rig: &Rig) {
 fn the_mtu_the_link_and_captures_still_apply(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a,mtu=1000", "tap:t0,peer=a,direct=on"]);
-    let (mut a, cable) = (join(&switch, "a", split()), Cable::on("t0"));
+    let (mut a, cable) = (join(&switch, "a", split()), RawSocket::on("t0"));
     cable.say(a.mac, 1015);
     expect_drops(&switch, "a", "over_mtu", 1);
     switch.succeed(&["port", "set", "a", "link=down"]);

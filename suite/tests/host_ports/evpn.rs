@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::qemu::{Child, GUEST_PATIENCE, User};
-use vuswitch_suite::{Rig, STRATEGIES, Switch, Test, eventually, tests, within};
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, UnixUser};
+use vuswitch_suite::{Rig, STRATEGIES, TestCase, TestSwitch, eventually, tests, within};
 
 use crate::host::*;
 use crate::support::*;
@@ -13,19 +13,19 @@ use crate::support::*;
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/evpn");
 const ADDRESSES: [&str; 3] = ["192.0.2.1", "192.0.2.2", "192.0.2.3"];
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![guests_on_three_hosts_reach_each_other_and_an_address_moves]
 }
 
-struct Host {
-    _routing: [Child; 2],
-    switch: Switch,
-    namespace: Namespace,
+struct EvpnHost {
+    _routing: [ChildConsole; 2],
+    switch: TestSwitch,
+    namespace: TestNamespace,
 }
 
-impl Host {
+impl EvpnHost {
     /// Each host's guests have another strategy.
-    fn start(index: usize, underlay: &Namespace) -> Self {
+    fn start(index: usize, underlay: &TestNamespace) -> Self {
         let (namespace, address) = (isolate(), ADDRESSES[index]);
         sh(&format!("ip link add eth0 mtu 1550 type veth peer name host{index} mtu 1550 netns {}", underlay.path()));
         sh(&format!("ip address add {address}/24 dev eth0; ip link set eth0 up"));
@@ -47,7 +47,7 @@ impl Host {
             {
                 command.arg(flag).arg(folder.join(file));
             }
-            Child::spawn(command.args(["-P", "0", "--vty_socket"]).arg(&folder), User::current())
+            ChildConsole::spawn(command.args(["-P", "0", "--vty_socket"]).arg(&folder), UnixUser::current())
         };
         let zebra = daemon("zebra");
         eventually("zebra listens", || folder.join("zebra").exists());
@@ -66,7 +66,7 @@ impl Host {
 fn guests_on_three_hosts_reach_each_other_and_an_address_moves(_: &Rig) {
     let underlay = isolate();
     sh("ip link add underlay up type bridge");
-    let hosts = [0, 1, 2].map(|index| Host::start(index, &underlay));
+    let hosts = [0, 1, 2].map(|index| EvpnHost::start(index, &underlay));
     let pairs = || (0..3).flat_map(|one| (0..3).map(move |other| (one, other))).filter(|(one, other)| one != other);
     pairs().for_each(|(one, other)| hosts[one].await_route("00:00:00:00:00:00", ADDRESSES[other]));
 
@@ -82,7 +82,7 @@ fn guests_on_three_hosts_reach_each_other_and_an_address_moves(_: &Rig) {
     let [leaver, mut second, mut third] = guests;
     let mac = leaver.mac;
     drop(leaver);
-    let mut moved = join(&hosts[2].switch, "b", Config { mac: Some(mac), ..split() });
+    let mut moved = join(&hosts[2].switch, "b", GuestConfig { mac: Some(mac), ..split() });
     moved.say(BROADCAST, 60);
     hosts[..2].iter().for_each(|host| host.await_route(&mac_text(mac), ADDRESSES[2]));
     for guest in [&mut join(&hosts[0].switch, "b", split()), &mut second, &mut third] {

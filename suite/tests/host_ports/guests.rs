@@ -9,12 +9,12 @@ use std::thread;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use vuswitch_suite::qemu::{Child, GUEST_PATIENCE, Guest, Machine, Nic, User, boot};
-use vuswitch_suite::{Rig, Switch, Test, eventually, tests};
+use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, GuestNic, LinuxGuest, QemuMachine, UnixUser, boot};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::host::*;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         a_guest_reaches_the_host_through_nat_without_root,
         a_guest_reaches_the_host_through_a_tap_and_then_on_a_wire,
@@ -25,12 +25,12 @@ pub fn all() -> Vec<Test> {
 const HOST: &str = "192.0.2.254";
 const FILE_LEN: usize = 1_000_003;
 
-fn machine(switch: &Switch, port: &str, number: u8) -> Machine {
-    Machine::new([Nic::new(switch.socket(port), number)])
+fn machine(switch: &TestSwitch, port: &str, number: u8) -> QemuMachine {
+    QemuMachine::new([GuestNic::new(switch.socket(port), number)])
 }
 
 /// Asks for an address, and returns it with the router and the name server.
-fn lease(guest: &Guest) -> String {
+fn lease(guest: &LinuxGuest) -> String {
     let script = r#"[ $1 != bound ] || { ifconfig eth0 $ip netmask $subnet; route add default gw $router; echo $ip $router $dns >/tmp/lease; }"#;
     guest.run(&format!("printf '#!/bin/sh\\n%s\\n' '{script}' >/tmp/bound; chmod +x /tmp/bound; ifconfig eth0 0 up"));
     guest.run_until_it_succeeds("udhcpc -f -q -n -T 1 -i eth0 -s /tmp/bound");
@@ -38,18 +38,18 @@ fn lease(guest: &Guest) -> String {
 }
 
 /// Gives `interface` the host's address, and serves one lease on it.
-fn serve_dhcp(switch: &Switch, interface: &str) -> Child {
+fn serve_dhcp(switch: &TestSwitch, interface: &str) -> ChildConsole {
     sh(&format!("ip address add {HOST}/24 dev {interface}"));
     let [config, leases] = ["udhcpd.conf", "leases"].map(|name| switch.folder().join(name));
     let pool =
         format!("start 192.0.2.50\nend 192.0.2.50\nmax_leases 1\noption subnet 255.255.255.0\noption router {HOST}");
     fs::write(&config, format!("interface {interface}\nlease_file {}\n{pool}\n", leases.display())).unwrap();
     fs::write(leases, "").unwrap();
-    Child::spawn(Command::new("busybox").args(["udhcpd", "-f", "-a", "1"]).arg(config), User::current())
+    ChildConsole::spawn(Command::new("busybox").args(["udhcpd", "-f", "-a", "1"]).arg(config), UnixUser::current())
 }
 
 /// A random file goes to the host, and comes back on the same connection after `meanwhile`.
-fn transfer(switch: &Switch, guest: &Guest, meanwhile: impl FnOnce()) {
+fn transfer(switch: &TestSwitch, guest: &LinuxGuest, meanwhile: impl FnOnce()) {
     let listener = TcpListener::bind((HOST, 0)).unwrap();
     let port = listener.local_addr().unwrap().port();
     let hash = guest.run(&format!("head -c {FILE_LEN} /dev/urandom >/tmp/file; rm -f /tmp/back; md5sum </tmp/file"));
@@ -68,11 +68,11 @@ fn transfer(switch: &Switch, guest: &Guest, meanwhile: impl FnOnce()) {
 }
 
 /// The guest counts in Redis, and reads what the host has put there.
-fn use_redis(switch: &Switch, guest: &Guest) {
+fn use_redis(switch: &TestSwitch, guest: &LinuxGuest) {
     // This is the server, from the package that installs no service.
     let mut server = Command::new("redis-check-rdb");
     server.arg0("redis-server").args(["--bind", HOST, "--protected-mode", "no", "--save", ""]);
-    let server = Child::spawn(server.current_dir(switch.folder()), User::current());
+    let server = ChildConsole::spawn(server.current_dir(switch.folder()), UnixUser::current());
     server.read_until("Ready to accept connections");
     sh(&format!("redis-cli -h {HOST} set greeting from-the-host"));
     let commands = r"{ yes 'INCR n' | head -n 1000; printf 'GET greeting\nQUIT\n'; cat >/tmp/answers; }";
@@ -103,7 +103,7 @@ fn an_emulated_nic_on_a_stream_port_reaches_the_host_through_xdp(rig: &Rig) {
     let switch = rig.switch(&["stream:s", "xdp:nic"]);
     let netdev = format!("stream,id=n,server=off,addr.type=unix,addr.path={}", switch.socket("s").display());
     let [guest] =
-        boot([Machine::new([]).arguments(&["-netdev", &netdev, "-device", "virtio-net-pci,netdev=n,romfile="])]);
+        boot([QemuMachine::new([]).arguments(&["-netdev", &netdev, "-device", "virtio-net-pci,netdev=n,romfile="])]);
     let _dhcp = serve_dhcp(&switch, "far");
     assert_eq!(lease(&guest), format!("192.0.2.50 {HOST}"));
     transfer(&switch, &guest, || upgrade(&switch));
@@ -112,7 +112,7 @@ fn an_emulated_nic_on_a_stream_port_reaches_the_host_through_xdp(rig: &Rig) {
 }
 
 /// Becomes the name server of what this thread starts from now on, and answers every question with the host's address.
-fn serve_names(switch: &Switch) {
+fn serve_names(switch: &TestSwitch) {
     let file = switch.folder().join("resolv.conf");
     fs::write(&file, format!("nameserver {HOST}\n")).unwrap();
     // SAFETY: the table of descriptors stays shared.
@@ -139,8 +139,8 @@ fn a_guest_reaches_the_host_through_nat_without_root(rig: &Rig) {
             sh(&format!("ip address add {HOST}/32 dev lo"));
             let mut switch = rig.unstarted_switch(&["a", "b", "c", "nat,forward=2222:22"]);
             serve_names(&switch);
-            switch.run_by(User::unprivileged()).start();
-            let machine = |port, number| machine(&switch, port, number).run_by(User::unprivileged());
+            switch.run_by(UnixUser::unprivileged()).start();
+            let machine = |port, number| machine(&switch, port, number).run_by(UnixUser::unprivileged());
             match &*rig.strategy {
                 "copy" => use_nat(&switch, &boot([machine("a", 1), machine("b", 2), machine("c", 3)])),
                 _ => use_nat(&switch, &boot([machine("a", 1)])),
@@ -149,7 +149,7 @@ fn a_guest_reaches_the_host_through_nat_without_root(rig: &Rig) {
     });
 }
 
-fn use_nat(switch: &Switch, guests: &[Guest]) {
+fn use_nat(switch: &TestSwitch, guests: &[LinuxGuest]) {
     for (guest, number) in guests.iter().zip(15..) {
         assert_eq!(lease(guest), format!("10.0.2.{number} 10.0.2.2 10.0.2.3"));
         assert!(guest.run_until_it_succeeds("nslookup -type=a host.test 10.0.2.3").contains(HOST));
@@ -166,5 +166,5 @@ fn use_nat(switch: &Switch, guests: &[Guest]) {
         connection.write_all(b"forward\n").and_then(|()| connection.shutdown(Shutdown::Write)).unwrap();
         connection.read_to_string(&mut answer).is_ok() && answer == "drawrof\n"
     });
-    guests.iter().for_each(Guest::assert_unharmed);
+    guests.iter().for_each(LinuxGuest::assert_unharmed);
 }

@@ -8,27 +8,27 @@ use rustix::net::sockopt::{Timeout, set_socket_recv_buffer_size_force, set_socke
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, recv, send, socket_with};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use vuswitch_guest_driver::{Guest, Mac};
-use vuswitch_suite::{PATIENCE, Port, Signal, Switch, eventually};
+use vuswitch_suite::{PATIENCE, PortRow, Signal, TestSwitch, eventually};
 
-use crate::support::{Talk, assert_same, frame};
+use crate::support::{GuestExt, assert_same, frame};
 
-/// The address of whatever is behind a [`Cable`].
+/// The address of whatever is behind a [`RawSocket`].
 pub const OUTSIDE: Mac = [0x02, 0, 0, 0, 0, 0x0a];
 
 /// A network namespace, which lasts while this or anything in it does.
-pub struct Namespace(File);
+pub struct TestNamespace(File);
 
 /// Moves this thread, and what it starts from now on, into a new namespace that has only loopback.
-pub fn isolate() -> Namespace {
+pub fn isolate() -> TestNamespace {
     // SAFETY: the table of descriptors stays shared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("the tests of host ports run as root");
     // Interfaces then send nothing unasked. A kernel without IPv6 has no such file.
     let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
     sh("ip link set lo up");
-    Namespace(File::open("/proc/thread-self/ns/net").expect("/proc is mounted"))
+    TestNamespace(File::open("/proc/thread-self/ns/net").expect("/proc is mounted"))
 }
 
-impl Namespace {
+impl TestNamespace {
     pub fn enter(&self) {
         move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network)).expect("the namespace exists");
     }
@@ -54,23 +54,23 @@ pub fn add_nic(queues: usize) {
 }
 
 #[track_caller]
-pub fn upgrade(switch: &Switch) {
+pub fn upgrade(switch: &TestSwitch) {
     assert!(switch.succeed(&["upgrade"]).contains("has taken over"));
 }
 
 /// What `vuswitch doctor` says, whatever its exit status.
-pub fn diagnosis(switch: &Switch) -> String {
+pub fn diagnosis(switch: &TestSwitch) -> String {
     String::from_utf8_lossy(&switch.command(&["doctor"]).stdout).into_owned()
 }
 
 /// Sends `frames` frames to `guest` while the switch stands still. Each is then received by `port` or counted as
 /// dropped by its device, and stays counted once.
-pub fn expect_host_drops(switch: &Switch, port: &str, cable: &Cable, guest: &Guest, frames: u64) {
+pub fn expect_host_drops(switch: &TestSwitch, port: &str, cable: &RawSocket, guest: &Guest, frames: u64) {
     for round in 1..=2 {
         switch.signal(Signal::STOP);
         (0..frames).for_each(|_| drop(cable.try_send(&frame(guest.mac, OUTSIDE, 60))));
         switch.signal(Signal::CONT);
-        let is_counted = |row: &Port| row.rx_frames + row.dropped("host_dropped") == round * frames;
+        let is_counted = |row: &PortRow| row.rx_frames + row.dropped("host_dropped") == round * frames;
         assert!(switch.wait_for_port(port, "counts every frame", is_counted).dropped("host_dropped") > 0);
         upgrade(switch);
         assert!(is_counted(&switch.port(port)));
@@ -78,9 +78,9 @@ pub fn expect_host_drops(switch: &Switch, port: &str, cable: &Cable, guest: &Gue
 }
 
 /// The frames that arrive on an interface, and a way to send others from it.
-pub struct Cable(OwnedFd);
+pub struct RawSocket(OwnedFd);
 
-impl Cable {
+impl RawSocket {
     pub fn on(interface: &str) -> Self {
         // Linux sends nothing from an interface until a moment after its carrier has come.
         eventually("the interface is in service", || !sh(&format!("ip link show {interface}")).contains("NO-CARRIER"));

@@ -3,11 +3,11 @@
 use std::net::{TcpListener, TcpStream};
 
 use rustix::process::{Pid, kill_process, kill_process_group};
-use vuswitch_suite::{Rig, Signal, Test, eventually, tests};
+use vuswitch_suite::{Rig, Signal, TestCase, eventually, tests};
 
 use crate::host::*;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         the_helper_is_replaced_when_it_dies_and_ends_with_the_switch,
         forwards_listen_on_loopback_and_change_only_if_they_can,

@@ -5,13 +5,13 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use vuswitch_guest_driver::Mac;
-use vuswitch_suite::{Rig, Signal, Switch, Test, eventually, tests};
+use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, eventually, tests};
 
 use crate::host::*;
-use crate::stream::{Peer, framed};
+use crate::stream::{StreamClient, framed};
 use crate::support::*;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         a_guests_spanning_tree_leaves_only_on_a_wire,
         vlans_captures_and_metrics_work_as_for_guests,
@@ -26,7 +26,7 @@ fn a_guests_spanning_tree_leaves_only_on_a_wire(rig: &Rig) {
     add_nic(1);
     let switch = rig.switch(&["a", "b", "tap:t0", "xdp:nic", "stream:s"]);
     let [mut a, mut b] = ["a", "b"].map(|port| join(&switch, port, split()));
-    let (cables, mut peer) = (["t0", "far"].map(Cable::on), Peer::join(&switch, "s"));
+    let (cables, mut peer) = (["t0", "far"].map(RawSocket::on), StreamClient::join(&switch, "s"));
     for address in SPANNING_TREES {
         // In one batch, where floods are gathered.
         let frames = [BROADCAST, address, BROADCAST].map(|to| frame(to, a.mac, 60));
@@ -52,7 +52,7 @@ fn a_guests_spanning_tree_leaves_only_on_a_wire(rig: &Rig) {
 }
 
 /// A capture of `port` must show a frame that `carry` passes through it.
-pub fn expect_capture(switch: &Switch, port: &str, mut carry: impl FnMut(&[u8])) {
+pub fn expect_capture(switch: &TestSwitch, port: &str, mut carry: impl FnMut(&[u8])) {
     let (file, bytes) = (switch.folder().join("capture"), frame(BROADCAST, OUTSIDE, 200));
     std::thread::scope(|scope| {
         let arguments = ["capture", port, "--count", "1", "--write", file.to_str().unwrap()];
@@ -69,7 +69,7 @@ fn vlans_captures_and_metrics_work_as_for_guests(rig: &Rig) {
     isolate();
     let mut switch = rig.unstarted_switch(&["a,vlan=10", "stream:s,trunk=10", "tap:t0,vlan=20"]);
     switch.flags(&["--metrics", "127.0.0.1:9464"]).start();
-    let (mut a, mut peer, cable) = (join(&switch, "a", split()), Peer::join(&switch, "s"), Cable::on("t0"));
+    let (mut a, mut peer, cable) = (join(&switch, "a", split()), StreamClient::join(&switch, "s"), RawSocket::on("t0"));
     let sent = a.say(BROADCAST, 60);
     assert_same(&peer.next_frame(), &tagged(&sent, &[0x8100, 10]));
     switch.succeed(&["port", "set", "t0", "vlan=10"]);
@@ -104,5 +104,5 @@ fn host_ports_come_from_the_config_and_stay_in_the_state_file(rig: &Rig) {
     for (port, state) in [("t0", "up"), ("s", "waiting"), ("nat", "up"), ("uplink", "up")] {
         switch.wait_for_state(port, state);
     }
-    Peer::join(&switch, "s");
+    StreamClient::join(&switch, "s");
 }

@@ -3,12 +3,12 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use vuswitch_suite::{PATIENCE, Rig, Switch, Test, eventually, tests};
+use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::host::*;
 use crate::support::*;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         frames_cross_however_they_are_cut_and_half_of_one_lasts_through_an_upgrade,
         a_peer_that_does_not_read_holds_up_nobody_and_then_gets_whole_frames,
@@ -16,14 +16,14 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-pub struct Peer(pub UnixStream);
+pub struct StreamClient(pub UnixStream);
 
 pub fn framed(frame: &[u8]) -> Vec<u8> {
     [&(frame.len() as u32).to_be_bytes(), frame].concat()
 }
 
-impl Peer {
-    pub fn join(switch: &Switch, port: &str) -> Self {
+impl StreamClient {
+    pub fn join(switch: &TestSwitch, port: &str) -> Self {
         let socket = dial(switch, port);
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         // A frame that is counted was read by the source, which starts last.
@@ -46,7 +46,7 @@ impl Peer {
 fn frames_cross_however_they_are_cut_and_half_of_one_lasts_through_an_upgrade(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a", "stream:s"]);
-    let (mut a, mut peer) = (join(&switch, "a", split().sending(9014)), Peer::join(&switch, "s"));
+    let (mut a, mut peer) = (join(&switch, "a", split().sending(9014)), StreamClient::join(&switch, "s"));
     let frames: Vec<_> = [9014, 14, 1514].into_iter().chain([60; 200]).map(|len| frame(a.mac, OUTSIDE, len)).collect();
     let bytes: Vec<_> = frames.iter().flat_map(|frame| framed(frame)).collect();
     for piece in [bytes.len(), 1001, 3] {
@@ -69,7 +69,7 @@ fn frames_cross_however_they_are_cut_and_half_of_one_lasts_through_an_upgrade(ri
 fn a_peer_that_does_not_read_holds_up_nobody_and_then_gets_whole_frames(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a", "b", "stream:s"]);
-    let (mut a, mut peer) = (join(&switch, "a", split().sending(9014)), Peer::join(&switch, "s"));
+    let (mut a, mut peer) = (join(&switch, "a", split().sending(9014)), StreamClient::join(&switch, "s"));
     let sent: Vec<_> = (0..400).map(|_| a.say(OUTSIDE, 9001)).collect();
     a.wait_until_sent().unwrap();
     converse(&mut a, &mut join(&switch, "b", split()));
@@ -88,7 +88,7 @@ fn a_bad_length_ends_that_connection_alone(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a", "stream:s"]);
     let (mut a, resources) = (join(&switch, "a", split()), switch.resources());
-    let mut peer = Peer::join(&switch, "s");
+    let mut peer = StreamClient::join(&switch, "s");
     let good = frame(a.mac, OUTSIDE, 60);
     peer.0.write_all(&[framed(&frame(a.mac, OUTSIDE, 69_000)), framed(&good), vec![0xff; 4]].concat()).unwrap();
     a.expect(&good);
@@ -97,7 +97,7 @@ fn a_bad_length_ends_that_connection_alone(rig: &Rig) {
     assert_eq!(peer.0.read(&mut [0]).unwrap(), 0);
 
     // What a peer wrote just before it left still arrives.
-    Peer::join(&switch, "s").0.write_all(&framed(&good)).unwrap();
+    StreamClient::join(&switch, "s").0.write_all(&framed(&good)).unwrap();
     a.expect(&good);
     switch.wait_for_state("s", "waiting");
     eventually("nothing is left of the connections", || switch.resources().descriptors <= resources.descriptors);

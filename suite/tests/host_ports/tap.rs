@@ -3,15 +3,15 @@
 use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 
-use vuswitch_guest_driver::{Config, Guest, Header, feature};
-use vuswitch_suite::qemu::User;
-use vuswitch_suite::{PATIENCE, Rig, Test, tests};
+use vuswitch_guest_driver::{DriverHeader, Guest, GuestConfig, feature};
+use vuswitch_suite::qemu::UnixUser;
+use vuswitch_suite::{PATIENCE, Rig, TestCase, tests};
 
 use crate::host::*;
-use crate::packets::{Ip, Packet, ports_and_payload};
+use crate::packets::{IpAddresses, TestPacket, ports_and_payload};
 use crate::support::*;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         frames_of_every_size_cross_and_the_device_lasts_through_an_upgrade,
         offloads_pass_through_whole_or_are_finished_for_a_guest_without_them,
@@ -31,7 +31,7 @@ fn frames_of_every_size_cross_and_the_device_lasts_through_an_upgrade(rig: &Rig)
     sh("ip link set t0 mtu 9000; ip address add 192.0.2.2/24 dev t0");
     let mut config = split().sending(9014);
     config.tx.cuts = vec![5, 40, 100];
-    let (mut a, cable) = (join(&switch, "a", config), Cable::on("t0"));
+    let (mut a, cable) = (join(&switch, "a", config), RawSocket::on("t0"));
     let lens = [14, 42, 64, 65, 256, 257, 1514, 9014];
     cable.converse(&mut a, &lens);
 
@@ -44,7 +44,7 @@ fn frames_of_every_size_cross_and_the_device_lasts_through_an_upgrade(rig: &Rig)
     assert_eq!([row.rx_frames, row.tx_frames, row.direct_frames], [16, 16, 0]);
 }
 
-pub fn offloading() -> Config {
+pub fn offloading() -> GuestConfig {
     let sent = feature::CSUM | feature::HOST_TSO4 | feature::HOST_USO;
     let received = feature::GUEST_CSUM | feature::GUEST_TSO4 | feature::GUEST_USO4 | feature::GUEST_USO6;
     split().with(sent | received).sending(66_000)
@@ -70,9 +70,9 @@ pub fn udp_host(guest: &Guest) -> UdpSocket {
 pub fn expect_segments(guest: &mut Guest, payload: &[u8]) {
     for segment in payload.chunks(1000) {
         let got = guest.next_frame();
-        assert_eq!((got.header, ports_and_payload(&got.bytes).1), (Header::default(), segment));
+        assert_eq!((got.header, ports_and_payload(&got.bytes).1), (DriverHeader::default(), segment));
         // Addresses and ports may change places without changing the sum.
-        let alike = Packet { payload: segment.to_vec(), ..Packet::udp(guest.mac, OUTSIDE, Ip::V4, 0) };
+        let alike = TestPacket { payload: segment.to_vec(), ..TestPacket::udp(guest.mac, OUTSIDE, IpAddresses::V4, 0) };
         assert_eq!(got.bytes[40..42], alike.finished()[40..42], "the checksum");
     }
 }
@@ -81,7 +81,7 @@ fn offloads_pass_through_whole_or_are_finished_for_a_guest_without_them(rig: &Ri
     isolate();
     let switch = rig.switch(&["a", "plain", "tap:t0"]);
     let mut a = join(&switch, "a", offloading());
-    let (host, packet) = (udp_host(&a), Packet::udp(OUTSIDE, a.mac, Ip::V4, 30_500));
+    let (host, packet) = (udp_host(&a), TestPacket::udp(OUTSIDE, a.mac, IpAddresses::V4, 30_500));
     let (header, bytes) = packet.large(1000);
     a.send_on(0, header, &bytes).unwrap();
     for segment in packet.payload.chunks(1000) {
@@ -93,7 +93,7 @@ fn offloads_pass_through_whole_or_are_finished_for_a_guest_without_them(rig: &Ri
 
     host.send(&packet.payload).unwrap();
     let got = a.next_frame();
-    assert_eq!((got.header.gso_type, got.header.gso_size), (Header::GSO_UDP_L4, 1000));
+    assert_eq!((got.header.gso_type, got.header.gso_size), (DriverHeader::GSO_UDP_L4, 1000));
     assert_same(&got.bytes[42..], &packet.payload);
 
     drop(host);
@@ -105,12 +105,12 @@ fn offloads_pass_through_whole_or_are_finished_for_a_guest_without_them(rig: &Ri
 fn every_queue_carries_flows_both_ways(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a", "tap:t0,queues=4"]);
-    let (mut a, cable) = (join(&switch, "a", split()), Cable::on("t0"));
+    let (mut a, cable) = (join(&switch, "a", split()), RawSocket::on("t0"));
     for port in 0..200 {
-        let out = Packet { ports: [port, 9], ..Packet::udp(OUTSIDE, a.mac, Ip::V4, 100) };
+        let out = TestPacket { ports: [port, 9], ..TestPacket::udp(OUTSIDE, a.mac, IpAddresses::V4, 100) };
         a.send(&out.finished()).unwrap();
         cable.expect(&out.finished());
-        let back = Packet { to: a.mac, from: OUTSIDE, ..out }.finished();
+        let back = TestPacket { to: a.mac, from: OUTSIDE, ..out }.finished();
         cable.send(&back);
         a.expect(&back);
     }
@@ -133,7 +133,7 @@ fn the_port_follows_its_device_down_away_and_back(rig: &Rig) {
         assert!(diagnosis(&switch).contains(&waiting.fault.unwrap()));
         sh(remedy);
         switch.wait_for_state("t0", "up");
-        Cable::on("t0").converse(&mut a, &[60, 1514]);
+        RawSocket::on("t0").converse(&mut a, &[60, 1514]);
     };
     let under_traffic = |script: &str| {
         let (sent, flood) = (switch.port("t0").tx_frames, flood(join(&switch, "flood", split()), OUTSIDE));
@@ -159,14 +159,14 @@ fn a_device_that_the_switch_made_is_made_again_and_goes_with_the_port(rig: &Rig)
     sh("ip link delete t0");
     switch.wait_for_log(&["t0", "makes it again"]);
     switch.wait_for_log(&["t0", "opened"]);
-    Cable::on("t0").converse(&mut a, &[60]);
+    RawSocket::on("t0").converse(&mut a, &[60]);
 
     sh(&format!("ip link set t0 netns {}", elsewhere.path()));
     switch.wait_for_state("t0", "waiting");
     elsewhere.enter();
     sh("ip link set t0 up");
     switch.wait_for_state("t0", "up");
-    Cable::on("t0").converse(&mut a, &[60]);
+    RawSocket::on("t0").converse(&mut a, &[60]);
     switch.succeed(&["port", "remove", "t0"]);
     for namespace in [elsewhere, home] {
         namespace.enter();
@@ -178,7 +178,7 @@ fn without_the_privilege_the_port_waits_for_a_device_made_for_its_user(rig: &Rig
     isolate();
     add_nic(1);
     let mut switch = rig.unstarted_switch(&["a", "tap:t0"]);
-    switch.run_by(User::unprivileged()).start();
+    switch.run_by(UnixUser::unprivileged()).start();
     let mut a = join(&switch, "a", split());
     for spec in ["tap:t1", "xdp:nic"] {
         assert!(switch.refuse(&["port", "add", spec]).contains("CAP_NET_ADMIN"));
@@ -187,7 +187,7 @@ fn without_the_privilege_the_port_waits_for_a_device_made_for_its_user(rig: &Rig
     let complaint = switch.wait_for_log(&["port t0", "CAP_NET_ADMIN"]);
     sh(complaint.split('`').nth(1).expect("it names a command"));
     switch.wait_for_state("t0", "up");
-    Cable::on("t0").converse(&mut a, &[60, 1514]);
+    RawSocket::on("t0").converse(&mut a, &[60, 1514]);
 }
 
 fn a_device_that_is_no_tap_or_is_taken_is_refused(rig: &Rig) {
@@ -209,7 +209,7 @@ fn a_device_that_is_no_tap_or_is_taken_is_refused(rig: &Rig) {
 fn what_the_device_drops_is_counted(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a", "tap:t0"]);
-    expect_host_drops(&switch, "t0", &Cable::on("t0"), &join(&switch, "a", split()), 3000);
+    expect_host_drops(&switch, "t0", &RawSocket::on("t0"), &join(&switch, "a", split()), 3000);
 }
 
 fn under_the_units_restrictions_the_remedy_is_to_edit_the_unit(rig: &Rig) {

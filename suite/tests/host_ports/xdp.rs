@@ -1,13 +1,13 @@
 //! AF_XDP ports, on veth pairs.
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use vuswitch_suite::{Port, Rig, Signal, Test, eventually, tests};
+use vuswitch_suite::{PortRow, Rig, Signal, TestCase, eventually, tests};
 
 use crate::host::*;
-use crate::packets::{Ip, Packet};
+use crate::packets::{IpAddresses, TestPacket};
 use crate::support::*;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         frames_cross_for_many_laps_of_the_rings_and_through_upgrades,
         every_queue_of_the_nic_is_read,
@@ -24,7 +24,7 @@ fn frames_cross_for_many_laps_of_the_rings_and_through_upgrades(rig: &Rig) {
     isolate();
     add_nic(1);
     let switch = rig.switch(&["a", "xdp:nic"]);
-    let (mut a, cable) = (join(&switch, "a", split()), Cable::on("far"));
+    let (mut a, cable) = (join(&switch, "a", split()), RawSocket::on("far"));
     let lens = [14, 60, 64, 65, 1514].repeat(20);
     for _ in 0..2 {
         (0..12).for_each(|_| cable.converse(&mut a, &lens));
@@ -44,12 +44,12 @@ fn every_queue_of_the_nic_is_read(rig: &Rig) {
     isolate();
     add_nic(4);
     let switch = rig.switch(&["a", "xdp:nic"]);
-    let (mut a, cable) = (join(&switch, "a", split()), Cable::on("far"));
+    let (mut a, cable) = (join(&switch, "a", split()), RawSocket::on("far"));
     for port in 0..200 {
-        let packet = Packet { ports: [port, 9], ..Packet::udp(a.mac, OUTSIDE, Ip::V4, 100) };
+        let packet = TestPacket { ports: [port, 9], ..TestPacket::udp(a.mac, OUTSIDE, IpAddresses::V4, 100) };
         cable.send(&packet.finished());
         a.expect(&packet.finished());
-        let back = Packet { to: OUTSIDE, from: a.mac, ..packet }.finished();
+        let back = TestPacket { to: OUTSIDE, from: a.mac, ..packet }.finished();
         a.send(&back).unwrap();
         cable.expect(&back);
     }
@@ -122,7 +122,7 @@ fn the_port_follows_its_interface_down_away_and_back(rig: &Rig) {
     };
     let mut expect_return = |len: usize| {
         switch.wait_for_state("nic", "up");
-        Cable::on("far").converse(&mut a, &[60, len]);
+        RawSocket::on("far").converse(&mut a, &[60, len]);
     };
     let under_traffic = |script: &str| {
         let (sent, flood) = (switch.port("nic").tx_frames, flood(join(&switch, "flood", split()), OUTSIDE));
@@ -162,7 +162,7 @@ fn a_tag_that_arrives_beside_its_frame_is_kept(rig: &Rig) {
         sh(switch.wait_for_log(&["port nic", "txvlan off"]).split('`').nth(1).unwrap());
         switch.wait_for_state("nic", "up");
     }
-    let cable = Cable::on("in");
+    let cable = RawSocket::on("in");
     for len in [60, 1000, 1514] {
         cable.say(BROADCAST, len);
         let sent = frame(BROADCAST, OUTSIDE, len);
@@ -182,7 +182,7 @@ fn where_a_tag_cannot_be_kept_the_port_waits_for_the_remedy(rig: &Rig) {
         add_nic(1);
         sh("ethtool -K far txvlan on");
         let switch = rig.switch(&["xdp:nic"]);
-        let says_why = |row: &Port| row.fault.as_ref().is_some_and(|fault| fault.contains("far txvlan off"));
+        let says_why = |row: &PortRow| row.fault.as_ref().is_some_and(|fault| fault.contains("far txvlan off"));
         let fault = switch.wait_for_port("nic", "names the remedy", says_why).fault.unwrap();
         sh(fault.split('`').nth(1).unwrap());
         switch.wait_for_state("nic", "up");
@@ -196,5 +196,5 @@ fn what_the_socket_drops_is_counted(rig: &Rig) {
     isolate();
     add_nic(1);
     let switch = rig.switch(&["a", "xdp:nic"]);
-    expect_host_drops(&switch, "nic", &Cable::on("far"), &join(&switch, "a", split()), 3000);
+    expect_host_drops(&switch, "nic", &RawSocket::on("far"), &join(&switch, "a", split()), 3000);
 }

@@ -4,23 +4,23 @@ use std::fs;
 use std::net::TcpStream;
 
 use serde_json::Value;
-use vuswitch_suite::{Rig, Switch, Test, tests};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, tests};
 
 use crate::host::{add_nic, isolate};
 use crate::{assert_same_ports, recorded};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![a_config_with_every_key_gives_the_same_ports, a_state_file_gives_the_same_ports_also_once_it_is_rewritten]
 }
 
 #[track_caller]
-fn expect_ports(switch: &Switch, listing: &str) {
+fn expect_ports(switch: &TestSwitch, listing: &str) {
     let old: Vec<Value> = serde_json::from_str(&recorded(listing, switch)).unwrap();
     assert_same_ports(switch, &old, &["socket", "settings", "strategy", "state"]);
 }
 
 /// Puts a recorded file in the switch's folder, and returns its path.
-fn install(switch: &Switch, name: &str) -> String {
+fn install(switch: &TestSwitch, name: &str) -> String {
     let path = switch.folder().join(name);
     fs::write(&path, recorded(name, switch)).unwrap();
     path.display().to_string()

@@ -12,8 +12,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::fcntl_dupfd_cloexec;
 use serde_json::{Value, json};
-use vuswitch_suite::qemu::{Child, User};
-use vuswitch_suite::{Rig, Switch, Test, binary, tests};
+use vuswitch_suite::qemu::{ChildConsole, UnixUser};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, binary, tests};
 
 use crate::host::{add_nic, isolate};
 use crate::{assert_includes, assert_same_ports, moved, recorded, recorded_bytes};
@@ -23,7 +23,7 @@ const HANDOVER_DESCRIPTOR: RawFd = 200;
 /// The frames that waited for the port `starved`.
 const BACKLOG_FRAMES: u64 = 20;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![the_question_before_an_upgrade_gets_consent, a_handover_gives_every_port_its_settings_counters_and_backlog]
 }
 
@@ -44,7 +44,7 @@ fn a_handover_gives_every_port_its_settings_counters_and_backlog(rig: &Rig) {
     let (line, backlogs) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').unwrap());
     let mut saved: Value = serde_json::from_str(&moved(str::from_utf8(line).unwrap(), &switch)).unwrap();
     // The switch kills the children that it is told of, so those must be no strangers.
-    let child = Child::spawn(Command::new("sleep").arg("600"), User::current());
+    let child = ChildConsole::spawn(Command::new("sleep").arg("600"), UnixUser::current());
     replace_processes(&mut saved, child.id());
     let (_daemon, _peers) = take_over(&switch, &saved, backlogs);
     switch.wait_for_log(&["has taken over"]);
@@ -95,7 +95,7 @@ fn replace_processes(value: &mut Value, pid: u32) {
 }
 
 /// Starts today's binary as the release's `exec` would have. Also returns the other ends of its connections.
-fn take_over(switch: &Switch, saved: &Value, backlogs: &[u8]) -> (Child, Vec<OwnedFd>) {
+fn take_over(switch: &TestSwitch, saved: &Value, backlogs: &[u8]) -> (ChildConsole, Vec<OwnedFd>) {
     let mut handover = File::from(memfd_create("handover", MemfdFlags::CLOEXEC).unwrap());
     handover.write_all(&[saved.to_string().as_bytes(), backlogs].concat()).unwrap();
     handover.rewind().unwrap();
@@ -125,7 +125,7 @@ fn take_over(switch: &Switch, saved: &Value, backlogs: &[u8]) -> (Child, Vec<Own
     };
     // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
     unsafe { command.pre_exec(place) };
-    (Child::spawn(&mut command, User::current()), peers)
+    (ChildConsole::spawn(&mut command, UnixUser::current()), peers)
 }
 
 fn stand_in(kind: &str, path: &std::path::Path, peers: &mut Vec<OwnedFd>) -> OwnedFd {

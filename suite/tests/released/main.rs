@@ -16,7 +16,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use serde_json::Value;
-use vuswitch_suite::{Switch, released_binary, run_where};
+use vuswitch_suite::{TestSwitch, released_binary, run_where};
 
 /// Where the switches that wrote the files had their sockets.
 const RECORDED_FOLDERS: [&str; 2] = ["/run/vuswitch-fRvH1G", "/run/vuswitch"];
@@ -27,11 +27,11 @@ fn recorded_bytes(name: &str) -> Vec<u8> {
 }
 
 /// A recorded text, with its sockets moved to the folder of `switch`.
-fn recorded(name: &str, switch: &Switch) -> String {
+fn recorded(name: &str, switch: &TestSwitch) -> String {
     moved(str::from_utf8(&recorded_bytes(name)).unwrap(), switch)
 }
 
-fn moved(text: &str, switch: &Switch) -> String {
+fn moved(text: &str, switch: &TestSwitch) -> String {
     let folder = RECORDED_FOLDERS.into_iter().find(|folder| text.contains(folder)).expect("it names a socket");
     text.replace(folder, switch.folder().to_str().unwrap())
 }
@@ -52,7 +52,7 @@ fn assert_includes(new: &Value, old: &Value, place: &str) {
 
 /// The switch must have the ports of `old`, which `ports --json` printed, with these fields unchanged.
 #[track_caller]
-fn assert_same_ports(switch: &Switch, old: &[Value], fields: &[&str]) {
+fn assert_same_ports(switch: &TestSwitch, old: &[Value], fields: &[&str]) {
     let new: Vec<Value> = switch.json("ports");
     assert_eq!(new.len(), old.len(), "{new:?}");
     for old in old {

@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::Duration;
 
-use vuswitch_guest_driver::{Config, Guest, feature, traffic};
-use vuswitch_suite::qemu::{Child, User};
-use vuswitch_suite::{PATIENCE, Rig, Switch, binary, eventually, eventually_some};
+use vuswitch_guest_driver::{Guest, GuestConfig, feature, traffic};
+use vuswitch_suite::qemu::{ChildConsole, UnixUser};
+use vuswitch_suite::{PATIENCE, Rig, TestSwitch, binary, eventually, eventually_some};
 
-use crate::host::{Cable, OUTSIDE, add_nic, isolate};
+use crate::host::{OUTSIDE, RawSocket, add_nic, isolate};
 use crate::support::*;
 
 const PORTS: [&str; 20] = [
@@ -42,18 +42,18 @@ const PORTS: [&str; 20] = [
 const PAUSE: Duration = Duration::from_millis(5);
 
 /// A thread that exchanges frames, and fails if one is lost or changed.
-struct Conversation {
+struct TrafficThread {
     name: &'static str,
     rounds: Arc<AtomicU64>,
-    thread: Background<()>,
+    thread: BackgroundThread<()>,
 }
 
-impl Conversation {
+impl TrafficThread {
     /// `work` is given a function to call after each round, which says whether to go on.
     fn start(name: &'static str, work: impl FnOnce(&dyn Fn() -> bool) + Send + 'static) -> Self {
         let rounds = Arc::new(AtomicU64::new(0));
         let counter = rounds.clone();
-        let thread = Background::start(move |go_on| {
+        let thread = BackgroundThread::start(move |go_on| {
             work(&|| {
                 counter.fetch_add(1, Relaxed);
                 sleep(PAUSE);
@@ -76,22 +76,23 @@ impl Conversation {
         Self::start(name, move |go_on| {
             let mut frames = 0;
             // Only a round in which frames arrived counts.
-            let go_on = |report: &traffic::Report| std::mem::replace(&mut frames, report.frames) == frames || go_on();
+            let go_on =
+                |report: &traffic::TrafficReport| std::mem::replace(&mut frames, report.frames) == frames || go_on();
             assert_flawless(traffic::exchange_while(&mut a, &mut b, 700, go_on).expect("the rings are sound"));
         })
     }
 }
 
-pub struct Scene {
-    conversations: Vec<Conversation>,
+pub struct ReleasedSwitch {
+    conversations: Vec<TrafficThread>,
     /// Sends to a guest that has no buffers, and returns how many frames.
-    eager: Background<(Guest, u64)>,
+    eager: BackgroundThread<(Guest, u64)>,
     starved: Guest,
-    _setter: Child,
-    pub switch: Switch,
+    _setter: ChildConsole,
+    pub switch: TestSwitch,
 }
 
-impl Scene {
+impl ReleasedSwitch {
     /// Moves this thread into a network namespace of its own.
     pub fn new(rig: &Rig) -> Self {
         isolate();
@@ -102,7 +103,7 @@ impl Scene {
         let mut command = Command::new(binary());
         command.arg("setter").arg("--switch").arg(switch.socket("external")).arg("--socket").arg(switch.socket("vm"));
         command.stderr(File::create(switch.folder().join("setter.log")).unwrap());
-        let setter = Child::spawn(&mut command, User::current());
+        let setter = ChildConsole::spawn(&mut command, UnixUser::current());
         let external = eventually_some("the setter listens", || UnixStream::connect(switch.socket("vm")).ok());
         let vmm = UnixListener::bind(switch.socket("b")).unwrap();
         let over = |port, socket, config| {
@@ -114,19 +115,19 @@ impl Scene {
 
         let with_event_index = split().with(feature::EVENT_IDX);
         let conversations = vec![
-            Conversation::between("a and b", [guest("a", packed()), over("b", vmm.accept().unwrap().0, split())]),
-            Conversation::between("copy and remap", [guest("copy", with_event_index), guest("remap", packed())]),
-            Conversation::between("setters", [guest("child", split()), over("external", external, packed())]),
-            Conversation::between("a tenant", [guest("tenant1", split()), guest("tenant2", packed())]),
-            Conversation::between("a wire", [guest("wire1", split()), guest("wire2", split())]),
+            TrafficThread::between("a and b", [guest("a", packed()), over("b", vmm.accept().unwrap().0, split())]),
+            TrafficThread::between("copy and remap", [guest("copy", with_event_index), guest("remap", packed())]),
+            TrafficThread::between("setters", [guest("child", split()), over("external", external, packed())]),
+            TrafficThread::between("a tenant", [guest("tenant1", split()), guest("tenant2", packed())]),
+            TrafficThread::between("a wire", [guest("wire1", split()), guest("wire2", split())]),
             over_cable("tap0", guest("to-tap", split())),
             over_cable("far", guest("to-xdp", split())),
             over_stream(&switch, guest("to-stream", split())),
             with_gateway(guest("to-nat", split())),
         ];
-        let starved = guest("starved", Config { refill: false, ..split() });
+        let starved = guest("starved", GuestConfig { refill: false, ..split() });
         let (mut eager, to) = (guest("eager", split()), starved.mac);
-        let eager = Background::start(move |go_on| {
+        let eager = BackgroundThread::start(move |go_on| {
             let mut sent = 0;
             while go_on() {
                 eager.say(to, 60);
@@ -144,7 +145,7 @@ impl Scene {
     #[track_caller]
     pub fn expect_progress(&self) {
         let goals: Vec<_> = self.conversations.iter().map(|it| it.rounds.load(Relaxed) + 10).collect();
-        for (Conversation { name, rounds, .. }, goal) in self.conversations.iter().zip(goals) {
+        for (TrafficThread { name, rounds, .. }, goal) in self.conversations.iter().zip(goals) {
             eventually(&format!("frames go on crossing {name}"), || rounds.load(Relaxed) > goal);
         }
     }
@@ -161,21 +162,21 @@ impl Scene {
     }
 }
 
-fn small(mut config: Config) -> Config {
+fn small(mut config: GuestConfig) -> GuestConfig {
     (config.rx.size, config.tx.size) = (8, 8);
     config
 }
 
-fn over_cable(interface: &'static str, mut guest: Guest) -> Conversation {
-    let cable = Cable::on(interface);
-    Conversation::repeating(interface, move || cable.converse(&mut guest, &[60, 700]))
+fn over_cable(interface: &'static str, mut guest: Guest) -> TrafficThread {
+    let cable = RawSocket::on(interface);
+    TrafficThread::repeating(interface, move || cable.converse(&mut guest, &[60, 700]))
 }
 
-fn over_stream(switch: &Switch, mut guest: Guest) -> Conversation {
+fn over_stream(switch: &TestSwitch, mut guest: Guest) -> TrafficThread {
     let mut peer = dial(switch, "stream");
     peer.set_read_timeout(Some(PATIENCE)).unwrap();
     let framed = |frame: &[u8]| [&(frame.len() as u32).to_be_bytes(), frame].concat();
-    Conversation::repeating("the stream", move || {
+    TrafficThread::repeating("the stream", move || {
         let inbound = frame(guest.mac, OUTSIDE, 700);
         peer.write_all(&framed(&inbound)).unwrap();
         guest.expect(&inbound);
@@ -187,11 +188,11 @@ fn over_stream(switch: &Switch, mut guest: Guest) -> Conversation {
 }
 
 /// Asks for the router's address again and again.
-fn with_gateway(mut guest: Guest) -> Conversation {
+fn with_gateway(mut guest: Guest) -> TrafficThread {
     const ARP: [u8; 9] = [0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0];
     let mac = guest.mac;
     let request = [&BROADCAST[..], &mac, &ARP, &[1], &mac, &[10, 0, 2, 15], &[0; 6], &[10, 0, 2, 2], &[0; 18]].concat();
-    Conversation::repeating("the NAT", move || {
+    TrafficThread::repeating("the NAT", move || {
         guest.send(&request).unwrap();
         // Router advertisements come in between.
         while guest.next_frame().bytes[12..22] != [&ARP[..], &[2]].concat() {}

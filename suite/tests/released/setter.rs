@@ -8,11 +8,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use vuswitch_strategy_s2h::protocol::{Descriptors, Inbox, ToSetter, ToSwitch};
-use vuswitch_suite::{Rig, Test, tests};
+use vuswitch_suite::{Rig, TestCase, tests};
 
 use crate::{assert_includes, recorded_bytes};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![each_message_of_a_switch_is_read_whole, each_message_of_a_setter_is_read_whole]
 }
 

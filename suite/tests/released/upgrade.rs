@@ -8,14 +8,14 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use vuswitch_guest_driver::Guest;
-use vuswitch_suite::qemu::{Child, User};
-use vuswitch_suite::{Rig, Test, binary, eventually_some, released_binary, tests, with_binary};
+use vuswitch_suite::qemu::{ChildConsole, UnixUser};
+use vuswitch_suite::{Rig, TestCase, binary, eventually_some, released_binary, tests, with_binary};
 
 use crate::assert_same_ports;
-use crate::scene::Scene;
+use crate::scene::ReleasedSwitch;
 use crate::support::*;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         a_running_switch_is_upgraded_with_every_kind_of_port_and_loses_nothing,
         a_setter_of_either_version_serves_a_switch_of_the_other,
@@ -24,7 +24,7 @@ pub fn all() -> Vec<Test> {
 
 fn a_running_switch_is_upgraded_with_every_kind_of_port_and_loses_nothing(rig: &Rig) {
     let today = fs::canonicalize(binary()).unwrap();
-    let scene = with_binary(released_binary(), || Scene::new(rig));
+    let scene = with_binary(released_binary(), || ReleasedSwitch::new(rig));
     let switch = &scene.switch;
     let running = || fs::read_link(format!("/proc/{}/exe", switch.pid().as_raw_pid())).unwrap();
     assert_eq!(running(), fs::canonicalize(released_binary()).unwrap());
@@ -59,7 +59,7 @@ fn a_setter_of_either_version_serves_a_switch_of_the_other(rig: &Rig) {
         let switch = with_binary(daemon, || rig.switch(&["a,strategy=s2h,setter=external,disable=uso", "b"]));
         let mut command = Command::new(setter);
         command.arg("setter").arg("--switch").arg(switch.socket("a")).arg("--socket").arg(switch.socket("vm"));
-        let _setter = Child::spawn(command.stderr(Stdio::null()), User::current());
+        let _setter = ChildConsole::spawn(command.stderr(Stdio::null()), UnixUser::current());
         let socket = eventually_some("the setter listens", || UnixStream::connect(switch.socket("vm")).ok());
         let (mut a, mut b) = (Guest::over(socket, split()).unwrap(), join(&switch, "b", split()));
         switch.wait_for_state("a", "up");

@@ -28,7 +28,7 @@ const SPOILERS: [fn(&Channel, Way, Way); 4] = [
     },
     |channel, _, read| channel.ring(read).consumer.position.store(1 << 20, SeqCst),
     |channel, _, _| {
-        let mut random = Random(7);
+        let mut random = SplitMix(7);
         let noise: Vec<_> = (0..SIZE / 8).flat_map(|_| random.word().to_le_bytes()).collect();
         rustix::io::pwrite(channel.descriptors()[0], &noise, 0).unwrap();
     },

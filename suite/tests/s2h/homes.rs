@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use vuswitch::Setter;
-use vuswitch_guest_driver::{Config, Guest, feature, traffic};
-use vuswitch_suite::{Signal, Switch, eventually};
+use vuswitch_guest_driver::{Guest, GuestConfig, feature, traffic};
+use vuswitch_suite::{Signal, TestSwitch, eventually};
 
 use crate::support::*;
 use crate::{external, external_setter, join_alone, signal, switch};
 
-fn embedded(switch: &Switch, port: &str, config: Config) -> (Setter, Guest) {
+fn embedded(switch: &TestSwitch, port: &str, config: GuestConfig) -> (Setter, Guest) {
     let (setter, connection) = Setter::start(switch.socket(port)).unwrap();
     (setter, Guest::over(connection, config).unwrap())
 }
@@ -48,7 +48,7 @@ fn a_killed_setter_costs_other_ports_nothing_and_its_own_comes_back() {
     converse(&mut x, &mut y);
     let progress = Arc::new(AtomicU64::new(0));
     let frames = progress.clone();
-    let bystanders = Background::start(move |go_on| {
+    let bystanders = BackgroundThread::start(move |go_on| {
         traffic::exchange_while(&mut x, &mut y, 300, |report| {
             frames.store(report.frames, Relaxed);
             std::thread::sleep(Duration::from_micros(500));
@@ -128,7 +128,7 @@ fn a_setter_that_is_dropped_lets_go_with_or_without_a_switch() {
 
     let (setter, connection) = Setter::start(switch.socket("absent")).unwrap();
     drop(setter);
-    vuswitch_guest_driver::Connection::new(connection).unwrap().wait_for_close().unwrap();
+    vuswitch_guest_driver::FrontEndSocket::new(connection).unwrap().wait_for_close().unwrap();
 }
 
 #[test]
@@ -176,7 +176,7 @@ fn a_setter_works_under_sched_fifo_or_says_why_it_does_without() {
 fn the_frames_of_a_killed_setter_count_as_delivered_or_as_dropped() {
     for keys in ["", ",tenant=t"] {
         let switch = switch(&[&format!("a{keys}"), &format!("b{keys}")]);
-        let mut a = join(&switch, "a", Config { refill: false, ..split() });
+        let mut a = join(&switch, "a", GuestConfig { refill: false, ..split() });
         let setter = switch.children()[0];
         let mut b = join(&switch, "b", split());
         a.rx().post(200);

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use vuswitch_guest_driver::Guest;
 use vuswitch_suite::eventually;
-use vuswitch_suite::qemu::{Child, User};
+use vuswitch_suite::qemu::{ChildConsole, UnixUser};
 
 use crate::support::*;
 use crate::{external, external_setter, join_alone, switch};
@@ -111,7 +111,7 @@ fn the_log_names_each_mechanism_that_the_kernel_lacks() {
 
 /// Whether the unprivileged user can list a process's descriptors, read its mappings, and open its memory.
 fn shows_in_proc(pid: u32) -> [bool; 3] {
-    let User { uid, gid } = User::unprivileged();
+    let UnixUser { uid, gid } = UnixUser::unprivileged();
     [("readlink", "fd/0"), ("cat", "maps"), ("dd count=0", "mem")].map(|(tool, file)| {
         let script = format!("{tool} {}/proc/{pid}/{file}", if file == "mem" { "if=" } else { "" });
         Command::new("sh").args(["-c", &script]).uid(uid).gid(gid).output().unwrap().status.success()
@@ -119,7 +119,7 @@ fn shows_in_proc(pid: u32) -> [bool; 3] {
 }
 
 fn can_be_traced(pid: u32) -> bool {
-    let User { uid, gid } = User::unprivileged();
+    let UnixUser { uid, gid } = UnixUser::unprivileged();
     // SAFETY: seizing stops nothing and reads no memory, and ends with the process that did it.
     let seize = move || match unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0usize, 0usize) } {
         0 => Ok(()),
@@ -137,7 +137,7 @@ fn a_setter_is_closed_to_proc_and_ptrace_even_for_its_own_user() {
     assert_eq!((shows_in_proc(setter.id()), can_be_traced(setter.id())), ([false; 3], false));
 
     // An ordinary process is open, except as far as Yama protects it.
-    let ordinary = Child::spawn(&mut Command::new("cat"), User::unprivileged());
+    let ordinary = ChildConsole::spawn(&mut Command::new("cat"), UnixUser::unprivileged());
     let has_yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() != "0");
     eventually("an ordinary process shows in /proc", || shows_in_proc(ordinary.id()) == [true, true, !has_yama]);
     assert_eq!(can_be_traced(ordinary.id()), !has_yama);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use vuswitch_guest_driver::Guest;
 use vuswitch_strategy_s2h::channel::{Channel, Way};
 use vuswitch_strategy_s2h::protocol::{Descriptors, Inbox, ProtocolError, send};
-use vuswitch_suite::{PATIENCE, Switch, eventually};
+use vuswitch_suite::{PATIENCE, TestSwitch, eventually};
 
 use crate::support::*;
 
@@ -24,7 +24,7 @@ fn greeted(socket: UnixStream) -> Inbox {
 }
 
 impl MockSetter {
-    pub fn attach(switch: &Switch, port: &str) -> Self {
+    pub fn attach(switch: &TestSwitch, port: &str) -> Self {
         let mut inbox = greeted(dial(switch, port));
         inbox.receive::<Value>(Some(Instant::now() + PATIENCE)).unwrap();
         Self { channel: Channel::open(std::mem::take(&mut inbox.descriptors)).unwrap(), inbox }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use vuswitch_guest_driver::traffic::Flow;
+use vuswitch_guest_driver::traffic::TrafficFlow;
 use vuswitch_suite::{Signal, eventually};
 
 use crate::support::*;
@@ -15,7 +15,7 @@ fn a_guest_waits_for_a_switch_that_stands_still_and_loses_nothing() {
         let mut roomy = split();
         roomy.rx.size = 4096;
         let (mut a, mut b) = (join(&switch, "a", split()), join(&switch, "b", roomy));
-        let mut flow = Flow::new(a.mac, b.mac, len);
+        let mut flow = TrafficFlow::new(a.mac, b.mac, len);
         switch.signal(Signal::STOP);
         let is_at_rest = |pid: &u32| {
             let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();

@@ -1,12 +1,12 @@
 //! The fast path between the ports of one tenant.
 
 use vuswitch_guest_driver::{Guest, traffic};
-use vuswitch_suite::{Switch, eventually};
+use vuswitch_suite::{TestSwitch, eventually};
 
 use crate::support::*;
 use crate::{set, switch};
 
-fn tenants(keys: &str) -> (Switch, [Guest; 3]) {
+fn tenants(keys: &str) -> (TestSwitch, [Guest; 3]) {
     let switch = switch(&["a", "b", "c"].map(|port| format!("{port}{keys}")).each_ref().map(String::as_str));
     let mut guests = ["a", "b", "c"].map(|port| join(&switch, port, split()));
     for (number, guest) in (1..).zip(&mut guests) {
@@ -22,13 +22,13 @@ fn tenants(keys: &str) -> (Switch, [Guest; 3]) {
 }
 
 /// How many frames the switch's own workers have read.
-fn through_switch(switch: &Switch) -> u64 {
+fn through_switch(switch: &TestSwitch) -> u64 {
     let workers: Vec<serde_json::Value> = switch.json("workers");
     workers.iter().flat_map(|it| it["queues"].as_array().unwrap()).map(|it| it["frames"].as_u64().unwrap()).sum()
 }
 
 #[track_caller]
-fn wait_for_route(switch: &Switch, from: &mut Guest, to: &mut Guest) {
+fn wait_for_route(switch: &TestSwitch, from: &mut Guest, to: &mut Guest) {
     eventually("frames bypass the switch", || {
         let before = through_switch(switch);
         (0..10).for_each(|_| from.tell(to, 100));
@@ -61,7 +61,8 @@ fn known_unicast_bypasses_the_switch_and_the_commands_show_the_same_as_without()
 #[test]
 fn no_frame_is_lost_or_overtaken_while_routes_start_and_end() {
     let (switch, [mut a, mut b, _c]) = tenants(",tenant=t");
-    let traffic = Background::start(move |go_on| (traffic::exchange_while(&mut a, &mut b, 300, |_| go_on()), a, b));
+    let traffic =
+        BackgroundThread::start(move |go_on| (traffic::exchange_while(&mut a, &mut b, 300, |_| go_on()), a, b));
     for round in 0..20 {
         let direct = || {
             let taken = switch.port("a").rx_frames + switch.port("b").rx_frames;
@@ -137,7 +138,7 @@ fn a_flood_that_has_one_receiver_gets_no_route() {
         b.expect(&a.say(absent, 60));
     }
     assert_eq!(through_switch(&switch), 100);
-    let mut c = join(&switch, "c", vuswitch_guest_driver::Config { mac: Some(absent), ..split() });
+    let mut c = join(&switch, "c", vuswitch_guest_driver::GuestConfig { mac: Some(absent), ..split() });
     a.expect(&c.say(BROADCAST, 60));
     a.tell(&mut c, 60);
 }

@@ -2,10 +2,10 @@
 
 use std::thread;
 
-use vuswitch_guest_driver::{Config, Guest, traffic};
-use vuswitch_suite::{Debs, PrivateRoot, Rig, Test, eventually, tests};
+use vuswitch_guest_driver::{Guest, GuestConfig, traffic};
+use vuswitch_suite::{Debs, PrivateRoot, Rig, TestCase, eventually, tests};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         the_package_installs_a_working_system_and_leaves_no_hook_behind,
         commands_look_for_a_switch_in_the_documented_order_and_the_hook_only_for_the_service,
@@ -155,7 +155,7 @@ fn installing_a_newer_package_upgrades_the_running_switch_in_place(_: &Rig) {
     let [mut a, mut b] = ["copy", "s2h"].map(|strategy| {
         let socket = folder.path().join(format!("{strategy}.sock"));
         root.run(&format!(r#"vuswitch port add "$1,strategy={strategy},group=kvm""#), &[&socket]);
-        Guest::connect(socket, Config::default()).unwrap()
+        Guest::connect(socket, GuestConfig::default()).unwrap()
     });
     let ports_up = || root.run("vuswitch ports --json", &[]).matches(r#""state": "up""#).count();
     eventually("both ports are up", || ports_up() == 2);

@@ -4,13 +4,13 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use serde_json::Value;
-use vuswitch_guest_driver::{Config, Guest};
-use vuswitch_suite::{Rig, Switch, Test, binary, eventually, released_binary, tests, with_binary};
+use vuswitch_guest_driver::{Guest, GuestConfig};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, binary, eventually, released_binary, tests, with_binary};
 
 use crate::libvirtd::{Libvirtd, domain};
 use crate::{attempt, dist, succeed};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         a_domains_port_follows_it_through_a_restore_and_a_migration,
         the_hook_mends_its_own_ports_and_leaves_all_others,
@@ -25,17 +25,17 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-fn names(switch: &Switch) -> Vec<String> {
+fn names(switch: &TestSwitch) -> Vec<String> {
     switch.ports().into_iter().map(|port| port.name).collect()
 }
 
-fn metadata(switch: &Switch, keys: &str) -> String {
+fn metadata(switch: &TestSwitch, keys: &str) -> String {
     let port = format!("<port path='{}' {keys}/>", switch.socket("nic").display());
     format!("<metadata><ports xmlns='urn:vuswitch:1'>{port}</ports></metadata>")
 }
 
 /// The metadata, and what `port show` prints for the same socket.
-fn parts(switch: &Switch, keys: &str) -> String {
+fn parts(switch: &TestSwitch, keys: &str) -> String {
     switch.succeed(&["port", "add", &format!("{},mtu=1400", switch.socket("nic").display())]);
     let pasted = switch.succeed(&["port", "show", "nic", "--for", "libvirt"]);
     switch.succeed(&["port", "remove", "nic"]);
@@ -43,7 +43,7 @@ fn parts(switch: &Switch, keys: &str) -> String {
 }
 
 /// Calls the hook as libvirt would.
-fn call(switch: &Switch, name: &str, operation: &str, parts: &str) -> Result<String, String> {
+fn call(switch: &TestSwitch, name: &str, operation: &str, parts: &str) -> Result<String, String> {
     let file = switch.folder().join("domain.xml");
     fs::write(&file, domain(name, parts)).unwrap();
     let mut hook = Command::new(binary());
@@ -54,7 +54,7 @@ fn call(switch: &Switch, name: &str, operation: &str, parts: &str) -> Result<Str
 fn a_domains_port_follows_it_through_a_restore_and_a_migration(rig: &Rig) {
     let (here, there) = (rig.switch(&["other"]), rig.switch(&[]));
     let (source, target) = (Libvirtd::start(&here, 1), Libvirtd::start(&there, 2));
-    let is_attached = |switch: &Switch| switch.wait_for_state("libvirt/web/0", "connected");
+    let is_attached = |switch: &TestSwitch| switch.wait_for_state("libvirt/web/0", "connected");
     let parts = parts(&here, "mtu='1400'");
     source.create(&domain("web", &parts)).unwrap();
     is_attached(&here);
@@ -123,12 +123,12 @@ fn only_a_domain_that_asks_for_ports_needs_a_switch_and_only_to_start(rig: &Rig)
 const MAC: &str = "52:54:00:12:34:56";
 
 /// The interface that `metadata` is about, with `more` among its children.
-fn interface(switch: &Switch, more: &str) -> String {
+fn interface(switch: &TestSwitch, more: &str) -> String {
     let source = format!("<source type='unix' path='{}' mode='client'/>", switch.socket("nic").display());
     format!("<devices><interface type='vhostuser'><mac address='{MAC}'/>{source}{more}</interface></devices>")
 }
 
-fn settings(switch: &Switch) -> Value {
+fn settings(switch: &TestSwitch) -> Value {
     switch.json::<Value>("ports")[0]["settings"].clone()
 }
 
@@ -195,7 +195,7 @@ fn the_hook_and_the_switch_may_be_of_different_releases(rig: &Rig) {
     // The release passed over this attribute.
     let lax = parts.replace("<ports ", "<ports vlan='20' ");
     with_binary(released_binary(), || call(&switch, "web", "prepare", &lax)).unwrap();
-    let (_guest, before) = (Guest::connect(switch.socket("nic"), Config::default()).unwrap(), settings(&switch));
+    let (_guest, before) = (Guest::connect(switch.socket("nic"), GuestConfig::default()).unwrap(), settings(&switch));
     switch.wait_for_state("libvirt/web/0", "up");
     call(&switch, "web", "reconnect", &parts).unwrap();
     call(&switch, "web", "reconnect", &lax).unwrap_err();
@@ -214,7 +214,7 @@ fn a_domain_that_stopped_unseen_does_not_keep_its_socket_from_its_new_name(rig: 
     switch.succeed(&["port", "add", &format!("{},name=libvirt/old/0", switch.socket("nic").display())]);
     let is_refused = || call(&switch, "new", "prepare", &parts).is_err_and(|said| said.contains("whose domain runs"));
 
-    let guest = Guest::connect(switch.socket("nic"), Config::default()).unwrap();
+    let guest = Guest::connect(switch.socket("nic"), GuestConfig::default()).unwrap();
     switch.wait_for_state("libvirt/old/0", "up");
     assert!(is_refused());
     drop(guest);

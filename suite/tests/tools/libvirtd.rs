@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::TempDir;
-use vuswitch_suite::qemu::{Child, GUEST_PATIENCE, User, show_on_failure};
-use vuswitch_suite::{Switch, binary, within};
+use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, UnixUser, show_on_failure};
+use vuswitch_suite::{TestSwitch, binary, within};
 
 use crate::{attempt, dist, succeed};
 
@@ -25,13 +25,13 @@ pub fn domain(name: &str, parts: &str) -> String {
 
 pub struct Libvirtd {
     /// Its end is the end of the process namespace, and so of every QEMU.
-    _daemon: Child,
+    _daemon: ChildConsole,
     home: TempDir,
 }
 
 impl Libvirtd {
     /// `host` tells the two ends of a migration apart.
-    pub fn start(switch: &Switch, host: u8) -> Self {
+    pub fn start(switch: &TestSwitch, host: u8) -> Self {
         let home = TempDir::with_prefix("virt-").expect("a temporary folder");
         let write = |name: &str, text: &str| {
             let path = home.path().join(name);
@@ -61,7 +61,7 @@ impl Libvirtd {
             command.env(name, home.path().join(folder));
         }
         command.stderr(File::create(home.path().join("log")).unwrap());
-        Self { _daemon: Child::spawn(&mut command, User::current()), home }
+        Self { _daemon: ChildConsole::spawn(&mut command, UnixUser::current()), home }
     }
 
     pub fn file(&self, name: &str) -> PathBuf {

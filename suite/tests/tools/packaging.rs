@@ -4,11 +4,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
-use vuswitch_suite::{Rig, Test, binary, tests};
+use vuswitch_suite::{Rig, TestCase, binary, tests};
 
 use crate::{attempt, dist, succeed};
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         systemd_accepts_the_unit_and_finds_it_well_confined,
         the_units_filter_allows_what_workers_setters_and_upgrades_call,

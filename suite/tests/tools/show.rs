@@ -6,14 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use serde_json::Value;
-use vuswitch_suite::qemu::{Child, Machine, User, boot};
-use vuswitch_suite::{Rig, Switch, Test, binary, eventually, qemu_10_root, tests, uml};
+use vuswitch_suite::qemu::{ChildConsole, QemuMachine, UnixUser, boot};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, binary, eventually, qemu_10_root, tests, uml};
 
 use crate::{libvirtd, succeed};
 
 const AWKWARD: &str = "a b,c'<&>$HOME";
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         guests_booted_from_the_printed_flags_talk_and_outlast_a_restart,
         guests_booted_from_a_stream_ports_flags_talk_and_outlast_a_restart,
@@ -28,7 +28,7 @@ pub fn all() -> Vec<Test> {
 }
 
 /// Port `a` listens at an awkward path, and port `b` connects.
-fn switch(rig: &Rig) -> Switch {
+fn switch(rig: &Rig) -> TestSwitch {
     let mut switch = rig.unstarted_switch(&["b,socket=connect"]);
     let path = switch.socket(AWKWARD).display().to_string().replace(',', ",,");
     switch.flags(&["--port", &format!("{path},name=a,mtu=1400")]).start();
@@ -36,12 +36,12 @@ fn switch(rig: &Rig) -> Switch {
 }
 
 /// The words that a shell makes of the printed text.
-fn words(switch: &Switch, port: &str, vmm: &str) -> Vec<String> {
+fn words(switch: &TestSwitch, port: &str, vmm: &str) -> Vec<String> {
     split(&printed(switch, port, vmm))
 }
 
 /// `vmm` may have further flags after it.
-fn printed(switch: &Switch, port: &str, vmm: &str) -> String {
+fn printed(switch: &TestSwitch, port: &str, vmm: &str) -> String {
     switch.succeed(&["port", "show", port, "--for"].into_iter().chain(vmm.split(' ')).collect::<Vec<_>>())
 }
 
@@ -51,10 +51,10 @@ fn split(text: &str) -> Vec<String> {
 }
 
 /// An emulated machine with the printed flags, and no boot ROM to wait for.
-fn machine(switch: &Switch, port: &str, flags: &str) -> Machine {
+fn machine(switch: &TestSwitch, port: &str, flags: &str) -> QemuMachine {
     let words = words(switch, port, &format!("qemu --accel tcg{flags}"));
     let arguments = words.iter().map(String::as_str).chain(["-global", "virtio-net-pci.romfile="]);
-    Machine::described_by(&arguments.collect::<Vec<_>>())
+    QemuMachine::described_by(&arguments.collect::<Vec<_>>())
 }
 
 fn guests_booted_from_the_printed_flags_talk_and_outlast_a_restart(rig: &Rig) {
@@ -132,7 +132,7 @@ fn user_mode_linux_boots_from_the_printed_parameter_or_is_told_why_not(rig: &Rig
         switch.succeed(&["port", "add", &switch.socket(name).display().to_string()]);
     }
     assert_eq!(printed(&switch, "plain", "uml"), format!("virtio_uml.device={}:1\n", switch.socket("plain").display()));
-    let [a, plain] = ["a", "plain"].map(|port| uml::Machine::described_by(words(&switch, port, "uml")).boot());
+    let [a, plain] = ["a", "plain"].map(|port| uml::UmlMachine::described_by(words(&switch, port, "uml")).boot());
 
     switch.succeed(&["port", "set", "a", "allow-mac=02:00:00:00:00:0a"]);
     let note = String::from_utf8(switch.command(&["port", "show", "a", "--for", "uml"]).stderr).unwrap();
@@ -185,7 +185,8 @@ fn a_path_that_is_not_utf_8_is_refused_and_not_misprinted(rig: &Rig) {
     fs::create_dir(&folder).unwrap();
     let mut daemon = Command::new(binary());
     daemon.args(["run", "--port", "a.sock", "--control"]).arg(switch.control()).current_dir(folder);
-    let _daemon = Child::spawn(daemon.stderr(fs::File::create(switch.folder().join("log")).unwrap()), User::current());
+    let _daemon =
+        ChildConsole::spawn(daemon.stderr(fs::File::create(switch.folder().join("log")).unwrap()), UnixUser::current());
     eventually("the switch answers", || switch.command(&["ports"]).status.success());
     assert!(switch.refuse(&["port", "show", "a", "--for", "qemu"]).contains("not UTF-8"));
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use rustix::process::{Pid, kill_process};
-use vuswitch_suite::{Rig, Signal, Switch, Test, binary, eventually_some, tests};
+use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, binary, eventually_some, tests};
 
 use crate::{attempt, succeed};
 
@@ -16,15 +16,15 @@ const SCRIPT: &str = r#"
     [ "$before" = "$(stty -g)" ] && echo restored
     sleep 60"#;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![top_follows_the_switch_and_restores_the_terminal_however_it_ends, top_without_a_terminal_points_to_json]
 }
 
 /// A tmux server of the test's own.
-struct Terminal(tempfile::TempDir);
+struct TmuxServer(tempfile::TempDir);
 
-impl Terminal {
-    fn with_top(switch: &Switch) -> Self {
+impl TmuxServer {
+    fn with_top(switch: &TestSwitch) -> Self {
         let terminal = Self(tempfile::tempdir().unwrap());
         let mut tmux = terminal.tmux();
         tmux.args(["new-session", "-d", "-x", "80", "-y", "12", "sh", "-c", SCRIPT]).arg(binary());
@@ -47,7 +47,7 @@ impl Terminal {
     }
 }
 
-impl Drop for Terminal {
+impl Drop for TmuxServer {
     fn drop(&mut self) {
         // An error means that it is gone already.
         let _ = attempt(self.tmux().arg("kill-server"));
@@ -56,18 +56,18 @@ impl Drop for Terminal {
 
 fn top_follows_the_switch_and_restores_the_terminal_however_it_ends(rig: &Rig) {
     let mut switch = rig.switch(&["a"]);
-    let terminal = Terminal::with_top(&switch);
+    let terminal = TmuxServer::with_top(&switch);
     switch.succeed(&["port", "add", switch.socket("newcomer").to_str().unwrap()]);
     terminal.wait_for(&["newcomer"]);
     succeed(terminal.tmux().args(["send-keys", "q"]));
     assert!(!terminal.wait_for(&["status 0", "restored"]).contains("WORKER"));
 
-    let terminal = Terminal::with_top(&switch);
+    let terminal = TmuxServer::with_top(&switch);
     let pid = fs::read_to_string(switch.folder().join("pid")).unwrap().trim().parse().unwrap();
     kill_process(Pid::from_raw(pid).unwrap(), Signal::TERM).unwrap();
     terminal.wait_for(&["status 0", "restored"]);
 
-    let terminal = Terminal::with_top(&switch);
+    let terminal = TmuxServer::with_top(&switch);
     switch.kill();
     terminal.wait_for(&["the switch went away", "status 1", "restored"]);
 }

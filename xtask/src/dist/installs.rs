@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::workspace::{Workspace, release_of};
 use crate::packages;
-use crate::shell::{Run, command, root, target_dir};
+use crate::shell::{RunCommand, command, root, target_dir};
 
 const OTHER_TARGET: &str = "aarch64-unknown-linux-gnu";
 const QEMU_TEST: &str = "copy::users::two_guests_ping_and_copy_a_file_without_root_or_huge_pages";

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::licences;
 use super::workspace::{Crate, Workspace, release_of};
-use crate::shell::{Run, command, root};
+use crate::shell::{RunCommand, command, root};
 
 pub fn check() -> Result<()> {
     let (workspace, mut problems) = (Workspace::read()?, Vec::new());

@@ -11,11 +11,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::packages;
-use crate::shell::{Run, command, root, target_dir};
+use crate::shell::{RunCommand, command, root, target_dir};
 use workspace::Workspace;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct DistOptions {
     /// The packages' Debian revision
     #[arg(long, default_value = "1")]
     revision: String,
@@ -24,7 +24,7 @@ pub struct Options {
     check: bool,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &DistOptions) -> Result<()> {
     packages::install(&[packages::C_COMPILER, packages::DPKG_DEV])?;
     manifests::check()?;
     let (workspace, folder) = (Workspace::read()?, target_dir().join("dist"));

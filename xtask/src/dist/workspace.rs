@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::shell::{Run, command};
+use crate::shell::{RunCommand, command};
 
 #[derive(Clone, Default, Deserialize)]
 pub struct Crate {

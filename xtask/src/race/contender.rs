@@ -10,19 +10,19 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::guest::Guest;
-use super::process::{Group, wait_for};
-use super::switch::Switch;
-use super::{Options, Programs};
+use super::guest::LoadGenerator;
+use super::process::{ProcessGroup, wait_for};
+use super::switch::SwitchKind;
+use super::{RaceOptions, RacePrograms};
 
 /// A contender's processes, and the folder with their sockets and log.
-pub struct Lane {
+pub struct ContenderProcesses {
     // Declared first, so that they end before their folder goes.
-    pub processes: Vec<Group>,
+    pub processes: Vec<ProcessGroup>,
     folder: TempDir,
 }
 
-impl Lane {
+impl ContenderProcesses {
     pub fn new() -> Result<Self> {
         Ok(Self { processes: Vec::new(), folder: TempDir::with_prefix("vuswitch-race-")? })
     }
@@ -38,13 +38,13 @@ impl Lane {
     /// Starts a program whose output goes to the log.
     pub fn spawn(&mut self, command: &mut Command) -> Result<()> {
         let log = File::options().create(true).append(true).open(self.folder().join("log"))?;
-        self.processes.push(Group::spawn(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log))?);
+        self.processes.push(ProcessGroup::spawn(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log))?);
         Ok(())
     }
 
     pub fn await_file(&mut self, path: &Path) -> Result<()> {
         wait_for(&path.display().to_string(), || {
-            for Group(child) in &mut self.processes {
+            for ProcessGroup(child) in &mut self.processes {
                 ensure!(child.try_wait()?.is_none(), "the switch ended");
             }
             sleep(Duration::from_millis(20));
@@ -65,30 +65,31 @@ impl Lane {
 
 pub struct Contender {
     name: String,
-    guest: Guest,
-    lane: Lane,
+    guest: LoadGenerator,
+    processes: ContenderProcesses,
 }
 
 impl Contender {
-    pub fn start(name: &str, options: &Options, programs: &Programs) -> Result<Self> {
-        let switch = Switch::named(name);
-        let mut lane = Lane::new()?;
+    pub fn start(name: &str, options: &RaceOptions, programs: &RacePrograms) -> Result<Self> {
+        let switch = SwitchKind::named(name);
+        let mut processes = ContenderProcesses::new()?;
         let started = match options.host {
-            Some(race) => race.start(&switch, &mut lane, options, programs),
-            None => switch.start(&mut lane, options, programs),
+            Some(race) => race.start(&switch, &mut processes, options, programs),
+            None => switch.start(&mut processes, options, programs),
         };
-        let guest =
-            started.and_then(|()| Guest::start(&mut lane, options, programs)).with_context(|| lane.failure_of(name))?;
+        let guest = started
+            .and_then(|()| LoadGenerator::start(&mut processes, options, programs))
+            .with_context(|| processes.failure_of(name))?;
         sleep(switch.time_to_notice_queues());
-        lane.signal(Signal::STOP);
-        Ok(Self { name: name.to_owned(), guest, lane })
+        processes.signal(Signal::STOP);
+        Ok(Self { name: name.to_owned(), guest, processes })
     }
 
     /// Runs one slice, and returns its rate in millions of frames a second.
     pub fn sample(&mut self, size: u16) -> Result<f64> {
-        self.lane.signal(Signal::CONT);
-        let rate = self.guest.measure(size).with_context(|| self.lane.failure_of(&self.name))?;
-        self.lane.signal(Signal::STOP);
+        self.processes.signal(Signal::CONT);
+        let rate = self.guest.measure(size).with_context(|| self.processes.failure_of(&self.name))?;
+        self.processes.signal(Signal::STOP);
         Ok(rate)
     }
 }

@@ -8,15 +8,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::contender::Lane;
-use super::process::{Group, pinned, wait_for};
-use super::{GUEST_CPU, GuestKind, Options, Programs};
+use super::contender::ContenderProcesses;
+use super::process::{ProcessGroup, pinned, wait_for};
+use super::{GUEST_CPU, GuestKind, RaceOptions, RacePrograms};
 
 const MACS: [&str; 2] = ["02:00:00:00:00:01", "02:00:00:00:00:02"];
 const SLICE: Duration = Duration::from_millis(80);
 
 /// dpdk-testpmd on one CPU. Further arguments go to the application, not to DPDK's runtime.
-pub fn testpmd(cpu: usize, runtime: &[&str], devices: impl IntoIterator<Item = String>, options: &Options) -> Command {
+pub fn testpmd(
+    cpu: usize,
+    runtime: &[&str],
+    devices: impl IntoIterator<Item = String>,
+    options: &RaceOptions,
+) -> Command {
     let mut command = Command::new("stdbuf");
     command.args(["-oL", "dpdk-testpmd", "--lcores", &format!("0@{cpu},1@{cpu}")]);
     command.args(["--in-memory", "--no-pci", "--no-telemetry"]).args(runtime);
@@ -26,17 +31,17 @@ pub fn testpmd(cpu: usize, runtime: &[&str], devices: impl IntoIterator<Item = S
     command
 }
 
-pub struct Guest {
+pub struct LoadGenerator {
     kind: GuestKind,
     window: u16,
     input: ChildStdin,
     lines: Receiver<String>,
 }
 
-impl Guest {
+impl LoadGenerator {
     /// Returns once both of the guest's ports are set up.
-    pub fn start(lane: &mut Lane, options: &Options, programs: &Programs) -> Result<Self> {
-        let sockets = lane.sockets();
+    pub fn start(processes: &mut ContenderProcesses, options: &RaceOptions, programs: &RacePrograms) -> Result<Self> {
+        let sockets = processes.sockets();
         let mut command = match options.guest {
             kind @ (GuestKind::Blast | GuestKind::Paged) => {
                 let mut command = pinned(GUEST_CPU);
@@ -56,11 +61,11 @@ impl Guest {
             }
         };
         let (output, writer) = std::io::pipe()?;
-        let mut group = Group::spawn(command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer))?;
+        let mut group = ProcessGroup::spawn(command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer))?;
         // It holds the pipe's writing end, and would hide the guest's exit.
         drop(command);
         let input = group.0.stdin.take().context("the guest has no input")?;
-        lane.processes.push(group);
+        processes.processes.push(group);
 
         let mut guest = Self { kind: options.guest, window: options.window, input, lines: lines_of(output) };
         match guest.kind {

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use super::process::{Group, pinned};
+use super::process::{ProcessGroup, pinned};
 use super::{GUEST_CPU, SWITCH_CPU};
 
 const HUGE_PAGES_KNOB: &str = "/proc/sys/vm/nr_hugepages";
@@ -48,7 +48,7 @@ impl Drop for HugePages {
 }
 
 /// An idle virtual CPU gets moved by its host, which changes the cost of sharing a cache line severalfold.
-pub fn keep_cores_awake() -> Result<Vec<Group>> {
-    let spin = |cpu| Group::spawn(pinned(cpu).args(["chrt", "--idle", "0", "sh", "-c", "while :; do :; done"]));
+pub fn keep_cores_awake() -> Result<Vec<ProcessGroup>> {
+    let spin = |cpu| ProcessGroup::spawn(pinned(cpu).args(["chrt", "--idle", "0", "sh", "-c", "while :; do :; done"]));
     [GUEST_CPU, SWITCH_CPU].into_iter().map(spin).collect()
 }

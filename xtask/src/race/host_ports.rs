@@ -12,12 +12,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
-use super::contender::Lane;
+use super::contender::ContenderProcesses;
 use super::guest::testpmd;
 use super::process::{pinned, wait_for};
-use super::switch::{Switch, start_open_vswitch};
-use super::{Options, Programs, SWITCH_CPU};
-use crate::shell::{Run, command};
+use super::switch::{SwitchKind, start_open_vswitch};
+use super::{RaceOptions, RacePrograms, SWITCH_CPU};
+use crate::shell::{RunCommand, command};
 
 pub const DEVICES: [&str; 2] = ["host0", "host1"];
 /// The contender that is copy with a wire from each guest to its device.
@@ -43,23 +43,29 @@ impl HostRace {
     }
 
     /// Moves this thread into a new namespace, and starts a switch there. Returns once its devices are up.
-    pub fn start(self, switch: &Switch<'_>, lane: &mut Lane, options: &Options, programs: &Programs) -> Result<()> {
-        Namespace::enter_new()?;
+    pub fn start(
+        self,
+        switch: &SwitchKind<'_>,
+        processes: &mut ContenderProcesses,
+        options: &RaceOptions,
+        programs: &RacePrograms,
+    ) -> Result<()> {
+        RaceNamespace::enter_new()?;
         let mtu = options.mtu();
         if self == Self::Xdp {
             command(&format!("ip link add host0 mtu {mtu} type veth peer name host1 mtu {mtu}")).read()?;
             DEVICES.iter().try_for_each(|device| command(&format!("ip link set {device} up")).read().map(drop))?;
         }
         match (switch, self) {
-            (Switch::Vuswitch { strategy, keys }, _) => self.start_vuswitch(strategy, keys, lane, programs)?,
-            (Switch::Dpdk, Self::Tap | Self::Xdp) => self.start_dpdk(lane, options)?,
-            (Switch::OpenVswitch { has_own_taps }, Self::Tap | Self::Tcp) => {
-                start_open_vswitch(lane, &self.bridges(mtu, *has_own_taps))?;
+            (SwitchKind::Vuswitch { strategy, keys }, _) => self.start_vuswitch(strategy, keys, processes, programs)?,
+            (SwitchKind::Dpdk, Self::Tap | Self::Xdp) => self.start_dpdk(processes, options)?,
+            (SwitchKind::OpenVswitch { has_own_taps }, Self::Tap | Self::Tcp) => {
+                start_open_vswitch(processes, &self.bridges(mtu, *has_own_taps))?;
             }
             _ => bail!("it has no part in this race; name one of {}, or a strategy", self.default_field().join(", ")),
         }
         if self != Self::Tcp {
-            lane.sockets().iter().try_for_each(|socket| lane.await_file(socket))?;
+            processes.sockets().iter().try_for_each(|socket| processes.await_file(socket))?;
         }
         for device in DEVICES {
             wait_for(device, || {
@@ -73,11 +79,17 @@ impl HostRace {
         if self == Self::Tap { join_taps(mtu) } else { Ok(()) }
     }
 
-    fn start_vuswitch(self, strategy: &str, keys: &str, lane: &mut Lane, programs: &Programs) -> Result<()> {
-        let (mut daemon, control) = (pinned(SWITCH_CPU), lane.folder().join("control"));
+    fn start_vuswitch(
+        self,
+        strategy: &str,
+        keys: &str,
+        processes: &mut ContenderProcesses,
+        programs: &RacePrograms,
+    ) -> Result<()> {
+        let (mut daemon, control) = (pinned(SWITCH_CPU), processes.folder().join("control"));
         daemon.arg(&programs.vuswitch).args(["run", "--control"]).arg(&control);
         daemon.args(["--strategy", if strategy == DIRECT { "copy" } else { strategy }]);
-        for (device, socket) in DEVICES.into_iter().zip(lane.sockets()) {
+        for (device, socket) in DEVICES.into_iter().zip(processes.sockets()) {
             let (kind, socket) = (if self == Self::Xdp { "xdp" } else { "tap" }, socket.display());
             let ports = match self {
                 Self::Tcp => vec![format!("{kind}:{device}{keys}")],
@@ -88,13 +100,13 @@ impl HostRace {
             };
             daemon.args(ports.into_iter().map(|port| format!("--port={port}")));
         }
-        lane.spawn(&mut daemon)?;
-        lane.await_file(&control)
+        processes.spawn(&mut daemon)?;
+        processes.await_file(&control)
     }
 
     /// Two bare wires: testpmd pairs its ports in order.
-    fn start_dpdk(self, lane: &mut Lane, options: &Options) -> Result<()> {
-        let (driver, sockets) = (if self == Self::Xdp { "net_af_xdp" } else { "net_tap" }, lane.sockets());
+    fn start_dpdk(self, processes: &mut ContenderProcesses, options: &RaceOptions) -> Result<()> {
+        let (driver, sockets) = (if self == Self::Xdp { "net_af_xdp" } else { "net_tap" }, processes.sockets());
         let pair = |n: usize| {
             [format!("net_vhost{n},iface={}", sockets[n].display()), format!("{driver}{n},iface={}", DEVICES[n])]
         };
@@ -104,7 +116,7 @@ impl HostRace {
         let mut wires = Command::new("unshare");
         wires.args(["--mount", "sh", "-ec", mounts, "sh"]).arg(testpmd.get_program()).args(testpmd.get_args());
         wires.args(["--total-num-mbufs=16384", "--forward-mode=io", "--stats-period=1000"]);
-        lane.spawn(wires.arg(format!("--max-pkt-len={}", options.mtu() + 18)))
+        processes.spawn(wires.arg(format!("--max-pkt-len={}", options.mtu() + 18)))
     }
 
     fn bridges(self, mtu: u16, has_own_taps: bool) -> String {
@@ -139,9 +151,9 @@ fn join_taps(mtu: u16) -> Result<()> {
 }
 
 /// A network namespace, which lasts while this or anything in it does.
-pub struct Namespace(pub File);
+pub struct RaceNamespace(pub File);
 
-impl Namespace {
+impl RaceNamespace {
     /// Moves this thread, and what it starts from now on, into a new one.
     pub fn enter_new() -> Result<Self> {
         // SAFETY: the table of descriptors stays shared.

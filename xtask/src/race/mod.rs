@@ -15,10 +15,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::packages;
-use crate::shell::{Run, command, root, target_dir};
+use crate::shell::{RunCommand, command, root, target_dir};
 use contender::Contender;
 use host_ports::HostRace;
-use switch::Switch;
+use switch::SwitchKind;
 
 pub const C_PROGRAMS: [&str; 2] = ["blast", "floor"];
 const GUEST_CPU: usize = 0;
@@ -41,7 +41,7 @@ enum GuestKind {
 }
 
 #[derive(Clone, clap::Args)]
-pub struct Options {
+pub struct RaceOptions {
     /// dpdk, ovs, floor, or a strategy with keys for both ports, such as copy or s2h,tenant=t.
     /// The first is the baseline of every ratio. Where kvm-helper is loaded, races of remap follow the default one
     #[arg(value_name = "CONTENDER", default_values = DEFAULT_FIELD)]
@@ -70,7 +70,7 @@ pub struct Options {
     plot: Option<PathBuf>,
 }
 
-impl Options {
+impl RaceOptions {
     fn largest_size(&self) -> u16 {
         self.sizes.iter().copied().max().unwrap_or(PROBE_SIZE)
     }
@@ -81,7 +81,7 @@ impl Options {
 }
 
 /// What was built for this race.
-struct Programs {
+struct RacePrograms {
     vuswitch: PathBuf,
     blast: PathBuf,
     floor: PathBuf,
@@ -92,7 +92,7 @@ pub fn source_of(program: &str) -> PathBuf {
     root().join(format!("xtask/race/{program}.c"))
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &RaceOptions) -> Result<()> {
     ensure!(
         options.guest != GuestKind::Blast || options.largest_size() <= LARGEST_BLAST_FRAME,
         "blast sends at most {LARGEST_BLAST_FRAME} bytes a frame: use --guest testpmd for larger ones"
@@ -114,9 +114,9 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 /// The race that was asked for, and after the default one, a race of remap for each size of batch.
-fn with_remap(options: &Options, has_helper: bool) -> Vec<Options> {
+fn with_remap(options: &RaceOptions, has_helper: bool) -> Vec<RaceOptions> {
     let batches: &[u16] = if has_helper && options.contenders == DEFAULT_FIELD { &[1, 8, 32, 64] } else { &[] };
-    let remap = batches.iter().map(|&window| Options {
+    let remap = batches.iter().map(|&window| RaceOptions {
         contenders: ["copy", "remap", "remap,tenant=t"].map(String::from).into(),
         sizes: vec![1514, 4000, 9014],
         guest: GuestKind::Paged,
@@ -127,7 +127,7 @@ fn with_remap(options: &Options, has_helper: bool) -> Vec<Options> {
     std::iter::once(options.clone()).chain(remap).collect()
 }
 
-fn race(options: &Options, programs: &Programs) -> Result<()> {
+fn race(options: &RaceOptions, programs: &RacePrograms) -> Result<()> {
     if options.host == Some(HostRace::Tcp) {
         return tcp::race(options, programs);
     }
@@ -135,11 +135,11 @@ fn race(options: &Options, programs: &Programs) -> Result<()> {
         .map(|name| Contender::start(name, options, programs))
         .collect::<Result<Vec<_>>>()?;
     // The floor's rate depends on little but the distance between the cores, which can change at any moment.
-    let probing = Options { guest: GuestKind::Blast, window: DEFAULT_WINDOW, host: None, ..options.clone() };
+    let probing = RaceOptions { guest: GuestKind::Blast, window: DEFAULT_WINDOW, host: None, ..options.clone() };
     let mut probe = Contender::start("floor", &probing, programs)?;
     let _spinners = host::keep_cores_awake()?;
 
-    let mut results = report::Results::new(options);
+    let mut results = report::RaceResults::new(options);
     for round in 1..=options.rounds {
         eprintln!("round {round} of {}", options.rounds);
         for (row, &size) in options.sizes.iter().enumerate() {
@@ -153,20 +153,20 @@ fn race(options: &Options, programs: &Programs) -> Result<()> {
     options.plot.iter().try_for_each(|file| Ok(std::fs::write(file, results.plot()?)?))
 }
 
-fn prepare(options: &Options, has_paged_guests: bool) -> Result<Programs> {
-    let field: Vec<_> = options.contenders.iter().map(|name| Switch::named(name)).collect();
+fn prepare(options: &RaceOptions, has_paged_guests: bool) -> Result<RacePrograms> {
+    let field: Vec<_> = options.contenders.iter().map(|name| SwitchKind::named(name)).collect();
     let mut needed = vec![packages::C_COMPILER];
-    if options.guest == GuestKind::Testpmd || field.contains(&Switch::Dpdk) {
+    if options.guest == GuestKind::Testpmd || field.contains(&SwitchKind::Dpdk) {
         needed.push(packages::TESTPMD);
     }
-    if field.iter().any(|switch| matches!(switch, Switch::OpenVswitch { .. })) {
+    if field.iter().any(|switch| matches!(switch, SwitchKind::OpenVswitch { .. })) {
         needed.push(packages::OPEN_VSWITCH);
     }
     needed.extend(options.host.map(|_| packages::IPROUTE));
     packages::install(&needed)?;
 
     let given = std::env::var_os("VUSWITCH").map(PathBuf::from);
-    if given.is_none() && field.iter().any(|switch| matches!(switch, Switch::Vuswitch { .. })) {
+    if given.is_none() && field.iter().any(|switch| matches!(switch, SwitchKind::Vuswitch { .. })) {
         command("cargo build --release -p vuswitch").env("CARGO_TARGET_DIR", target_dir()).run()?;
     }
     if has_paged_guests {
@@ -175,7 +175,7 @@ fn prepare(options: &Options, has_paged_guests: bool) -> Result<Programs> {
     }
     let folder = target_dir().join("race");
     std::fs::create_dir_all(&folder)?;
-    Ok(Programs {
+    Ok(RacePrograms {
         vuswitch: given.unwrap_or_else(|| target_dir().join("release/vuswitch")),
         blast: compile("blast", &folder)?,
         floor: compile("floor", &folder)?,
@@ -195,9 +195,10 @@ mod tests {
 
     use super::*;
 
-    fn races(words: &[&str], has_helper: bool) -> Vec<Options> {
-        let matches = Options::augment_args(clap::Command::new("race")).get_matches_from([&["race"], words].concat());
-        with_remap(&Options::from_arg_matches(&matches).unwrap(), has_helper)
+    fn races(words: &[&str], has_helper: bool) -> Vec<RaceOptions> {
+        let matches =
+            RaceOptions::augment_args(clap::Command::new("race")).get_matches_from([&["race"], words].concat());
+        with_remap(&RaceOptions::from_arg_matches(&matches).unwrap(), has_helper)
     }
 
     #[test]

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-use crate::shell::Run;
+use crate::shell::RunCommand;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -42,9 +42,9 @@ pub fn pinned(cpu: usize) -> Command {
 }
 
 /// A child with its descendants, all killed on drop.
-pub struct Group(pub Child);
+pub struct ProcessGroup(pub Child);
 
-impl Group {
+impl ProcessGroup {
     pub fn spawn(command: &mut Command) -> Result<Self> {
         // SAFETY: the closure makes one system call and allocates nothing, so it may run between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -58,7 +58,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
         let _ = self.0.wait();

@@ -2,28 +2,28 @@
 
 use std::fmt;
 
-use super::{GuestKind, Options, PROBE_SIZE};
+use super::{GuestKind, PROBE_SIZE, RaceOptions};
 
 /// The floor's rate with blast, in Mpps, is about 20 to 25 on cores that share no cache and over 50 on cores that do.
 const NEAR_FROM: f64 = 40.0;
 
-pub struct Results<'a> {
-    options: &'a Options,
+pub struct RaceResults<'a> {
+    options: &'a RaceOptions,
     /// Mpps by size, contender and round.
     pub rates: Vec<Vec<Vec<f64>>>,
     /// The floor's Mpps before each turn of the field.
     pub probes: Vec<f64>,
 }
 
-impl<'a> Results<'a> {
-    pub fn new(options: &'a Options) -> Self {
+impl<'a> RaceResults<'a> {
+    pub fn new(options: &'a RaceOptions) -> Self {
         let rates = vec![vec![Vec::new(); options.contenders.len()]; options.sizes.len()];
         Self { options, rates, probes: Vec::new() }
     }
 
     /// The median rates, as SVG.
     pub fn plot(&self) -> anyhow::Result<String> {
-        let Options { contenders, sizes, guest, .. } = self.options;
+        let RaceOptions { contenders, sizes, guest, .. } = self.options;
         let medians: Vec<_> = self.rates.iter().map(|row| row.iter().cloned().map(median).collect()).collect();
         let guest = clap::ValueEnum::to_possible_value(guest).expect("every guest has a name");
         let title = format!("Million frames a second through one core (guest: {})", guest.get_name());
@@ -31,9 +31,9 @@ impl<'a> Results<'a> {
     }
 }
 
-impl fmt::Display for Results<'_> {
+impl fmt::Display for RaceResults<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Options { contenders, sizes, rounds, guest, window, virtio, .. } = self.options;
+        let RaceOptions { contenders, sizes, rounds, guest, window, virtio, .. } = self.options;
         writeln!(f, "| frame | contender | Mpps | range | ÷ {} |", contenders[0])?;
         writeln!(f, "|---:|---|---:|---:|---:|")?;
         for (size, row) in sizes.iter().zip(&self.rates) {

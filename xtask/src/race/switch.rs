@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::contender::Lane;
+use super::contender::ContenderProcesses;
 use super::guest::testpmd;
-use super::host_ports::Namespace;
+use super::host_ports::RaceNamespace;
 use super::process::pinned;
-use super::{Options, Programs, SWITCH_CPU};
-use crate::shell::{Run, command};
+use super::{RaceOptions, RacePrograms, SWITCH_CPU};
+use crate::shell::{RunCommand, command};
 
 #[derive(PartialEq)]
-pub enum Switch<'a> {
+pub enum SwitchKind<'a> {
     /// DPDK's vhost library as a bare wire: no lookup at all, so its best case.
     Dpdk,
     /// Open vSwitch on DPDK as a learning switch, with one polling thread. That thread serves DPDK's TAP ports,
@@ -25,7 +25,7 @@ pub enum Switch<'a> {
     Vuswitch { strategy: &'a str, keys: &'a str },
 }
 
-impl<'a> Switch<'a> {
+impl<'a> SwitchKind<'a> {
     pub fn named(name: &'a str) -> Self {
         match name {
             "dpdk" => Self::Dpdk,
@@ -39,34 +39,39 @@ impl<'a> Switch<'a> {
     }
 
     /// Returns once both sockets exist.
-    pub fn start(&self, lane: &mut Lane, options: &Options, programs: &Programs) -> Result<()> {
-        let sockets = lane.sockets();
+    pub fn start(
+        &self,
+        processes: &mut ContenderProcesses,
+        options: &RaceOptions,
+        programs: &RacePrograms,
+    ) -> Result<()> {
+        let sockets = processes.sockets();
         match self {
             Self::Dpdk => {
                 let devices = [0, 1].map(|n| format!("net_vhost{n},iface={}", sockets[n].display()));
                 let mut wire = testpmd(SWITCH_CPU, &[], devices, options);
-                lane.spawn(wire.args(["--forward-mode=io", "--stats-period=1000"]))?;
+                processes.spawn(wire.args(["--forward-mode=io", "--stats-period=1000"]))?;
             }
             Self::OpenVswitch { .. } => {
                 let mtu = options.mtu();
                 let [a, b] = ["a", "b"].map(|port| {
                     format!("-- add-port br0 {port} -- set Interface {port} type=dpdkvhostuser mtu_request={mtu}")
                 });
-                Namespace::enter_new()?;
-                start_open_vswitch(lane, &format!("add-br br0 -- set bridge br0 datapath_type=netdev {a} {b}"))?;
+                RaceNamespace::enter_new()?;
+                start_open_vswitch(processes, &format!("add-br br0 -- set bridge br0 datapath_type=netdev {a} {b}"))?;
             }
-            Self::Floor => lane.spawn(pinned(SWITCH_CPU).arg(&programs.floor).args(&sockets))?,
+            Self::Floor => processes.spawn(pinned(SWITCH_CPU).arg(&programs.floor).args(&sockets))?,
             Self::Vuswitch { strategy, keys } => {
                 let mut daemon = pinned(SWITCH_CPU);
                 daemon.arg(&programs.vuswitch).args(["run", "--strategy", strategy]);
-                daemon.arg("--control").arg(lane.folder().join("control"));
+                daemon.arg("--control").arg(processes.folder().join("control"));
                 for socket in &sockets {
                     daemon.arg("--port").arg(format!("{}{keys}", socket.display()));
                 }
-                lane.spawn(&mut daemon)?;
+                processes.spawn(&mut daemon)?;
             }
         }
-        sockets.iter().try_for_each(|socket| lane.await_file(socket))
+        sockets.iter().try_for_each(|socket| processes.await_file(socket))
     }
 
     /// Open vSwitch picks up new queues once a second.
@@ -76,8 +81,8 @@ impl<'a> Switch<'a> {
 }
 
 /// It makes devices, so this thread must be in a namespace of its own. `bridges` are words for `ovs-vsctl`.
-pub fn start_open_vswitch(lane: &mut Lane, bridges: &str) -> Result<()> {
-    let folder = lane.folder().to_owned();
+pub fn start_open_vswitch(processes: &mut ContenderProcesses, bridges: &str) -> Result<()> {
+    let folder = processes.folder().to_owned();
     // These keep every tool away from an Open vSwitch that the host itself runs.
     let tool = |words: &str| -> Command {
         let mut tool = command(words);
@@ -87,15 +92,15 @@ pub fn start_open_vswitch(lane: &mut Lane, bridges: &str) -> Result<()> {
     let (database, socket) = (folder.join("db"), folder.join("db.sock"));
 
     tool("ovsdb-tool create").arg(&database).arg("/usr/share/openvswitch/vswitch.ovsschema").read()?;
-    lane.spawn(tool("ovsdb-server").arg(&database).arg(format!("--remote=punix:{}", socket.display())))?;
-    lane.await_file(&socket)?;
+    processes.spawn(tool("ovsdb-server").arg(&database).arg(format!("--remote=punix:{}", socket.display())))?;
+    processes.await_file(&socket)?;
 
     tool("ovs-vsctl --timeout=20 --no-wait init -- set Open_vSwitch . other_config:dpdk-init=true")
         .args(["pmd-cpu-mask", "dpdk-lcore-mask"].map(|mask| format!("other_config:{mask}={:x}", 1 << SWITCH_CPU)))
         .arg("other_config:dpdk-extra=--no-pci --no-telemetry")
         .read()?;
     let mut daemon = tool("/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
-    lane.spawn(daemon.arg(format!("unix:{}", socket.display())))?;
+    processes.spawn(daemon.arg(format!("unix:{}", socket.display())))?;
 
     tool(&format!("ovs-vsctl --timeout=20 {bridges}")).read()?;
     Ok(())
@@ -103,13 +108,14 @@ pub fn start_open_vswitch(lane: &mut Lane, bridges: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::Switch;
+    use super::SwitchKind;
 
     #[test]
     fn a_contender_that_is_no_rival_is_a_strategy_with_keys_for_its_ports() {
-        assert!(Switch::named("copy") == Switch::Vuswitch { strategy: "copy", keys: "" });
+        assert!(SwitchKind::named("copy") == SwitchKind::Vuswitch { strategy: "copy", keys: "" });
         assert!(
-            Switch::named("s2h,tenant=t,mtu=1500") == Switch::Vuswitch { strategy: "s2h", keys: ",tenant=t,mtu=1500" }
+            SwitchKind::named("s2h,tenant=t,mtu=1500")
+                == SwitchKind::Vuswitch { strategy: "s2h", keys: ",tenant=t,mtu=1500" }
         );
     }
 }

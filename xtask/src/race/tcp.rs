@@ -10,13 +10,13 @@ use anyhow::{Context, Result, anyhow};
 use rustix::process::Signal;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::contender::Lane;
-use super::host_ports::{DEVICES, HostRace, Namespace};
+use super::contender::ContenderProcesses;
+use super::host_ports::{DEVICES, HostRace, RaceNamespace};
 use super::process::wait_for;
 use super::report::{median, paired_ratio, range};
-use super::switch::Switch;
-use super::{GUEST_CPU, Options, Programs, host};
-use crate::shell::{Run, command};
+use super::switch::SwitchKind;
+use super::{GUEST_CPU, RaceOptions, RacePrograms, host};
+use crate::shell::{RunCommand, command};
 
 const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
 const WARM_UP: Duration = Duration::from_millis(100);
@@ -24,23 +24,23 @@ const SLICE: Duration = Duration::from_millis(400);
 const PATIENCE: Duration = Duration::from_secs(10);
 const BLOCK: usize = 128 << 10;
 
-struct Contender {
-    lane: Lane,
-    ends: [Namespace; 2],
+struct TcpContender {
+    processes: ContenderProcesses,
+    ends: [RaceNamespace; 2],
 }
 
-pub fn race(options: &Options, programs: &Programs) -> Result<()> {
+pub fn race(options: &RaceOptions, programs: &RacePrograms) -> Result<()> {
     let names = &options.contenders;
-    let field = names.iter().map(|name| Contender::start(name, options, programs)).collect::<Result<Vec<_>>>()?;
+    let field = names.iter().map(|name| TcpContender::start(name, options, programs)).collect::<Result<Vec<_>>>()?;
     let _spinners = host::keep_cores_awake()?;
     let mut rates = vec![Vec::new(); field.len()];
     for round in 1..=options.rounds {
         eprintln!("round {round} of {}", options.rounds);
         for ((name, contender), rates) in names.iter().zip(&field).zip(&mut rates) {
-            contender.lane.signal(Signal::CONT);
+            contender.processes.signal(Signal::CONT);
             let rate = wait_for("a transfer", || contender.measure().map(Some));
-            rates.push(rate.with_context(|| contender.lane.failure_of(name))?);
-            contender.lane.signal(Signal::STOP);
+            rates.push(rate.with_context(|| contender.processes.failure_of(name))?);
+            contender.processes.signal(Signal::STOP);
         }
     }
     println!("| contender | Gbit/s | range | ÷ {} |\n|---|---:|---:|---:|", names[0]);
@@ -51,14 +51,14 @@ pub fn race(options: &Options, programs: &Programs) -> Result<()> {
     Ok(())
 }
 
-impl Contender {
-    fn start(name: &str, options: &Options, programs: &Programs) -> Result<Self> {
-        let (mut lane, switch) = (Lane::new()?, Switch::named(name));
-        HostRace::Tcp.start(&switch, &mut lane, options, programs).with_context(|| lane.failure_of(name))?;
+impl TcpContender {
+    fn start(name: &str, options: &RaceOptions, programs: &RacePrograms) -> Result<Self> {
+        let (mut processes, switch) = (ContenderProcesses::new()?, SwitchKind::named(name));
+        HostRace::Tcp.start(&switch, &mut processes, options, programs).with_context(|| processes.failure_of(name))?;
         sleep(switch.time_to_notice_queues());
-        let home = Namespace::current()?;
-        let end = |n: usize| -> Result<Namespace> {
-            let (namespace, device) = (Namespace::enter_new()?, DEVICES[n]);
+        let home = RaceNamespace::current()?;
+        let end = |n: usize| -> Result<RaceNamespace> {
+            let (namespace, device) = (RaceNamespace::enter_new()?, DEVICES[n]);
             home.enter()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), namespace.0.as_raw_fd());
             command(&format!("ip link set {device} netns {path}")).read()?;
@@ -69,8 +69,8 @@ impl Contender {
         };
         let ends = [end(0)?, end(1)?];
         sleep(switch.time_to_notice_queues());
-        lane.signal(Signal::STOP);
-        Ok(Self { lane, ends })
+        processes.signal(Signal::STOP);
+        Ok(Self { processes, ends })
     }
 
     /// Gigabits of payload a second.

@@ -7,19 +7,19 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::{Ordering, fence};
 
-use self::packed::Packed;
-use self::split::Split;
-use crate::{PAGE, Span, feature, violation};
+use self::packed::PackedDriverLayout;
+use self::split::SplitDriverLayout;
+use crate::{DriverBytes, PAGE, feature, violation};
 
 /// One buffer of a chain. Nothing checks it, so it may lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Descriptor {
+pub struct DriverDescriptor {
     pub address: u64,
     pub len: u32,
     pub flags: u16,
 }
 
-impl Descriptor {
+impl DriverDescriptor {
     pub const NEXT: u16 = 1;
     pub const WRITE: u16 = 2;
     pub const INDIRECT: u16 = 4;
@@ -27,24 +27,24 @@ impl Descriptor {
     pub const SIZE: usize = 16;
 
     /// The descriptor for all of `span`.
-    pub fn of(span: &Span, flags: u16) -> Self {
+    pub fn of(span: &DriverBytes, flags: u16) -> Self {
         Self { address: span.guest_address(), len: span.size() as u32, flags }
     }
 
     /// Writes it, exactly as it is, to a slot of a split table.
     #[inline]
-    pub fn write_split(self, table: &Span, slot: usize, next: u16) {
+    pub fn write_split(self, table: &DriverBytes, slot: usize, next: u16) {
         self.write(table, slot, [self.flags, next]);
     }
 
     /// Writes it, exactly as it is, to a slot of a packed table.
     #[inline]
-    pub fn write_packed(self, table: &Span, slot: usize, id: u16) {
+    pub fn write_packed(self, table: &DriverBytes, slot: usize, id: u16) {
         self.write(table, slot, [id, self.flags]);
     }
 
     #[inline]
-    fn write(self, table: &Span, slot: usize, tail: [u16; 2]) {
+    fn write(self, table: &DriverBytes, slot: usize, tail: [u16; 2]) {
         let rest = u64::from(self.len) | u64::from(tail[0]) << 32 | u64::from(tail[1]) << 48;
         for (offset, word) in [(slot * Self::SIZE, self.address), (slot * Self::SIZE + 8, rest)] {
             // Storing what is there already would take the cache line from the device.
@@ -62,8 +62,8 @@ impl Descriptor {
 
 /// A chain that the device has finished with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Used {
-    /// What was passed to [`Ring::add`].
+pub struct UsedChain {
+    /// What was passed to [`DriverRing::add`].
     pub token: u32,
     /// How many bytes the device wrote.
     pub len: u32,
@@ -71,48 +71,48 @@ pub struct Used {
 
 /// The three parts of a ring, each on pages of its own.
 #[derive(Debug)]
-struct Areas {
-    descriptors: Span,
-    driver: Span,
-    device: Span,
+struct DriverRingAreas {
+    descriptors: DriverBytes,
+    driver: DriverBytes,
+    device: DriverBytes,
     size: u16,
     event_idx: bool,
 }
 
 /// A used entry as the device wrote it.
 #[derive(Clone, Copy)]
-struct Entry {
+struct UsedElement {
     id: u32,
     len: u32,
 }
 
-enum Layout {
-    Split(Split),
-    Packed(Packed),
+enum DriverLayout {
+    Split(SplitDriverLayout),
+    Packed(PackedDriverLayout),
 }
 
 macro_rules! either {
     ($layout:expr, $it:ident => $body:expr) => {
         match $layout {
-            Layout::Split($it) => $body,
-            Layout::Packed($it) => $body,
+            DriverLayout::Split($it) => $body,
+            DriverLayout::Packed($it) => $body,
         }
     };
 }
 
 /// A chain that the device holds. One with no descriptors is not in use.
 #[derive(Clone, Copy, Default)]
-struct Chain {
+struct OfferedChain {
     token: u32,
     descriptors: u16,
     last_id: u16,
 }
 
 /// A virtqueue. It starts empty, with interrupts off and no doorbell.
-pub struct Ring {
-    areas: Areas,
-    layout: Layout,
-    chains: Vec<Chain>,
+pub struct DriverRing {
+    areas: DriverRingAreas,
+    layout: DriverLayout,
+    chains: Vec<OfferedChain>,
     /// Links each id to the next, in a chain or in the free list. That list is first in, first
     /// out, so ids are used in table order for as long as they return in order.
     links: Vec<u16>,
@@ -122,28 +122,32 @@ pub struct Ring {
     /// Under `IN_ORDER`, the ids that the device holds, oldest first.
     order: Option<VecDeque<u16>>,
     /// Under `IN_ORDER`, an entry that also stands for the chains before its own.
-    batch_end: Option<Entry>,
+    batch_end: Option<UsedElement>,
     unpublished: u16,
     doorbell: Box<dyn FnMut() + Send>,
 }
 
-impl Ring {
-    /// The most that [`Ring::new`] takes from its memory.
+impl DriverRing {
+    /// The most that [`DriverRing::new`] takes from its memory.
     pub fn memory_for(size: u16) -> usize {
-        Split::area_lens(size).iter().map(|len| len.next_multiple_of(PAGE)).sum()
+        SplitDriverLayout::area_lens(size).iter().map(|len| len.next_multiple_of(PAGE)).sum()
     }
 
     /// Lays out a ring of `size` descriptors at the front of `memory`, which it takes and clears.
-    pub fn new(memory: &mut Span, size: u16, features: u64) -> Self {
+    pub fn new(memory: &mut DriverBytes, size: u16, features: u64) -> Self {
         let packed = features & feature::RING_PACKED != 0;
         assert!(size.is_power_of_two() || (packed && (1..=1 << 15).contains(&size)), "no ring has {size} descriptors");
-        let lens = if packed { Packed::area_lens(size) } else { Split::area_lens(size) };
+        let lens = if packed { PackedDriverLayout::area_lens(size) } else { SplitDriverLayout::area_lens(size) };
         let [descriptors, driver, device] = lens.map(|len| memory.take(len));
         [&descriptors, &driver, &device].iter().for_each(|area| area.fill(0));
         let mut ring = Self {
-            areas: Areas { descriptors, driver, device, size, event_idx: features & feature::EVENT_IDX != 0 },
-            layout: if packed { Layout::Packed(Packed::default()) } else { Layout::Split(Split::default()) },
-            chains: vec![Chain::default(); size.into()],
+            areas: DriverRingAreas { descriptors, driver, device, size, event_idx: features & feature::EVENT_IDX != 0 },
+            layout: if packed {
+                DriverLayout::Packed(PackedDriverLayout::default())
+            } else {
+                DriverLayout::Split(SplitDriverLayout::default())
+            },
+            chains: vec![OfferedChain::default(); size.into()],
             links: (1..=size).map(|next| next % size).collect(),
             first_free: 0,
             last_free: size - 1,
@@ -174,27 +178,27 @@ impl Ring {
 
     /// Whether the layout is packed.
     pub fn is_packed(&self) -> bool {
-        matches!(self.layout, Layout::Packed(_))
+        matches!(self.layout, DriverLayout::Packed(_))
     }
 
     /// The descriptor table or ring.
-    pub fn descriptor_area(&self) -> &Span {
+    pub fn descriptor_area(&self) -> &DriverBytes {
         &self.areas.descriptors
     }
 
     /// The available ring, or the driver's event suppression.
-    pub fn driver_area(&self) -> &Span {
+    pub fn driver_area(&self) -> &DriverBytes {
         &self.areas.driver
     }
 
     /// The used ring, or the device's event suppression.
-    pub fn device_area(&self) -> &Span {
+    pub fn device_area(&self) -> &DriverBytes {
         &self.areas.device
     }
 
-    /// Links `chain` and queues it for [`Ring::publish`]. Panics unless the ring has room.
+    /// Links `chain` and queues it for [`DriverRing::publish`]. Panics unless the ring has room.
     #[inline]
-    pub fn add(&mut self, chain: &[Descriptor], token: u32) {
+    pub fn add(&mut self, chain: &[DriverDescriptor], token: u32) {
         assert!((1..=self.free.into()).contains(&chain.len()), "the ring has no room for the chain");
         let head = self.first_free;
         let mut last_id = head;
@@ -203,28 +207,30 @@ impl Ring {
             self.first_free = self.links[usize::from(last_id)];
             let descriptor = descriptor.linked(index + 1 < chain.len());
             match &mut self.layout {
-                Layout::Split(_) => descriptor.write_split(&self.areas.descriptors, last_id.into(), self.first_free),
-                Layout::Packed(packed) => packed.append(&self.areas, descriptor, head),
+                DriverLayout::Split(_) => {
+                    descriptor.write_split(&self.areas.descriptors, last_id.into(), self.first_free)
+                }
+                DriverLayout::Packed(packed) => packed.append(&self.areas, descriptor, head),
             }
         }
         let descriptors = chain.len() as u16;
         self.unpublished += match &mut self.layout {
-            Layout::Split(split) => {
+            DriverLayout::Split(split) => {
                 split.append(&self.areas, head);
                 1
             }
-            Layout::Packed(_) => descriptors,
+            DriverLayout::Packed(_) => descriptors,
         };
         self.free -= descriptors;
-        self.chains[usize::from(head)] = Chain { token, descriptors, last_id };
+        self.chains[usize::from(head)] = OfferedChain { token, descriptors, last_id };
         if let Some(order) = &mut self.order {
             order.push_back(head);
         }
     }
 
     /// Writes `chain` as an indirect table at `offset` in `tables`. Returns the descriptor to add.
-    pub fn write_table(&self, tables: &Span, offset: usize, chain: &[Descriptor]) -> Descriptor {
-        let first = offset / Descriptor::SIZE;
+    pub fn write_table(&self, tables: &DriverBytes, offset: usize, chain: &[DriverDescriptor]) -> DriverDescriptor {
+        let first = offset / DriverDescriptor::SIZE;
         for (index, descriptor) in chain.iter().enumerate() {
             if self.is_packed() {
                 descriptor.write_packed(tables, first + index, 0);
@@ -238,8 +244,8 @@ impl Ring {
                 );
             }
         }
-        let len = (chain.len() * Descriptor::SIZE) as u32;
-        Descriptor { address: tables.guest_address() + offset as u64, len, flags: Descriptor::INDIRECT }
+        let len = (chain.len() * DriverDescriptor::SIZE) as u32;
+        DriverDescriptor { address: tables.guest_address() + offset as u64, len, flags: DriverDescriptor::INDIRECT }
     }
 
     /// Shows the device what has been added, and kicks it if it asks for that.
@@ -267,7 +273,7 @@ impl Ring {
 
     /// Takes the next used chain. It is an error if the device uses one that it does not hold.
     #[inline]
-    pub fn pop(&mut self) -> io::Result<Option<Used>> {
+    pub fn pop(&mut self) -> io::Result<Option<UsedChain>> {
         let entry = self.batch_end.take().or_else(|| either!(&mut self.layout, it => it.peek(&self.areas)));
         let Some(entry) = entry else { return Ok(None) };
         if self.chains.get(entry.id as usize).is_none_or(|chain| chain.descriptors == 0) {
@@ -281,8 +287,8 @@ impl Ring {
         }
         let chain = std::mem::take(&mut self.chains[usize::from(id)]);
         match &mut self.layout {
-            Layout::Split(split) => split.advance(),
-            Layout::Packed(packed) => packed.advance(&self.areas, chain.descriptors),
+            DriverLayout::Split(split) => split.advance(),
+            DriverLayout::Packed(packed) => packed.advance(&self.areas, chain.descriptors),
         }
         if self.free == 0 {
             self.first_free = id;
@@ -291,7 +297,7 @@ impl Ring {
         }
         self.last_free = chain.last_id;
         self.free += chain.descriptors;
-        Ok(Some(Used { token: chain.token, len }))
+        Ok(Some(UsedChain { token: chain.token, len }))
     }
 
     /// Whether a used chain is waiting.
@@ -320,7 +326,7 @@ impl Ring {
 
     /// The base that a front end can work out from memory alone. A packed ring has none.
     pub fn base_in_memory(&self) -> Option<u32> {
-        (!self.is_packed()).then(|| Split::used_index(&self.areas).into())
+        (!self.is_packed()).then(|| SplitDriverLayout::used_index(&self.areas).into())
     }
 
     /// The base of a ring that was never used, as QEMU sends it.

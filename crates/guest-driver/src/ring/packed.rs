@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::{Areas, Descriptor, Entry, passed};
+use super::{DriverDescriptor, DriverRingAreas, UsedElement, passed};
 
 const LEN: usize = 8;
 const ID: usize = 12;
@@ -17,18 +17,18 @@ const EVENT_AT_POSITION: u32 = 2 << 16;
 const EVENT_MODE: u32 = 3 << 16;
 
 #[derive(Clone, Copy)]
-struct Position {
+struct PackedPosition {
     slot: u16,
     wrap: bool,
 }
 
-impl Default for Position {
+impl Default for PackedPosition {
     fn default() -> Self {
         Self { slot: 0, wrap: true }
     }
 }
 
-impl Position {
+impl PackedPosition {
     #[inline]
     fn after(self, count: u16, size: u16) -> Self {
         match (self.slot + count).checked_sub(size) {
@@ -39,25 +39,25 @@ impl Position {
 
     #[inline]
     fn offset(self) -> usize {
-        usize::from(self.slot) * Descriptor::SIZE
+        usize::from(self.slot) * DriverDescriptor::SIZE
     }
 }
 
 #[derive(Default)]
-pub(super) struct Packed {
-    next_available: Position,
-    next_used: Position,
+pub(super) struct PackedDriverLayout {
+    next_available: PackedPosition,
+    next_used: PackedPosition,
     /// The place and flags of the first unpublished descriptor, which hides all that follow it.
     withheld: Option<(usize, u16)>,
 }
 
-impl Packed {
+impl PackedDriverLayout {
     pub fn area_lens(size: u16) -> [usize; 3] {
-        [usize::from(size) * Descriptor::SIZE, 4, 4]
+        [usize::from(size) * DriverDescriptor::SIZE, 4, 4]
     }
 
     #[inline]
-    pub fn append(&mut self, areas: &Areas, descriptor: Descriptor, id: u16) {
+    pub fn append(&mut self, areas: &DriverRingAreas, descriptor: DriverDescriptor, id: u16) {
         let offset = self.next_available.offset();
         let flags = descriptor.flags | if self.next_available.wrap { AVAILABLE } else { USED };
         areas.descriptors.store64(offset, descriptor.address);
@@ -71,14 +71,14 @@ impl Packed {
     }
 
     #[inline]
-    pub fn publish(&mut self, areas: &Areas) {
+    pub fn publish(&mut self, areas: &DriverRingAreas) {
         if let Some((offset, flags)) = self.withheld.take() {
             areas.descriptors.store16(offset, flags);
         }
     }
 
     #[inline]
-    pub fn wants_kick(&self, areas: &Areas, added: u16) -> bool {
+    pub fn wants_kick(&self, areas: &DriverRingAreas, added: u16) -> bool {
         let event = areas.device.load32(0);
         if event & EVENT_MODE != EVENT_AT_POSITION {
             return event & EVENT_MODE != EVENTS_OFF;
@@ -89,7 +89,7 @@ impl Packed {
     }
 
     #[inline]
-    pub fn peek(&mut self, areas: &Areas) -> Option<Entry> {
+    pub fn peek(&mut self, areas: &DriverRingAreas) -> Option<UsedElement> {
         let offset = self.next_used.offset();
         let flags = areas.descriptors.load16(offset + FLAGS);
         if flags & (AVAILABLE | USED) != if self.next_used.wrap { AVAILABLE | USED } else { 0 } {
@@ -98,22 +98,22 @@ impl Packed {
         // Pairs with the device's releasing store of the flags.
         fence(Ordering::Acquire);
         // The length means something only where the device says that it wrote.
-        let len = if flags & Descriptor::WRITE == 0 { 0 } else { areas.descriptors.load32(offset + LEN) };
-        Some(Entry { id: areas.descriptors.load16(offset + ID).into(), len })
+        let len = if flags & DriverDescriptor::WRITE == 0 { 0 } else { areas.descriptors.load32(offset + LEN) };
+        Some(UsedElement { id: areas.descriptors.load16(offset + ID).into(), len })
     }
 
     #[inline]
-    pub fn advance(&mut self, areas: &Areas, descriptors: u16) {
+    pub fn advance(&mut self, areas: &DriverRingAreas, descriptors: u16) {
         self.next_used = self.next_used.after(descriptors, areas.size);
     }
 
-    pub fn interrupt_after(&self, areas: &Areas, skip: u16) {
+    pub fn interrupt_after(&self, areas: &DriverRingAreas, skip: u16) {
         let at = self.next_used.after(skip, areas.size);
         let event = EVENT_AT_POSITION | u32::from(at.slot) | if at.wrap { EVENT_WRAP } else { 0 };
         areas.driver.store32(0, if areas.event_idx { event } else { EVENTS_ON });
     }
 
-    pub fn disable_interrupts(&self, areas: &Areas) {
+    pub fn disable_interrupts(&self, areas: &DriverRingAreas) {
         areas.driver.store32(0, EVENTS_OFF);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::{Areas, Descriptor, Entry, passed};
+use super::{DriverDescriptor, DriverRingAreas, UsedElement, passed};
 
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
@@ -13,24 +13,24 @@ const USED_ENTRY: usize = 8;
 const QUIET: u16 = 1;
 
 #[derive(Default)]
-pub(super) struct Split {
+pub(super) struct SplitDriverLayout {
     next_available: u16,
     next_used: u16,
     /// The last reading of the used index, which spares reading a line that the device writes.
     seen_used: u16,
 }
 
-impl Split {
+impl SplitDriverLayout {
     pub fn area_lens(size: u16) -> [usize; 3] {
-        [usize::from(size) * Descriptor::SIZE, event(size, AVAILABLE_ENTRY) + 2, event(size, USED_ENTRY) + 2]
+        [usize::from(size) * DriverDescriptor::SIZE, event(size, AVAILABLE_ENTRY) + 2, event(size, USED_ENTRY) + 2]
     }
 
-    pub fn used_index(areas: &Areas) -> u16 {
+    pub fn used_index(areas: &DriverRingAreas) -> u16 {
         areas.device.load16(INDEX)
     }
 
     #[inline]
-    pub fn append(&mut self, areas: &Areas, head: u16) {
+    pub fn append(&mut self, areas: &DriverRingAreas, head: u16) {
         let offset = entry(areas, self.next_available, AVAILABLE_ENTRY);
         if areas.driver.load16(offset) != head {
             areas.driver.store16(offset, head);
@@ -39,12 +39,12 @@ impl Split {
     }
 
     #[inline]
-    pub fn publish(&mut self, areas: &Areas) {
+    pub fn publish(&mut self, areas: &DriverRingAreas) {
         areas.driver.store16(INDEX, self.next_available);
     }
 
     #[inline]
-    pub fn wants_kick(&self, areas: &Areas, added: u16) -> bool {
+    pub fn wants_kick(&self, areas: &DriverRingAreas, added: u16) -> bool {
         if areas.event_idx {
             passed(areas.device.load16(event(areas.size, USED_ENTRY)), self.next_available, added)
         } else {
@@ -53,7 +53,7 @@ impl Split {
     }
 
     #[inline]
-    pub fn peek(&mut self, areas: &Areas) -> Option<Entry> {
+    pub fn peek(&mut self, areas: &DriverRingAreas) -> Option<UsedElement> {
         if self.next_used == self.seen_used {
             self.seen_used = Self::used_index(areas);
             // Pairs with the device's releasing store of the used index.
@@ -61,7 +61,7 @@ impl Split {
         }
         let offset = entry(areas, self.next_used, USED_ENTRY);
         (self.next_used != self.seen_used)
-            .then(|| Entry { id: areas.device.load32(offset), len: areas.device.load32(offset + 4) })
+            .then(|| UsedElement { id: areas.device.load32(offset), len: areas.device.load32(offset + 4) })
     }
 
     #[inline]
@@ -69,7 +69,7 @@ impl Split {
         self.next_used = self.next_used.wrapping_add(1);
     }
 
-    pub fn interrupt_after(&self, areas: &Areas, skip: u16) {
+    pub fn interrupt_after(&self, areas: &DriverRingAreas, skip: u16) {
         if areas.event_idx {
             areas.driver.store16(event(areas.size, AVAILABLE_ENTRY), self.next_used.wrapping_add(skip));
         } else {
@@ -77,7 +77,7 @@ impl Split {
         }
     }
 
-    pub fn disable_interrupts(&self, areas: &Areas) {
+    pub fn disable_interrupts(&self, areas: &DriverRingAreas) {
         if areas.event_idx {
             // The flag must stay clear, so name the position farthest from the device's.
             self.interrupt_after(areas, 1 << 15);
@@ -88,7 +88,7 @@ impl Split {
 }
 
 #[inline]
-fn entry(areas: &Areas, position: u16, entry_len: usize) -> usize {
+fn entry(areas: &DriverRingAreas, position: u16, entry_len: usize) -> usize {
     ENTRIES + usize::from(position & (areas.size - 1)) * entry_len
 }
 

@@ -34,6 +34,6 @@ proptest! {
 
 #[test]
 fn a_switch_survives_whatever_a_setter_says_and_writes() {
-    let bench = scenario::Bench::default();
+    let bench = scenario::SetterFixture::default();
     proptest!(seeded(60), |(choices in choices())| scenario::hostile_setter(&bench, &choices));
 }

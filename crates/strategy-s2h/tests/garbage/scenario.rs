@@ -133,9 +133,9 @@ pub fn messages_to_a_setter(choices: &[u8]) {
 }
 
 /// A switch with a worker, which outlives many setters.
-pub struct Bench([PortHandle; 2]);
+pub struct SetterFixture([PortHandle; 2]);
 
-impl Default for Bench {
+impl Default for SetterFixture {
     fn default() -> Self {
         let switch = SwitchCore::new(Bridge::new(64));
         switch.add_worker(None).expect("a worker starts");
@@ -144,7 +144,7 @@ impl Default for Bench {
 }
 
 /// Two setters, so that what one sends is written to the other's ring.
-pub fn hostile_setter(Bench(ports): &Bench, choices: &[u8]) {
+pub fn hostile_setter(SetterFixture(ports): &SetterFixture, choices: &[u8]) {
     let mut setters = ports.each_ref().map(|port| {
         let (ours, theirs) = UnixStream::pair().expect("there are descriptors");
         send(&ours, &Hello { version: VERSION }, &[]).expect("the socket has room");

@@ -13,7 +13,7 @@ use vuswitch_core::{PolledWorker, PortHandle, PortSettings, SwitchCore, Tick};
 use vuswitch_guest_driver::protocol::{
     STATUS_RUNNING, halves, message, message_flag, protocol_feature, request, words,
 };
-use vuswitch_guest_driver::{self as driver, PAGE, QueueConfig, Region, Ring, Rx, Tx, feature};
+use vuswitch_guest_driver::{self as driver, DriverRegion, DriverRing, DriverRx, DriverTx, PAGE, QueueConfig, feature};
 use vuswitch_vhost_port::{Connection, FeatureOffer, Link, Progress};
 use vuswitch_virtio_net::{Mover, Placement, survive_shrinking_memory};
 
@@ -24,13 +24,13 @@ pub const MAPPED_AT: u64 = 1 << 40;
 pub const MEMORY_LEN: usize = 12 * PAGE;
 
 /// A switch with two ports.
-pub struct Bench {
+pub struct TwoPortSwitch {
     pub ports: [PortHandle; 2],
     stepper: PolledWorker,
     now: Cell<Tick>,
 }
 
-impl Default for Bench {
+impl Default for TwoPortSwitch {
     fn default() -> Self {
         survive_shrinking_memory();
         let switch = SwitchCore::new(Bridge::new(16));
@@ -40,7 +40,7 @@ impl Default for Bench {
     }
 }
 
-impl Bench {
+impl TwoPortSwitch {
     pub fn step(&self) {
         self.now.set(self.now.get() + Duration::from_micros(100));
         self.stepper.step(self.now.get());
@@ -48,9 +48,9 @@ impl Bench {
 }
 
 #[derive(Clone)]
-struct Copier;
+struct PlainStrategy;
 
-impl Mover for Copier {
+impl Mover for PlainStrategy {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         placements.for_each(Placement::copy);
     }
@@ -58,7 +58,7 @@ impl Mover for Copier {
 
 /// The descriptors that a message can carry.
 #[derive(Clone, Copy, Debug)]
-pub enum File {
+pub enum AttachedFile {
     Memory,
     /// A file of `MEMORY_LEN` bytes that the front end has not mapped, and so may shrink.
     Spare,
@@ -68,15 +68,15 @@ pub enum File {
 }
 
 #[derive(Clone, Debug)]
-pub struct Message {
+pub struct RawMessage {
     pub request: u32,
     pub flags: u32,
     pub body: Vec<u8>,
-    pub files: Vec<File>,
+    pub files: Vec<AttachedFile>,
 }
 
-impl Message {
-    pub fn new(request: u32, body: Vec<u8>, files: &[File]) -> Self {
+impl RawMessage {
+    pub fn new(request: u32, body: Vec<u8>, files: &[AttachedFile]) -> Self {
         Self { request, flags: message_flag::VERSION, body, files: files.to_vec() }
     }
 
@@ -87,34 +87,35 @@ impl Message {
 
 /// The back end has ended the connection.
 #[derive(Debug)]
-pub struct Refused;
+pub struct ConnectionEnded;
 
-pub struct FrontEnd<'b> {
-    bench: &'b Bench,
-    link: Connection<Copier>,
-    socket: driver::Connection,
+pub struct SteppedFrontEnd<'b> {
+    bench: &'b TwoPortSwitch,
+    link: Connection<PlainStrategy>,
+    socket: driver::FrontEndSocket,
     pub features: u64,
-    pub rx: Rx,
-    pub tx: Tx,
+    pub rx: DriverRx,
+    pub tx: DriverTx,
     pub spare: OwnedFd,
-    memory: Region,
+    memory: DriverRegion,
     kicks: [OwnedFd; 2],
     call: OwnedFd,
 }
 
-impl<'b> FrontEnd<'b> {
+impl<'b> SteppedFrontEnd<'b> {
     /// Connects, and says nothing yet.
-    pub fn new(bench: &'b Bench, port: usize, features: u64) -> Self {
+    pub fn new(bench: &'b TwoPortSwitch, port: usize, features: u64) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let link = Connection::new(theirs, bench.ports[port].connect(), FeatureOffer::default(), Copier);
-        let socket = driver::Connection::new(ours).unwrap();
+        let link = Connection::new(theirs, bench.ports[port].connect(), FeatureOffer::default(), PlainStrategy);
+        let socket = driver::FrontEndSocket::new(ours).unwrap();
         socket.stream().set_nonblocking(true).unwrap();
-        let (memory, features) = (Region::new(MEMORY_AT, MEMORY_LEN).unwrap(), features | feature::PROTOCOL_FEATURES);
+        let (memory, features) =
+            (DriverRegion::new(MEMORY_AT, MEMORY_LEN).unwrap(), features | feature::PROTOCOL_FEATURES);
         let (mut buffers, config) = (memory.span(), QueueConfig { size: RING_SIZE, buffer_len: 256, ..<_>::default() });
         let mut rings = buffers.take(2 * config.ring_memory());
         let (mut rx, mut tx) = (
-            Rx::new(&config, features, &mut rings, &mut buffers),
-            Tx::new(&config, features, &mut rings, &mut buffers),
+            DriverRx::new(&config, features, &mut rings, &mut buffers),
+            DriverTx::new(&config, features, &mut rings, &mut buffers),
         );
         let event = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap();
         let kicks = [&mut rx.ring, &mut tx.ring].map(|ring| {
@@ -129,51 +130,51 @@ impl<'b> FrontEnd<'b> {
         Self { bench, link, socket, features, rx, tx, spare, memory, kicks, call: event() }
     }
 
-    pub fn ring(&self, index: usize) -> &Ring {
+    pub fn ring(&self, index: usize) -> &DriverRing {
         [&self.rx.ring, &self.tx.ring][index]
     }
 
     /// The messages that start the NIC.
-    pub fn script(&self) -> Vec<Message> {
+    pub fn script(&self) -> Vec<RawMessage> {
         let table = [halves(1, 0), words(&[MEMORY_AT, MEMORY_LEN as u64, MAPPED_AT, 0])].concat();
         let mut script = vec![
-            Message::new(request::SET_OWNER, vec![], &[]),
-            Message::number(request::SET_PROTOCOL_FEATURES, protocol_feature::ALL),
-            Message::number(request::SET_FEATURES, self.features),
-            Message::new(request::SET_MEM_TABLE, table, &[File::Memory]),
+            RawMessage::new(request::SET_OWNER, vec![], &[]),
+            RawMessage::number(request::SET_PROTOCOL_FEATURES, protocol_feature::ALL),
+            RawMessage::number(request::SET_FEATURES, self.features),
+            RawMessage::new(request::SET_MEM_TABLE, table, &[AttachedFile::Memory]),
         ];
         (0..2).for_each(|index| script.extend(self.ring_script(index, self.ring(index).fresh_base())));
-        script.push(Message::number(request::SET_STATUS, STATUS_RUNNING));
+        script.push(RawMessage::number(request::SET_STATUS, STATUS_RUNNING));
         script
     }
 
-    pub fn ring_script(&self, index: usize, base: u32) -> [Message; 6] {
+    pub fn ring_script(&self, index: usize, base: u32) -> [RawMessage; 6] {
         let (ring, number) = (self.ring(index), index as u32);
         let areas = [ring.descriptor_area(), ring.device_area(), ring.driver_area()];
         let addresses = areas.map(|area| area.guest_address() - MEMORY_AT + MAPPED_AT);
         let addresses = [halves(number, 1), words(&addresses), words(&[ring.device_area().guest_address()])].concat();
         [
-            Message::new(request::SET_VRING_NUM, halves(number, RING_SIZE.into()), &[]),
-            Message::new(request::SET_VRING_BASE, halves(number, base), &[]),
-            Message::new(request::SET_VRING_ADDR, addresses, &[]),
-            Message::new(request::SET_VRING_CALL, words(&[number.into()]), &[File::Call]),
-            Message::new(request::SET_VRING_KICK, words(&[number.into()]), &[File::Kick(index)]),
-            Message::new(request::SET_VRING_ENABLE, halves(number, 1), &[]),
+            RawMessage::new(request::SET_VRING_NUM, halves(number, RING_SIZE.into()), &[]),
+            RawMessage::new(request::SET_VRING_BASE, halves(number, base), &[]),
+            RawMessage::new(request::SET_VRING_ADDR, addresses, &[]),
+            RawMessage::new(request::SET_VRING_CALL, words(&[number.into()]), &[AttachedFile::Call]),
+            RawMessage::new(request::SET_VRING_KICK, words(&[number.into()]), &[AttachedFile::Kick(index)]),
+            RawMessage::new(request::SET_VRING_ENABLE, halves(number, 1), &[]),
         ]
     }
 
-    fn file(&self, file: File) -> BorrowedFd<'_> {
+    fn file(&self, file: AttachedFile) -> BorrowedFd<'_> {
         match file {
-            File::Memory => self.memory.file(),
-            File::Spare => self.spare.as_fd(),
-            File::Kick(index) => self.kicks[index].as_fd(),
-            File::Call => self.call.as_fd(),
-            File::Socket => self.socket.stream().as_fd(),
+            AttachedFile::Memory => self.memory.file(),
+            AttachedFile::Spare => self.spare.as_fd(),
+            AttachedFile::Kick(index) => self.kicks[index].as_fd(),
+            AttachedFile::Call => self.call.as_fd(),
+            AttachedFile::Socket => self.socket.stream().as_fd(),
         }
     }
 
     /// Sends a message, of which the last `held_back` bytes come later. Returns the body of the one reply, if any.
-    pub fn send(&mut self, sent: &Message, held_back: usize) -> Result<Option<Vec<u8>>, Refused> {
+    pub fn send(&mut self, sent: &RawMessage, held_back: usize) -> Result<Option<Vec<u8>>, ConnectionEnded> {
         let bytes = message(sent.request, sent.flags, &sent.body);
         let (first, rest) = bytes.split_at(bytes.len() - held_back % bytes.len());
         self.socket.send_raw(first, &sent.files.iter().map(|&file| self.file(file)).collect::<Vec<_>>()).unwrap();
@@ -193,7 +194,7 @@ impl<'b> FrontEnd<'b> {
     }
 
     /// `waits_for_worker`: the request lets a queue run dry first.
-    fn advance(&mut self, waits_for_worker: bool) -> Result<(), Refused> {
+    fn advance(&mut self, waits_for_worker: bool) -> Result<(), ConnectionEnded> {
         let outcome = match waits_for_worker {
             false => self.link.advance(),
             true => thread::scope(|scope| {
@@ -205,7 +206,7 @@ impl<'b> FrontEnd<'b> {
                 port_thread.join().unwrap()
             }),
         };
-        outcome.map(|progress| assert_eq!(progress, Progress::Open)).map_err(|_| Refused)
+        outcome.map(|progress| assert_eq!(progress, Progress::Open)).map_err(|_| ConnectionEnded)
     }
 
     fn replies(&self) -> Vec<u8> {

@@ -6,22 +6,25 @@
 use arbitrary::Unstructured;
 use vuswitch_core::PortState;
 use vuswitch_guest_driver::protocol::{halves, message_flag, protocol_feature, request::*, words};
-use vuswitch_guest_driver::{Header, feature};
+use vuswitch_guest_driver::{DriverHeader, feature};
 
-use crate::front_end::{Bench, File, FrontEnd, MAPPED_AT, MEMORY_AT, MEMORY_LEN, Message, RING_SIZE, Refused};
+use crate::front_end::{
+    AttachedFile, ConnectionEnded, MAPPED_AT, MEMORY_AT, MEMORY_LEN, RING_SIZE, RawMessage, SteppedFrontEnd,
+    TwoPortSwitch,
+};
 
 const QUERIES: [u32; 5] = [GET_FEATURES, GET_PROTOCOL_FEATURES, GET_QUEUE_NUM, GET_MAX_MEM_SLOTS, GET_STATUS];
 
-struct Scenario<'a> {
-    bench: &'a Bench,
+struct MessageScenario<'a> {
+    bench: &'a TwoPortSwitch,
     choices: Unstructured<'a>,
-    guest: FrontEnd<'a>,
+    guest: SteppedFrontEnd<'a>,
     is_honest: bool,
     acknowledges: bool,
     has_log: bool,
 }
 
-pub fn run(bench: &Bench, choices: &[u8]) {
+pub fn run(bench: &TwoPortSwitch, choices: &[u8]) {
     let open_files = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     let (before, mut choices) = (open_files(), Unstructured::new(choices));
     let optional = [feature::RING_PACKED, feature::EVENT_IDX, feature::MRG_RXBUF, feature::CSUM];
@@ -29,9 +32,9 @@ pub fn run(bench: &Bench, choices: &[u8]) {
     let mut bystander = started(bench, 1, feature::VERSION_1);
     for _ in 0..4 {
         let is_started = choices.int_in_range(0..=3).unwrap() < 3;
-        let guest = if is_started { started(bench, 0, features) } else { FrontEnd::new(bench, 0, features) };
+        let guest = if is_started { started(bench, 0, features) } else { SteppedFrontEnd::new(bench, 0, features) };
         let mut scenario =
-            Scenario { bench, choices, guest, is_honest: is_started, acknowledges: is_started, has_log: false };
+            MessageScenario { bench, choices, guest, is_honest: is_started, acknowledges: is_started, has_log: false };
         while !scenario.choices.is_empty() && scenario.act(&mut bystander).is_ok() {}
         choices = scenario.choices;
         drop(scenario.guest);
@@ -50,17 +53,17 @@ pub fn run(bench: &Bench, choices: &[u8]) {
     assert!((0..1000).any(is_clean), "a descriptor leaked");
 }
 
-fn started(bench: &Bench, port: usize, features: u64) -> FrontEnd<'_> {
-    let mut guest = FrontEnd::new(bench, port, features);
+fn started(bench: &TwoPortSwitch, port: usize, features: u64) -> SteppedFrontEnd<'_> {
+    let mut guest = SteppedFrontEnd::new(bench, port, features);
     guest.script().iter().for_each(|message| assert_eq!(guest.send(message, 0).unwrap(), None));
     guest
 }
 
 /// Whether a frame gets through each way.
-fn converse(bench: &Bench, a: &mut FrontEnd<'_>, b: &mut FrontEnd<'_>) -> bool {
-    let tell = |from: &mut FrontEnd<'_>, to: &mut FrontEnd<'_>, sender: u8| {
+fn converse(bench: &TwoPortSwitch, a: &mut SteppedFrontEnd<'_>, b: &mut SteppedFrontEnd<'_>) -> bool {
+    let tell = |from: &mut SteppedFrontEnd<'_>, to: &mut SteppedFrontEnd<'_>, sender: u8| {
         let frame = [&[0xff; 6][..], &[2, 0, 0, 0, 0, sender, 0x88, 0xb5], &[sender; 50]].concat();
-        let is_sent = from.tx.push(Header::default(), &frame).unwrap_or(false);
+        let is_sent = from.tx.push(DriverHeader::default(), &frame).unwrap_or(false);
         from.tx.ring.publish();
         let arrives = |_| {
             bench.step();
@@ -74,12 +77,12 @@ fn converse(bench: &Bench, a: &mut FrontEnd<'_>, b: &mut FrontEnd<'_>) -> bool {
     tell(a, b, 1) & tell(b, a, 2)
 }
 
-impl Scenario<'_> {
+impl MessageScenario<'_> {
     fn below(&mut self, limit: usize) -> usize {
         self.choices.choose_index(limit).unwrap()
     }
 
-    fn act(&mut self, bystander: &mut FrontEnd<'_>) -> Result<(), Refused> {
+    fn act(&mut self, bystander: &mut SteppedFrontEnd<'_>) -> Result<(), ConnectionEnded> {
         match self.below(16) {
             0..7 => {
                 let message = self.harmless();
@@ -102,7 +105,7 @@ impl Scenario<'_> {
         }
     }
 
-    fn send(&mut self, mut message: Message) -> Result<Option<Vec<u8>>, Refused> {
+    fn send(&mut self, mut message: RawMessage) -> Result<Option<Vec<u8>>, ConnectionEnded> {
         message.flags |= message_flag::NEED_REPLY * self.below(2) as u32;
         let held_back = self.below(256).saturating_sub(200);
         let reply = self.guest.send(&message, held_back);
@@ -127,26 +130,26 @@ impl Scenario<'_> {
     }
 
     /// A message that a running NIC must take in its stride.
-    fn harmless(&mut self) -> Message {
+    fn harmless(&mut self) -> RawMessage {
         let (mut script, slot) = (self.guest.script(), 1 + self.below(3) as u64);
         let plugged = words(&[0, slot * 2 * MEMORY_AT, MEMORY_LEN as u64, MAPPED_AT + slot * MEMORY_AT, 0]);
         script.extend([
-            Message::new(QUERIES[self.below(QUERIES.len())], vec![], &[]),
-            Message::new(ADD_MEM_REG, plugged.clone(), &[File::Spare]),
-            Message::new(REM_MEM_REG, plugged, &[]),
-            Message::new(SET_LOG_BASE, words(&[MEMORY_LEN as u64, 0]), &[File::Spare]),
-            Message::number(SET_FEATURES, self.guest.features | if self.has_log { feature::LOG_ALL } else { 0 }),
-            Message::number(NET_SET_MTU, 1500),
-            Message::number(SET_VRING_CALL, 0x100),
-            Message::new(SET_VRING_ERR, words(&[0]), &[File::Call]),
-            Message::new(SEND_RARP, vec![2, 0, 0, 0, 0, 1, 0, 0], &[]),
+            RawMessage::new(QUERIES[self.below(QUERIES.len())], vec![], &[]),
+            RawMessage::new(ADD_MEM_REG, plugged.clone(), &[AttachedFile::Spare]),
+            RawMessage::new(REM_MEM_REG, plugged, &[]),
+            RawMessage::new(SET_LOG_BASE, words(&[MEMORY_LEN as u64, 0]), &[AttachedFile::Spare]),
+            RawMessage::number(SET_FEATURES, self.guest.features | if self.has_log { feature::LOG_ALL } else { 0 }),
+            RawMessage::number(NET_SET_MTU, 1500),
+            RawMessage::number(SET_VRING_CALL, 0x100),
+            RawMessage::new(SET_VRING_ERR, words(&[0]), &[AttachedFile::Call]),
+            RawMessage::new(SEND_RARP, vec![2, 0, 0, 0, 0, 1, 0, 0], &[]),
         ]);
         script.swap_remove(self.below(script.len()))
     }
 
-    fn stop_and_start_a_ring(&mut self) -> Result<(), Refused> {
+    fn stop_and_start_a_ring(&mut self) -> Result<(), ConnectionEnded> {
         let index = self.below(2);
-        let reply = self.send(Message::new(GET_VRING_BASE, halves(index as u32, 0), &[]))?.unwrap();
+        let reply = self.send(RawMessage::new(GET_VRING_BASE, halves(index as u32, 0), &[]))?.unwrap();
         let base = u32::from_ne_bytes(reply[4..].try_into().unwrap());
         match self.guest.ring(index).base_in_memory() {
             _ if !self.is_honest => {}
@@ -157,26 +160,26 @@ impl Scenario<'_> {
     }
 
     /// A well-formed message after which frames need not flow.
-    fn disruptive(&mut self) -> Message {
+    fn disruptive(&mut self) -> RawMessage {
         self.is_honest = false;
         let (ring, memory) = (self.below(3) as u32, words(&[0, MEMORY_AT, MEMORY_LEN as u64, MAPPED_AT, 0]));
         match self.below(8) {
-            0 => Message::new([RESET_OWNER, RESET_DEVICE][self.below(2)], vec![], &[]),
-            1 => Message::number(SET_STATUS, 0),
-            2 => Message::new(SET_VRING_ENABLE, halves(ring, 0), &[]),
-            3 => Message::new(GET_VRING_BASE, halves(ring, 0), &[]),
-            4 => Message::number(SET_FEATURES, self.guest.features ^ 1 << self.below(64)),
-            5 => Message::new(REM_MEM_REG, memory, &[]),
-            6 => Message::new(ADD_MEM_REG, memory, &[[File::Memory, File::Spare][self.below(2)]]),
+            0 => RawMessage::new([RESET_OWNER, RESET_DEVICE][self.below(2)], vec![], &[]),
+            1 => RawMessage::number(SET_STATUS, 0),
+            2 => RawMessage::new(SET_VRING_ENABLE, halves(ring, 0), &[]),
+            3 => RawMessage::new(GET_VRING_BASE, halves(ring, 0), &[]),
+            4 => RawMessage::number(SET_FEATURES, self.guest.features ^ 1 << self.below(64)),
+            5 => RawMessage::new(REM_MEM_REG, memory, &[]),
+            6 => RawMessage::new(ADD_MEM_REG, memory, &[[AttachedFile::Memory, AttachedFile::Spare][self.below(2)]]),
             _ => {
                 let len = self.below(2) * MEMORY_LEN;
                 rustix::fs::ftruncate(&self.guest.spare, len as u64).unwrap();
-                Message::new(GET_STATUS, vec![], &[])
+                RawMessage::new(GET_STATUS, vec![], &[])
             }
         }
     }
 
-    fn damaged(&mut self) -> Message {
+    fn damaged(&mut self) -> RawMessage {
         self.is_honest = false;
         let mut message = if self.below(4) == 0 { self.disruptive() } else { self.harmless() };
         for _ in 0..=self.below(3) {
@@ -187,7 +190,13 @@ impl Scenario<'_> {
                 2 => message.body.resize([self.below(80), 4097][self.below(8) / 7], 0),
                 3 => drop(message.files.pop()),
                 4 => {
-                    let file = [File::Memory, File::Spare, File::Kick(1), File::Call, File::Socket][self.below(5)];
+                    let file = [
+                        AttachedFile::Memory,
+                        AttachedFile::Spare,
+                        AttachedFile::Kick(1),
+                        AttachedFile::Call,
+                        AttachedFile::Socket,
+                    ][self.below(5)];
                     message.files.extend(vec![file; [1, 1, 1, 40][self.below(4)]]);
                 }
                 5..8 if at | 7 < len => {

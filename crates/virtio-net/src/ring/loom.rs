@@ -20,7 +20,7 @@ fn array<T: Default + 'static>(address: u64, count: usize) -> Words<T> {
 }
 
 /// The driver's side of a ring's first buffer, as the specification has it. Interrupts start off.
-trait Driver: Send + 'static {
+trait ModelDriver: Send + 'static {
     type Device: Ring;
     const FEATURES: Features;
 
@@ -41,7 +41,7 @@ struct SplitDriver {
     events: Option<[Words<AtomicU16>; 2]>,
 }
 
-impl Driver for SplitDriver {
+impl ModelDriver for SplitDriver {
     type Device = Split;
     const FEATURES: Features = Features::NONE;
 
@@ -93,7 +93,7 @@ struct PackedDriver {
 const EVENTS_OFF: u32 = 1 << 16;
 const EVENT_AT_FIRST_SLOT: u32 = 2 << 16 | 1 << 15;
 
-impl Driver for PackedDriver {
+impl ModelDriver for PackedDriver {
     type Device = Packed;
     const FEATURES: Features = Features::RING_PACKED;
 
@@ -124,7 +124,7 @@ impl Driver for PackedDriver {
 }
 
 /// Whether the buffer goes unnoticed, when the device goes to sleep just as it is offered.
-fn loses_a_kick<D: Driver>(driver: D, mut device: D::Device) -> bool {
+fn loses_a_kick<D: ModelDriver>(driver: D, mut device: D::Device) -> bool {
     device.request_kick(None);
     let guest = thread::spawn(move || {
         driver.offer();
@@ -140,7 +140,7 @@ fn loses_a_kick<D: Driver>(driver: D, mut device: D::Device) -> bool {
 }
 
 /// Whether the buffer goes unnoticed, when the driver goes to sleep just as it is used.
-fn loses_an_interrupt<D: Driver>(driver: D, mut device: D::Device) -> bool {
+fn loses_an_interrupt<D: ModelDriver>(driver: D, mut device: D::Device) -> bool {
     driver.offer();
     let (chain, _) = device.pop().unwrap().unwrap();
     let guest = thread::spawn(move || {
@@ -156,7 +156,7 @@ fn loses_an_interrupt<D: Driver>(driver: D, mut device: D::Device) -> bool {
 }
 
 /// With and without `EVENT_IDX`, no execution loses the buffer, and one does once the device has no fences.
-fn check<D: Driver>(loses: fn(D, D::Device) -> bool) {
+fn check<D: ModelDriver>(loses: fn(D, D::Device) -> bool) {
     for (event_index, has_fences) in
         [Features::NONE, Features::EVENT_IDX].into_iter().flat_map(|it| [(it, true), (it, false)])
     {

@@ -16,28 +16,28 @@ pub const RINGS_AT: u64 = 0x1000;
 pub const BUFFERS_AT: u64 = 0x1_0000;
 pub const REGION_LEN: usize = 4 * PAGE;
 
-pub struct Machine {
-    pub regions: [driver::Region; 3],
-    pub log: driver::DirtyLog,
+pub struct QueueFixture {
+    pub regions: [driver::DriverRegion; 3],
+    pub log: driver::DirtyBitmap,
     pub store: BatchStore,
     memory: Arc<GuestMemory>,
     interrupts: Interrupts,
     call: Arc<OwnedFd>,
 }
 
-fn map(region: &driver::Region) -> Mapping {
+fn map(region: &driver::DriverRegion) -> Mapping {
     Mapping::new(region.file(), 0, region.span().size() as u64).unwrap()
 }
 
-impl Default for Machine {
+impl Default for QueueFixture {
     fn default() -> Self {
         let addresses = [RINGS_AT, BUFFERS_AT, BUFFERS_AT + REGION_LEN as u64];
-        let regions = addresses.map(|address| driver::Region::new(address, REGION_LEN).unwrap());
+        let regions = addresses.map(|address| driver::DriverRegion::new(address, REGION_LEN).unwrap());
         let mapped = regions.iter().map(|it| Region { address: it.span().guest_address(), mapping: map(it).into() });
         Self {
             memory: Arc::new(GuestMemory::new(mapped.collect())),
             regions,
-            log: driver::DirtyLog::new(BUFFERS_AT + 2 * REGION_LEN as u64).unwrap(),
+            log: driver::DirtyBitmap::new(BUFFERS_AT + 2 * REGION_LEN as u64).unwrap(),
             store: BatchStore::default(),
             interrupts: Interrupts::default(),
             call: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap()),
@@ -45,7 +45,7 @@ impl Default for Machine {
     }
 }
 
-pub fn layout_of(ring: &driver::Ring) -> RingLayout {
+pub fn layout_of(ring: &driver::DriverRing) -> RingLayout {
     let areas = [ring.descriptor_area(), ring.driver_area(), ring.device_area()];
     let [descriptors, driver, device] = areas.map(|area| area.guest_address());
     RingLayout { size: ring.size().into(), descriptors, driver, device }
@@ -59,7 +59,7 @@ pub fn pattern() -> &'static [u8] {
     &PATTERN
 }
 
-impl Machine {
+impl QueueFixture {
     /// Clears the rings, and fills the buffers with the pattern.
     pub fn reset(&self) {
         self.regions[0].span().fill(0);

@@ -10,10 +10,10 @@ use std::cell::RefCell;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-use machine::Machine;
-use scenario::Kind;
+use machine::QueueFixture;
+use scenario::QueueRole;
 
-fn for_all<S: Strategy>(cases: u32, inputs: S, test: impl Fn(&mut Machine, S::Value)) {
+fn for_all<S: Strategy>(cases: u32, inputs: S, test: impl Fn(&mut QueueFixture, S::Value)) {
     let config = ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() };
     let machine = RefCell::default();
     let outcome = TestRunner::new(config).run(&inputs, |input| {
@@ -26,7 +26,7 @@ fn for_all<S: Strategy>(cases: u32, inputs: S, test: impl Fn(&mut Machine, S::Va
 fn run_on_both_layouts(is_receiving: bool, may_lie: bool) {
     for_all(200, prop::collection::vec(any::<u8>(), 0..1500), |machine, choices| {
         for is_packed in [false, true] {
-            scenario::run(machine, Kind { is_packed, is_receiving, may_lie }, &choices);
+            scenario::run(machine, QueueRole { is_packed, is_receiving, may_lie }, &choices);
         }
     });
 }

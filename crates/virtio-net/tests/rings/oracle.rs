@@ -5,18 +5,18 @@ use proptest::prelude::*;
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vuswitch_core::{Budget, Delivered, Notifications, SharedBytes};
-use vuswitch_guest_driver::{Descriptor, PAGE, feature};
+use vuswitch_guest_driver::{DriverDescriptor, PAGE, feature};
 use vuswitch_virtio_net::{Base, Position, RingLayout};
 
 use crate::for_all;
-use crate::machine::{BUFFERS_AT, Machine, REGION_LEN, RINGS_AT, pattern};
+use crate::machine::{BUFFERS_AT, QueueFixture, REGION_LEN, RINGS_AT, pattern};
 
 const HEADER: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
 const SIZE: u16 = 32;
 const AVAILABLE: usize = PAGE;
 const USED: usize = 2 * PAGE;
 const TABLES: usize = 3 * PAGE;
-const TABLE_LEN: usize = SIZE as usize * Descriptor::SIZE;
+const TABLE_LEN: usize = SIZE as usize * DriverDescriptor::SIZE;
 const LAYOUT: RingLayout = RingLayout {
     size: SIZE as u32,
     descriptors: RINGS_AT,
@@ -25,7 +25,7 @@ const LAYOUT: RingLayout = RingLayout {
 };
 
 #[derive(Clone, Debug)]
-struct Case {
+struct OracleCase {
     start: u16,
     /// With `EVENT_IDX`: how far from `start` the driver wants an interrupt.
     interrupt_at: Option<i16>,
@@ -35,36 +35,36 @@ struct Case {
     chains: Vec<(Vec<(usize, usize)>, usize)>,
 }
 
-fn cases() -> impl Strategy<Value = Case> {
+fn cases() -> impl Strategy<Value = OracleCase> {
     let start = prop_oneof![any::<u16>(), 65_528..=u16::MAX];
     let ids = Just(Vec::from_iter(0..SIZE)).prop_shuffle();
     let chain = (vec((0..2 * REGION_LEN - 3000, prop_oneof![0..16usize, 0..3000usize]), 1..=4), 0..6usize);
-    (start, prop::option::of(-2..10i16), ids, vec(chain, 1..=8)).prop_map(|(start, interrupt_at, ids, chains)| Case {
-        start,
-        interrupt_at,
-        ids,
-        chains,
-    })
+    (start, prop::option::of(-2..10i16), ids, vec(chain, 1..=8))
+        .prop_map(|(start, interrupt_at, ids, chains)| OracleCase { start, interrupt_at, ids, chains })
 }
 
-impl Case {
+impl OracleCase {
     fn features(&self) -> u64 {
         feature::VERSION_1 | feature::INDIRECT_DESC | self.interrupt_at.map_or(0, |_| feature::EVENT_IDX)
     }
 
-    fn lay_out(&self, machine: &Machine, flags: u16) {
+    fn lay_out(&self, machine: &QueueFixture, flags: u16) {
         machine.reset();
         let (rings, mut ids) = (machine.regions[0].span(), &self.ids[..]);
-        let link = |table_at: usize, chain: &[Descriptor], ids: &[u16]| {
+        let link = |table_at: usize, chain: &[DriverDescriptor], ids: &[u16]| {
             for (index, &descriptor) in chain.iter().enumerate() {
                 let next = ids[..chain.len()].get(index + 1);
-                let flags = descriptor.flags | next.map_or(0, |_| Descriptor::NEXT);
+                let flags = descriptor.flags | next.map_or(0, |_| DriverDescriptor::NEXT);
                 let table = rings.part(table_at, TABLE_LEN);
-                Descriptor { flags, ..descriptor }.write_split(&table, ids[index].into(), *next.unwrap_or(&0xbad));
+                DriverDescriptor { flags, ..descriptor }.write_split(
+                    &table,
+                    ids[index].into(),
+                    *next.unwrap_or(&0xbad),
+                );
             }
         };
         for (number, (pieces, direct)) in self.chains.iter().enumerate() {
-            let describe = |&(at, len)| Descriptor { address: BUFFERS_AT + at as u64, len: len as u32, flags };
+            let describe = |&(at, len)| DriverDescriptor { address: BUFFERS_AT + at as u64, len: len as u32, flags };
             let mut chain: Vec<_> = pieces.iter().map(describe).collect();
             // Every buffer holds a header and a frame.
             chain.last_mut().unwrap().len = chain.last().unwrap().len.max(26);
@@ -72,7 +72,7 @@ impl Case {
                 let at = TABLES + number * TABLE_LEN;
                 let order: Vec<_> = [0].into_iter().chain(self.ids.iter().copied().filter(|&id| id != 0)).collect();
                 link(at, &chain.split_off(*direct), &order);
-                chain.push(Descriptor::of(&rings.part(at, TABLE_LEN), Descriptor::INDIRECT));
+                chain.push(DriverDescriptor::of(&rings.part(at, TABLE_LEN), DriverDescriptor::INDIRECT));
             }
             rings.store16(AVAILABLE + 4 + 2 * ((usize::from(self.start) + number) % usize::from(SIZE)), ids[0]);
             link(0, &chain, ids.split_off(..chain.len()).unwrap());
@@ -84,13 +84,13 @@ impl Case {
     }
 }
 
-struct Oracle {
+struct OracleQueue {
     memory: GuestMemoryMmap,
     queue: Queue,
 }
 
-impl Oracle {
-    fn new(machine: &Machine, case: &Case) -> Self {
+impl OracleQueue {
+    fn new(machine: &QueueFixture, case: &OracleCase) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(RINGS_AT), REGION_LEN)]).unwrap();
         memory.write_slice(&machine.regions[0].span().to_vec(), GuestAddress(RINGS_AT)).unwrap();
         let mut queue = Queue::new(SIZE).unwrap();
@@ -113,7 +113,7 @@ impl Oracle {
         }
     }
 
-    fn assert_same_outcome(mut self, machine: &mut Machine, ours: &mut dyn Notifications) {
+    fn assert_same_outcome(mut self, machine: &mut QueueFixture, ours: &mut dyn Notifications) {
         let mut index_and_entries = [0; 2 + 8 * SIZE as usize];
         self.memory.read_slice(&mut index_and_entries, GuestAddress(LAYOUT.device + 2)).unwrap();
         assert_eq!(machine.regions[0].span().part(USED + 2, index_and_entries.len()).to_vec(), index_and_entries);
@@ -125,7 +125,7 @@ impl Oracle {
 fn a_transmit_ring_gives_what_virtio_queue_finds() {
     for_all(300, cases(), |machine, case| {
         case.lay_out(machine, 0);
-        let (mut oracle, mut expected) = (Oracle::new(machine, &case), Vec::<Vec<u8>>::new());
+        let (mut oracle, mut expected) = (OracleQueue::new(machine, &case), Vec::<Vec<u8>>::new());
         oracle.drain(|offsets| {
             expected.push(offsets[HEADER.len()..].iter().map(|&at| pattern()[at]).collect());
             0
@@ -147,8 +147,8 @@ fn a_transmit_ring_gives_what_virtio_queue_finds() {
 #[test]
 fn a_receive_ring_is_filled_where_virtio_queue_says() {
     for_all(300, (cases(), 14..9000usize), |machine, (case, longest)| {
-        case.lay_out(machine, Descriptor::WRITE);
-        let (mut oracle, mut expected, mut frames) = (Oracle::new(machine, &case), machine.buffers(), Vec::new());
+        case.lay_out(machine, DriverDescriptor::WRITE);
+        let (mut oracle, mut expected, mut frames) = (OracleQueue::new(machine, &case), machine.buffers(), Vec::new());
         oracle.drain(|offsets| {
             let frame = &pattern()[1 + frames.len()..][..longest.min(offsets.len() - HEADER.len())];
             offsets.iter().zip(HEADER.iter().chain(frame)).for_each(|(&at, &byte)| expected[at] = byte);

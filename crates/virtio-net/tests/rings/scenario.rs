@@ -11,28 +11,28 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arbitrary::Unstructured;
 use vuswitch_core::offload::Offload;
 use vuswitch_core::{Budget, Delivered, Fault, MAX_FRAME, Notifications, SharedBytes, Sink, Source};
-use vuswitch_guest_driver::{Descriptor, Header, PAGE, Ring, Used, feature};
+use vuswitch_guest_driver::{DriverDescriptor, DriverHeader, DriverRing, PAGE, UsedChain, feature};
 use vuswitch_virtio_net::{Base, Position};
 
-use crate::machine::{BUFFERS_AT, Machine, REGION_LEN, RINGS_AT, layout_of, pattern};
+use crate::machine::{BUFFERS_AT, QueueFixture, REGION_LEN, RINGS_AT, layout_of, pattern};
 
 const LARGEST_RING: usize = 32;
 const LONGEST_CHAIN: usize = 8;
 const TABLES_AT: usize = 3 * PAGE;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Kind {
+pub struct QueueRole {
     pub is_packed: bool,
     pub is_receiving: bool,
     pub may_lie: bool,
 }
 
-enum Queue {
+enum DeviceQueue {
     Source(Box<dyn Source>),
     Sink(Box<dyn Sink>),
 }
 
-impl Queue {
+impl DeviceQueue {
     fn wake(&mut self) -> &mut dyn Notifications {
         match self {
             Self::Source(source) => &mut **source,
@@ -42,34 +42,34 @@ impl Queue {
 }
 
 /// A buffer that the device holds.
-struct Offered {
+struct OfferedBuffer {
     token: u32,
     slots: usize,
     /// As offsets from `BUFFERS_AT`.
     pieces: Vec<Range<usize>>,
 }
 
-impl Offered {
+impl OfferedBuffer {
     fn len(&self) -> usize {
         self.pieces.iter().map(Range::len).sum()
     }
 }
 
-struct Scenario<'a> {
-    machine: &'a mut Machine,
+struct RingScenario<'a> {
+    machine: &'a mut QueueFixture,
     choices: Unstructured<'a>,
-    kind: Kind,
+    kind: QueueRole,
     features: u64,
     is_logging: bool,
     is_honest: bool,
-    ring: Ring,
+    ring: DriverRing,
     was_kicked: Arc<AtomicBool>,
-    offered: VecDeque<Offered>,
+    offered: VecDeque<OfferedBuffer>,
     next_token: u32,
     position: Position,
 }
 
-pub fn run(machine: &mut Machine, kind: Kind, choices: &[u8]) {
+pub fn run(machine: &mut QueueFixture, kind: QueueRole, choices: &[u8]) {
     use feature::{CSUM, EVENT_IDX, INDIRECT_DESC, MRG_RXBUF, RING_PACKED, VERSION_1};
     let mut choices = Unstructured::new(choices);
     let optional = [CSUM, EVENT_IDX, INDIRECT_DESC, MRG_RXBUF, VERSION_1];
@@ -80,12 +80,12 @@ pub fn run(machine: &mut Machine, kind: Kind, choices: &[u8]) {
         false => size = 1 << size.ilog2(),
     }
     machine.reset();
-    let (mut ring, was_kicked) = (Ring::new(&mut machine.regions[0].span(), size, features), Arc::default());
+    let (mut ring, was_kicked) = (DriverRing::new(&mut machine.regions[0].span(), size, features), Arc::default());
     let doorbell: Arc<AtomicBool> = Arc::clone(&was_kicked);
     ring.set_doorbell(move || doorbell.store(true, Relaxed));
     let (is_logging, is_honest) = (choices.arbitrary().unwrap(), true);
     let (offered, next_token, position) = Default::default();
-    let mut scenario = Scenario {
+    let mut scenario = RingScenario {
         machine,
         choices,
         kind,
@@ -106,7 +106,7 @@ pub fn run(machine: &mut Machine, kind: Kind, choices: &[u8]) {
     }
 }
 
-impl Scenario<'_> {
+impl RingScenario<'_> {
     fn below(&mut self, limit: usize) -> usize {
         self.choices.choose_index(limit).unwrap()
     }
@@ -125,8 +125,8 @@ impl Scenario<'_> {
         };
         let setup = self.machine.setup(self.features, layout_of(&self.ring), base, self.is_logging);
         let mut queue = self.watch_writes(|it| match it.kind.is_receiving {
-            true => setup.into_sink(it.machine.mover(), &it.position).map(Queue::Sink),
-            false => setup.into_source(&it.position).map(Queue::Source),
+            true => setup.into_sink(it.machine.mover(), &it.position).map(DeviceQueue::Sink),
+            false => setup.into_source(&it.position).map(DeviceQueue::Source),
         })?;
         while !self.choices.is_empty() {
             match self.below(32) {
@@ -157,21 +157,21 @@ impl Scenario<'_> {
             start..start + len
         };
         let pieces: Vec<_> = (0..count).map(piece).collect();
-        let flags = if self.kind.is_receiving { Descriptor::WRITE } else { 0 };
-        let describe = |piece: &Range<usize>| Descriptor {
+        let flags = if self.kind.is_receiving { DriverDescriptor::WRITE } else { 0 };
+        let describe = |piece: &Range<usize>| DriverDescriptor {
             address: BUFFERS_AT + piece.start as u64,
             len: piece.len() as u32,
             flags,
         };
         let mut chain: Vec<_> = pieces.iter().map(describe).collect();
         if direct < count {
-            let at = TABLES_AT + self.next_token as usize % LARGEST_RING * LONGEST_CHAIN * Descriptor::SIZE;
+            let at = TABLES_AT + self.next_token as usize % LARGEST_RING * LONGEST_CHAIN * DriverDescriptor::SIZE;
             let table = self.ring.write_table(&self.machine.regions[0].span(), at, &chain.split_off(direct));
             chain.push(table);
         }
         self.ring.add(&chain, self.next_token);
         self.ring.publish();
-        self.offered.push_back(Offered { token: self.next_token, slots, pieces });
+        self.offered.push_back(OfferedBuffer { token: self.next_token, slots, pieces });
         self.next_token += 1;
     }
 
@@ -189,7 +189,7 @@ impl Scenario<'_> {
     }
 
     /// A device that may sleep has seen every buffer, and is kicked for the next.
-    fn sleep(&mut self, queue: &mut Queue) {
+    fn sleep(&mut self, queue: &mut DeviceQueue) {
         let may_sleep = self.watch_writes(|_| queue.wake().arm());
         assert!(!self.is_honest || may_sleep || !self.offered.is_empty(), "an empty ring keeps the device awake");
         assert!(!self.is_honest || !may_sleep || self.offered.is_empty() || self.kind.is_receiving);
@@ -220,15 +220,15 @@ impl Scenario<'_> {
         result
     }
 
-    fn turn(&mut self, queue: &mut Queue) -> Result<(), Fault> {
+    fn turn(&mut self, queue: &mut DeviceQueue) -> Result<(), Fault> {
         let wants_interrupt = self.below(2) == 0;
         match wants_interrupt {
             true => self.ring.interrupt_after(0),
             false => self.ring.disable_interrupts(),
         }
         let expected = self.watch_writes(|it| match queue {
-            Queue::Source(source) => it.transmit(&mut **source),
-            Queue::Sink(sink) => it.receive(&mut **sink),
+            DeviceQueue::Source(source) => it.transmit(&mut **source),
+            DeviceQueue::Sink(sink) => it.receive(&mut **sink),
         })?;
         let interrupts = self.machine.interrupts(queue.wake());
         let used: Vec<_> = std::iter::from_fn(|| self.ring.pop().ok()?).collect();
@@ -239,9 +239,9 @@ impl Scenario<'_> {
         Ok(())
     }
 
-    fn transmit(&mut self, source: &mut dyn Source) -> Result<Vec<Used>, Fault> {
+    fn transmit(&mut self, source: &mut dyn Source) -> Result<Vec<UsedChain>, Fault> {
         let budget = Budget { frames: 1 + self.below(LARGEST_RING), ..Budget::FULL };
-        let (mover, header_len) = (self.machine.mover(), Header::len_for(self.features));
+        let (mover, header_len) = (self.machine.mover(), DriverHeader::len_for(self.features));
         let batch = self.machine.store.open(budget);
         let outcome = source.take(batch);
         assert!(batch.len() <= budget.frames);
@@ -251,20 +251,20 @@ impl Scenario<'_> {
             frame.origin().for_each(|span| mover.assert_inside(span));
             assert!(frame.len() <= MAX_FRAME + 1);
             if self.is_honest {
-                let Offered { token, pieces, .. } = self.offered.pop_front().expect("the frame was sent");
+                let OfferedBuffer { token, pieces, .. } = self.offered.pop_front().expect("the frame was sent");
                 let sent = pieces.into_iter().map(|piece| &pattern()[piece]).collect::<Vec<_>>().concat();
                 let (header, bytes) = sent.split_at(header_len.min(sent.len()));
                 assert!(frame.to_vec() == bytes[..bytes.len().min(MAX_FRAME + 1)]);
                 let header = if self.features & feature::CSUM != 0 { header } else { &[] };
                 assert!(bytes.is_empty() || *frame.offload() == Offload::read(header.into()));
-                used.push(Used { token, len: 0 });
+                used.push(UsedChain { token, len: 0 });
             }
         }
         source.give_back();
         outcome.map(|()| used)
     }
 
-    fn receive(&mut self, sink: &mut dyn Sink) -> Result<Vec<Used>, Fault> {
+    fn receive(&mut self, sink: &mut dyn Sink) -> Result<Vec<UsedChain>, Fault> {
         let count = 1 + self.length(63) % 64 / 4;
         let frames: Vec<_> = (0..count).map(|n| &pattern()[n + 1..][..14 + self.length(MAX_FRAME - 14)]).collect();
         let (mut memory, mut done, cut) = (self.machine.buffers(), Delivered::default(), self.length(MAX_FRAME));
@@ -300,20 +300,20 @@ impl Scenario<'_> {
         self.offered.iter().zip(1..).find_map(|(buffer, count)| {
             (room, slots) = (room + buffer.len(), slots + buffer.slots);
             let is_last = self.features & feature::MRG_RXBUF == 0 || slots == usize::from(self.ring.size());
-            (room >= Header::len_for(self.features) + frame.len()).then_some(count).or(is_last.then_some(0))
+            (room >= DriverHeader::len_for(self.features) + frame.len()).then_some(count).or(is_last.then_some(0))
         })
     }
 
-    fn land(&mut self, frame: &[u8], buffers: usize, memory: &mut [u8], used: &mut Vec<Used>) {
+    fn land(&mut self, frame: &[u8], buffers: usize, memory: &mut [u8], used: &mut Vec<UsedChain>) {
         let header = [&[0; 10][..], &(buffers as u16).to_le_bytes()].concat();
-        let mut rest = &[&header[..Header::len_for(self.features)], frame].concat()[..];
-        for Offered { token, pieces, .. } in self.offered.drain(..buffers) {
+        let mut rest = &[&header[..DriverHeader::len_for(self.features)], frame].concat()[..];
+        for OfferedBuffer { token, pieces, .. } in self.offered.drain(..buffers) {
             let before = rest.len();
             for piece in pieces {
                 let part = rest.split_off(..piece.len().min(rest.len())).unwrap();
                 memory[piece][..part.len()].copy_from_slice(part);
             }
-            used.push(Used { token, len: (before - rest.len()) as u32 });
+            used.push(UsedChain { token, len: (before - rest.len()) as u32 });
         }
     }
 }

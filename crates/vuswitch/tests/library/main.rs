@@ -10,8 +10,8 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use vm::*;
 use vuswitch::{Memory, Poller, Queue, Switch};
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{Config, Descriptor, Guest, PAGE, Tx};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{DriverDescriptor, DriverTx, Guest, GuestConfig, PAGE};
 
 fn pair(switch: &Switch, features: u64) -> [Vm; 2] {
     [Vm::boot(switch, features), Vm::boot(switch, features)]
@@ -30,7 +30,7 @@ fn split_and_packed_guests_exchange_frames_on_two_workers() {
     carry(&mut flow(), &mut a.tx, &mut b.rx, 2000, || {});
     b.port.reset();
     let mut b = Vm::boot(&switch, PACKED);
-    carry(&mut Flow::new([2, 0, 0, 0, 0, 2], [2, 0, 0, 0, 0, 1], 300), &mut b.tx, &mut a.rx, 3000, || {});
+    carry(&mut TrafficFlow::new([2, 0, 0, 0, 0, 2], [2, 0, 0, 0, 0, 1], 300), &mut b.tx, &mut a.rx, 3000, || {});
     let report = a.port.report();
     assert_eq!((report.rx_frames, report.tx_frames, report.drops.len(), report.fault), (2000, 3000, 0, None));
 }
@@ -167,7 +167,7 @@ fn interrupts_come_by_callback_or_by_eventfd_when_the_guest_asks_for_them() {
 fn a_bad_guest_stops_its_own_port_until_it_is_reset() {
     let switch = Switch::new().unwrap();
     let ([mut a, mut b], mut bad) = (pair(&switch, SPLIT), Vm::boot(&switch, SPLIT));
-    bad.tx.ring.add(&[Descriptor { address: 0x1000, len: 100, flags: 0 }], Tx::FOREIGN);
+    bad.tx.ring.add(&[DriverDescriptor { address: 0x1000, len: 100, flags: 0 }], DriverTx::FOREIGN);
     bad.tx.ring.publish();
     until(|| bad.port.report().fault.is_some_and(|cause| cause.contains("outside the guest's memory")));
     carry(&mut flow(), &mut a.tx, &mut b.rx, 100, || {});
@@ -219,7 +219,7 @@ fn a_guest_of_another_process_joins_by_socket_and_no_signal_handler_appears() {
     let (before, folder) = (handlers(), tempfile::tempdir().unwrap());
     let (switch, path) = (Switch::new().unwrap(), folder.path().join("a.sock"));
     let (outside, mut inside) = (switch.add_socket_port("a", &path).unwrap(), Vm::boot(&switch, SPLIT));
-    let mut guest = Guest::connect(&path, Config::default()).unwrap();
+    let mut guest = Guest::connect(&path, GuestConfig::default()).unwrap();
     carry(&mut flow(), &mut inside.tx, guest.rx(), 1000, || {});
     until(|| outside.report().tx_frames == 1000);
     assert_eq!(handlers(), before);

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 use vuswitch::{Memory, Port, Queue, Region, Switch};
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{self as driver, QueueConfig, Ring, Rx, Tx, feature};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{self as driver, DriverRing, DriverRx, DriverTx, QueueConfig, feature};
 
 pub const SPLIT: u64 = feature::VERSION_1 | feature::MRG_RXBUF | feature::EVENT_IDX;
 pub const PACKED: u64 = SPLIT | feature::RING_PACKED;
@@ -16,22 +16,22 @@ pub const RAM_LEN: usize = 4 << 20;
 
 pub struct Vm {
     pub port: Port,
-    pub ram: driver::Region,
+    pub ram: driver::DriverRegion,
     pub features: u64,
     pub queues: [Queue; 2],
-    pub rx: Rx,
-    pub tx: Tx,
+    pub rx: DriverRx,
+    pub tx: DriverTx,
 }
 
 /// The memory, whose keeper holds a clone of `witness`.
-pub fn lend(ram: &driver::Region, witness: &Arc<()>) -> Memory {
+pub fn lend(ram: &driver::DriverRegion, witness: &Arc<()>) -> Memory {
     let host_address = std::ptr::with_exposed_provenance_mut(ram.span().host_address() as usize);
     let region = Region { guest_address: RAM_AT, host_address, len: RAM_LEN };
     // SAFETY: the keeper's clone keeps the region mapped, and the driver makes no reference into it.
     unsafe { Memory::from_regions(&[region], (ram.clone(), witness.clone())) }
 }
 
-fn describe(ring: &mut Ring) -> Queue {
+fn describe(ring: &mut DriverRing) -> Queue {
     let kick: OwnedFd = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
     let areas = [ring.descriptor_area(), ring.driver_area(), ring.device_area()].map(|area| area.guest_address());
     let queue = Queue::from_addresses(ring.size(), areas, &kick).unwrap();
@@ -42,11 +42,11 @@ fn describe(ring: &mut Ring) -> Queue {
 impl Vm {
     pub fn boot(switch: &Switch, features: u64) -> Self {
         assert_eq!(features & !vuswitch::features(), 0);
-        let ram = driver::Region::new(RAM_AT, RAM_LEN).unwrap();
+        let ram = driver::DriverRegion::new(RAM_AT, RAM_LEN).unwrap();
         let mut buffers = ram.span();
         let mut rings = buffers.take(1 << 20);
-        let mut rx = Rx::new(&QueueConfig::default(), features, &mut rings, &mut buffers);
-        let mut tx = Tx::new(&QueueConfig::default(), features, &mut rings, &mut buffers);
+        let mut rx = DriverRx::new(&QueueConfig::default(), features, &mut rings, &mut buffers);
+        let mut tx = DriverTx::new(&QueueConfig::default(), features, &mut rings, &mut buffers);
         let queues = [describe(&mut rx.ring), describe(&mut tx.ring)];
         rx.refill();
         let mut port = switch.add_port("vm", lend(&ram, &Arc::default())).unwrap();
@@ -55,8 +55,8 @@ impl Vm {
     }
 }
 
-pub fn flow() -> Flow {
-    Flow::new([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], 300)
+pub fn flow() -> TrafficFlow {
+    TrafficFlow::new([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], 300)
 }
 
 #[track_caller]
@@ -70,7 +70,7 @@ pub fn until(mut is_done: impl FnMut() -> bool) {
 
 /// Sends `count` more frames, and checks that all so far have arrived intact.
 #[track_caller]
-pub fn carry(flow: &mut Flow, from: &mut Tx, to: &mut Rx, count: u64, mut meanwhile: impl FnMut()) {
+pub fn carry(flow: &mut TrafficFlow, from: &mut DriverTx, to: &mut DriverRx, count: u64, mut meanwhile: impl FnMut()) {
     let total = flow.sent() + count;
     until(|| {
         let room = (total - flow.sent()).min(128u64.saturating_sub(flow.under_way() as u64));

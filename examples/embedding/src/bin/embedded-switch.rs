@@ -10,8 +10,8 @@ use virtio_queue::QueueT;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use vuswitch::{Memory, Queue, Switch};
-use vuswitch_guest_driver::traffic::Flow;
-use vuswitch_guest_driver::{QueueConfig, Region, Ring, Rx, Tx, feature};
+use vuswitch_guest_driver::traffic::TrafficFlow;
+use vuswitch_guest_driver::{DriverRegion, DriverRing, DriverRx, DriverTx, QueueConfig, feature};
 
 fn main() -> Result<()> {
     let switch = Switch::new()?;
@@ -37,21 +37,21 @@ struct Guest {
     accepted_features: u64,
     /// Each with its ioeventfd and its irqfd.
     queues: Vec<(virtio_queue::Queue, EventFd, EventFd)>,
-    rx: Rx,
-    tx: Tx,
+    rx: DriverRx,
+    tx: DriverTx,
 }
 
 impl Guest {
     fn boot(offered_features: u64) -> Result<Self> {
         const HALF: usize = 4 << 20;
-        let ram = Region::new(0, 2 * HALF)?;
+        let ram = DriverRegion::new(0, 2 * HALF)?;
         let file = FileOffset::new(File::from(ram.file().try_clone_to_owned()?), 0);
         let memory = GuestMemoryMmap::from_ranges_with_files([(GuestAddress(0), 2 * HALF, Some(file))])?;
 
         let accepted_features = offered_features & (feature::VERSION_1 | feature::MRG_RXBUF | feature::EVENT_IDX);
         let (mut rings, mut buffers) = (ram.span().part(0, HALF), ram.span().part(HALF, HALF));
-        let mut rx = Rx::new(&QueueConfig::default(), accepted_features, &mut rings, &mut buffers);
-        let mut tx = Tx::new(&QueueConfig::default(), accepted_features, &mut rings, &mut buffers);
+        let mut rx = DriverRx::new(&QueueConfig::default(), accepted_features, &mut rings, &mut buffers);
+        let mut tx = DriverTx::new(&QueueConfig::default(), accepted_features, &mut rings, &mut buffers);
         let queues = vec![transport(&mut rx.ring)?, transport(&mut tx.ring)?];
         rx.refill();
         Ok(Self { memory, accepted_features, queues, rx, tx })
@@ -59,7 +59,7 @@ impl Guest {
 }
 
 /// Does what the driver's writes to the device's registers would.
-fn transport(ring: &mut Ring) -> Result<(virtio_queue::Queue, EventFd, EventFd)> {
+fn transport(ring: &mut DriverRing) -> Result<(virtio_queue::Queue, EventFd, EventFd)> {
     let mut queue = virtio_queue::Queue::new(ring.size())?;
     queue.try_set_desc_table_address(GuestAddress(ring.descriptor_area().guest_address()))?;
     queue.try_set_avail_ring_address(GuestAddress(ring.driver_area().guest_address()))?;
@@ -73,7 +73,7 @@ fn transport(ring: &mut Ring) -> Result<(virtio_queue::Queue, EventFd, EventFd)>
 
 /// One guest sends numbered frames, and the other checks every byte.
 fn run_vcpus([sender, receiver]: &mut [Guest; 2]) -> Result<u64> {
-    let (mut flow, start) = (Flow::new([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], 1514), Instant::now());
+    let (mut flow, start) = (TrafficFlow::new([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], 1514), Instant::now());
     while flow.sent() < 100_000 || flow.under_way() > 0 {
         if flow.pump(&mut sender.tx, &mut receiver.rx, flow.sent() < 100_000)? == 0 {
             std::thread::yield_now();

@@ -5,16 +5,17 @@ use std::os::unix::net::UnixStream;
 
 use vuswitch_guest_driver::traffic::exchange_while;
 use vuswitch_guest_driver::{
-    Config, Descriptor, DirtyLog, Guest, Header, Mac, PAGE, QueueConfig, Rx, Span, Tx, feature,
+    DirtyBitmap, DriverBytes, DriverDescriptor, DriverHeader, DriverRx, DriverTx, Guest, GuestConfig, Mac, PAGE,
+    QueueConfig, feature,
 };
-use vuswitch_suite::{PATIENCE, Rig, Switch, Test, tests};
+use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, tests};
 
 use crate::expect_outcomes;
 
 const RING: u16 = 32;
 const HEADER: usize = 12;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![
         short_flooded_converted_and_backlogged_frames_are_copied,
         nothing_is_swapped_while_either_guest_migrates,
@@ -27,22 +28,22 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-fn paged() -> Config {
+fn paged() -> GuestConfig {
     let (rx, tx) = (QueueConfig::paged(RING, PAGE), QueueConfig::paged(RING, 3 * PAGE));
-    Config { rx, tx, ..Config::default() }
+    GuestConfig { rx, tx, ..GuestConfig::default() }
 }
 
-fn in_area(config: Config) -> Config {
+fn in_area(config: GuestConfig) -> GuestConfig {
     config.in_swap_area().expect("the helper is loaded")
 }
 
-fn join(switch: &Switch, port: &str, config: Config) -> Guest {
+fn join(switch: &TestSwitch, port: &str, config: GuestConfig) -> Guest {
     let guest = Guest::connect(switch.socket(port), config).expect("the guest starts");
     switch.wait_for_state(port, "up");
     guest
 }
 
-fn pair(switch: &Switch) -> [Guest; 2] {
+fn pair(switch: &TestSwitch) -> [Guest; 2] {
     ["a", "b"].map(|port| join(switch, port, in_area(paged())))
 }
 
@@ -63,14 +64,14 @@ fn tell(from: &mut Guest, to: &mut Guest, len: usize) {
 }
 
 /// The first transmit buffer.
-fn first_buffer(guest: &Guest) -> Span {
+fn first_buffer(guest: &Guest) -> DriverBytes {
     guest.regions[1].span().part(guest.config.rx.buffer_memory(), 3 * PAGE)
 }
 
 fn short_flooded_converted_and_backlogged_frames_are_copied(rig: &Rig) {
     let switch = rig.switch(&["a", "b,swap-from=500", "c"]);
     let mut a = join(&switch, "a", in_area(paged().with(feature::CSUM)));
-    let mut b = join(&switch, "b", in_area(Config { refill: false, ..paged() }));
+    let mut b = join(&switch, "b", in_area(GuestConfig { refill: false, ..paged() }));
     let mut c = join(&switch, "c", in_area(paged()));
     b.rx().post(4);
 
@@ -82,7 +83,8 @@ fn short_flooded_converted_and_backlogged_frames_are_copied(rig: &Rig) {
     tell(&mut a, &mut b, 500);
 
     let unsummed = frame(b.mac, a.mac, 1514);
-    let header = Header { flags: Header::NEEDS_CSUM, csum_start: 34, csum_offset: 16, ..Header::default() };
+    let header =
+        DriverHeader { flags: DriverHeader::NEEDS_CSUM, csum_start: 34, csum_offset: 16, ..DriverHeader::default() };
     a.send_on(0, header, &unsummed).expect("the frame is sent");
     assert!(b.receive(PATIENCE).expect("a frame arrives").bytes[52..] == unsummed[52..]);
     expect_outcomes(&switch, "b", &[("flooded", 1), ("small", 1), ("portable", 1), ("not_from_area", 1)]);
@@ -103,7 +105,7 @@ fn short_flooded_converted_and_backlogged_frames_are_copied(rig: &Rig) {
 fn nothing_is_swapped_while_either_guest_migrates(rig: &Rig) {
     let switch = rig.switch(&["a", "b"]);
     let [mut a, mut b] = pair(&switch);
-    let log = DirtyLog::new(a.memory_end()).expect("a log");
+    let log = DirtyBitmap::new(a.memory_end()).expect("a log");
     for log in [Some(&log), None] {
         a.set_log(log).expect("the switch takes the log");
         tell(&mut a, &mut b, 1514);
@@ -115,19 +117,19 @@ fn nothing_is_swapped_while_either_guest_migrates(rig: &Rig) {
 fn a_page_that_is_posted_twice_stays_with_its_guest(rig: &Rig) {
     let switch = rig.switch(&["a", "b"]);
     let mut a = join(&switch, "a", in_area(paged()));
-    let mut b = join(&switch, "b", in_area(Config { refill: false, ..paged() }));
+    let mut b = join(&switch, "b", in_area(GuestConfig { refill: false, ..paged() }));
     let (bytes, sent) = (frame(b.mac, a.mac, 1514), first_buffer(&a).part(0, HEADER + 1514));
     sent.write(HEADER, &bytes);
     b.rx().post(2);
-    (0..2).for_each(|_| a.tx().ring.add(&[Descriptor::of(&sent, 0)], Tx::FOREIGN));
+    (0..2).for_each(|_| a.tx().ring.add(&[DriverDescriptor::of(&sent, 0)], DriverTx::FOREIGN));
     a.tx().ring.publish();
     (0..2).for_each(|_| expect(&mut b, &bytes));
     assert!(sent.to_vec()[HEADER..] == bytes);
 
     let room = b.regions[1].span().part(0, PAGE);
-    (0..2).for_each(|_| b.rx().ring.add(&[Descriptor::of(&room, Descriptor::WRITE)], 0));
+    (0..2).for_each(|_| b.rx().ring.add(&[DriverDescriptor::of(&room, DriverDescriptor::WRITE)], 0));
     b.rx().ring.publish();
-    (0..2).for_each(|_| assert!(a.tx().push(Header::default(), &bytes).expect("the ring is sound")));
+    (0..2).for_each(|_| assert!(a.tx().push(DriverHeader::default(), &bytes).expect("the ring is sound")));
     a.tx().ring.publish();
     (0..2).for_each(|_| expect(&mut b, &bytes));
     expect_outcomes(&switch, "b", &[("page_in_use", 4)]);
@@ -137,14 +139,15 @@ fn a_ring_in_the_area_follows_its_guest_and_not_its_page(rig: &Rig) {
     let switch = rig.switch(&["a", "b"]);
     let mut a = join(&switch, "a", in_area(paged()));
     let stream = UnixStream::connect(switch.socket("b")).expect("the port listens");
-    let mut b = Guest::unstarted(stream, in_area(Config { refill: false, ..paged() })).expect("the switch answers");
+    let mut b =
+        Guest::unstarted(stream, in_area(GuestConfig { refill: false, ..paged() })).expect("the switch answers");
     // The receive ring takes the place of the transmit buffers.
     let (mut rings, mut buffers) =
         (b.regions[1].span().part(b.config.rx.buffer_memory(), 3 * PAGE), b.regions[1].span());
-    *b.rx() = Rx::new(&b.config.rx, b.features, &mut rings, &mut buffers);
+    *b.rx() = DriverRx::new(&b.config.rx, b.features, &mut rings, &mut buffers);
     b.rx().post(1);
     let used_ring = b.rx().ring.device_area().guest_address();
-    b.rx().ring.add(&[Descriptor { address: used_ring, len: PAGE as u32, flags: Descriptor::WRITE }], 0);
+    b.rx().ring.add(&[DriverDescriptor { address: used_ring, len: PAGE as u32, flags: DriverDescriptor::WRITE }], 0);
     b.rx().ring.publish();
     b.start().expect("the guest starts");
     switch.wait_for_state("b", "up");
@@ -173,7 +176,7 @@ fn a_pinned_page_is_copied_and_the_rest_of_its_frame_swapped(rig: &Rig) {
 fn other_drivers_and_strategies_get_copies_and_the_log_says_so_once(rig: &Rig) {
     let switch = rig.switch(&["a", "dense", "stock", "copy,strategy=copy"]);
     let mut a = join(&switch, "a", in_area(paged()));
-    for (port, config) in [("dense", in_area(Config::default())), ("stock", paged()), ("copy", in_area(paged()))] {
+    for (port, config) in [("dense", in_area(GuestConfig::default())), ("stock", paged()), ("copy", in_area(paged()))] {
         let mut other = join(&switch, port, config);
         for _ in 0..2 {
             tell(&mut other, &mut a, 1514);

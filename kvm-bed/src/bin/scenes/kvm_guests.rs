@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use vuswitch_guest_driver::{PAGE, Region, Span};
-use vuswitch_suite::{Rig, Switch, Test, tests, within};
+use vuswitch_guest_driver::{DriverBytes, DriverRegion, PAGE};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, tests, within};
 
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Of a batch, until two in a row have the expected cost.
@@ -16,35 +16,35 @@ const POST: u32 = 1;
 const SEND: u32 = 2;
 const RECEIVE: u32 = 3;
 
-pub fn all() -> Vec<Test> {
+pub fn all() -> Vec<TestCase> {
     tests![strangers_swap_portably, strangers_swap_in_place, one_tenants_pages_move_whole]
 }
 
 /// So many frames of one length.
 #[derive(Clone, Copy)]
-struct Batch(u32, u32);
+struct FrameBurst(u32, u32);
 
-const ONE_PAGE: Batch = Batch(32, 1514);
-const THREE_PAGES: Batch = Batch(8, 9014);
+const ONE_PAGE: FrameBurst = FrameBurst(32, 1514);
+const THREE_PAGES: FrameBurst = FrameBurst(8, 9014);
 
-impl Batch {
+impl FrameBurst {
     fn pages(self) -> u64 {
         (self.0 * (12 + self.1).div_ceil(PAGE as u32)).into()
     }
 }
 
-struct Vm {
+struct KvmGuest {
     port: &'static str,
     qemu: Child,
-    mailbox: Span,
+    mailbox: DriverBytes,
 }
 
-impl Vm {
-    fn start(switch: &Switch, port: &'static str, [own, peer]: [u32; 2]) -> Self {
+impl KvmGuest {
+    fn start(switch: &TestSwitch, port: &'static str, [own, peer]: [u32; 2]) -> Self {
         let path = switch.folder().join(format!("{port}.ram"));
         let ram = File::options().read(true).write(true).create_new(true).open(&path).expect("a file for the RAM");
         ram.set_len(RAM as u64).expect("room for the RAM");
-        let mailbox = Region::map(ram.into(), 0, 0, RAM).expect("the RAM maps").span().part(MAILBOX, PAGE);
+        let mailbox = DriverRegion::map(ram.into(), 0, 0, RAM).expect("the RAM maps").span().part(MAILBOX, PAGE);
         mailbox.store32(4, own);
         mailbox.store32(8, peer);
         let arguments = format!(
@@ -63,7 +63,7 @@ impl Vm {
     }
 
     /// Returns how many bytes outside the frames came from the other guest.
-    fn order(&mut self, order: u32, Batch(frames, len): Batch, seed: u32) -> u64 {
+    fn order(&mut self, order: u32, FrameBurst(frames, len): FrameBurst, seed: u32) -> u64 {
         for (offset, word) in [(12, frames), (16, len), (20, seed), (0, order)] {
             self.mailbox.store32(offset, word);
         }
@@ -85,33 +85,33 @@ impl Vm {
     }
 }
 
-impl Drop for Vm {
+impl Drop for KvmGuest {
     fn drop(&mut self) {
         let _ = self.qemu.kill().and_then(|()| self.qemu.wait());
     }
 }
 
 /// What one batch did to its sender and to its receiver.
-struct Effects {
+struct BurstEffects {
     costs: [[u64; 2]; 2],
     foreign_bytes: [u64; 2],
 }
 
-fn transfer([from, to]: &mut [Vm; 2], batch: Batch, seed: u32) -> Effects {
+fn transfer([from, to]: &mut [KvmGuest; 2], batch: FrameBurst, seed: u32) -> BurstEffects {
     to.order(POST, batch, seed);
     let before = [from.costs(), to.costs()];
     let foreign_bytes = [from.order(SEND, batch, seed), to.order(RECEIVE, batch, seed)];
     let after = [from.costs(), to.costs()];
-    Effects { costs: [0, 1].map(|vm| [0, 1].map(|kind| after[vm][kind] - before[vm][kind])), foreign_bytes }
+    BurstEffects { costs: [0, 1].map(|vm| [0, 1].map(|kind| after[vm][kind] - before[vm][kind])), foreign_bytes }
 }
 
 /// Sends each kind of batch each way. `faults` is the cost of a page to each guest.
 ///
 /// Each swap flushes, so one flush also shows that the batch took one ioctl.
-fn exchange(switch: &Switch, path: &str, faults: u64, foreign_bytes: fn(Batch) -> [u64; 2]) {
-    let mut vms = [Vm::start(switch, "a", [0xaa, 0xbb]), Vm::start(switch, "b", [0xbb, 0xaa])];
+fn exchange(switch: &TestSwitch, path: &str, faults: u64, foreign_bytes: fn(FrameBurst) -> [u64; 2]) {
+    let mut vms = [KvmGuest::start(switch, "a", [0xaa, 0xbb]), KvmGuest::start(switch, "b", [0xbb, 0xaa])];
     for vm in &mut vms {
-        vm.order(POST, Batch(0, 0), 0);
+        vm.order(POST, FrameBurst(0, 0), 0);
         switch.wait_for_state(vm.port, "up");
     }
     for _ in 0..2 {

@@ -5,11 +5,11 @@ mod kvm_guests;
 
 use std::process::ExitCode;
 
-use vuswitch_suite::Switch;
+use vuswitch_suite::TestSwitch;
 
 /// Checks how many frames have reached a port, by path or by reason.
 #[track_caller]
-fn expect_outcomes(switch: &Switch, port: &str, expected: &[(&str, u64)]) {
+fn expect_outcomes(switch: &TestSwitch, port: &str, expected: &[(&str, u64)]) {
     let row = switch.port(port);
     let mut outcomes = row.swapped;
     outcomes.extend(row.copied);
