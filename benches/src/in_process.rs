@@ -8,7 +8,8 @@ use vuswitch_core::bridge::Bridge;
 use vuswitch_core::{PolledWorker, PortQueues, PortSettings, Sink, Source, SwitchCore, Tick, WorkerId};
 use vuswitch_guest_driver::{DriverHeader, DriverRegion, DriverRing, DriverRx, DriverTx, GuestConfig, Mac};
 use vuswitch_strategy_copy::Copier;
-use vuswitch_virtio_net::{Base, Features, GuestMemory, Mapping, Position, QueueSetup, RingLayout};
+use vuswitch_virtio_net::{Features, QueuePosition, QueueSetup};
+use vuswitch_virtqueue::{GuestMemory, Mapping, RingBase, RingLayout};
 
 use crate::load::ethernet;
 
@@ -35,7 +36,7 @@ pub fn nic(config: &GuestConfig, mac: Mac) -> (InProcessGuest, Box<dyn Source>, 
     let mut tx = DriverTx::new(&config.tx, config.features, &mut rings, &mut buffers);
 
     let mapping = Arc::new(Mapping::new(region.file(), 0, len as u64).expect("the memory maps"));
-    let memory = Arc::new(GuestMemory::new(vec![vuswitch_virtio_net::Region { address: 0, mapping }]));
+    let memory = Arc::new(GuestMemory::new(vec![vuswitch_virtqueue::GuestRegion { address: 0, mapping }]));
     let setup = |number, ring: &mut DriverRing| {
         let kick = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).expect("there are descriptors"));
         let doorbell = kick.clone();
@@ -44,11 +45,11 @@ pub fn nic(config: &GuestConfig, mac: Mac) -> (InProcessGuest, Box<dyn Source>, 
         let [descriptors, driver, device] =
             [ring.descriptor_area(), ring.driver_area(), ring.device_area()].map(|area| area.guest_address());
         let layout = RingLayout { size: ring.size().into(), descriptors, driver, device };
-        let (features, base) = (Features(config.features), Base::Claimed(ring.fresh_base() as u16));
+        let (features, base) = (Features(config.features), RingBase::Claimed(ring.fresh_base() as u16));
         QueueSetup { number, features, memory: memory.clone(), layout, base, kick, call: None, log: None }
     };
-    let sink = setup(0, &mut rx.ring).into_sink(Copier, &Position::default()).expect("the ring is sound");
-    let source = setup(1, &mut tx.ring).into_source(&Position::default()).expect("the ring is sound");
+    let sink = setup(0, &mut rx.ring).into_sink(Copier, &QueuePosition::default()).expect("the ring is sound");
+    let source = setup(1, &mut tx.ring).into_source(&QueuePosition::default()).expect("the ring is sound");
     rx.refill();
     (InProcessGuest { tx, rx, mac }, source, sink)
 }

@@ -68,7 +68,7 @@ pub fn lint() -> Result<()> {
 /// `--cfg loom` changes every crate's flags, so it builds in a folder of its own and spares the ordinary build.
 fn loom() -> Result<()> {
     let loom = |arguments: &str| {
-        let mut cargo = command(&format!("cargo test -p vuswitch-virtio-net --lib loom {arguments}"));
+        let mut cargo = command(&format!("cargo test -p vuswitch-virtqueue --lib loom {arguments}"));
         cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", target_dir().join("loom"));
         // The models are tiny, so optimising would take longer than running them.
         cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");

@@ -1,14 +1,7 @@
 //! Ports that lead to the host: a TAP device, a NIC through AF_XDP, a stream socket, and NAT.
 //!
 //! Each is ordinary sources and sinks, which workers run, and a link on the port's own thread, which does what may
-//! be slow or privileged. A stream port accepts connections as a guest's port does. The others are devices, whose
-//! errors have these kinds:
-//!
-//! | kind | meaning |
-//! |---|---|
-//! | [`ABSENT`] | The device is missing or down, which may well pass. |
-//! | [`REFUSED`] | The port must not have this device. |
-//! | any other | Something that the operator has to mend, such as a privilege. |
+//! be slow or privileged. A stream port accepts connections as a guest's port does. The others are devices.
 //!
 //! This crate is internal to vuswitch and makes no promise of stability.
 
@@ -21,17 +14,13 @@ mod tap;
 mod watch;
 mod xdp;
 
-use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use interface::InterfaceName;
 pub use nat::{Nat, PortForward};
-pub use stream::StreamStrategy;
+pub use stream::StreamProtocol;
 pub use tap::TapDevice;
 pub use xdp::Xdp;
-
-pub const ABSENT: io::ErrorKind = io::ErrorKind::NetworkDown;
-pub const REFUSED: io::ErrorKind = io::ErrorKind::InvalidInput;
 
 /// The service's unit forbids what TAP and AF_XDP ports need.
 const UNIT_REMEDY: &str = "under systemd, run `systemctl edit vuswitch`, add RestrictAddressFamilies=AF_NETLINK and \

@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use vuswitch_port_runtime::eventfd;
 
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
@@ -77,7 +78,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn new() -> io::Result<Self> {
-        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let alarm = eventfd::create()?;
         let watch = Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, alarm };
         watch.add(&watch.alarm, EventFlags::IN)?;
         Ok(watch)
@@ -96,8 +97,7 @@ impl Watch {
     }
 
     pub fn raise_alarm(&self) {
-        // The eventfd is ours alone, and would take centuries to fill.
-        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        eventfd::signal(&self.alarm);
     }
 
     /// Forgets the edges so far. Look at their causes afterwards.

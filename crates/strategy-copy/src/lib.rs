@@ -3,35 +3,19 @@
 //!
 //! This crate is internal to vuswitch and makes no promise of stability.
 
-use std::io;
-use std::os::unix::net::UnixStream;
+use vuswitch_vhost_port::{GuestMapper, InProcess};
+use vuswitch_virtio_net::{ByteMover, Placement};
 
-use serde_json::Value;
-use vuswitch_core::PortQueues;
-use vuswitch_vhost_port::{Connection, FeatureOffer, InheritedFds, Link, Strategy};
-use vuswitch_virtio_net::{Mover, Placement};
-
-/// Serves a port's front ends in this process. With [`Copier`], it is the copy strategy.
-pub struct InProcess<M> {
-    pub offer: FeatureOffer,
-    pub mover: M,
-}
-
-impl<M: Mover + Clone> Strategy for InProcess<M> {
-    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
-        Ok(Box::new(Connection::new(connection, queues, self.offer, self.mover.clone())))
-    }
-
-    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>> {
-        Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, self.mover.clone())?))
-    }
+/// This process maps the guest, and bytes are copied.
+pub fn strategy() -> Box<dyn GuestMapper> {
+    Box::new(InProcess(Copier))
 }
 
 /// Moves frames by copying them.
 #[derive(Clone, Copy)]
 pub struct Copier;
 
-impl Mover for Copier {
+impl ByteMover for Copier {
     const ALLOWS_DIRECT_RECEIVE: bool = true;
 
     // Its own function, so that the loop has the registers to itself.

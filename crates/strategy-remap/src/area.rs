@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use vuswitch_core::{SharedBytes, SharedBytesMut};
-use vuswitch_virtio_net::Backing;
+use vuswitch_virtqueue::Backing;
 
 use crate::view::{AreaFile, View};
 use crate::{PAGE, uapi};

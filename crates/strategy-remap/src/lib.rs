@@ -15,13 +15,10 @@ mod tally;
 mod uapi;
 mod view;
 
-use std::io;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use serde_json::Value;
-use vuswitch_core::PortQueues;
-use vuswitch_vhost_port::{Connection, FeatureOffer, InheritedFds, Link, Strategy};
+use vuswitch_core::PortHandle;
+use vuswitch_vhost_port::{GuestMapper, InProcess};
 
 use mover::Swapper;
 pub use tally::Tally;
@@ -31,26 +28,12 @@ pub const DEFAULT_SWAP_FROM: u16 = 1024;
 
 const PAGE: usize = 4096;
 
-/// Serves a port's front ends in this process.
-pub struct RemapStrategy {
-    pub offer: FeatureOffer,
-    /// The shortest frame that reaches this port by a swap.
-    pub swap_from: u16,
-    /// Pages pass uncleared between ports that name the same one.
-    pub tenant: Option<Arc<str>>,
-    pub tally: Arc<Tally>,
-}
-
-impl Strategy for RemapStrategy {
-    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
-        let swapper = Swapper::new(self, queues.log().clone());
-        Ok(Box::new(Connection::new(connection, queues, self.offer, swapper)))
-    }
-
-    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>> {
-        let swapper = Swapper::new(self, queues.log().clone());
-        Ok(Box::new(Connection::resume(saved, inherited, queues, self.offer, swapper)?))
-    }
+/// This process maps the guest, and bytes move by a swap of their pages.
+///
+/// `swap_from` is the shortest frame that reaches the port that way. Pages pass uncleared between ports that name
+/// the same `tenant`.
+pub fn strategy(port: &PortHandle, swap_from: u16, tenant: Option<&str>, tally: Arc<Tally>) -> Box<dyn GuestMapper> {
+    Box::new(InProcess(Swapper::new(port, swap_from, tenant, tally)))
 }
 
 pub fn is_helper_loaded() -> bool {

@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, Weak};
 
-use vuswitch_core::{PortLog, Source};
-use vuswitch_virtio_net::{Backing, GuestMemory, Mover, Placement, QueueSetup};
+use vuswitch_core::{PortHandle, PortLog, Source};
+use vuswitch_virtio_net::{ByteMover, Placement, QueueSetup};
+use vuswitch_virtqueue::{Backing, GuestMemory};
 
 use crate::area::{Leases, Window};
 use crate::lender::{Lender, Party};
 use crate::tally::{Counts, Outcome};
 use crate::view::Device;
-use crate::{RemapStrategy, Tally, delivery};
+use crate::{Tally, delivery};
 
 #[derive(Clone)]
 pub struct Swapper {
@@ -24,9 +25,16 @@ pub struct Swapper {
 }
 
 impl Swapper {
-    pub fn new(strategy: &RemapStrategy, log: PortLog) -> Self {
-        let (swap_from, tenant, tally) = (strategy.swap_from.into(), strategy.tenant.clone(), strategy.tally.clone());
-        Self { swap_from, tenant, tally, log, memory: Weak::new(), window: None, is_migrating: false }
+    pub fn new(port: &PortHandle, swap_from: u16, tenant: Option<&str>, tally: Arc<Tally>) -> Self {
+        Self {
+            swap_from: swap_from.into(),
+            tenant: tenant.map(Arc::from),
+            tally,
+            log: port.log().clone(),
+            memory: Weak::new(),
+            window: None,
+            is_migrating: false,
+        }
     }
 
     fn party(&self) -> Option<Party> {
@@ -50,7 +58,7 @@ fn first_area<'a>(mut memory: impl Iterator<Item = Backing<'a>>) -> Result<Windo
     Window::open(file, backing).map_err(|error| format!("the guest's swap area cannot be attached: {error}"))
 }
 
-impl Mover for Swapper {
+impl ByteMover for Swapper {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         let mut counts = Counts::default();
         match self.party() {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
 use vuswitch_core::{SharedBytesMut, Traffic};
-use vuswitch_virtio_net::Mapping;
+use vuswitch_virtqueue::Mapping;
 
 use crate::protocol::LARGEST_COUNT;
 

@@ -14,7 +14,12 @@ pub mod setter;
 mod switch;
 mod urgency;
 
-pub use switch::{Children, Home, S2hStrategy, dying_setters, reap_setter};
+pub use switch::{InSetter, SetterLauncher, dying_setters, reap_setter};
+
+/// A setter maps the guest, and there bytes are copied, by `setter::CountingCopier`.
+pub fn strategy(setter: InSetter) -> Box<dyn vuswitch_vhost_port::GuestMapper> {
+    Box::new(setter)
+}
 
 /// Locks a mutex whose data every holder leaves consistent.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

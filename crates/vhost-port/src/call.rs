@@ -8,15 +8,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use nix::sys::signal::{SigSet, Signal};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 use rustix::net::{SendFlags, send};
+use vuswitch_port_runtime::eventfd::{self, SIGNAL};
 
 use crate::error::MessageError;
-use crate::poller::Poller;
-
-const SIGNAL: [u8; 8] = 1u64.to_ne_bytes();
+use crate::eventfd_thread::EventfdThread;
 
 /// Anything else could do what it likes to a worker that polls or signals it.
 pub(crate) fn is_eventfd(fd: &OwnedFd) -> bool {
@@ -29,44 +28,43 @@ pub(crate) fn is_eventfd(fd: &OwnedFd) -> bool {
 }
 
 #[derive(Clone)]
-pub(crate) struct Call {
+pub(crate) struct CallFd {
     /// As the front end gave it.
     pub descriptor: Arc<OwnedFd>,
     /// What workers signal.
     pub eventfd: Arc<OwnedFd>,
-    kind: Kind,
+    kind: CallKind,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum CallKind {
     Eventfd,
     Pipe,
     Socket,
 }
 
-impl Call {
+impl CallFd {
     pub fn new(descriptor: OwnedFd) -> Result<Self, MessageError> {
         let descriptor = Arc::new(descriptor);
         if is_eventfd(&descriptor) {
-            return Ok(Self { eventfd: descriptor.clone(), descriptor, kind: Kind::Eventfd });
+            return Ok(Self { eventfd: descriptor.clone(), descriptor, kind: CallKind::Eventfd });
         }
         let kind = match fstat(&descriptor).map(|status| FileType::from_raw_mode(status.st_mode)) {
-            Ok(FileType::Fifo) => Kind::Pipe,
-            Ok(FileType::Socket) => Kind::Socket,
+            Ok(FileType::Fifo) => CallKind::Pipe,
+            Ok(FileType::Socket) => CallKind::Socket,
             _ => return Err(MessageError::BadCall),
         };
-        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let eventfd = Arc::new(eventfd.map_err(|error| MessageError::NoRelay(error.into()))?);
+        let eventfd = Arc::new(eventfd::create().map_err(MessageError::NoRelay)?);
         Ok(Self { descriptor, eventfd, kind })
     }
 
     pub fn needs_relay(&self) -> bool {
-        self.kind != Kind::Eventfd
+        self.kind != CallKind::Eventfd
     }
 
     /// A failure means that the descriptor is full, so that the signal stands already, or that nobody listens.
     fn pass_on(&self) {
-        if self.kind == Kind::Socket {
+        if self.kind == CallKind::Socket {
             let _ = send(&self.descriptor, &SIGNAL, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             return;
         }
@@ -85,8 +83,8 @@ fn has_room(pipe: &OwnedFd) -> bool {
 
 /// Starts the thread for those of `calls` that need it. It begins by interrupting once through each, in case an
 /// upgrade has lost a signal on its way.
-pub(crate) fn relay<'a>(calls: impl Iterator<Item = &'a Call>) -> io::Result<Option<Poller>> {
-    let calls: Vec<Call> = calls.filter(|call| call.needs_relay()).cloned().collect();
+pub(crate) fn relay<'a>(calls: impl Iterator<Item = &'a CallFd>) -> io::Result<Option<EventfdThread>> {
+    let calls: Vec<CallFd> = calls.filter(|call| call.needs_relay()).cloned().collect();
     if calls.is_empty() {
         return Ok(None);
     }
@@ -98,5 +96,5 @@ pub(crate) fn relay<'a>(calls: impl Iterator<Item = &'a Call>) -> io::Result<Opt
         calls[index].pass_on();
         false
     };
-    Poller::start("call-relay", eventfds, react).map(Some)
+    EventfdThread::start("call-relay", eventfds, react).map(Some)
 }

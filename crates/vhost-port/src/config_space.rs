@@ -8,11 +8,11 @@ use std::time::Duration;
 use vhost::vhost_user::message::VhostUserConfig;
 use vm_memory::ByteValued;
 use vuswitch_core::{Fault, InterruptLine, Interrupts, PortLog};
-use vuswitch_virtio_net::{Position, QueueSetup};
+use vuswitch_virtio_net::{QueuePosition, QueueSetup};
 
 use crate::error::MessageError;
-use crate::message::Message;
-use crate::poller::Poller;
+use crate::eventfd_thread::EventfdThread;
+use crate::message::VhostMessage;
 
 /// It follows the one queue pair that the configuration announces.
 pub(crate) const CONTROL_QUEUE: usize = 2;
@@ -20,7 +20,7 @@ pub(crate) const CONTROL_QUEUE: usize = 2;
 const COMMAND_TIME: Duration = Duration::from_millis(2);
 
 /// The answer to `GET_CONFIG`.
-pub(crate) fn read(message: &Message, port_mtu: Option<u16>) -> Result<Vec<u8>, MessageError> {
+pub(crate) fn read(message: &VhostMessage, port_mtu: Option<u16>) -> Result<Vec<u8>, MessageError> {
     const LINK_UP: u16 = 1;
     const PAIRS: u16 = 1;
     const ETHERNET_MTU: u16 = 1500;
@@ -37,7 +37,11 @@ pub(crate) fn read(message: &Message, port_mtu: Option<u16>) -> Result<Vec<u8>, 
 }
 
 /// Answers commands until the result is dropped, or the ring is broken.
-pub(crate) fn serve_control_queue(setup: QueueSetup, position: &Position, log: PortLog) -> Result<Poller, Fault> {
+pub(crate) fn serve_control_queue(
+    setup: QueueSetup,
+    position: &QueuePosition,
+    log: PortLog,
+) -> Result<EventfdThread, Fault> {
     let (kick, call): (_, Option<InterruptLine>) = (setup.kick.clone(), setup.call.clone());
     let mut queue = Some(setup.into_control_queue(position)?);
     let react = move |_| {
@@ -52,5 +56,5 @@ pub(crate) fn serve_control_queue(setup: QueueSetup, position: &Position, log: P
             false
         })
     };
-    Ok(Poller::start("control-queue", vec![kick], react)?)
+    Ok(EventfdThread::start("control-queue", vec![kick], react)?)
 }

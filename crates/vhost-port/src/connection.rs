@@ -7,33 +7,34 @@ use std::os::unix::net::UnixStream;
 use serde_json::Value;
 use vhost::vhost_user::message::FrontendReq as Request;
 use vuswitch_core::{Fault, PortQueues};
-use vuswitch_virtio_net::Mover;
+use vuswitch_virtio_net::ByteMover;
 
-use crate::device::Device;
+use crate::FeatureOffer;
 use crate::error::MessageError;
-use crate::memory::Standing;
-use crate::message::{Channel, Message, Received};
-use crate::reserve::{Allowance, Shortage};
+use crate::memory::ReserveClass;
+use crate::message::{Received, VhostMessage, VhostSocket};
+use crate::requests::RequestHandler;
 use crate::saved::SavedConnection;
-use crate::{FdExporter, FeatureOffer, InheritedFds, Link, Progress};
+use vuswitch_port_runtime::{FdExporter, InheritedFds, Link, Progress};
+use vuswitch_port_runtime::{Quota, Shortage};
 
 /// Maps a guest's memory and runs its rings. `M` is how frames get into its buffers.
-pub struct Connection<M> {
+pub struct VhostConnection<M> {
     /// Dropped before the socket closes, so a front end that sees the close knows that its rings are free.
-    device: Device<M>,
-    channel: Channel,
-    descriptors: Allowance,
+    handler: RequestHandler<M>,
+    channel: VhostSocket,
+    descriptors: Quota,
     /// How many it held after the last message.
     descriptors_held: u64,
 }
 
-impl<M: Mover + Clone> Connection<M> {
+impl<M: ByteMover + Clone> VhostConnection<M> {
     pub fn new(socket: UnixStream, queues: PortQueues, offer: FeatureOffer, mover: M) -> Self {
-        Self::over(Channel::new(socket), Device::new(queues, offer, mover))
+        Self::over(VhostSocket::new(socket), RequestHandler::new(queues, offer, mover))
     }
 
-    fn over(channel: Channel, device: Device<M>) -> Self {
-        Self { device, channel, descriptors: Allowance::new(Shortage::Descriptors), descriptors_held: 0 }
+    fn over(channel: VhostSocket, handler: RequestHandler<M>) -> Self {
+        Self { handler, channel, descriptors: Quota::new(Shortage::Descriptors), descriptors_held: 0 }
     }
 
     /// Takes over from what `save` returned.
@@ -45,15 +46,15 @@ impl<M: Mover + Clone> Connection<M> {
         mover: M,
     ) -> io::Result<Self> {
         let SavedConnection { channel, rings } = serde_json::from_value(saved)?;
-        let mut it = Self::over(Channel::resume(channel, inherited)?, Device::new(queues, offer, mover));
-        it.device.rings.restore(rings, inherited).map_err(io::Error::other)?;
+        let mut it = Self::over(VhostSocket::resume(channel, inherited)?, RequestHandler::new(queues, offer, mover));
+        it.handler.rings.restore(rings, inherited).map_err(io::Error::other)?;
         it.descriptors_held = it.count_descriptors();
         it.descriptors.grant(it.descriptors_held);
         Ok(it)
     }
 
     fn count_descriptors(&self) -> u64 {
-        (self.channel.descriptor_count() + self.device.rings.descriptor_count()) as u64
+        (self.channel.descriptor_count() + self.handler.rings.descriptor_count()) as u64
     }
 
     /// Fails if the connection has gained descriptors that the switch cannot spare.
@@ -62,17 +63,17 @@ impl<M: Mover + Clone> Connection<M> {
         if held <= std::mem::replace(&mut self.descriptors_held, held) {
             return Ok(());
         }
-        self.descriptors.admit(held, self.device.rings.memory.standing == Standing::HasRun)
+        self.descriptors.admit(held, self.handler.rings.memory.reserve_class == ReserveClass::HasRun)
     }
 
-    fn serve(&mut self, mut message: Message) -> Result<(), Fault> {
+    fn serve(&mut self, mut message: VhostMessage) -> Result<(), Fault> {
         let request = Request::try_from(message.request);
         let outcome =
-            request.map_or(Err(MessageError::Unsupported), |request| self.device.handle(request, &mut message));
+            request.map_or(Err(MessageError::Unsupported), |request| self.handler.handle(request, &mut message));
         let outcome = outcome.and_then(|answer| Ok(self.admit_descriptors().map(|()| answer)?));
         match &outcome {
             Ok(Some(answer)) => self.channel.reply(message.request, answer)?,
-            _ if message.needs_reply && self.device.acknowledges() => {
+            _ if message.needs_reply && self.handler.acknowledges() => {
                 self.channel.reply(message.request, &u64::from(outcome.is_err()).to_ne_bytes())?;
             }
             _ => {}
@@ -85,15 +86,15 @@ impl<M: Mover + Clone> Connection<M> {
     }
 }
 
-impl<M> AsFd for Connection<M> {
+impl<M> AsFd for VhostConnection<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.socket.as_fd()
     }
 }
 
-impl<M: Mover + Clone> Link for Connection<M> {
+impl<M: ByteMover + Clone> Link for VhostConnection<M> {
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
-        let saved = SavedConnection { channel: self.channel.save(exporter), rings: self.device.rings.save(exporter) };
+        let saved = SavedConnection { channel: self.channel.save(exporter), rings: self.handler.rings.save(exporter) };
         Ok(serde_json::to_value(saved)?)
     }
 

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use crate::MAX_QUEUE_PAIRS;
 use crate::memory::{MAX_BYTES, MAX_REGIONS};
+use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 
 /// Each of these ends the connection.
 #[derive(Debug, thiserror::Error)]
@@ -49,9 +49,9 @@ pub(crate) enum MessageError {
     #[error("the memory cannot be mapped: {0}")]
     Unmappable(io::Error),
     #[error(transparent)]
-    Shortage(#[from] crate::Shortage),
+    Shortage(#[from] vuswitch_port_runtime::Shortage),
     #[error(transparent)]
-    Ring(#[from] vuswitch_virtio_net::RingError),
+    Ring(#[from] vuswitch_virtqueue::RingError),
     #[error(transparent)]
     Mtu(#[from] vuswitch_core::MtuTooLarge),
 }

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustix::fs::{FileType, fstat};
 use vhost::vhost_user::message::VhostUserMemoryRegion;
 use vuswitch_core::GuestId;
-use vuswitch_virtio_net::{Backing, DirtyLog, GuestMemory, Mapping, Region};
+use vuswitch_virtqueue::{Backing, DirtyLog, GuestMemory, GuestRegion, Mapping};
 
 use crate::error::MessageError;
-use crate::reserve::{Allowance, MappingEntry, Shortage};
+use vuswitch_port_runtime::{CountedMapping, Quota, Shortage};
 
 pub(crate) const MAX_REGIONS: usize = 509;
 /// Mapping costs address space, which all guests share.
@@ -45,7 +45,7 @@ impl RegionSpec {
 
 /// Whose mappings these are, which decides how far they may go into the switch's reserve.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum ReserveClass {
     Newcomer,
     HasRun,
     /// The last binary had them mapped.
@@ -53,14 +53,14 @@ pub(crate) enum Standing {
 }
 
 #[derive(Clone)]
-struct Slot {
+struct MappedRegion {
     spec: RegionSpec,
     /// Kept, to map the region again after its file has let us down.
     file: Arc<OwnedFd>,
     /// The device and the inode. A character device has none, as all who open it share its inode.
     identity: Option<[u64; 2]>,
     mapping: Arc<Mapping>,
-    _entry: Arc<MappingEntry>,
+    _entry: Arc<CountedMapping>,
 }
 
 /// A dirty log, and where it came from.
@@ -69,16 +69,16 @@ pub(crate) struct LogFile {
     pub offset: u64,
     pub size: u64,
     pub log: Arc<DirtyLog>,
-    _entry: MappingEntry,
+    _entry: CountedMapping,
 }
 
 pub(crate) struct MemoryTable {
-    slots: Vec<Slot>,
+    slots: Vec<MappedRegion>,
     /// What queues run on.
     pub current: Arc<GuestMemory>,
-    pub standing: Standing,
-    address_space: Allowance,
-    mappings: Allowance,
+    pub reserve_class: ReserveClass,
+    address_space: Quota,
+    mappings: Quota,
 }
 
 impl Default for MemoryTable {
@@ -86,9 +86,9 @@ impl Default for MemoryTable {
         Self {
             slots: Vec::new(),
             current: Arc::default(),
-            standing: Standing::Newcomer,
-            address_space: Allowance::new(Shortage::AddressSpace),
-            mappings: Allowance::new(Shortage::Mappings),
+            reserve_class: ReserveClass::Newcomer,
+            address_space: Quota::new(Shortage::AddressSpace),
+            mappings: Quota::new(Shortage::Mappings),
         }
     }
 }
@@ -111,12 +111,12 @@ impl MemoryTable {
     }
 
     /// QEMU repeats regions for each queue pair and after each reset. Those keep their mapping, and need no room.
-    fn insert(&mut self, spec: RegionSpec, file: OwnedFd, old: &[Slot]) -> Result<(), MessageError> {
+    fn insert(&mut self, spec: RegionSpec, file: OwnedFd, old: &[MappedRegion]) -> Result<(), MessageError> {
         let status = fstat(&file).map_err(|error| MessageError::Unmappable(error.into()))?;
         let is_regular = FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
         let identity = is_regular.then_some([status.st_dev, status.st_ino]);
         let is_whole = is_regular && status.st_size as u64 >= spec.file_offset.saturating_add(spec.len);
-        let is_same = |slot: &&Slot| slot.spec == spec && slot.identity == identity && !slot.mapping.is_lost();
+        let is_same = |slot: &&MappedRegion| slot.spec == spec && slot.identity == identity && !slot.mapping.is_lost();
         let same = self.slots.iter().chain(old).find(is_same).filter(|_| is_whole).cloned();
 
         self.slots.retain(|slot| slot.spec != spec);
@@ -135,11 +135,16 @@ impl MemoryTable {
         Ok(())
     }
 
-    fn map(&mut self, spec: RegionSpec, file: Arc<OwnedFd>, identity: Option<[u64; 2]>) -> Result<Slot, MessageError> {
+    fn map(
+        &mut self,
+        spec: RegionSpec,
+        file: Arc<OwnedFd>,
+        identity: Option<[u64; 2]>,
+    ) -> Result<MappedRegion, MessageError> {
         let mut entry = self.make_room(spec.len)?;
         let mapping = Mapping::of_guest(&file, spec.file_offset, spec.len).map_err(MessageError::Unmappable)?;
         entry.settle();
-        Ok(Slot { spec, file, identity, mapping: Arc::new(mapping), _entry: Arc::new(entry) })
+        Ok(MappedRegion { spec, file, identity, mapping: Arc::new(mapping), _entry: Arc::new(entry) })
     }
 
     pub fn map_log(&mut self, file: OwnedFd, offset: u64, size: u64) -> Result<LogFile, MessageError> {
@@ -153,18 +158,18 @@ impl MemoryTable {
     }
 
     /// For one more mapping.
-    fn make_room(&mut self, len: u64) -> Result<MappingEntry, Shortage> {
+    fn make_room(&mut self, len: u64) -> Result<CountedMapping, Shortage> {
         // One at a time, or a request that is about to be refused would count against another.
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = MappingEntry::new(len);
+        let entry = CountedMapping::new(len);
         let (bytes, mappings) = (self.bytes() + len, self.slots.len() as u64 + 1);
-        if self.standing == Standing::Inherited {
+        if self.reserve_class == ReserveClass::Inherited {
             self.address_space.grant(bytes);
             self.mappings.grant(mappings);
         } else {
-            self.address_space.admit(bytes, self.standing == Standing::HasRun)?;
-            self.mappings.admit(mappings, self.standing == Standing::HasRun)?;
+            self.address_space.admit(bytes, self.reserve_class == ReserveClass::HasRun)?;
+            self.mappings.admit(mappings, self.reserve_class == ReserveClass::HasRun)?;
         }
         Ok(entry)
     }
@@ -190,13 +195,14 @@ impl MemoryTable {
     }
 
     fn publish(&mut self) {
-        let region = |slot: &Slot| Region { address: slot.spec.guest_address, mapping: slot.mapping.clone() };
+        let region =
+            |slot: &MappedRegion| GuestRegion { address: slot.spec.guest_address, mapping: slot.mapping.clone() };
         self.current = Arc::new(GuestMemory::new(self.slots.iter().map(region).collect()));
     }
 
     /// Translates an address of the front end's process, in which it names rings.
     pub fn guest_address(&self, front_end_address: u64) -> Option<u64> {
-        self.slots.iter().find_map(|Slot { spec, .. }| {
+        self.slots.iter().find_map(|MappedRegion { spec, .. }| {
             let offset = front_end_address.checked_sub(spec.front_end_address).filter(|&offset| offset < spec.len)?;
             Some(spec.guest_address + offset)
         })

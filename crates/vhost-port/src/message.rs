@@ -15,19 +15,19 @@ use vm_memory::ByteValued;
 
 use crate::error::MessageError;
 use crate::saved::SavedChannel;
-use crate::{FdExporter, InheritedFds};
+use vuswitch_port_runtime::{FdExporter, InheritedFds};
 
 const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
 
-pub(crate) struct Message {
+pub(crate) struct VhostMessage {
     pub request: u32,
     pub needs_reply: bool,
     pub body: Vec<u8>,
     pub descriptors: Vec<OwnedFd>,
 }
 
-impl Message {
+impl VhostMessage {
     /// The body, which must be exactly a `T`.
     pub fn parse<T: ByteValued + Default>(&self) -> Result<T, MessageError> {
         self.parse_at(0)
@@ -56,19 +56,19 @@ impl Message {
 }
 
 pub(crate) enum Received {
-    Message(Message),
+    Message(VhostMessage),
     NothingYet,
     Closed,
 }
 
 /// A socket, and the part of a message that has come so far.
-pub(crate) struct Channel {
+pub(crate) struct VhostSocket {
     pub socket: UnixStream,
     bytes: Vec<u8>,
     descriptors: Vec<OwnedFd>,
 }
 
-impl Channel {
+impl VhostSocket {
     pub fn new(socket: UnixStream) -> Self {
         Self { socket, bytes: Vec::new(), descriptors: Vec::new() }
     }
@@ -97,7 +97,7 @@ impl Channel {
                 let body = std::mem::take(&mut self.bytes).split_off(HEADER_LEN);
                 let (needs_reply, descriptors) =
                     (flags & Flag::NEED_REPLY.bits() != 0, std::mem::take(&mut self.descriptors));
-                return Ok(Received::Message(Message { request, needs_reply, body, descriptors }));
+                return Ok(Received::Message(VhostMessage { request, needs_reply, body, descriptors }));
             }
             match self.read_up_to(len)? {
                 None => return Ok(Received::NothingYet),

@@ -3,14 +3,14 @@
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use vuswitch_virtio_net::Features as F;
 
-const ECN: F = F::union(&[F::HOST_ECN, F::GUEST_ECN]);
-const TSO: F = F::union(&[F::HOST_TSO4, F::HOST_TSO6, F::GUEST_TSO4, F::GUEST_TSO6, ECN]);
-const USO: F = F::union(&[F::HOST_USO, F::GUEST_USO]);
+const ECN: F = F::all_of(&[F::HOST_ECN, F::GUEST_ECN]);
+const TSO: F = F::all_of(&[F::HOST_TSO4, F::HOST_TSO6, F::GUEST_TSO4, F::GUEST_TSO6, ECN]);
+const USO: F = F::all_of(&[F::HOST_USO, F::GUEST_USO]);
 
 /// What `disable=` can withhold. Each name takes with it the features that depend on it.
 const OPTIONAL: [(&str, F); 12] = [
     ("announce", F::GUEST_ANNOUNCE),
-    ("csum", F::union(&[F::CSUM, F::GUEST_CSUM, TSO, USO])),
+    ("csum", F::all_of(&[F::CSUM, F::GUEST_CSUM, TSO, USO])),
     ("ecn", ECN),
     ("event-idx", F::EVENT_IDX),
     ("in-order", F::IN_ORDER),
@@ -24,7 +24,7 @@ const OPTIONAL: [(&str, F); 12] = [
 ];
 
 /// The VMM serves the control queue and the status field itself, but some offer them only if we do.
-const ALWAYS: F = F::union(&[F::STATUS, F::CTRL_VQ, F::LOG_ALL, F::ANY_LAYOUT, F::PROTOCOL_FEATURES, F::VERSION_1]);
+const ALWAYS: F = F::all_of(&[F::STATUS, F::CTRL_VQ, F::LOG_ALL, F::ANY_LAYOUT, F::PROTOCOL_FEATURES, F::VERSION_1]);
 
 /// Bits that are the VMM's own business, and harmless if it passes them on: the MAC address, the
 /// control queue's commands and the link speed.
@@ -66,7 +66,7 @@ impl FeatureOffer {
             | Protocol::RESET_DEVICE
             | Protocol::CONFIGURE_MEM_SLOTS
             | Protocol::STATUS;
-        protocol.set(Protocol::MTU, self.features().has(F::MTU));
+        protocol.set(Protocol::MTU, self.features().contains(F::MTU));
         protocol.set(Protocol::CONFIG | Protocol::BACKEND_REQ, may_lack_vmm);
         protocol
     }

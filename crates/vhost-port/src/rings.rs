@@ -4,15 +4,17 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use vuswitch_core::{Fault, InterruptLine, PortQueues};
-use vuswitch_virtio_net::{Base, Features, Mover, Position, QueueSetup, RingLayout};
+use vuswitch_virtio_net::{ByteMover, Features, QueuePosition, QueueSetup};
+use vuswitch_virtqueue::{RingBase, RingLayout};
 
-use crate::call::{self, Call};
+use crate::call::{self, CallFd};
 use crate::config_space::{CONTROL_QUEUE, serve_control_queue};
 use crate::error::MessageError;
-use crate::memory::{LogFile, MemoryTable, Standing};
-use crate::poller::Poller;
+use crate::eventfd_thread::EventfdThread;
+use crate::memory::{LogFile, MemoryTable, ReserveClass};
 use crate::saved::SavedRings;
-use crate::{FdExporter, InheritedFds, MAX_QUEUE_PAIRS, sharing};
+use crate::sharing;
+use vuswitch_port_runtime::{FdExporter, InheritedFds, MAX_QUEUE_PAIRS};
 
 /// What a front end has said, apart from its memory table and descriptors.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +35,7 @@ pub(crate) struct RingState {
     /// Descriptors, driver area and device area, in the front end's address space.
     pub addresses: Option<[u64; 3]>,
     pub log_address: Option<u64>,
-    pub base: Option<Base>,
+    pub base: Option<RingBase>,
     pub is_started: bool,
     pub is_enabled: bool,
 }
@@ -41,11 +43,11 @@ pub(crate) struct RingState {
 #[derive(Default)]
 pub(crate) struct RingHandles {
     pub kick: Option<Arc<OwnedFd>>,
-    call: Option<Call>,
+    call: Option<CallFd>,
     /// In place of the core, for the control queue.
-    server: Option<Poller>,
+    server: Option<EventfdThread>,
     /// While the core has the queue.
-    running: Option<Position>,
+    running: Option<QueuePosition>,
     /// The core knows of the queue, or of its failure to start.
     is_present: bool,
 }
@@ -59,11 +61,11 @@ pub(crate) struct Rings<M> {
     /// We send nothing on it, but User-Mode Linux removes its NIC when it closes.
     pub backend_channel: Option<OwnedFd>,
     handles: Vec<RingHandles>,
-    call_relay: Option<Poller>,
+    call_relay: Option<EventfdThread>,
     mover: M,
 }
 
-impl<M: Mover + Clone> Rings<M> {
+impl<M: ByteMover + Clone> Rings<M> {
     pub fn new(queues: PortQueues, mover: M) -> Self {
         let (state, memory, log, handles) = Default::default();
         Self { queues, state, memory, log, backend_channel: None, handles, call_relay: None, mover }
@@ -73,7 +75,7 @@ impl<M: Mover + Clone> Rings<M> {
         let mut state = self.state.clone();
         for (ring, handles) in state.rings.iter_mut().zip(&self.handles) {
             // The control queue runs on while the workers are on hold, so only its ring will know its position.
-            let base = if handles.server.is_some() { Base::Claimed } else { Base::Known };
+            let base = if handles.server.is_some() { RingBase::Claimed } else { RingBase::Known };
             ring.base = handles.running.as_ref().map(|position| base(position.get())).or(ring.base);
         }
         let eventfds = self.handles.iter().map(|it| {
@@ -91,18 +93,18 @@ impl<M: Mover + Clone> Rings<M> {
 
     /// Call on new rings.
     pub fn restore(&mut self, saved: SavedRings, inherited: &mut InheritedFds) -> Result<(), MessageError> {
-        self.memory.standing = Standing::Inherited;
+        self.memory.reserve_class = ReserveClass::Inherited;
         for (spec, file) in saved.memory {
             self.memory.add(spec.into(), inherited.claim(file)?)?;
         }
         if let Some((file, offset, size)) = saved.log {
             self.log = Some(self.memory.map_log(inherited.claim(file)?, offset, size)?);
         }
-        self.memory.standing = Standing::HasRun;
+        self.memory.reserve_class = ReserveClass::HasRun;
         self.queues.identify_guest(self.memory.guest_id());
         for eventfds in saved.eventfds {
             let [kick, call] = eventfds.map(|fd| fd.map(|fd| inherited.claim(fd)).transpose());
-            let call = call?.map(Call::new).transpose()?;
+            let call = call?.map(CallFd::new).transpose()?;
             self.handles.push(RingHandles { kick: kick?.map(Arc::new), call, ..RingHandles::default() });
         }
         self.restart_call_relay()?;
@@ -115,7 +117,7 @@ impl<M: Mover + Clone> Rings<M> {
     }
 
     pub fn descriptor_count(&self) -> usize {
-        let of_call = |call: &Call| 1 + usize::from(call.needs_relay());
+        let of_call = |call: &CallFd| 1 + usize::from(call.needs_relay());
         let of_ring = |it: &RingHandles| usize::from(it.kick.is_some()) + it.call.as_ref().map_or(0, of_call);
         let others = usize::from(self.log.is_some()) + usize::from(self.backend_channel.is_some());
         self.memory.files().len() + self.handles.iter().map(of_ring).sum::<usize>() + others
@@ -134,8 +136,8 @@ impl<M: Mover + Clone> Rings<M> {
         Ok(index)
     }
 
-    pub fn set_call(&mut self, index: usize, call: Option<Call>) -> Result<(), MessageError> {
-        let affects_relay = call.iter().chain(&self.handles[index].call).any(Call::needs_relay);
+    pub fn set_call(&mut self, index: usize, call: Option<CallFd>) -> Result<(), MessageError> {
+        let affects_relay = call.iter().chain(&self.handles[index].call).any(CallFd::needs_relay);
         self.change(index, |_, handles| handles.call = call);
         if affects_relay { self.restart_call_relay() } else { Ok(()) }
     }
@@ -148,7 +150,7 @@ impl<M: Mover + Clone> Rings<M> {
     }
 
     fn is_control_queue(&self, index: usize) -> bool {
-        index == CONTROL_QUEUE && self.state.has_read_config && self.state.features.has(Features::CTRL_VQ)
+        index == CONTROL_QUEUE && self.state.has_read_config && self.state.features.contains(Features::CTRL_VQ)
     }
 
     pub fn is_running(&self, index: usize) -> bool {
@@ -182,21 +184,21 @@ impl<M: Mover + Clone> Rings<M> {
     pub fn hand_over(&mut self, index: usize) -> u16 {
         self.change(index, |ring, _| ring.is_started = false);
         let base = self.state.rings[index].base;
-        if let (Some(Base::Known(_)), Ok(setup)) = (base, self.setup(index)) {
+        if let (Some(RingBase::Known(_)), Ok(setup)) = (base, self.setup(index)) {
             setup.hand_over();
         }
         // QEMU frees its log now. If the guest starts again within the migration, another log follows.
-        if self.state.features.has(Features::LOG_ALL) && !self.state.rings.iter().any(|ring| ring.is_started) {
+        if self.state.features.contains(Features::LOG_ALL) && !self.state.rings.iter().any(|ring| ring.is_started) {
             self.log = None;
         }
-        base.map_or(0, Base::position)
+        base.map_or(0, RingBase::position)
     }
 
     fn pause(&mut self, index: usize) {
         if let Some(position) = self.handles[index].running.take() {
             self.handles[index].server = None;
             self.queues.pause(index as u16);
-            self.state.rings[index].base = Some(Base::Known(position.get()));
+            self.state.rings[index].base = Some(RingBase::Known(position.get()));
         }
     }
 
@@ -210,12 +212,12 @@ impl<M: Mover + Clone> Rings<M> {
     fn resume(&mut self, index: usize) {
         let ring = &self.state.rings[index];
         // Without protocol features there is no message to enable a ring.
-        let is_enabled = ring.is_enabled || !self.state.features.has(Features::PROTOCOL_FEATURES);
+        let is_enabled = ring.is_enabled || !self.state.features.contains(Features::PROTOCOL_FEATURES);
         if !(ring.is_started && is_enabled && ring.size != 0 && ring.addresses.is_some()) {
             return self.stop(index);
         }
         // QEMU starts rings before it sends the log, and no write may go unlogged.
-        if ring.log_address.is_some() && self.state.features.has(Features::LOG_ALL) && self.log.is_none() {
+        if ring.log_address.is_some() && self.state.features.contains(Features::LOG_ALL) && self.log.is_none() {
             return self.queues.log().info(format_args!("queue {index} waits for the dirty log (SET_LOG_BASE)"));
         }
         if !self.handles.iter().any(|ring| ring.is_present) {
@@ -229,10 +231,10 @@ impl<M: Mover + Clone> Rings<M> {
     }
 
     fn start(&mut self, index: usize) -> Result<(), Fault> {
-        let (setup, position) = (self.setup(index)?, Position::default());
+        let (setup, position) = (self.setup(index)?, QueuePosition::default());
         let others = (0..self.handles.len()).filter(|&other| self.is_running(other));
         let layouts = others.filter_map(|other| self.layout(other).ok());
-        RingLayout::check_apart(layouts.chain([setup.layout]), setup.features)?;
+        RingLayout::check_apart(layouts.chain([setup.layout]), setup.features.of_ring())?;
         if self.is_control_queue(index) {
             self.handles[index].server = Some(serve_control_queue(setup, &position, self.queues.log().clone())?);
         } else if index.is_multiple_of(2) {
@@ -247,7 +249,7 @@ impl<M: Mover + Clone> Rings<M> {
             self.queues.start_source(index as u16, source);
         }
         self.handles[index].running = Some(position);
-        self.memory.standing = Standing::HasRun;
+        self.memory.reserve_class = ReserveClass::HasRun;
         Ok(())
     }
 
@@ -266,13 +268,13 @@ impl<M: Mover + Clone> Rings<M> {
     fn setup(&self, index: usize) -> Result<QueueSetup, Fault> {
         let (ring, handles, layout) = (&self.state.rings[index], &self.handles[index], self.layout(index)?);
         let features = self.state.features;
-        let log = self.log.as_ref().map(|it| it.log.clone()).filter(|_| features.has(Features::LOG_ALL));
+        let log = self.log.as_ref().map(|it| it.log.clone()).filter(|_| features.contains(Features::LOG_ALL));
         Ok(QueueSetup {
             number: index as u16,
             features,
             memory: self.memory.current.clone(),
             layout,
-            base: ring.base.unwrap_or(Base::Claimed(features.fresh_position())),
+            base: ring.base.unwrap_or(RingBase::Claimed(features.fresh_position())),
             kick: handles.kick.clone().ok_or("the ring has no kick eventfd")?,
             call: handles.call.as_ref().map(|call| InterruptLine::Eventfd(call.eventfd.clone())),
             log: log.map(|log| (log, ring.log_address.unwrap_or(layout.device))),

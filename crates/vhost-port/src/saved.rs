@@ -1,11 +1,12 @@
 //! A connection, as one version of the switch hands it to the next. Later versions must read this form.
 
 use serde::{Deserialize, Serialize};
-use vuswitch_virtio_net::{Base, Features};
+use vuswitch_virtio_net::Features;
+use vuswitch_virtqueue::RingBase;
 
-use crate::SavedFd;
 use crate::memory::RegionSpec;
 use crate::rings::{Negotiated, RingState};
+use vuswitch_port_runtime::SavedFd;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedConnection {
@@ -100,8 +101,8 @@ impl From<SavedState> for Negotiated {
 impl From<RingState> for SavedRing {
     fn from(RingState { size, addresses, log_address, base, is_started, is_enabled }: RingState) -> Self {
         let base = base.map(|base| match base {
-            Base::Claimed(position) => SavedBase::Claimed(position),
-            Base::Known(position) => SavedBase::Known(position),
+            RingBase::Claimed(position) => SavedBase::Claimed(position),
+            RingBase::Known(position) => SavedBase::Known(position),
         });
         Self { size, addresses, log_address, base, is_started, is_enabled }
     }
@@ -110,8 +111,8 @@ impl From<RingState> for SavedRing {
 impl From<SavedRing> for RingState {
     fn from(SavedRing { size, addresses, log_address, base, is_started, is_enabled }: SavedRing) -> Self {
         let base = base.map(|base| match base {
-            SavedBase::Claimed(position) => Base::Claimed(position),
-            SavedBase::Known(position) => Base::Known(position),
+            SavedBase::Claimed(position) => RingBase::Claimed(position),
+            SavedBase::Known(position) => RingBase::Known(position),
         });
         Self { size, addresses, log_address, base, is_started, is_enabled }
     }

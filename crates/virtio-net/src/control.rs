@@ -3,11 +3,10 @@
 use std::sync::atomic::{Ordering, fence};
 
 use vuswitch_core::{Fault, ScatterWriter, SharedBytesMut};
+use vuswitch_virtqueue::{ChainWalk, DeviceRing, EITHER_DIRECTION, RingError, UsedElement};
 
-use crate::chain::{EITHER_DIRECTION, Walk};
-use crate::queue::Queue;
-use crate::ring::{Ring, Used};
-use crate::{Features, RingError};
+use crate::Features;
+use crate::queue::Virtqueue;
 
 const CLASS_ANNOUNCE: u8 = 3;
 const ANNOUNCE_ACK: u8 = 0;
@@ -24,7 +23,7 @@ pub trait ControlQueue: Send {
     fn wants_interrupt(&mut self) -> bool;
 }
 
-impl<R: Ring> ControlQueue for Queue<R> {
+impl<R: DeviceRing> ControlQueue for Virtqueue<R> {
     fn answer_one(&mut self) -> Result<bool, Fault> {
         let outcome = answer_next(self);
         self.setup.verdict(outcome.map(drop))?;
@@ -39,11 +38,11 @@ impl<R: Ring> ControlQueue for Queue<R> {
     }
 }
 
-fn answer_next<R: Ring>(Queue { ring, setup, used, .. }: &mut Queue<R>) -> Result<bool, RingError> {
+fn answer_next<R: DeviceRing>(Virtqueue { ring, setup, used, .. }: &mut Virtqueue<R>) -> Result<bool, RingError> {
     let Some((mut chain, first)) = ring.pop()? else { return Ok(false) };
-    let mut walk = Walk {
+    let mut walk = ChainWalk {
         memory: &mut setup.memory.translator(0),
-        allows_indirect: setup.features.has(Features::INDIRECT_DESC),
+        allows_indirect: setup.features.contains(Features::INDIRECT_DESC),
         direction: EITHER_DIRECTION,
         wanted: usize::MAX,
         descriptors: 0,
@@ -68,6 +67,6 @@ fn answer_next<R: Ring>(Queue { ring, setup, used, .. }: &mut Queue<R>) -> Resul
             log.mark(address, 1);
         }
     }
-    used.push(Used::new(chain, last_byte.is_some().into(), false));
+    used.push(UsedElement::new(chain, last_byte.is_some().into(), false));
     Ok(true)
 }

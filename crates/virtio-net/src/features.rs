@@ -1,61 +1,64 @@
 //! Feature bits (5.1.3, 6).
 
-use std::ops::{BitAnd, BitOr, Not};
-
 use vuswitch_core::offload::{Offload, Offloads};
+use vuswitch_virtqueue::RingFeatures;
 
 /// A set of virtio and vhost feature bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Features(pub u64);
 
-impl Features {
-    pub const NONE: Self = Self(0);
-    pub const CSUM: Self = Self(1 << 0);
-    pub const GUEST_CSUM: Self = Self(1 << 1);
-    pub const MTU: Self = Self(1 << 3);
-    pub const GUEST_TSO4: Self = Self(1 << 7);
-    pub const GUEST_TSO6: Self = Self(1 << 8);
-    pub const GUEST_ECN: Self = Self(1 << 9);
-    pub const HOST_TSO4: Self = Self(1 << 11);
-    pub const HOST_TSO6: Self = Self(1 << 12);
-    pub const HOST_ECN: Self = Self(1 << 13);
-    pub const MRG_RXBUF: Self = Self(1 << 15);
-    pub const STATUS: Self = Self(1 << 16);
-    pub const CTRL_VQ: Self = Self(1 << 17);
-    pub const GUEST_ANNOUNCE: Self = Self(1 << 21);
-    pub const MQ: Self = Self(1 << 22);
-    pub const LOG_ALL: Self = Self(1 << 26);
-    pub const ANY_LAYOUT: Self = Self(1 << 27);
-    pub const INDIRECT_DESC: Self = Self(1 << 28);
-    pub const EVENT_IDX: Self = Self(1 << 29);
-    pub const PROTOCOL_FEATURES: Self = Self(1 << 30);
-    pub const VERSION_1: Self = Self(1 << 32);
-    pub const RING_PACKED: Self = Self(1 << 34);
-    pub const IN_ORDER: Self = Self(1 << 35);
-    /// For IPv4 and IPv6, which a driver can only have together.
-    pub const GUEST_USO: Self = Self(3 << 54);
-    pub const HOST_USO: Self = Self(1 << 56);
+bitflags::bitflags! {
+    impl Features: u64 {
+        const CSUM = 1 << 0;
+        const GUEST_CSUM = 1 << 1;
+        const MTU = 1 << 3;
+        const GUEST_TSO4 = 1 << 7;
+        const GUEST_TSO6 = 1 << 8;
+        const GUEST_ECN = 1 << 9;
+        const HOST_TSO4 = 1 << 11;
+        const HOST_TSO6 = 1 << 12;
+        const HOST_ECN = 1 << 13;
+        const MRG_RXBUF = 1 << 15;
+        const STATUS = 1 << 16;
+        const CTRL_VQ = 1 << 17;
+        const GUEST_ANNOUNCE = 1 << 21;
+        const MQ = 1 << 22;
+        const LOG_ALL = 1 << 26;
+        const ANY_LAYOUT = 1 << 27;
+        const INDIRECT_DESC = 1 << 28;
+        const EVENT_IDX = 1 << 29;
+        const PROTOCOL_FEATURES = 1 << 30;
+        const VERSION_1 = 1 << 32;
+        const RING_PACKED = 1 << 34;
+        const IN_ORDER = 1 << 35;
+        /// For IPv4 and IPv6, which a driver can only have together.
+        const GUEST_USO = 3 << 54;
+        const HOST_USO = 1 << 56;
+        const _ = !0;
+    }
+}
 
-    pub const fn union(sets: &[Self]) -> Self {
+impl Features {
+    pub const fn all_of(sets: &[Self]) -> Self {
         match sets {
-            [] => Self::NONE,
-            [first, rest @ ..] => Self(first.0 | Self::union(rest).0),
+            [] => Self::empty(),
+            [first, rest @ ..] => first.union(Self::all_of(rest)),
         }
     }
 
     #[inline]
-    pub fn has(self, all: Self) -> bool {
-        self & all == all
+    pub fn of_ring(self) -> RingFeatures {
+        RingFeatures::from_bits_truncate(self.0)
     }
 
     /// The position of a ring that has never been used.
     pub fn fresh_position(self) -> u16 {
-        if self.has(Self::RING_PACKED) { 1 << 15 } else { 0 }
+        if self.contains(Self::RING_PACKED) { 1 << 15 } else { 0 }
     }
 
     /// The length of the header before each frame (5.1.6).
     pub(crate) fn header_len(self) -> usize {
-        if self.has(Self::VERSION_1) || self.has(Self::MRG_RXBUF) { Offload::LEN + 2 } else { Offload::LEN }
+        if self.contains(Self::VERSION_1) || self.contains(Self::MRG_RXBUF) { Offload::LEN + 2 } else { Offload::LEN }
     }
 
     /// What the guest may leave undone in frames that it sends.
@@ -70,30 +73,9 @@ impl Features {
 
     fn offloads(self, bits: [Self; 5]) -> Offloads {
         let meanings = [Offloads::CHECKSUM, Offloads::TSO4, Offloads::TSO6, Offloads::ECN, Offloads::USO];
-        bits.into_iter().zip(meanings).filter(|&(bit, _)| self.has(bit)).fold(Offloads::NONE, |all, (_, one)| all | one)
-    }
-}
-
-impl BitOr for Features {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl BitAnd for Features {
-    type Output = Self;
-
-    fn bitand(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-}
-
-impl Not for Features {
-    type Output = Self;
-
-    fn not(self) -> Self {
-        Self(!self.0)
+        bits.into_iter()
+            .zip(meanings)
+            .filter(|&(bit, _)| self.contains(bit))
+            .fold(Offloads::NONE, |all, (_, one)| all | one)
     }
 }

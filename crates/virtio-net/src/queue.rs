@@ -1,15 +1,13 @@
-//! What a transmit and a receive queue have in common, and how either is started.
+//! What a transmit and a receive queue have in common.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use vuswitch_core::{Fault, InterruptLine, Interrupts, Sink, Source};
+use vuswitch_core::{Fault, InterruptLine, Interrupts};
+use vuswitch_virtqueue::{DeviceRing, DirtyLog, GuestMemory, PackedRing, RingBase, RingError, RingLayout, UsedElement};
 
-use crate::receive::Receive;
-use crate::ring::{Packed, Ring, Split, Used};
-use crate::transmit::Transmit;
-use crate::{Base, ControlQueue, DirtyLog, Features, GuestMemory, Mover, RingError, RingLayout};
+use crate::Features;
 
 /// Everything that a queue runs on. To change any of it, stop the queue and start another.
 #[derive(Clone)]
@@ -19,7 +17,7 @@ pub struct QueueSetup {
     pub features: Features,
     pub memory: Arc<GuestMemory>,
     pub layout: RingLayout,
-    pub base: Base,
+    pub base: RingBase,
     pub kick: Arc<OwnedFd>,
     pub call: Option<InterruptLine>,
     /// While the guest migrates: the log, and the address under which the ring's device area is logged.
@@ -28,47 +26,23 @@ pub struct QueueSetup {
 
 /// Where a queue stands. It is up to date between batches.
 #[derive(Clone, Default)]
-pub struct Position(Arc<AtomicU16>);
+pub struct QueuePosition(Arc<AtomicU16>);
 
-impl Position {
+impl QueuePosition {
     pub fn get(&self) -> u16 {
         self.0.load(Relaxed)
     }
 }
 
 impl QueueSetup {
-    fn is_packed(&self) -> bool {
-        self.features.has(Features::RING_PACKED)
-    }
-
-    /// Starts a queue that the guest transmits on.
-    pub fn into_source(self, position: &Position) -> Result<Box<dyn Source>, RingError> {
-        Ok(match self.is_packed() {
-            true => Box::new(Transmit::new(Queue::<Packed>::open(self, position)?)),
-            false => Box::new(Transmit::new(Queue::<Split>::open(self, position)?)),
-        })
-    }
-
-    /// Starts a queue that the guest receives on.
-    pub fn into_sink(self, mover: impl Mover, position: &Position) -> Result<Box<dyn Sink>, RingError> {
-        Ok(match self.is_packed() {
-            true => Box::new(Receive::new(Queue::<Packed>::open(self, position)?, mover)),
-            false => Box::new(Receive::new(Queue::<Split>::open(self, position)?, mover)),
-        })
-    }
-
-    /// Starts a control queue.
-    pub fn into_control_queue(self, position: &Position) -> Result<Box<dyn ControlQueue>, RingError> {
-        Ok(match self.is_packed() {
-            true => Box::new(Queue::<Packed>::open(self, position)?),
-            false => Box::new(Queue::<Split>::open(self, position)?),
-        })
+    pub(crate) fn is_packed(&self) -> bool {
+        self.features.contains(Features::RING_PACKED)
     }
 
     /// Call when the front end has been told a stopped ring's position, to pass it on to another back end.
     pub fn hand_over(&self) {
         if self.is_packed() {
-            Packed::hand_over(&self.memory, self.layout);
+            PackedRing::hand_over(&self.memory, self.layout);
             self.log_ring();
         }
     }
@@ -89,7 +63,7 @@ impl QueueSetup {
     #[inline]
     fn log_ring(&self) {
         if let Some((log, device_address)) = &self.log {
-            let [descriptors, _, device] = self.layout.areas(self.features);
+            let [descriptors, _, device] = self.layout.areas(self.features.of_ring());
             log.mark(*device_address, device.end - device.start);
             if self.is_packed() {
                 log.mark(descriptors.start, descriptors.end - descriptors.start);
@@ -98,18 +72,18 @@ impl QueueSetup {
     }
 }
 
-pub(crate) struct Queue<R: Ring> {
+pub(crate) struct Virtqueue<R: DeviceRing> {
     pub ring: R,
     pub setup: QueueSetup,
     /// Finished with, but not yet published.
-    pub used: Vec<Used>,
+    pub used: Vec<UsedElement>,
     pub recent_region: usize,
-    position: Position,
+    position: QueuePosition,
 }
 
-impl<R: Ring> Queue<R> {
-    fn open(setup: QueueSetup, position: &Position) -> Result<Self, RingError> {
-        let ring = R::open(&setup.memory, setup.layout, setup.features, setup.base)?;
+impl<R: DeviceRing> Virtqueue<R> {
+    pub fn open(setup: QueueSetup, position: &QueuePosition) -> Result<Self, RingError> {
+        let ring = R::open(&setup.memory, setup.layout, setup.features.of_ring(), setup.base)?;
         setup.log_ring();
         position.0.store(ring.position(), Relaxed);
         Ok(Self { ring, setup, used: Vec::new(), recent_region: 0, position: position.clone() })

@@ -7,46 +7,46 @@ use vuswitch_core::offload::{Offload, Offloads};
 use vuswitch_core::{
     Batch, Fault, Interrupts, MAX_FRAME, Notifications, ScatterWriter, SharedBytes, SharedBytesMut, Source,
 };
+use vuswitch_virtqueue::{
+    ChainWalk, Descriptor, DescriptorChain, DeviceRing, RingError, Translator, UsedElement, pop_plain,
+};
 
-use crate::chain::{Walk, pop_plain};
-use crate::memory::Translator;
-use crate::queue::Queue;
-use crate::ring::{Chain, Descriptor, Ring, Used};
-use crate::{Features, RingError};
+use crate::Features;
+use crate::queue::Virtqueue;
 
-pub(crate) struct Transmit<R: Ring> {
-    queue: Queue<R>,
-    format: Format,
+pub(crate) struct TransmitQueue<R: DeviceRing> {
+    queue: Virtqueue<R>,
+    format: TransmitFormat,
     requests: Offloads,
 }
 
 #[derive(Clone, Copy)]
-struct Format {
+struct TransmitFormat {
     header_len: usize,
     /// Without offloads the header is not read, which often saves a cache line.
     has_offloads: bool,
     allows_indirect: bool,
 }
 
-impl<R: Ring> Transmit<R> {
-    pub fn new(queue: Queue<R>) -> Self {
+impl<R: DeviceRing> TransmitQueue<R> {
+    pub fn new(queue: Virtqueue<R>) -> Self {
         let features = queue.setup.features;
-        let format = Format {
+        let format = TransmitFormat {
             header_len: features.header_len(),
-            has_offloads: features.has(Features::CSUM),
-            allows_indirect: features.has(Features::INDIRECT_DESC),
+            has_offloads: features.contains(Features::CSUM),
+            allows_indirect: features.contains(Features::INDIRECT_DESC),
         };
         Self { queue, format, requests: features.sent_offloads() }
     }
 }
 
-impl<R: Ring> Source for Transmit<R> {
+impl<R: DeviceRing> Source for TransmitQueue<R> {
     fn requests(&self) -> Offloads {
         self.requests
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        let Queue { ring, setup, used, recent_region, .. } = &mut self.queue;
+        let Virtqueue { ring, setup, used, recent_region, .. } = &mut self.queue;
         let mut memory = setup.memory.translator(*recent_region);
         let outcome = take_frames(ring, &mut memory, self.format, used, into);
         *recent_region = memory.recent;
@@ -62,11 +62,11 @@ impl<R: Ring> Source for Transmit<R> {
 }
 
 #[inline(always)]
-fn take_frames<'m, R: Ring>(
+fn take_frames<'m, R: DeviceRing>(
     ring: &mut R,
     memory: &mut Translator<'m>,
-    format: Format,
-    used: &mut Vec<Used>,
+    format: TransmitFormat,
+    used: &mut Vec<UsedElement>,
     batch: &mut Batch<'m>,
 ) -> Result<(), RingError> {
     let mut pieces = Vec::new();
@@ -81,18 +81,18 @@ fn take_frames<'m, R: Ring>(
             break;
         }
         let Some(first) = ring.pop()? else { break };
-        used.push(Used::new(take_chained(ring, memory, format, first, &mut pieces, batch)?, 0, false));
+        used.push(UsedElement::new(take_chained(ring, memory, format, first, &mut pieces, batch)?, 0, false));
     }
     Ok(())
 }
 
 /// Takes the frames that lie in one descriptor each, header and all.
 #[inline(never)]
-fn take_plain<'m, R: Ring, const HAS_OFFLOADS: bool, const IS_TRACKED: bool>(
+fn take_plain<'m, R: DeviceRing, const HAS_OFFLOADS: bool, const IS_TRACKED: bool>(
     ring: &mut R,
     memory: &mut Translator<'m>,
     header_len: usize,
-    used: &mut Vec<Used>,
+    used: &mut Vec<UsedElement>,
     batch: &mut Batch<'m>,
 ) -> Result<(), RingError> {
     let mut filler = batch.filler();
@@ -107,20 +107,20 @@ fn take_plain<'m, R: Ring, const HAS_OFFLOADS: bool, const IS_TRACKED: bool>(
 }
 
 #[inline(never)]
-fn take_chained<'m, R: Ring>(
+fn take_chained<'m, R: DeviceRing>(
     ring: &mut R,
     memory: &mut Translator<'m>,
-    format: Format,
-    (mut chain, first): (Chain, Descriptor),
+    format: TransmitFormat,
+    (mut chain, first): (DescriptorChain, Descriptor),
     pieces: &mut Vec<SharedBytes<'m>>,
     batch: &mut Batch<'m>,
-) -> Result<Chain, RingError> {
+) -> Result<DescriptorChain, RingError> {
     let mut header = [0; Offload::LEN];
     let header_room = [SharedBytesMut::from(&mut header[..if format.has_offloads { Offload::LEN } else { 0 }])];
     let (mut header_copy, mut header_left) = (ScatterWriter::new(&header_room), format.header_len);
     // One byte too many is enough for the core to count the frame as oversize.
     let wanted = format.header_len + MAX_FRAME + 1;
-    let mut walk = Walk { memory, allows_indirect: format.allows_indirect, direction: 0, wanted, descriptors: 0 };
+    let mut walk = ChainWalk { memory, allows_indirect: format.allows_indirect, direction: 0, wanted, descriptors: 0 };
     walk.buffer(ring, &mut chain, first, |_, piece| {
         let (of_header, of_frame) = piece.as_readable().split_at(header_left);
         header_copy.write(of_header);
@@ -132,7 +132,7 @@ fn take_chained<'m, R: Ring>(
     Ok(chain)
 }
 
-impl<R: Ring> Notifications for Transmit<R> {
+impl<R: DeviceRing> Notifications for TransmitQueue<R> {
     fn kick(&self) -> Arc<OwnedFd> {
         self.queue.setup.kick.clone()
     }

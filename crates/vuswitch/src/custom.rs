@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use arrayvec::ArrayVec;
 use vuswitch_core::{BATCH, ScatterWriter, SharedBytes, SharedBytesMut};
-use vuswitch_virtio_net::{Mover, Placement};
+use vuswitch_virtio_net::{ByteMover, Placement};
 
 /// A way to move frames' bytes into a guest's buffers, such as a DMA engine.
 ///
@@ -78,7 +78,7 @@ impl Custom {
         CUSTOM.get()
     }
 
-    pub fn mover(&'static self) -> impl Mover + Clone {
+    pub fn mover(&'static self) -> impl ByteMover + Clone {
         CustomMover { custom: self, strategy: None }
     }
 }
@@ -109,7 +109,7 @@ impl Clone for CustomMover {
     }
 }
 
-impl Mover for CustomMover {
+impl ByteMover for CustomMover {
     fn start(&mut self) {
         self.strategy = Some((self.custom.make)());
     }

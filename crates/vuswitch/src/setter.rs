@@ -8,9 +8,10 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result};
 use clap::Args;
 use tracing::Level;
+use vuswitch_port_runtime::Endpoint;
 use vuswitch_strategy_s2h::setter::{run_child, run_external};
-use vuswitch_strategy_s2h::{Children, Home, S2hStrategy};
-use vuswitch_vhost_port::Endpoint;
+use vuswitch_strategy_s2h::{InSetter, SetterLauncher};
+use vuswitch_vhost_port::GuestMapper;
 
 use crate::keys::{Attachment, SetterHome, parse_group};
 use crate::logging;
@@ -51,17 +52,17 @@ pub fn run(options: Options) -> Result<()> {
     run_external(&switch, endpoint, options.fifo, || logging::start(Level::INFO)).context("the setter failed")
 }
 
-pub fn strategy(attachment: &Attachment) -> S2hStrategy {
-    static CHILDREN: LazyLock<Children> = LazyLock::new(|| Children::new(child_command));
+pub fn strategy(attachment: &Attachment) -> Box<dyn GuestMapper> {
+    static CHILDREN: LazyLock<SetterLauncher> = LazyLock::new(|| SetterLauncher::new(child_command));
     let home = match attachment.setter {
-        SetterHome::External => Home::External,
-        home => Home::Child {
+        SetterHome::External => InSetter::External,
+        home => InSetter::Child {
             children: CHILDREN.clone(),
             tenant: attachment.tenant.clone(),
             is_real_time: home == SetterHome::Fifo,
         },
     };
-    S2hStrategy { offer: attachment.offer, home }
+    vuswitch_strategy_s2h::strategy(home)
 }
 
 /// The running binary, even if its file has been replaced.

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use vuswitch_vhost_port::SocketError;
+use vuswitch_port_runtime::SocketError;
 
 /// The link that enables the service.
 const ENABLED_UNIT: &str = "/etc/systemd/system/multi-user.target.wants/vuswitch.service";

@@ -10,8 +10,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
+use vuswitch_port_runtime::{FdExporter, InheritedFds, SavedFd};
 use vuswitch_sandbox::spawn_deaf_to_sighup;
-use vuswitch_vhost_port::{FdExporter, InheritedFds, SavedFd};
 
 use super::PortForward;
 

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::{Fault, PortHandle};
-use vuswitch_vhost_port::{FdExporter, HostDevice, InheritedFds, Link, Progress};
+use vuswitch_port_runtime::{FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress};
 
 use crate::stream::StreamLink;
 use child::{Child, SavedChild};
@@ -34,13 +34,18 @@ struct Saved {
 }
 
 impl HostDevice for Nat {
-    fn open(&mut self, port: &PortHandle) -> io::Result<Box<dyn Link>> {
+    fn open(&mut self, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
         let (child, socket) = Child::start(&self.forwards)?;
         Ok(Box::new(NatLink { stream: StreamLink::new(socket.into(), port.connect())?, child }))
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, port: &PortHandle) -> io::Result<Box<dyn Link>> {
-        let Saved { stream, child } = serde_json::from_value(saved)?;
+    fn resume(
+        &mut self,
+        saved: Value,
+        inherited: &mut InheritedFds,
+        port: &PortHandle,
+    ) -> Result<Box<dyn Link>, OpenError> {
+        let Saved { stream, child } = serde_json::from_value(saved).map_err(io::Error::from)?;
         let child = Child::resume(child, inherited)?;
         Ok(Box::new(NatLink { stream: StreamLink::resume(stream, inherited, port.connect())?, child }))
     }

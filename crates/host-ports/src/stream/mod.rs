@@ -11,16 +11,18 @@ use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::{Fault, PortQueues};
-use vuswitch_vhost_port::{FdExporter, InheritedFds, Link, Progress, SavedFd, Strategy, check_descriptor_reserve};
+use vuswitch_port_runtime::{
+    FdExporter, InheritedFds, Link, Progress, SavedFd, SocketProtocol, check_descriptor_reserve,
+};
 
 use crate::watch::{Watch, readiness};
 use crate::{lock, queue_numbers};
 use queues::{Inbox, StreamSink, StreamSource};
 
 /// Serves whoever connects to a `stream:` port.
-pub struct StreamStrategy;
+pub struct StreamProtocol;
 
-impl Strategy for StreamStrategy {
+impl SocketProtocol for StreamProtocol {
     fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         check_descriptor_reserve().map_err(io::Error::other)?;
         Ok(Box::new(StreamLink::new(connection.into(), queues)?))

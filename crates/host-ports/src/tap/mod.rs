@@ -16,11 +16,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Fault, PortHandle, PortQueues};
-use vuswitch_vhost_port::{FdExporter, HostDevice, InheritedFds, Link, Progress, SavedFd};
+use vuswitch_port_runtime::{FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress, SavedFd};
 
 use crate::netlink::{Changes, Interface};
 use crate::watch::{Watch, readiness};
-use crate::{ABSENT, InterfaceName, queue_numbers};
+use crate::{InterfaceName, queue_numbers};
 use queues::{TapSink, TapSource};
 
 /// A `tap:` port.
@@ -60,8 +60,13 @@ impl TapDevice {
         Self { name, queues, is_borrowed: false }
     }
 
-    fn link(&self, files: Vec<OwnedFd>, counted: Option<(u32, u64)>, port: &PortHandle) -> io::Result<Box<dyn Link>> {
-        let offloads = open::configure(files.first().ok_or(io::ErrorKind::InvalidData)?)?;
+    fn link(
+        &self,
+        files: Vec<OwnedFd>,
+        counted: Option<(u32, u64)>,
+        port: &PortHandle,
+    ) -> Result<Box<dyn Link>, OpenError> {
+        let offloads = open::configure(files.first().ok_or(io::Error::from(io::ErrorKind::InvalidData))?)?;
         let (watch, changes) = (Arc::new(Watch::new()?), Changes::subscribe()?);
         watch.add(&changes, EventFlags::IN)?;
         let (name, port, files) = (self.name.clone(), port.clone(), files.into_iter().map(Arc::new).collect());
@@ -87,19 +92,19 @@ impl TapDevice {
 }
 
 impl HostDevice for TapDevice {
-    fn open(&mut self, port: &PortHandle) -> io::Result<Box<dyn Link>> {
+    fn open(&mut self, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
         let (name, device) = (&self.name, self.name.look_up()?);
         let exists = device.is_some();
         // The kernel would let us join a `multi_queue` device, and give each of us some of its flows.
         if device.is_some_and(|device| device.tap_queues > 0) {
-            return Err(open::taken(name));
+            return Err(open::taken(name).into());
         }
         if self.is_borrowed && !exists {
-            return Err(io::Error::new(ABSENT, deleted(name, true)));
+            return Err(OpenError::Absent(deleted(name, true)));
         }
         let files = open::attach(name, self.queues, exists)?;
         if name.look_up()?.is_some_and(|device| device.tap_queues > files.len()) {
-            return Err(open::taken(name));
+            return Err(open::taken(name).into());
         }
         self.is_borrowed = exists;
         if !exists {
@@ -108,8 +113,13 @@ impl HostDevice for TapDevice {
         self.link(files, None, port)
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, port: &PortHandle) -> io::Result<Box<dyn Link>> {
-        let Saved { files, is_borrowed, counted } = serde_json::from_value(saved)?;
+    fn resume(
+        &mut self,
+        saved: Value,
+        inherited: &mut InheritedFds,
+        port: &PortHandle,
+    ) -> Result<Box<dyn Link>, OpenError> {
+        let Saved { files, is_borrowed, counted } = serde_json::from_value(saved).map_err(io::Error::from)?;
         self.is_borrowed = is_borrowed;
         self.link(files.into_iter().map(|file| inherited.claim(file)).collect::<io::Result<_>>()?, counted, port)
     }
@@ -125,11 +135,9 @@ fn deleted(name: &InterfaceName, is_borrowed: bool) -> String {
 }
 
 impl TapLink {
-    fn is_up(&self) -> io::Result<bool> {
+    fn is_up(&self) -> Result<bool, OpenError> {
         match readiness(&self.files[0], PollFlags::OUT) {
-            state if state.contains(PollFlags::ERR) => {
-                Err(io::Error::new(ABSENT, deleted(&self.name, self.is_borrowed)))
-            }
+            state if state.contains(PollFlags::ERR) => Err(OpenError::Absent(deleted(&self.name, self.is_borrowed))),
             state => Ok(state.contains(PollFlags::OUT)),
         }
     }

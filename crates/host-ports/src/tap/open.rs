@@ -1,20 +1,21 @@
 //! Makes a TAP device or attaches to one, and says what to do if that fails.
 
-use std::io::{self, ErrorKind};
+use std::io::{self};
 use std::os::fd::OwnedFd;
 
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, c_int, c_uint};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use vuswitch_core::offload::{Offload, Offloads};
+use vuswitch_port_runtime::OpenError;
 
 use crate::interface::ioctl;
-use crate::{InterfaceName, REFUSED, UNIT_REMEDY};
+use crate::{InterfaceName, UNIT_REMEDY};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
 
 /// One descriptor for each queue.
-pub(super) fn attach(name: &InterfaceName, queues: usize, exists: bool) -> io::Result<Vec<OwnedFd>> {
+pub(super) fn attach(name: &InterfaceName, queues: usize, exists: bool) -> Result<Vec<OwnedFd>, OpenError> {
     let open = |_| {
         let file = rustix::fs::open(CLONE_DEVICE, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
         let file = file.map_err(|error| {
@@ -50,33 +51,30 @@ pub(super) fn command_to_make(name: &InterfaceName) -> String {
 }
 
 pub(super) fn taken(name: &InterfaceName) -> io::Error {
-    let message =
-        format!("another program has the device {name} open, and gets its frames; stop that, or name another");
-    io::Error::new(ErrorKind::ResourceBusy, message)
+    io::Error::other(format!(
+        "another program has the device {name} open, and gets its frames; stop that, or name another"
+    ))
 }
 
-fn explain(error: Errno, name: &InterfaceName, queues: usize, exists: bool) -> io::Error {
+fn explain(error: Errno, name: &InterfaceName, queues: usize, exists: bool) -> OpenError {
     let make = command_to_make(name);
-    let (kind, message) = match error {
-        Errno::PERM if exists => (
-            ErrorKind::PermissionDenied,
-            format!(
-                "no permission for the device {name}, which is another user's; as root, delete it and run `{make}`"
-            ),
-        ),
-        Errno::PERM => (
-            ErrorKind::PermissionDenied,
-            format!("making the device {name} needs the permission CAP_NET_ADMIN; grant that, or as root run `{make}`"),
-        ),
-        Errno::BUSY => return taken(name),
-        Errno::INVAL if queues > 1 => (
-            REFUSED,
-            format!("{name} is not a TAP device with several queues; leave out queues=, or delete it and run `{make}`"),
-        ),
-        Errno::INVAL => (REFUSED, format!("{name} is not a TAP device; name another, or use xdp:{name} for a NIC")),
-        _ => (ErrorKind::Other, format!("cannot attach to the device {name}: {error}")),
-    };
-    io::Error::new(kind, message)
+    let failed = |message| OpenError::Failed(io::Error::other(message));
+    match error {
+        Errno::PERM if exists => failed(format!(
+            "no permission for the device {name}, which is another user's; as root, delete it and run `{make}`"
+        )),
+        Errno::PERM => failed(format!(
+            "making the device {name} needs the permission CAP_NET_ADMIN; grant that, or as root run `{make}`"
+        )),
+        Errno::BUSY => taken(name).into(),
+        Errno::INVAL if queues > 1 => OpenError::Refused(format!(
+            "{name} is not a TAP device with several queues; leave out queues=, or delete it and run `{make}`"
+        )),
+        Errno::INVAL => {
+            OpenError::Refused(format!("{name} is not a TAP device; name another, or use xdp:{name} for a NIC"))
+        }
+        _ => failed(format!("cannot attach to the device {name}: {error}")),
+    }
 }
 
 /// Sets the header's length and every offload that the kernel has, and returns those.

@@ -16,7 +16,7 @@ use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::{Fault, PortHandle, PortQueues};
-use vuswitch_vhost_port::{FdExporter, HostDevice, InheritedFds, Link, Progress, SavedFd};
+use vuswitch_port_runtime::{FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress, SavedFd};
 
 use crate::netlink::Changes;
 use crate::watch::Watch;
@@ -68,7 +68,7 @@ struct Saved {
 }
 
 impl Xdp {
-    fn link(&self, hold: Hold, port: &PortHandle) -> io::Result<Box<dyn Link>> {
+    fn link(&self, hold: Hold, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
         let (watch, changes, mut queues) = (Arc::new(Watch::new()?), Changes::subscribe()?, port.connect());
         watch.add(&changes, EventFlags::IN)?;
         // The interface may have changed before the subscription.
@@ -85,13 +85,18 @@ impl Xdp {
 }
 
 impl HostDevice for Xdp {
-    fn open(&mut self, port: &PortHandle) -> io::Result<Box<dyn Link>> {
+    fn open(&mut self, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
         self.link(self.take_hold()?, port)
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, port: &PortHandle) -> io::Result<Box<dyn Link>> {
+    fn resume(
+        &mut self,
+        saved: Value,
+        inherited: &mut InheritedFds,
+        port: &PortHandle,
+    ) -> Result<Box<dyn Link>, OpenError> {
         let Saved { index, mtu, anchors: [program, promiscuity], sockets, restores_tags } =
-            serde_json::from_value(saved)?;
+            serde_json::from_value(saved).map_err(io::Error::from)?;
         let anchors = [inherited.claim(program)?, inherited.claim(promiscuity)?];
         let sockets = sockets.into_iter().map(|socket| Socket::resume(socket, inherited).map(Arc::new));
         let mut hold = Hold { index, mtu, anchors, sockets: sockets.collect::<io::Result<_>>()?, restores_tags };

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use vuswitch_vhost_port::MAX_QUEUE_PAIRS;
+use vuswitch_port_runtime::{MAX_QUEUE_PAIRS, OpenError};
 
 use super::program::{Attached, Program};
 use super::socket::Socket;
 use super::{Hold, Xdp};
 use crate::interface::last_errno;
 use crate::netlink::Interface;
-use crate::{ABSENT, InterfaceName, REFUSED, UNIT_REMEDY};
+use crate::{InterfaceName, UNIT_REMEDY};
 
 const VETH: &str = "veth";
 const CHUNK_LENS: [u32; 2] = [2048, 4096];
@@ -24,14 +24,14 @@ const OVERHEAD: u32 = 256 + 14 + 8;
 const RELEASE_TIME: Duration = Duration::from_secs(2);
 
 impl Xdp {
-    fn interface(&self) -> io::Result<Interface> {
+    fn interface(&self) -> Result<Interface, OpenError> {
         let missing = format!("there is no interface {}; add it, or name one that `ip link` lists", self.name);
-        self.name.look_up()?.ok_or_else(|| io::Error::new(ABSENT, missing))
+        self.name.look_up()?.ok_or(OpenError::Absent(missing))
     }
 
-    pub(super) fn usable_interface(&self) -> io::Result<Interface> {
+    pub(super) fn usable_interface(&self) -> Result<Interface, OpenError> {
         let (name, interface) = (&self.name, self.interface()?);
-        let down = || io::Error::new(ABSENT, format!("the interface {name} is down; run `ip link set {name} up`"));
+        let down = || OpenError::Absent(format!("the interface {name} is down; run `ip link set {name} up`"));
         Some(interface).filter(|it| it.is_up).ok_or_else(down)
     }
 
@@ -76,7 +76,7 @@ impl Xdp {
 
     /// Replaces the program that an earlier version attached to a veth.
     pub(super) fn begin_restoring_tags(&self, hold: &Hold) -> io::Result<()> {
-        if self.interface()?.kind != VETH {
+        if self.name.look_up()?.is_none_or(|interface| interface.kind != VETH) {
             return Err(ErrorKind::Unsupported.into());
         }
         let program = Program::restoring_tags(hold.index, hold.sockets.len())?;
@@ -84,9 +84,9 @@ impl Xdp {
         Ok(program.take_over(&hold.anchors[0])?)
     }
 
-    pub(super) fn take_hold(&self) -> io::Result<Hold> {
+    pub(super) fn take_hold(&self) -> Result<Hold, OpenError> {
         if let Some(objection) = self.objection(self.interface()?)? {
-            return Err(io::Error::new(REFUSED, objection));
+            return Err(OpenError::Refused(objection));
         }
         let (name, interface) = (&self.name, self.usable_interface()?);
         let Interface { index, mtu, .. } = interface;
@@ -99,7 +99,9 @@ impl Xdp {
         let (queues, most) = (name.receive_queues()?, MAX_QUEUE_PAIRS);
         if queues > most {
             let remedy = format!("run `ethtool -L {name} combined {most}`");
-            return Err(io::Error::other(format!("{name} has {queues} queues, and a port at most {most}; {remedy}")));
+            return Err(
+                io::Error::other(format!("{name} has {queues} queues, and a port at most {most}; {remedy}")).into()
+            );
         }
         let is_veth = interface.kind == VETH;
         // Before it attaches, which takes many NICs down for a while.
@@ -122,19 +124,18 @@ impl Xdp {
     }
 
     fn explain(&self, error: Errno) -> io::Error {
-        let (kind, remedy) = match error {
-            Errno::PERM | Errno::ACCESS => (
-                ErrorKind::PermissionDenied,
-                "run the switch as root, or give it the permissions CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF",
-            ),
-            Errno::NOBUFS | Errno::NOMEM => {
-                (ErrorKind::OutOfMemory, "raise `ulimit -l` by 6 MiB for each queue, or give the switch CAP_IPC_LOCK")
+        let remedy = match error {
+            Errno::PERM | Errno::ACCESS => {
+                "run the switch as root, or give it the permissions CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF"
             }
-            Errno::BUSY | Errno::EXIST => (ErrorKind::ResourceBusy, "stop the program that has XDP on it"),
-            Errno::AFNOSUPPORT if std::env::var_os("INVOCATION_ID").is_some() => (ErrorKind::Other, UNIT_REMEDY),
-            _ => (ErrorKind::Other, "xdp needs Linux 5.9 or later, with AF_XDP and AF_PACKET allowed"),
+            Errno::NOBUFS | Errno::NOMEM => {
+                "raise `ulimit -l` by 6 MiB for each queue, or give the switch CAP_IPC_LOCK"
+            }
+            Errno::BUSY | Errno::EXIST => "stop the program that has XDP on it",
+            Errno::AFNOSUPPORT if std::env::var_os("INVOCATION_ID").is_some() => UNIT_REMEDY,
+            _ => "xdp needs Linux 5.9 or later, with AF_XDP and AF_PACKET allowed",
         };
-        io::Error::new(kind, format!("cannot attach to {}: {error}; {remedy}", self.name))
+        io::Error::other(format!("cannot attach to {}: {error}; {remedy}", self.name))
     }
 }
 

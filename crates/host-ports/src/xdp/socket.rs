@@ -15,7 +15,7 @@ use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, bind, recv, send, socket_with, sockopt,
 };
 use serde::{Deserialize, Serialize};
-use vuswitch_vhost_port::{FdExporter, InheritedFds, SavedFd};
+use vuswitch_port_runtime::{FdExporter, InheritedFds, SavedFd};
 
 use super::ring::{Descriptor, Mapping, Ring};
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use vuswitch_strategy_copy::Copier;
-use vuswitch_virtio_net::{Mover, Placement};
+use vuswitch_virtio_net::{ByteMover, Placement};
 
 use super::gate::Gate;
 
 #[derive(Clone)]
 pub(super) struct CountingCopier(pub Arc<Gate>);
 
-impl Mover for CountingCopier {
+impl ByteMover for CountingCopier {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         let (mut frames, mut bytes) = (0, 0);
         Copier.fill(placements.inspect(|placement| {

@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use vuswitch_port_runtime::{Endpoint, PortServer};
 use vuswitch_sandbox::{Sockets, confine_setter};
-use vuswitch_vhost_port::{Endpoint, PortServer};
 
 use super::Setter;
 use super::session::{Session, Tie};
@@ -23,7 +23,7 @@ const REDIAL_TIMES: (Duration, Duration) = (Duration::from_millis(10), Duration:
 /// Makes this process a setter. It returns what the setter must do without, for the log.
 fn become_setter(sockets: Sockets, is_real_time: bool) -> io::Result<(Setter, Vec<String>)> {
     let _ = rustix::thread::set_name(c"vuswitch-setter");
-    vuswitch_virtio_net::survive_shrinking_memory();
+    vuswitch_virtqueue::survive_shrinking_memory();
     // The worker inherits the policy. It needs a privilege that the sandbox takes.
     let refusal = is_real_time.then(|| set_policy(libc::SCHED_FIFO, 1).err()).flatten();
     let (setter, mut gaps) = confine_setter(sockets, || {

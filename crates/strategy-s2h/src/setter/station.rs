@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vuswitch_core::{Fault, PortHandle, PortQueues, PortSettings, Traffic};
-use vuswitch_vhost_port::{Connection, FeatureOffer, Link, Progress, Strategy};
+use vuswitch_port_runtime::{InheritedFds, Link, Progress, SocketProtocol};
+use vuswitch_vhost_port::{FeatureOffer, VhostConnection};
 
 use super::Setter;
 use super::copier::CountingCopier;
@@ -71,9 +72,9 @@ impl Station {
         }
     }
 
-    fn connect(&self, socket: UnixStream, mut queues: PortQueues) -> Connection<CountingCopier> {
+    fn connect(&self, socket: UnixStream, mut queues: PortQueues) -> VhostConnection<CountingCopier> {
         queues.observe(Gatekeeper(self.gate.clone()));
-        Connection::new(socket, queues, *lock(&self.offer), CountingCopier(self.gate.clone()))
+        VhostConnection::new(socket, queues, *lock(&self.offer), CountingCopier(self.gate.clone()))
     }
 
     /// Takes on a connection. The result serves it to its end, and says what the front end did wrong.
@@ -99,7 +100,7 @@ impl Station {
     }
 }
 
-fn serve(mut connection: Connection<CountingCopier>) -> Result<(), Fault> {
+fn serve(mut connection: VhostConnection<CountingCopier>) -> Result<(), Fault> {
     while connection.advance()? == Progress::Open {
         // After a signal there is nothing to read, and the loop waits again.
         let _ = poll(&mut [PollFd::new(&connection, PollFlags::IN)], None);
@@ -116,8 +117,13 @@ impl Drop for Station {
 /// Serves the front ends that come to a socket of the setter's own.
 pub(super) struct Host(pub Arc<Station>);
 
-impl Strategy for Host {
+impl SocketProtocol for Host {
     fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         Ok(Box::new(self.0.connect(connection, queues)))
+    }
+
+    /// A setter is never upgraded.
+    fn resume(&mut self, _: serde_json::Value, _: &mut InheritedFds, _: PortQueues) -> io::Result<Box<dyn Link>> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 }

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::process::{Pid, Signal, kill_process};
+use vuswitch_port_runtime::{FdExporter, InheritedFds};
 use vuswitch_sandbox::spawn_deaf_to_sighup;
-use vuswitch_vhost_port::{FdExporter, InheritedFds};
 
 use super::reaper::reap_setter;
 use super::saved::SavedSeat;
@@ -23,7 +23,7 @@ use crate::protocol::{Serve, send};
 
 /// Starts setters, and knows each tenant's. Clones are the same.
 #[derive(Clone)]
-pub struct Children {
+pub struct SetterLauncher {
     command: fn(bool) -> Command,
     tenants: Arc<Mutex<HashMap<String, Weak<Process>>>>,
 }
@@ -42,7 +42,7 @@ pub(super) struct Process {
     pub tenancy: Option<Arc<Tenancy>>,
 }
 
-impl Children {
+impl SetterLauncher {
     /// `command` must run [`crate::setter::run_child`], with the argument that it is given.
     pub fn new(command: fn(bool) -> Command) -> Self {
         Self { command, tenants: Arc::default() }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use vuswitch_core::{DropReason, Fault, Interrupts, PortHandle, PortQueues, Presence, Priority, RouteWatcher};
-use vuswitch_vhost_port::{FdExporter, FeatureOffer, InheritedFds, Link, Progress};
+use vuswitch_port_runtime::{FdExporter, InheritedFds, Link, Progress};
+use vuswitch_vhost_port::FeatureOffer;
 
 use super::child::Seat;
 use super::saved::SavedLink;

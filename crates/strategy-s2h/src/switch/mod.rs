@@ -12,44 +12,46 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
 use vuswitch_core::PortQueues;
-use vuswitch_vhost_port::{FeatureOffer, InheritedFds, Link, Strategy, check_descriptor_reserve};
+use vuswitch_port_runtime::{InheritedFds, Link, check_descriptor_reserve};
+use vuswitch_vhost_port::{FeatureOffer, GuestMapper};
 
-pub use child::Children;
+pub use child::SetterLauncher;
 use link::SetterLink;
 pub use reaper::{dying_setters, reap_setter};
 use saved::SavedLink;
 
-/// Where a port's setter runs.
+/// A setter maps the guest. This says where it runs.
 #[derive(Clone)]
-pub enum Home {
+pub enum InSetter {
     /// In a child of this process, which gets each connection. Ports of one tenant share it.
-    Child { children: Children, tenant: Option<String>, is_real_time: bool },
+    Child { children: SetterLauncher, tenant: Option<String>, is_real_time: bool },
     /// Elsewhere: what connects to the port is the setter.
     External,
 }
 
-pub struct S2hStrategy {
-    pub offer: FeatureOffer,
-    pub home: Home,
-}
-
-impl Strategy for S2hStrategy {
-    fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
+impl GuestMapper for InSetter {
+    fn attach(&mut self, connection: UnixStream, queues: PortQueues, offer: FeatureOffer) -> io::Result<Box<dyn Link>> {
         check_descriptor_reserve().map_err(io::Error::other)?;
-        let (socket, seat) = match &self.home {
-            Home::External => (connection, None),
-            Home::Child { children, tenant, is_real_time } => {
+        let (socket, seat) = match &*self {
+            Self::External => (connection, None),
+            Self::Child { children, tenant, is_real_time } => {
                 let (socket, seat) = children.serve(connection, tenant.as_deref(), *is_real_time)?;
                 (socket, Some(seat))
             }
         };
-        Ok(Box::new(SetterLink::open(socket, queues, self.offer, seat).map_err(io::Error::other)?))
+        Ok(Box::new(SetterLink::open(socket, queues, offer, seat).map_err(io::Error::other)?))
     }
 
-    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>> {
+    fn resume(
+        &mut self,
+        saved: Value,
+        inherited: &mut InheritedFds,
+        queues: PortQueues,
+        _: FeatureOffer,
+    ) -> io::Result<Box<dyn Link>> {
         let mut saved: SavedLink = serde_json::from_value(saved)?;
-        let seat = match (&self.home, saved.seat.take()) {
-            (Home::Child { children, tenant, .. }, Some(seat)) => {
+        let seat = match (&*self, saved.seat.take()) {
+            (Self::Child { children, tenant, .. }, Some(seat)) => {
                 Some(children.resume(seat, tenant.as_deref(), inherited)?)
             }
             _ => None,

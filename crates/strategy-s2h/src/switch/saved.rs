@@ -2,7 +2,7 @@
 //! Later versions must read this form.
 
 use serde::{Deserialize, Serialize};
-use vuswitch_vhost_port::SavedFd;
+use vuswitch_port_runtime::SavedFd;
 
 use crate::protocol::Counts;
 

@@ -8,11 +8,12 @@ use arbitrary::{Result, Unstructured};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::offload::Offload;
 use vuswitch_core::{MAX_FRAME, PortHandle, PortSettings, PortState, SharedBytes, SharedBytesMut, SwitchCore};
+use vuswitch_port_runtime::Progress;
+use vuswitch_strategy_s2h::InSetter;
 use vuswitch_strategy_s2h::channel::{Channel, SIZE, SLOTS, Way};
 use vuswitch_strategy_s2h::protocol::{Descriptors, Hello, Inbox, ToSetter, VERSION, send};
 use vuswitch_strategy_s2h::ring::{Consumer, Producer};
-use vuswitch_strategy_s2h::{Home, S2hStrategy};
-use vuswitch_vhost_port::{FeatureOffer, Progress, Strategy};
+use vuswitch_vhost_port::{FeatureOffer, GuestMapper};
 
 const TO_SWITCH: [&str; 7] = [
     r#"{"type":"presence","presence":"receiving"}"#,
@@ -148,8 +149,8 @@ pub fn hostile_setter(SetterFixture(ports): &SetterFixture, choices: &[u8]) {
     let mut setters = ports.each_ref().map(|port| {
         let (ours, theirs) = UnixStream::pair().expect("there are descriptors");
         send(&ours, &Hello { version: VERSION }, &[]).expect("the socket has room");
-        let mut strategy = S2hStrategy { offer: FeatureOffer::default(), home: Home::External };
-        let link = strategy.attach(theirs, port.connect()).expect("the setter attaches");
+        let link =
+            InSetter::External.attach(theirs, port.connect(), FeatureOffer::default()).expect("the setter attaches");
         let mut inbox = Inbox::new(ours, Descriptors::Keep);
         assert!(matches!(
             (inbox.try_receive(), inbox.try_receive()),

@@ -14,8 +14,10 @@ use vuswitch_guest_driver::protocol::{
     STATUS_RUNNING, halves, message, message_flag, protocol_feature, request, words,
 };
 use vuswitch_guest_driver::{self as driver, DriverRegion, DriverRing, DriverRx, DriverTx, PAGE, QueueConfig, feature};
-use vuswitch_vhost_port::{Connection, FeatureOffer, Link, Progress};
-use vuswitch_virtio_net::{Mover, Placement, survive_shrinking_memory};
+use vuswitch_port_runtime::{Link, Progress};
+use vuswitch_vhost_port::{FeatureOffer, VhostConnection};
+use vuswitch_virtio_net::{ByteMover, Placement};
+use vuswitch_virtqueue::survive_shrinking_memory;
 
 pub const RING_SIZE: u16 = 4;
 pub const MEMORY_AT: u64 = 1 << 20;
@@ -50,7 +52,7 @@ impl TwoPortSwitch {
 #[derive(Clone)]
 struct PlainStrategy;
 
-impl Mover for PlainStrategy {
+impl ByteMover for PlainStrategy {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         placements.for_each(Placement::copy);
     }
@@ -91,7 +93,7 @@ pub struct ConnectionEnded;
 
 pub struct SteppedFrontEnd<'b> {
     bench: &'b TwoPortSwitch,
-    link: Connection<PlainStrategy>,
+    link: VhostConnection<PlainStrategy>,
     socket: driver::FrontEndSocket,
     pub features: u64,
     pub rx: DriverRx,
@@ -106,7 +108,7 @@ impl<'b> SteppedFrontEnd<'b> {
     /// Connects, and says nothing yet.
     pub fn new(bench: &'b TwoPortSwitch, port: usize, features: u64) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let link = Connection::new(theirs, bench.ports[port].connect(), FeatureOffer::default(), PlainStrategy);
+        let link = VhostConnection::new(theirs, bench.ports[port].connect(), FeatureOffer::default(), PlainStrategy);
         let socket = driver::FrontEndSocket::new(ours).unwrap();
         socket.stream().set_nonblocking(true).unwrap();
         let (memory, features) =

@@ -12,14 +12,14 @@ use std::sync::Arc;
 
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Delivered, Fault, Frame, FrameGroup, Interrupts, Notifications, PostedBuffers, Sink};
+use vuswitch_virtqueue::DeviceRing;
 
-use crate::queue::Queue;
-use crate::ring::Ring;
-pub use mover::{Mover, Placement};
-use reserve::{Reservation, Reserver, prefetch_buffer};
+use crate::queue::Virtqueue;
+pub use mover::{ByteMover, Placement};
+use reserve::{ReservedBuffers, Reserver, prefetch_buffer};
 
-pub(crate) struct Receive<R: Ring, M> {
-    queue: Queue<R>,
+pub(crate) struct ReceiveQueue<R: DeviceRing, M> {
+    queue: Virtqueue<R>,
     mover: M,
     header_len: usize,
     /// Where the ring ran out, and how many bytes it had to offer up to there.
@@ -27,8 +27,8 @@ pub(crate) struct Receive<R: Ring, M> {
     lent: posted::Scratch,
 }
 
-impl<R: Ring, M: Mover> Receive<R, M> {
-    pub fn new(mut queue: Queue<R>, mut mover: M) -> Self {
+impl<R: DeviceRing, M: ByteMover> ReceiveQueue<R, M> {
+    pub fn new(mut queue: Virtqueue<R>, mut mover: M) -> Self {
         mover.start();
         queue.disarm();
         Self { header_len: queue.setup.features.header_len(), queue, mover, starved: None, lent: Default::default() }
@@ -46,7 +46,7 @@ impl<R: Ring, M: Mover> Receive<R, M> {
     /// A lone frame has no batch to hide the wait for its buffer behind, so the delivery before it asks.
     #[inline]
     fn prefetch_next_buffer(&self) {
-        let Queue { ring, setup, recent_region, .. } = &self.queue;
+        let Virtqueue { ring, setup, recent_region, .. } = &self.queue;
         if ring.known() > 0
             && let Some((_, next)) = ring.peek()(0)
             && let Some(buffer) = setup.memory.translator(*recent_region).nearby(next.address, next.len as usize)
@@ -56,7 +56,7 @@ impl<R: Ring, M: Mover> Receive<R, M> {
     }
 }
 
-impl<R: Ring, M: Mover> Sink for Receive<R, M> {
+impl<R: DeviceRing, M: ByteMover> Sink for ReceiveQueue<R, M> {
     fn accepts(&self) -> Offloads {
         self.queue.setup.features.received_offloads()
     }
@@ -71,14 +71,14 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
         }
         self.starved = None;
         self.queue.ring.prepare_to_publish();
-        let Self { queue: Queue { ring, setup, used, recent_region, .. }, mover, starved, header_len, .. } = self;
+        let Self { queue: Virtqueue { ring, setup, used, recent_region, .. }, mover, starved, header_len, .. } = self;
         let (header_len, features, is_logging) = (*header_len, setup.features, setup.log.is_some());
-        let (mut memory, mut reservation) = (setup.memory.translator(*recent_region), Reservation::default());
+        let (mut memory, mut reservation) = (setup.memory.translator(*recent_region), ReservedBuffers::default());
         let mut reserver = Reserver { ring, used, starved, features, header_len, is_logging };
         let outcome = reserver.reserve(group, &mut memory, &mut reservation, done);
         *recent_region = memory.recent;
 
-        let (placed, Reservation { whole, spread, .. }) = (group.only(reservation.set), &reservation);
+        let (placed, ReservedBuffers { whole, spread, .. }) = (group.only(reservation.set), &reservation);
         let placements = placed.into_iter().zip(whole).map(|(frame, room)| Placement {
             frame,
             rooms: std::slice::from_ref(room),
@@ -119,7 +119,7 @@ impl<R: Ring, M: Mover> Sink for Receive<R, M> {
     }
 }
 
-impl<R: Ring, M: Mover> Notifications for Receive<R, M> {
+impl<R: DeviceRing, M: ByteMover> Notifications for ReceiveQueue<R, M> {
     fn kick(&self) -> Arc<OwnedFd> {
         self.queue.setup.kick.clone()
     }

@@ -2,13 +2,14 @@
 
 use vuswitch_core::offload::Offload;
 use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut, Source};
+use vuswitch_virtqueue::Backing;
 
-use crate::{Backing, QueueSetup};
+use crate::QueueSetup;
 
 pub(super) const HEADER_LEN: usize = Offload::LEN + 2;
 
 /// How frames get into a guest's buffers: the part of delivery that a strategy decides.
-pub trait Mover: Send + 'static {
+pub trait ByteMover: Send + 'static {
     /// Whether the kernel may write frames to the guest's buffers in place of `fill`.
     const ALLOWS_DIRECT_RECEIVE: bool = false;
 

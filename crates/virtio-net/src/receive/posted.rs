@@ -2,13 +2,12 @@
 
 use arrayvec::ArrayVec;
 use vuswitch_core::{Fault, Filled, PostedBuffers, ScatterWriter, SharedBytesMut};
+use vuswitch_virtqueue::{ChainWalk, DescriptorChain, DeviceRing, RingError, UsedElement, WRITE};
 
 use super::mover::HEADER_LEN;
-use super::{Mover, Receive};
-use crate::chain::Walk;
-use crate::queue::Queue;
-use crate::ring::{Chain, Ring, Used, WRITE};
-use crate::{Features, RingError};
+use super::{ByteMover, ReceiveQueue};
+use crate::Features;
+use crate::queue::Virtqueue;
 
 /// The most pieces that one frame is read into. A system call takes 1,024.
 const MOST_ROOMS: usize = 256;
@@ -16,20 +15,20 @@ const MOST_ROOMS: usize = 256;
 #[derive(Default)]
 pub(super) struct Scratch {
     /// Each buffer that is on loan, its length, and the ring's cursor behind it.
-    buffers: Vec<(Chain, usize, u16)>,
+    buffers: Vec<(DescriptorChain, usize, u16)>,
 }
 
-impl<R: Ring, M: Mover> PostedBuffers for Receive<R, M> {
+impl<R: DeviceRing, M: ByteMover> PostedBuffers for ReceiveQueue<R, M> {
     fn lend(
         &mut self,
         wanted: usize,
         fill: &mut dyn FnMut(&[SharedBytesMut<'_>]) -> Option<Filled>,
     ) -> Result<usize, Fault> {
-        let Self { queue: Queue { ring, setup, used, recent_region, .. }, header_len, lent, starved, .. } = self;
+        let Self { queue: Virtqueue { ring, setup, used, recent_region, .. }, header_len, lent, starved, .. } = self;
         let (features, header_len, mut end) = (setup.features, *header_len, ring.cursor());
         let mut memory = setup.memory.translator(*recent_region);
-        let (allows_indirect, wanted) = (features.has(Features::INDIRECT_DESC), header_len + wanted);
-        let mut walk = Walk { memory: &mut memory, allows_indirect, direction: WRITE, wanted, descriptors: 0 };
+        let (allows_indirect, wanted) = (features.contains(Features::INDIRECT_DESC), header_len + wanted);
+        let mut walk = ChainWalk { memory: &mut memory, allows_indirect, direction: WRITE, wanted, descriptors: 0 };
         let mut rooms = Rooms { header_left: header_len, header: Default::default(), frame: Default::default() };
         lent.buffers.clear();
         let mut collect = || -> Result<(), RingError> {
@@ -39,7 +38,7 @@ impl<R: Ring, M: Mover> PostedBuffers for Receive<R, M> {
                 walk.buffer(ring, &mut chain, first, |_, room| rooms.add(room))?;
                 lent.buffers.push((chain, before - walk.wanted, ring.cursor()));
                 slots += u32::from(chain.slots);
-                let may_merge = features.has(Features::MRG_RXBUF) && slots < ring.size().into();
+                let may_merge = features.contains(Features::MRG_RXBUF) && slots < ring.size().into();
                 if walk.wanted == 0 || !may_merge || walk.descriptors >= MOST_ROOMS {
                     break;
                 }
@@ -56,7 +55,7 @@ impl<R: Ring, M: Mover> PostedBuffers for Receive<R, M> {
             for &(chain, capacity, cursor) in &lent.buffers {
                 let written = capacity.min(left);
                 (left, count, end) = (left - written, count + 1, cursor);
-                used.push(Used::new(chain, written, left > 0));
+                used.push(UsedElement::new(chain, written, left > 0));
                 if left == 0 {
                     break;
                 }

@@ -4,13 +4,11 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 use vuswitch_core::{BATCH, Budget, Delivered, FrameGroup, SharedBytesMut};
+use vuswitch_virtqueue::{ChainWalk, DeviceRing, RingError, Translator, UsedElement, WRITE, pop_plain};
 
-use crate::chain::{Walk, pop_plain};
-use crate::memory::Translator;
-use crate::ring::{Ring, Used, WRITE};
-use crate::{Features, RingError};
+use crate::Features;
 
-enum Search {
+enum BufferSearch {
     Found { buffers: u16 },
     NeverFits,
     Starved,
@@ -18,16 +16,16 @@ enum Search {
 
 /// The buffers that one group's frames got.
 #[derive(Default)]
-pub(super) struct Reservation<'m> {
+pub(super) struct ReservedBuffers<'m> {
     /// The frames that have a place.
     pub set: u64,
     /// For each of them in order: its room, or an empty one if its place is in `spread`.
     pub whole: ArrayVec<SharedBytesMut<'m>, BATCH>,
-    pub spread: Spread<'m>,
+    pub spread: ScatteredBuffers<'m>,
 }
 
 #[derive(Default)]
-pub(super) struct Spread<'m> {
+pub(super) struct ScatteredBuffers<'m> {
     /// For each of these frames in order: which of `rooms` are its, and how many buffers they make.
     pub places: Vec<(Range<usize>, u16)>,
     pub rooms: Vec<SharedBytesMut<'m>>,
@@ -38,20 +36,20 @@ pub(super) struct Spread<'m> {
 /// The search for buffers, with the parts of a queue that it changes.
 pub(super) struct Reserver<'q, R> {
     pub ring: &'q mut R,
-    pub used: &'q mut Vec<Used>,
+    pub used: &'q mut Vec<UsedElement>,
     pub starved: &'q mut Option<(u16, usize)>,
     pub features: Features,
     pub header_len: usize,
     pub is_logging: bool,
 }
 
-impl<R: Ring> Reserver<'_, R> {
+impl<R: DeviceRing> Reserver<'_, R> {
     #[inline(always)]
     pub fn reserve<'m>(
         &mut self,
         mut rest: FrameGroup<'_>,
         memory: &mut Translator<'m>,
-        reservation: &mut Reservation<'m>,
+        reservation: &mut ReservedBuffers<'m>,
         done: &mut Delivered,
     ) -> Result<(), RingError> {
         loop {
@@ -70,7 +68,7 @@ impl<R: Ring> Reserver<'_, R> {
             let (spread, start) = (&mut reservation.spread, self.ring.cursor());
             let (first_room, first_used) = (spread.rooms.len(), self.used.len());
             let search = self.search(self.header_len + frame.len(), memory, spread, done);
-            if let Ok(Search::Found { buffers }) = search {
+            if let Ok(BufferSearch::Found { buffers }) = search {
                 reservation.whole.push(SharedBytesMut::EMPTY);
                 spread.places.reserve(rest.len());
                 spread.places.push((first_room..spread.rooms.len(), buffers));
@@ -80,7 +78,7 @@ impl<R: Ring> Reserver<'_, R> {
                 self.used.truncate(first_used);
                 spread.rooms.truncate(first_room);
                 spread.addresses.truncate(first_room);
-                let Search::NeverFits = search? else { return Ok(()) };
+                let BufferSearch::NeverFits = search? else { return Ok(()) };
                 done.too_big += 1;
             }
             rest = rest.without_first();
@@ -112,31 +110,31 @@ impl<R: Ring> Reserver<'_, R> {
         &mut self,
         needed: usize,
         memory: &mut Translator<'m>,
-        spread: &mut Spread<'m>,
+        spread: &mut ScatteredBuffers<'m>,
         done: &mut Delivered,
-    ) -> Result<Search, RingError> {
-        let allows_indirect = self.features.has(Features::INDIRECT_DESC);
-        let mut walk = Walk { memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
+    ) -> Result<BufferSearch, RingError> {
+        let allows_indirect = self.features.contains(Features::INDIRECT_DESC);
+        let mut walk = ChainWalk { memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
         let (mut buffers, mut slots) = (0, 0);
         spread.rooms.reserve(BATCH.saturating_sub(spread.rooms.len()));
         let search = loop {
             let before = walk.wanted;
             let Some((mut chain, first)) = self.ring.pop()? else {
                 *self.starved = Some((self.ring.cursor(), needed - before));
-                break Search::Starved;
+                break BufferSearch::Starved;
             };
             walk.buffer(self.ring, &mut chain, first, |address, room| {
                 room.prefetch();
                 spread.rooms.push(room);
                 spread.addresses.extend(self.is_logging.then_some(address));
             })?;
-            self.used.push(Used::new(chain, before - walk.wanted, walk.wanted > 0));
+            self.used.push(UsedElement::new(chain, before - walk.wanted, walk.wanted > 0));
             (buffers, slots) = (buffers + 1, slots + u32::from(chain.slots));
             if walk.wanted == 0 {
-                break Search::Found { buffers };
+                break BufferSearch::Found { buffers };
             }
-            if !self.features.has(Features::MRG_RXBUF) || slots >= self.ring.size().into() {
-                break Search::NeverFits;
+            if !self.features.contains(Features::MRG_RXBUF) || slots >= self.ring.size().into() {
+                break BufferSearch::NeverFits;
             }
         };
         done.descriptors += walk.descriptors;

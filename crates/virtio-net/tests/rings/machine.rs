@@ -6,9 +6,8 @@ use std::sync::Arc;
 use rustix::event::{EventfdFlags, eventfd};
 use vuswitch_core::{BatchStore, Interrupts, Notifications, SharedBytes};
 use vuswitch_guest_driver::{self as driver, PAGE};
-use vuswitch_virtio_net::{
-    Base, DirtyLog, Features, GuestMemory, Mapping, Mover, Placement, QueueSetup, Region, RingLayout,
-};
+use vuswitch_virtio_net::{ByteMover, Features, Placement, QueueSetup};
+use vuswitch_virtqueue::{DirtyLog, GuestMemory, GuestRegion, Mapping, RingBase, RingLayout};
 
 /// Three pages for a ring, and one for indirect tables.
 pub const RINGS_AT: u64 = 0x1000;
@@ -33,7 +32,8 @@ impl Default for QueueFixture {
     fn default() -> Self {
         let addresses = [RINGS_AT, BUFFERS_AT, BUFFERS_AT + REGION_LEN as u64];
         let regions = addresses.map(|address| driver::DriverRegion::new(address, REGION_LEN).unwrap());
-        let mapped = regions.iter().map(|it| Region { address: it.span().guest_address(), mapping: map(it).into() });
+        let mapped =
+            regions.iter().map(|it| GuestRegion { address: it.span().guest_address(), mapping: map(it).into() });
         Self {
             memory: Arc::new(GuestMemory::new(mapped.collect())),
             regions,
@@ -68,7 +68,7 @@ impl QueueFixture {
         }
     }
 
-    pub fn setup(&self, features: u64, layout: RingLayout, base: Base, is_logging: bool) -> QueueSetup {
+    pub fn setup(&self, features: u64, layout: RingLayout, base: RingBase, is_logging: bool) -> QueueSetup {
         QueueSetup {
             number: 0,
             features: Features(features),
@@ -110,7 +110,7 @@ impl CheckedMover {
     }
 }
 
-impl Mover for CheckedMover {
+impl ByteMover for CheckedMover {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         for placement in placements {
             placement.rooms.iter().for_each(|room| self.assert_inside(room.as_readable()));

@@ -6,7 +6,8 @@ use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vuswitch_core::{Budget, Delivered, Notifications, SharedBytes};
 use vuswitch_guest_driver::{DriverDescriptor, PAGE, feature};
-use vuswitch_virtio_net::{Base, Position, RingLayout};
+use vuswitch_virtio_net::QueuePosition;
+use vuswitch_virtqueue::{RingBase, RingLayout};
 
 use crate::for_all;
 use crate::machine::{BUFFERS_AT, QueueFixture, REGION_LEN, RINGS_AT, pattern};
@@ -132,8 +133,8 @@ fn a_transmit_ring_gives_what_virtio_queue_finds() {
         });
         assert_eq!(expected.len(), case.chains.len());
 
-        let setup = machine.setup(case.features(), LAYOUT, Base::Claimed(!case.start), false);
-        let mut source = setup.into_source(&Position::default()).unwrap();
+        let setup = machine.setup(case.features(), LAYOUT, RingBase::Claimed(!case.start), false);
+        let mut source = setup.into_source(&QueuePosition::default()).unwrap();
         // The one that a predecessor may owe.
         machine.interrupts(&mut *source);
         let batch = machine.store.open(Budget::FULL);
@@ -156,9 +157,9 @@ fn a_receive_ring_is_filled_where_virtio_queue_says() {
             HEADER.len() + frame.len()
         });
 
-        let setup = machine.setup(case.features(), LAYOUT, Base::Claimed(!case.start), false);
+        let setup = machine.setup(case.features(), LAYOUT, RingBase::Claimed(!case.start), false);
         let (mut sink, mut done) =
-            (setup.into_sink(machine.mover(), &Position::default()).unwrap(), Delivered::default());
+            (setup.into_sink(machine.mover(), &QueuePosition::default()).unwrap(), Delivered::default());
         machine.interrupts(&mut *sink);
         let batch = machine.store.open(Budget::FULL);
         frames.into_iter().for_each(|frame| batch.push(SharedBytes::EMPTY, frame.into()));

@@ -4,7 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use vuswitch_core::Budget;
 use vuswitch_guest_driver::{DriverDescriptor, DriverRing, feature};
-use vuswitch_virtio_net::{Base, Position, RingError};
+use vuswitch_virtio_net::QueuePosition;
+use vuswitch_virtqueue::{RingBase, RingError};
 
 use crate::for_all;
 use crate::machine::{BUFFERS_AT, QueueFixture, layout_of};
@@ -13,8 +14,8 @@ const FEATURES: u64 = feature::VERSION_1 | feature::RING_PACKED;
 const WRAP: u16 = 1 << 15;
 
 fn recover(machine: &QueueFixture, ring: &DriverRing, stale: u16) -> Result<u16, RingError> {
-    let position = Position::default();
-    machine.setup(FEATURES, layout_of(ring), Base::Claimed(stale), false).into_source(&position)?;
+    let position = QueuePosition::default();
+    machine.setup(FEATURES, layout_of(ring), RingBase::Claimed(stale), false).into_source(&position)?;
     Ok(position.get())
 }
 
@@ -25,8 +26,8 @@ fn a_packed_ring_is_found_again_between_chains_and_never_guessed_within_one() {
     for_all(200, (1..=8u16, rounds), |machine, (size, rounds)| {
         machine.reset();
         let mut ring = DriverRing::new(&mut machine.regions[0].span(), size, FEATURES);
-        let setup = machine.setup(FEATURES, layout_of(&ring), Base::Claimed(WRAP), false);
-        let mut source = setup.into_source(&Position::default()).unwrap();
+        let setup = machine.setup(FEATURES, layout_of(&ring), RingBase::Claimed(WRAP), false);
+        let mut source = setup.into_source(&QueuePosition::default()).unwrap();
         let position = |slots: u16| slots % size + if (slots / size).is_multiple_of(2) { WRAP } else { 0 };
         let (table, mut passed) = (ring.descriptor_area().clone(), 0);
         for (chains, stale) in rounds {

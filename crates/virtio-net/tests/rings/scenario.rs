@@ -12,7 +12,8 @@ use arbitrary::Unstructured;
 use vuswitch_core::offload::Offload;
 use vuswitch_core::{Budget, Delivered, Fault, MAX_FRAME, Notifications, SharedBytes, Sink, Source};
 use vuswitch_guest_driver::{DriverDescriptor, DriverHeader, DriverRing, PAGE, UsedChain, feature};
-use vuswitch_virtio_net::{Base, Position};
+use vuswitch_virtio_net::QueuePosition;
+use vuswitch_virtqueue::RingBase;
 
 use crate::machine::{BUFFERS_AT, QueueFixture, REGION_LEN, RINGS_AT, layout_of, pattern};
 
@@ -66,7 +67,7 @@ struct RingScenario<'a> {
     was_kicked: Arc<AtomicBool>,
     offered: VecDeque<OfferedBuffer>,
     next_token: u32,
-    position: Position,
+    position: QueuePosition,
 }
 
 pub fn run(machine: &mut QueueFixture, kind: QueueRole, choices: &[u8]) {
@@ -120,8 +121,8 @@ impl RingScenario<'_> {
     /// Starts the queue, after a pause or with the stale base of a crash, and runs it for a while.
     fn serve(&mut self) -> Result<(), Fault> {
         let base = match self.next_token > 0 && self.below(2) == 0 {
-            true => Base::Known(self.position.get()),
-            false => Base::Claimed(self.ring.fresh_base() as u16),
+            true => RingBase::Known(self.position.get()),
+            false => RingBase::Claimed(self.ring.fresh_base() as u16),
         };
         let setup = self.machine.setup(self.features, layout_of(&self.ring), base, self.is_logging);
         let mut queue = self.watch_writes(|it| match it.kind.is_receiving {

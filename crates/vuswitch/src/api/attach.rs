@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use vuswitch_core::PortHandle;
-use vuswitch_host_ports::{REFUSED, StreamStrategy, TapDevice};
-use vuswitch_strategy_copy::{Copier, InProcess};
-use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, RemapStrategy, Tally};
-use vuswitch_vhost_port::{Endpoint, HostDevice, InheritedFds, PortServer, SavedServer, Strategy};
+use vuswitch_host_ports::{StreamProtocol, TapDevice};
+use vuswitch_port_runtime::{Endpoint, HostDevice, InheritedFds, OpenError, PortServer, SavedServer, SocketProtocol};
+use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, Tally};
+use vuswitch_vhost_port::{InProcess, VhostUser};
 
 use super::ports::PATIENCE;
 use crate::keys::{Attachment, Kind, SocketRole, StrategyName};
@@ -15,11 +15,13 @@ use crate::keys::{Attachment, Kind, SocketRole, StrategyName};
 pub fn serve(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> Result<PortServer> {
     let server = match device(attachment) {
         Some(device) => PortServer::open(port.clone(), device),
-        None => PortServer::start(port.clone(), endpoint(attachment)?, strategy(attachment, tally)),
+        None => PortServer::start(port.clone(), endpoint(attachment)?, protocol(port, attachment, tally)),
     };
     let server = server.context("cannot start its thread")?;
     // After any other failure the port waits for its device, so that the switch's other ports can run.
-    if let Some(refusal) = server.first_failure().filter(|error| error.kind() == REFUSED).map(ToString::to_string) {
+    if let Some(refusal) =
+        server.first_failure().filter(|error| matches!(error, OpenError::Refused(_))).map(ToString::to_string)
+    {
         server.stop(PATIENCE);
         bail!(refusal);
     }
@@ -34,10 +36,10 @@ pub fn resume(
     saved: SavedServer,
     inherited: &mut InheritedFds,
 ) -> Result<PortServer> {
-    let (port, path) = (port.clone(), attachment.socket_path());
+    let path = attachment.socket_path();
     Ok(match device(attachment) {
-        Some(device) => PortServer::reopen(port, device, saved, inherited)?,
-        None => PortServer::resume(port, path, strategy(attachment, tally), saved, inherited)?,
+        Some(device) => PortServer::reopen(port.clone(), device, saved, inherited)?,
+        None => PortServer::resume(port.clone(), path, protocol(port, attachment, tally), saved, inherited)?,
     })
 }
 
@@ -58,18 +60,18 @@ pub fn endpoint(attachment: &Attachment) -> Result<Endpoint> {
     })
 }
 
-fn strategy(attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn Strategy> {
-    let offer = attachment.offer;
-    match attachment.strategy {
-        _ if attachment.kind == Kind::Stream => Box::new(StreamStrategy),
-        StrategyName::Copy => Box::new(InProcess { offer, mover: Copier }),
-        StrategyName::Remap => Box::new(RemapStrategy {
-            offer,
-            swap_from: attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM),
-            tenant: attachment.tenant.as_deref().map(Arc::from),
-            tally: tally.clone(),
-        }),
-        StrategyName::S2h => Box::new(crate::setter::strategy(attachment)),
-        StrategyName::Custom(custom) => Box::new(InProcess { offer, mover: custom.mover() }),
+fn protocol(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn SocketProtocol> {
+    if attachment.kind == Kind::Stream {
+        return Box::new(StreamProtocol);
     }
+    let mapper = match attachment.strategy {
+        StrategyName::Copy => vuswitch_strategy_copy::strategy(),
+        StrategyName::Remap => {
+            let swap_from = attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM);
+            vuswitch_strategy_remap::strategy(port, swap_from, attachment.tenant.as_deref(), tally.clone())
+        }
+        StrategyName::S2h => crate::setter::strategy(attachment),
+        StrategyName::Custom(custom) => Box::new(InProcess(custom.mover())),
+    };
+    Box::new(VhostUser { offer: attachment.offer, mapper })
 }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail};
 use tracing::warn;
 use vuswitch_core::bridge::{Bridge, Policy, VlanSet, Wire};
 use vuswitch_core::{PortHandle, PortReport, PortState, SwitchCore};
+use vuswitch_port_runtime::PortServer;
 use vuswitch_strategy_remap::Tally;
-use vuswitch_vhost_port::PortServer;
 
 use super::attach::serve;
 use super::doctor::Recent;
@@ -290,7 +290,9 @@ impl Entry {
     /// Fails if its device did not open, for a cause that whoever gave the command has to mend.
     pub fn check_device(&self) -> Result<()> {
         match self.server.as_ref().and_then(PortServer::first_failure) {
-            Some(error) if error.kind() != vuswitch_host_ports::ABSENT => bail!("port {}: {error}", self.spec.name),
+            Some(error) if !matches!(error, vuswitch_port_runtime::OpenError::Absent(_)) => {
+                bail!("port {}: {error}", self.spec.name)
+            }
             _ => Ok(()),
         }
     }

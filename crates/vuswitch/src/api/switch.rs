@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
 use vuswitch_core::{PolledWorker, PortSettings};
-use vuswitch_strategy_copy::{Copier, InProcess};
-use vuswitch_vhost_port::{Endpoint, FeatureOffer, PortServer};
+use vuswitch_port_runtime::{Endpoint, PortServer};
+use vuswitch_vhost_port::{FeatureOffer, VhostUser};
 
 use crate::{Memory, Port, Report};
 
@@ -66,9 +66,10 @@ impl Switch {
     /// # Errors
     /// If the switch has 4,096 ports, or the socket cannot be made.
     pub fn add_socket_port(&self, name: &str, path: impl AsRef<Path>) -> io::Result<SocketPort> {
-        let (port, strategy) = (self.bare_port(name)?, InProcess { offer: FeatureOffer::default(), mover: Copier });
+        let port = self.bare_port(name)?;
+        let protocol = VhostUser { offer: FeatureOffer::default(), mapper: vuswitch_strategy_copy::strategy() };
         let endpoint = Endpoint::listen(path.as_ref(), None).map_err(io::Error::other)?;
-        Ok(SocketPort { _server: PortServer::start(port.clone(), endpoint, Box::new(strategy))?, port })
+        Ok(SocketPort { _server: PortServer::start(port.clone(), endpoint, Box::new(protocol))?, port })
     }
 
     fn bare_port(&self, name: &str) -> io::Result<vuswitch_core::PortHandle> {

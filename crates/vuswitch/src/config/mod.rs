@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use vuswitch_core::MAX_PORTS;
-use vuswitch_vhost_port::SocketFile;
+use vuswitch_port_runtime::SocketFile;
 
 use crate::keys::{PortSpec, SocketRole, key_names, no_such_key, normal_key, quoted};
 use crate::unit::WritableFolders;

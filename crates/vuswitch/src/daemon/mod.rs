@@ -48,7 +48,7 @@ impl Daemon {
     }
 
     fn without_workers(options: Options) -> Self {
-        vuswitch_virtio_net::survive_shrinking_memory();
+        vuswitch_virtqueue::survive_shrinking_memory();
         let bridge = Bridge::new(options.addresses_per_port.unwrap_or(DEFAULT_ADDRESSES_PER_PORT));
         let switch = SwitchCore::new(bridge.clone());
         switch.prepare_workers(confine_worker);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tracing::{Level, info, warn};
-use vuswitch_vhost_port::SocketFile;
+use vuswitch_port_runtime::SocketFile;
 
 use super::roster::Roster;
 use super::state::{DiskFull, State};

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, bail, ensure};
 use vuswitch_core::bridge::PortRole;
 use vuswitch_host_ports::{InterfaceName, Nat, PortForward, Xdp};
-use vuswitch_vhost_port::MAX_QUEUE_PAIRS;
+use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 
 use super::{policy, quoted, values};
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
-use vuswitch_virtio_net::{self as net, GuestMemory, Mapping};
+use vuswitch_virtqueue::{GuestMemory, GuestRegion, Mapping};
 
 /// A guest's memory at one moment. It stays mapped for as long as a port uses it.
 #[derive(Clone)]
@@ -35,21 +35,20 @@ impl Memory {
         Self::of(regions)
     }
 
-    /// Takes plain regions. `exporter` is dropped once the switch has let go of them all.
+    /// Takes plain regions. `owner` is dropped once the switch has let go of them all.
     ///
     /// # Safety
-    /// While `exporter` lives, each region must stay mapped, readable and writable, and no Rust reference may point
+    /// While `owner` lives, each region must stay mapped, readable and writable, and no Rust reference may point
     /// into it.
-    pub unsafe fn from_regions(regions: &[Region], exporter: impl Send + Sync + 'static) -> Self {
-        let exporter = Arc::new(exporter);
+    pub unsafe fn from_regions(regions: &[Region], owner: impl Send + Sync + 'static) -> Self {
+        let owner = Arc::new(owner);
         // SAFETY: the caller vouches for each region.
-        let lend =
-            |it: &Region| (it.guest_address, unsafe { Mapping::lent(it.host_address, it.len, exporter.clone()) });
+        let lend = |it: &Region| (it.guest_address, unsafe { Mapping::lent(it.host_address, it.len, owner.clone()) });
         Self::of(regions.iter().map(lend))
     }
 
     pub(super) fn of(mappings: impl IntoIterator<Item = (u64, Mapping)>) -> Self {
-        let regions = mappings.into_iter().map(|(address, mapping)| net::Region { address, mapping: mapping.into() });
+        let regions = mappings.into_iter().map(|(address, mapping)| GuestRegion { address, mapping: mapping.into() });
         Self(Arc::new(GuestMemory::new(regions.collect())))
     }
 }
@@ -63,5 +62,5 @@ super::opaque_debug!(Memory);
 /// Faults anywhere else, in a [`Memory`] too, go to the handler that was there before. No thread that runs a
 /// worker may block the signal.
 pub fn survive_shrinking_memory() {
-    net::survive_shrinking_memory();
+    vuswitch_virtqueue::survive_shrinking_memory();
 }

@@ -5,9 +5,11 @@ use std::io;
 use std::sync::Arc;
 
 use vuswitch_core::{PortQueues, PortState};
+use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 use vuswitch_strategy_copy::Copier;
-use vuswitch_vhost_port::{FeatureOffer, MAX_QUEUE_PAIRS};
-use vuswitch_virtio_net::{Base, DirtyLog, Features, Position, QueueSetup, RingLayout};
+use vuswitch_vhost_port::FeatureOffer;
+use vuswitch_virtio_net::{Features, QueuePosition, QueueSetup};
+use vuswitch_virtqueue::{DirtyLog, RingBase, RingLayout};
 
 use super::invalid;
 use crate::{Memory, Queue};
@@ -20,7 +22,7 @@ use crate::{Memory, Queue};
 pub fn features() -> u64 {
     use Features as F;
     let vmms_own =
-        F::union(&[F::STATUS, F::CTRL_VQ, F::GUEST_ANNOUNCE, F::MQ, F::MTU, F::LOG_ALL, F::PROTOCOL_FEATURES]);
+        F::all_of(&[F::STATUS, F::CTRL_VQ, F::GUEST_ANNOUNCE, F::MQ, F::MTU, F::LOG_ALL, F::PROTOCOL_FEATURES]);
     (FeatureOffer::default().features() & !vmms_own).0
 }
 
@@ -41,12 +43,12 @@ struct Started {
     queue: Queue,
     features: Features,
     /// While a worker has the queue.
-    running: Option<Position>,
+    running: Option<QueuePosition>,
 }
 
 impl Started {
     fn position(&self) -> u16 {
-        let known = self.running.as_ref().map(Position::get).or(self.queue.position);
+        let known = self.running.as_ref().map(QueuePosition::get).or(self.queue.position);
         known.unwrap_or(self.features.fresh_position())
     }
 }
@@ -191,13 +193,13 @@ impl Port {
             features: *features,
             memory: self.memory.0.clone(),
             layout: queue.layout,
-            base: Base::Known(self.started[&index].position()),
+            base: RingBase::Known(self.started[&index].position()),
             kick: queue.kick.clone(),
             call: queue.call.clone(),
             log: self.log.clone().map(|log| (log, queue.layout.device)),
         };
-        let position = Position::default();
-        let outcome = RingLayout::check_apart(self.started.values().map(|it| it.queue.layout), *features);
+        let position = QueuePosition::default();
+        let outcome = RingLayout::check_apart(self.started.values().map(|it| it.queue.layout), features.of_ring());
         let outcome = outcome.and_then(|()| match index.is_multiple_of(2) {
             true => setup.into_sink(Copier, &position).map(|sink| self.queues.start_sink(index, sink)),
             false => setup.into_source(&position).map(|source| self.queues.start_source(index, source)),

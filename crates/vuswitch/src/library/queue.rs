@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use virtio_queue::QueueT;
 use vuswitch_core::InterruptLine;
-use vuswitch_virtio_net::RingLayout;
+use vuswitch_virtqueue::RingLayout;
 
 /// Where a virtqueue lies, and how its notifications travel. It is checked when it starts.
 ///

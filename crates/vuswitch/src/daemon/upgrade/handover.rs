@@ -12,8 +12,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use vuswitch_core::MacAddr;
 use vuswitch_core::bridge::{AddressUsage, FirstAddress};
+use vuswitch_port_runtime::{InheritedFds, SavedFd, SavedServer, SavedSocket};
 use vuswitch_strategy_s2h::protocol::Counts;
-use vuswitch_vhost_port::{InheritedFds, SavedFd, SavedServer, SavedSocket};
 
 use super::exec;
 use crate::config::{Options, Workers};

@@ -10,7 +10,7 @@ use serde_json::json;
 use tracing::{Level, info, warn};
 use vuswitch_core::bridge::{AddressLoss, AddressUsage, LearnedAddress};
 use vuswitch_core::{MacAddr, PortId, Tick};
-use vuswitch_vhost_port::{InheritedFds, SocketFile};
+use vuswitch_port_runtime::{InheritedFds, SocketFile};
 
 use super::exec::{Holder, own_file};
 use super::handover::{CONSENT, Handover, Question, SavedPort, SavedWorker, VERSION};

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tracing::info;
 use vuswitch_core::Tick;
-use vuswitch_vhost_port::{FdExporter, PausedServer, PortServer};
+use vuswitch_port_runtime::{FdExporter, PausedServer, PortServer};
 
 use super::exec::{Holder, exec};
 use super::handover::{CONSENT, Handover, Question, Saved, SavedPort, SavedWorker, VARIABLE, VERSION};

@@ -10,7 +10,8 @@ use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use vhost_user_backend::VhostUserBackend;
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_sys_util::epoll::EventSet;
-use vuswitch_virtio_net::{Features, MAX_RING_SIZE, Mapping};
+use vuswitch_virtio_net::Features;
+use vuswitch_virtqueue::{MAX_RING_SIZE, Mapping};
 
 use super::invalid;
 use crate::{Memory, Port, Report, Switch};
@@ -52,7 +53,7 @@ impl Backend {
     /// # Errors
     /// If `pairs` is not from 1 to 64, or the switch has 4,096 ports.
     pub fn new(switch: &Switch, name: &str, pairs: usize) -> io::Result<Self> {
-        if !(1..=vuswitch_vhost_port::MAX_QUEUE_PAIRS).contains(&pairs) {
+        if !(1..=vuswitch_port_runtime::MAX_QUEUE_PAIRS).contains(&pairs) {
             return Err(invalid(format!("a port cannot have {pairs} queue pairs; use 1 to 64")));
         }
         let port = switch.add_port(name, Memory::of([]))?;
@@ -82,7 +83,7 @@ impl VhostUserBackend for Backend {
     }
 
     fn features(&self) -> u64 {
-        let multiqueue = if self.pairs > 1 { Features::MQ | Features::CTRL_VQ } else { Features::NONE };
+        let multiqueue = if self.pairs > 1 { Features::MQ | Features::CTRL_VQ } else { Features::empty() };
         (Features(crate::features()) & !Features::RING_PACKED | Features::PROTOCOL_FEATURES | multiqueue).0
     }
 

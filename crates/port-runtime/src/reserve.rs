@@ -72,18 +72,18 @@ impl Shortage {
     }
 }
 
-/// Call before descriptors are opened for a connection that has no `Allowance`.
+/// Call before descriptors are opened for a connection that has no `Quota`.
 pub fn check_descriptor_reserve() -> Result<(), Shortage> {
-    Allowance::new(Shortage::Descriptors).admit(USUAL_DESCRIPTORS, false)
+    Quota::new(Shortage::Descriptors).admit(USUAL_DESCRIPTORS, false)
 }
 
 /// The most of one resource that a connection has been allowed.
-pub(crate) struct Allowance {
+pub struct Quota {
     resource: Shortage,
     admitted: u64,
 }
 
-impl Allowance {
+impl Quota {
     pub fn new(resource: Shortage) -> Self {
         Self { resource, admitted: 0 }
     }
@@ -106,12 +106,12 @@ impl Allowance {
 }
 
 /// Counts a mapping from before it is made, so that no two front ends are promised the same space.
-pub(crate) struct MappingEntry {
+pub struct CountedMapping {
     len: u64,
     is_pending: bool,
 }
 
-impl MappingEntry {
+impl CountedMapping {
     pub fn new(len: u64) -> Self {
         MAPPED_BYTES.fetch_add(len, SeqCst);
         PENDING_BYTES.fetch_add(len, SeqCst);
@@ -127,7 +127,7 @@ impl MappingEntry {
     }
 }
 
-impl Drop for MappingEntry {
+impl Drop for CountedMapping {
     fn drop(&mut self) {
         self.settle();
         MAPPED_BYTES.fetch_sub(self.len, SeqCst);
@@ -179,13 +179,13 @@ mod tests {
         let mut fill = |regions: u64| {
             let mut first = None;
             loop {
-                let mut allowance = Allowance::new(Shortage::Mappings);
-                let entries: Vec<_> = (0..regions).map(|_| MappingEntry::new(0)).collect();
-                if allowance.admit(regions, false).is_err() {
+                let mut quota = Quota::new(Shortage::Mappings);
+                let entries: Vec<_> = (0..regions).map(|_| CountedMapping::new(0)).collect();
+                if quota.admit(regions, false).is_err() {
                     return first.expect("one fits");
                 }
                 taken.push(entries);
-                first.get_or_insert(allowance);
+                first.get_or_insert(quota);
             }
         };
         let mut large = fill(509);

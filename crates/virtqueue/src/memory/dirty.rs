@@ -2,37 +2,37 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
-use super::Mapping;
+use super::mapping::Mapping;
 
 const PAGE: u64 = 4096;
 
-enum Record {
+enum DirtyRecord {
     Bitmap(Mapping),
     /// Takes a guest address and a length.
     Callback(Box<dyn Fn(u64, u64) + Send + Sync>),
 }
 
 pub struct DirtyLog {
-    record: Record,
+    record: DirtyRecord,
     has_missed_a_page: AtomicBool,
 }
 
 impl DirtyLog {
     pub fn new(bitmap: Mapping) -> Self {
-        Self { record: Record::Bitmap(bitmap), has_missed_a_page: false.into() }
+        Self { record: DirtyRecord::Bitmap(bitmap), has_missed_a_page: false.into() }
     }
 
     /// For a VMM in this process, which keeps the bits itself.
     pub fn calling(mark: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
-        Self { record: Record::Callback(Box::new(mark)), has_missed_a_page: false.into() }
+        Self { record: DirtyRecord::Callback(Box::new(mark)), has_missed_a_page: false.into() }
     }
 
     /// Call after the write.
-    pub(crate) fn mark(&self, address: u64, len: u64) {
+    pub fn mark(&self, address: u64, len: u64) {
         let Some(last) = len.checked_sub(1).map(|rest| address.saturating_add(rest) / PAGE) else { return };
         let bitmap = match &self.record {
-            Record::Bitmap(bitmap) => bitmap.bytes().as_readable(),
-            Record::Callback(mark) => return mark(address, len),
+            DirtyRecord::Bitmap(bitmap) => bitmap.bytes().as_readable(),
+            DirtyRecord::Callback(mark) => return mark(address, len),
         };
         if last / 8 >= bitmap.len() as u64 {
             return self.has_missed_a_page.store(true, Ordering::Relaxed);
@@ -46,11 +46,12 @@ impl DirtyLog {
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        matches!(&self.record, Record::Bitmap(bitmap) if bitmap.is_lost())
+        matches!(&self.record, DirtyRecord::Bitmap(bitmap) if bitmap.is_lost())
     }
 
     /// Whether a page was written that lies beyond the end of the log.
-    pub(crate) fn has_missed_a_page(&self) -> bool {
+    #[inline]
+    pub fn has_missed_a_page(&self) -> bool {
         self.has_missed_a_page.load(Ordering::Relaxed)
     }
 }

@@ -4,28 +4,30 @@ use vuswitch_core::SharedBytesMut;
 
 use crate::RingError;
 use crate::memory::Translator;
-use crate::ring::{Chain, DESCRIPTOR_LEN, Descriptor, INDIRECT, MAX_RING_SIZE, NEXT, Ring, Used, WRITE};
+use crate::ring::{
+    DESCRIPTOR_LEN, Descriptor, DescriptorChain, DeviceRing, INDIRECT, MAX_RING_SIZE, NEXT, UsedElement, WRITE,
+};
 
 /// The most descriptors that one frame may take, over all its buffers: a ring's worth, and one for each byte.
 const MOST_DESCRIPTORS_A_FRAME: usize = 100_000;
 
-/// The direction of a [`Walk`] whose buffers have both readable and writable descriptors.
-pub(crate) const EITHER_DIRECTION: u16 = u16::MAX;
+/// The direction of a [`ChainWalk`] whose buffers have both readable and writable descriptors.
+pub const EITHER_DIRECTION: u16 = u16::MAX;
 
 /// The fast path: takes up to `limit` buffers that are one descriptor each, for as long as `accept` says how much
-/// it writes to them. `direction` is as for a [`Walk`], and `IS_TRACKED` is what `memory` says.
+/// it writes to them. `direction` is as for a [`ChainWalk`], and `IS_TRACKED` is what `memory` says.
 #[inline(always)]
-pub(crate) fn pop_plain<'m, R: Ring, const IS_TRACKED: bool>(
+pub fn pop_plain<'m, R: DeviceRing, const IS_TRACKED: bool>(
     ring: &mut R,
     memory: &mut Translator<'m>,
     direction: u16,
     limit: usize,
-    used: &mut Vec<Used>,
+    used: &mut Vec<UsedElement>,
     mut accept: impl FnMut(SharedBytesMut<'m>) -> Option<usize>,
 ) -> Result<(), RingError> {
     ring.look_for(limit)?;
     let (mut end, limit) = (used.len(), limit.min(ring.known()));
-    used.resize(end + limit, Used::default());
+    used.resize(end + limit, UsedElement::default());
     // The inner loop calls nothing, so it has the registers to itself. It is left to change the memory region, and
     // only so often, because the guest can rewrite the address meanwhile.
     for _ in 0..limit {
@@ -43,7 +45,7 @@ pub(crate) fn pop_plain<'m, R: Ring, const IS_TRACKED: bool>(
                 region.note_use(buffer);
             }
             let Some(written) = accept(buffer) else { break };
-            *entry = Used::new(Chain { id, slots: 1 }, written, false);
+            *entry = UsedElement::new(DescriptorChain { id, slots: 1 }, written, false);
             count += 1;
         }
         drop(peek);
@@ -58,7 +60,7 @@ pub(crate) fn pop_plain<'m, R: Ring, const IS_TRACKED: bool>(
 }
 
 /// The walk over the buffers of one frame.
-pub(crate) struct Walk<'a, 'm> {
+pub struct ChainWalk<'a, 'm> {
     pub memory: &'a mut Translator<'m>,
     pub allows_indirect: bool,
     /// `WRITE` on a receive ring, and 0 on a transmit ring.
@@ -68,13 +70,13 @@ pub(crate) struct Walk<'a, 'm> {
     pub descriptors: usize,
 }
 
-impl<'m> Walk<'_, 'm> {
+impl<'m> ChainWalk<'_, 'm> {
     /// Visits each piece of one buffer with its guest address.
     #[inline]
-    pub fn buffer<R: Ring>(
+    pub fn buffer<R: DeviceRing>(
         &mut self,
         ring: &mut R,
-        chain: &mut Chain,
+        chain: &mut DescriptorChain,
         mut descriptor: Descriptor,
         mut visit: impl FnMut(u64, SharedBytesMut<'m>),
     ) -> Result<(), RingError> {
@@ -95,7 +97,7 @@ impl<'m> Walk<'_, 'm> {
         }
     }
 
-    fn table<R: Ring>(
+    fn table<R: DeviceRing>(
         &mut self,
         table: Descriptor,
         visit: &mut impl FnMut(u64, SharedBytesMut<'m>),

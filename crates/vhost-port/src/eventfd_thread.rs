@@ -1,27 +1,27 @@
 //! A thread that reacts to eventfds, for work that neither a worker nor the port's own thread may do.
 
-use std::io::{self, IoSliceMut};
+use std::io::{self};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::io::{ReadWriteFlags, preadv2};
+use rustix::event::{PollFd, PollFlags, poll};
+use vuswitch_port_runtime::eventfd;
 
 /// Dropping it waits for the thread.
-pub(crate) struct Poller {
+pub(crate) struct EventfdThread {
     stop: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Poller {
+impl EventfdThread {
     /// Calls `react` with the index of each eventfd that was signalled. While it returns `true`, it is called again.
     pub fn start(
         name: &str,
         eventfds: Vec<Arc<OwnedFd>>,
         mut react: impl FnMut(usize) -> bool + Send + 'static,
     ) -> io::Result<Self> {
-        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let stop = Arc::new(eventfd::create()?);
         let stopped = stop.clone();
         let run = move || {
             let mut watched: Vec<_> =
@@ -31,7 +31,7 @@ impl Poller {
             while watched[eventfds.len()].revents().is_empty() {
                 for (index, is_due) in is_due.iter_mut().enumerate() {
                     if *is_due || !watched[index].revents().is_empty() {
-                        clear(&eventfds[index]);
+                        eventfd::clear(&eventfds[index]);
                         *is_due = react(index);
                     }
                 }
@@ -45,21 +45,11 @@ impl Poller {
     }
 }
 
-impl Drop for Poller {
+impl Drop for EventfdThread {
     fn drop(&mut self) {
-        signal(&self.stop);
+        eventfd::signal(&self.stop);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
     }
-}
-
-/// For an eventfd that is ours alone, and so cannot be full.
-pub(crate) fn signal(eventfd: &OwnedFd) {
-    let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
-}
-
-/// Resets an eventfd's counter without waiting, whatever flags a front end has given it.
-pub(crate) fn clear(eventfd: &OwnedFd) {
-    let _ = preadv2(eventfd, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
 }

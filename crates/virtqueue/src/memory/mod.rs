@@ -4,6 +4,7 @@ mod dirty;
 mod guard;
 mod mapping;
 mod page_tables;
+mod pages;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ pub use mapping::Mapping;
 
 /// A mapping, and the guest-physical address at which the guest sees it.
 #[derive(Clone)]
-pub struct Region {
+pub struct GuestRegion {
     pub address: u64,
     pub mapping: Arc<Mapping>,
 }
@@ -33,14 +34,14 @@ pub struct Backing<'a> {
 #[derive(Default)]
 pub struct GuestMemory {
     /// By address.
-    regions: Vec<Region>,
+    regions: Vec<GuestRegion>,
     /// It is large enough to cost more page tables than it may.
     is_tracked: bool,
 }
 
 impl GuestMemory {
     /// Where regions overlap, an address belongs to the one that starts nearest below it.
-    pub fn new(mut regions: Vec<Region>) -> Self {
+    pub fn new(mut regions: Vec<GuestRegion>) -> Self {
         regions.sort_by_key(|region| region.address);
         let trackable = regions.iter().filter(|region| region.mapping.touched.is_some());
         let bytes: u64 = trackable.map(|region| region.mapping.bytes().len() as u64).sum();
@@ -72,14 +73,14 @@ impl GuestMemory {
 
     /// `recent` is where the last translator ended up.
     #[inline]
-    pub(crate) fn translator(&self, recent: usize) -> Translator<'_> {
+    pub fn translator(&self, recent: usize) -> Translator<'_> {
         let (start, bytes) =
             self.regions.get(recent).map_or((0, SharedBytesMut::EMPTY), |it| (it.address, it.mapping.bytes()));
         Translator { memory: self, recent, start, bytes }
     }
 
     #[inline]
-    pub(crate) fn is_lost(&self, log: Option<&DirtyLog>) -> bool {
+    pub fn is_lost(&self, log: Option<&DirtyLog>) -> bool {
         guard::any_has_fired()
             && (self.regions.iter().any(|region| region.mapping.is_lost()) || log.is_some_and(DirtyLog::is_lost))
     }
@@ -87,7 +88,7 @@ impl GuestMemory {
 
 /// Translates addresses, and remembers the last region, where the next address most likely lies too.
 #[derive(Clone, Copy)]
-pub(crate) struct Translator<'m> {
+pub struct Translator<'m> {
     memory: &'m GuestMemory,
     pub recent: usize,
     start: u64,

@@ -9,8 +9,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::words::{AtomicU32, AtomicU64, Words};
-use super::{Base, Chain, Descriptor, MAX_RING_SIZE, Ring, RingLayout, Used, WRITE, passed};
-use crate::{Features, GuestMemory, RingError};
+use super::{
+    Descriptor, DescriptorChain, DeviceRing, MAX_RING_SIZE, RingBase, RingFeatures, RingLayout, UsedElement, WRITE,
+    passed,
+};
+use crate::{GuestMemory, RingError};
 
 const AVAILABLE: u16 = 1 << 7;
 const USED: u16 = 1 << 15;
@@ -23,7 +26,7 @@ const EVENT_AT_DESCRIPTOR: u32 = 2;
 /// Goes in the offset field of the device event area, which drivers read only with `EVENT_AT_DESCRIPTOR`.
 const MARK: u32 = 0x7675;
 
-pub(crate) struct Packed {
+pub struct PackedRing {
     descriptors: Words<AtomicU64>,
     driver_events: Words<AtomicU32>,
     device_events: Words<AtomicU32>,
@@ -35,7 +38,7 @@ pub(crate) struct Packed {
     unconsidered: u16,
 }
 
-impl Packed {
+impl PackedRing {
     /// Says that the front end has been told the position, so that the next back end believes it.
     pub fn hand_over(memory: &Arc<GuestMemory>, layout: RingLayout) {
         if let Ok(events) = Words::<AtomicU32>::new(memory, layout.device, 1) {
@@ -99,17 +102,22 @@ impl Packed {
     }
 
     #[inline(always)]
-    fn used_word(used: &Used, position: u16) -> u64 {
+    fn used_word(used: &UsedElement, position: u16) -> u64 {
         let lap = if position & WRAP != 0 { AVAILABLE | USED } else { 0 };
         let flags = lap | if used.written() > 0 { WRITE } else { 0 };
         u64::from(used.written()) | u64::from(used.id()) << 32 | u64::from(flags) << 48
     }
 }
 
-impl Ring for Packed {
+impl DeviceRing for PackedRing {
     const IS_PACKED: bool = true;
 
-    fn open(memory: &Arc<GuestMemory>, layout: RingLayout, features: Features, base: Base) -> Result<Self, RingError> {
+    fn open(
+        memory: &Arc<GuestMemory>,
+        layout: RingLayout,
+        features: RingFeatures,
+        base: RingBase,
+    ) -> Result<Self, RingError> {
         if !(1..=MAX_RING_SIZE).contains(&layout.size) {
             return Err(RingError::BadSize(layout.size));
         }
@@ -117,7 +125,7 @@ impl Ring for Packed {
             descriptors: Words::new(memory, layout.descriptors, 2 * layout.size as usize)?,
             driver_events: Words::new(memory, layout.driver, 1)?,
             device_events: Words::new(memory, layout.device, 1)?,
-            has_event_index: features.has(Features::EVENT_IDX),
+            has_event_index: features.contains(RingFeatures::EVENT_IDX),
             size: layout.size as u16,
             next: 0,
             published: 0,
@@ -125,15 +133,15 @@ impl Ring for Packed {
         };
         let is_ours = ring.device_events[0].load(Relaxed) & 0xffff == MARK;
         let position = match base {
-            Base::Claimed(_) if is_ours => ring.find_boundary(),
+            RingBase::Claimed(_) if is_ours => ring.find_boundary(),
             _ if base.position() & !WRAP >= ring.size => {
                 return Err(RingError::IndexOutOfRange(base.position() & !WRAP));
             }
             // User-Mode Linux gives a fresh ring's base without its wrap counter. A ring that really stands at 0
             // has just finished a lap that set `USED` bits.
-            Base::Claimed(0) if (0..ring.size).all(|index| ring.last_lap(index) == 0) => Some(WRAP),
-            Base::Claimed(position) => ring.adopt(position),
-            Base::Known(position) => Some(position),
+            RingBase::Claimed(0) if (0..ring.size).all(|index| ring.last_lap(index) == 0) => Some(WRAP),
+            RingBase::Claimed(position) => ring.adopt(position),
+            RingBase::Known(position) => Some(position),
         };
         let position = position.ok_or(RingError::UnknownPosition)?;
         (ring.next, ring.published) = (position, position);
@@ -162,10 +170,10 @@ impl Ring for Packed {
     }
 
     #[inline(always)]
-    fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError> {
+    fn pop(&mut self) -> Result<Option<(DescriptorChain, Descriptor)>, RingError> {
         let first = self.peek()(0);
         self.skip(first.is_some().into());
-        Ok(first.map(|(id, descriptor)| (Chain { id, slots: 1 }, descriptor)))
+        Ok(first.map(|(id, descriptor)| (DescriptorChain { id, slots: 1 }, descriptor)))
     }
 
     /// Each descriptor says for itself whether it is offered.
@@ -202,7 +210,7 @@ impl Ring for Packed {
     }
 
     #[inline]
-    fn follow(&mut self, chain: &mut Chain, _: Descriptor) -> Result<Descriptor, RingError> {
+    fn follow(&mut self, chain: &mut DescriptorChain, _: Descriptor) -> Result<Descriptor, RingError> {
         let [address, rest] = self.slot(self.next);
         let descriptor = Self::decode(address.load(Relaxed), rest.load(Relaxed));
         self.next = self.after(self.next);
@@ -211,7 +219,7 @@ impl Ring for Packed {
     }
 
     #[inline]
-    fn publish(&mut self, used: &[Used]) {
+    fn publish(&mut self, used: &[UsedElement]) {
         let (mut position, mut slots) = (self.published, usize::from(self.unconsidered));
         // A frame's first slot is stored last: the driver may read, and then reuse, all that follow it.
         let mut held = None;

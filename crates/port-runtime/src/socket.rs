@@ -4,14 +4,14 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, fchmod};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with};
 use serde::{Deserialize, Serialize};
 
-use crate::{FdExporter, InheritedFds, SavedFd};
+use crate::handover::{FdExporter, InheritedFds, SavedFd};
 
 const LONGEST_PATH: usize = 107;
 
@@ -101,7 +101,14 @@ pub(crate) fn address(path: &Path) -> Result<SocketAddrUnix, SocketError> {
     SocketAddrUnix::new(path).map_err(|error| SocketError::Create(path.to_owned(), error.into()))
 }
 
-pub(crate) fn stream_socket() -> io::Result<OwnedFd> {
+/// The socket does not block.
+pub fn connect_without_waiting(address: &SocketAddrUnix) -> io::Result<UnixStream> {
+    let socket = stream_socket()?;
+    rustix::net::connect(&socket, address)?;
+    Ok(socket.into())
+}
+
+fn stream_socket() -> io::Result<OwnedFd> {
     Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
 }
 

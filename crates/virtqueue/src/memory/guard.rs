@@ -22,12 +22,12 @@ fn guarded() -> MutexGuard<'static, Guarded> {
     GUARDED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(super) struct Guard {
+pub(super) struct SigbusGuard {
     start: usize,
     has_fired: Arc<AtomicBool>,
 }
 
-impl Guard {
+impl SigbusGuard {
     pub fn new(start: usize, len: usize) -> Self {
         let has_fired = Arc::new(AtomicBool::new(false));
         guarded().insert(start, (len, has_fired.clone()));
@@ -45,7 +45,7 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for SigbusGuard {
     fn drop(&mut self) {
         guarded().remove(&self.start);
         FIRED.fetch_sub(self.has_fired().into(), Relaxed);

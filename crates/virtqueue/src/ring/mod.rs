@@ -11,9 +11,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::{Features, GuestMemory, RingError};
-pub(crate) use packed::Packed;
-pub(crate) use split::Split;
+use crate::{GuestMemory, RingError};
+pub use packed::PackedRing;
+pub use split::SplitRing;
 
 const _: () = assert!(cfg!(target_endian = "little"), "rings are read in the machine's byte order");
 
@@ -21,8 +21,17 @@ pub const MAX_RING_SIZE: u32 = 32768;
 pub(crate) const DESCRIPTOR_LEN: u64 = 16;
 
 pub(crate) const NEXT: u16 = 1;
-pub(crate) const WRITE: u16 = 2;
+pub const WRITE: u16 = 2;
 pub(crate) const INDIRECT: u16 = 4;
+
+bitflags::bitflags! {
+    /// The feature bits that shape a ring (6).
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct RingFeatures: u64 {
+        const EVENT_IDX = 1 << 29;
+        const RING_PACKED = 1 << 34;
+    }
+}
 
 /// Where a ring lies, in guest-physical addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,16 +46,19 @@ pub struct RingLayout {
 
 impl RingLayout {
     /// The addresses of the descriptors, the driver's area and the device's area.
-    pub fn areas(&self, features: Features) -> [Range<u64>; 3] {
-        let (size, event) = (u64::from(self.size), if features.has(Features::EVENT_IDX) { 2 } else { 0 });
-        let (driver, device) =
-            if features.has(Features::RING_PACKED) { (4, 4) } else { (4 + 2 * size + event, 4 + 8 * size + event) };
+    pub fn areas(&self, features: RingFeatures) -> [Range<u64>; 3] {
+        let (size, event) = (u64::from(self.size), if features.contains(RingFeatures::EVENT_IDX) { 2 } else { 0 });
+        let (driver, device) = if features.contains(RingFeatures::RING_PACKED) {
+            (4, 4)
+        } else {
+            (4 + 2 * size + event, 4 + 8 * size + event)
+        };
         [(self.descriptors, DESCRIPTOR_LEN * size), (self.driver, driver), (self.device, device)]
             .map(|(start, len)| start..start.saturating_add(len))
     }
 
     /// Checks that no two areas of these rings share a byte.
-    pub fn check_apart(rings: impl Iterator<Item = Self>, features: Features) -> Result<(), RingError> {
+    pub fn check_apart(rings: impl Iterator<Item = Self>, features: RingFeatures) -> Result<(), RingError> {
         let mut areas: Vec<_> = rings.flat_map(|ring| ring.areas(features)).collect();
         areas.sort_by_key(|area| area.start);
         let overlap = areas.windows(2).find(|pair| pair[0].end > pair[1].start);
@@ -56,14 +68,14 @@ impl RingLayout {
 
 /// Where in a ring to start. A packed ring's position has its wrap counter in bit 15.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Base {
+pub enum RingBase {
     /// By the front end, whose word is stale if the back end before us crashed.
     Claimed(u16),
     /// Because we stopped there ourselves.
     Known(u16),
 }
 
-impl Base {
+impl RingBase {
     pub fn position(self) -> u16 {
         let (Self::Claimed(position) | Self::Known(position)) = self;
         position
@@ -72,7 +84,7 @@ impl Base {
 
 /// Our copy of a descriptor.
 #[derive(Clone, Copy)]
-pub(crate) struct Descriptor {
+pub struct Descriptor {
     pub address: u64,
     pub len: u32,
     pub flags: u16,
@@ -82,7 +94,7 @@ pub(crate) struct Descriptor {
 
 /// A buffer, as the ring needs it back.
 #[derive(Clone, Copy)]
-pub(crate) struct Chain {
+pub struct DescriptorChain {
     pub id: u16,
     /// How many of the ring's own descriptors it takes.
     pub slots: u16,
@@ -90,12 +102,12 @@ pub(crate) struct Chain {
 
 /// A buffer that we are finished with. It is one word, because every frame writes and reads two.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Used(u64);
+pub struct UsedElement(u64);
 
-impl Used {
+impl UsedElement {
     /// `is_partial`: the frame goes on in the next buffer, so the driver must not see this one before that.
     #[inline(always)]
-    pub fn new(chain: Chain, written: usize, is_partial: bool) -> Self {
+    pub fn new(chain: DescriptorChain, written: usize, is_partial: bool) -> Self {
         let extent = u64::from(chain.slots - 1) | u64::from(is_partial) << 15;
         Self(u64::from(written as u32) | u64::from(chain.id) << 32 | extent << 48)
     }
@@ -121,11 +133,16 @@ impl Used {
     }
 }
 
-pub(crate) trait Ring: Sized + Send + 'static {
+pub trait DeviceRing: Sized + Send + 'static {
     /// Whether indirect tables are read from start to end, with their flags ignored.
     const IS_PACKED: bool;
 
-    fn open(memory: &Arc<GuestMemory>, layout: RingLayout, features: Features, base: Base) -> Result<Self, RingError>;
+    fn open(
+        memory: &Arc<GuestMemory>,
+        layout: RingLayout,
+        features: RingFeatures,
+        base: RingBase,
+    ) -> Result<Self, RingError>;
 
     fn size(&self) -> u16;
 
@@ -138,7 +155,7 @@ pub(crate) trait Ring: Sized + Send + 'static {
     fn rewind(&mut self, cursor: u16);
 
     /// The next buffer and its first descriptor.
-    fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError>;
+    fn pop(&mut self) -> Result<Option<(DescriptorChain, Descriptor)>, RingError>;
 
     /// Finds out what the driver has offered, unless `wanted` buffers are known of already.
     fn look_for(&mut self, wanted: usize) -> Result<(), RingError>;
@@ -154,13 +171,13 @@ pub(crate) trait Ring: Sized + Send + 'static {
     fn skip(&mut self, count: u16);
 
     /// The descriptor after `last`, which has the `NEXT` flag.
-    fn follow(&mut self, chain: &mut Chain, last: Descriptor) -> Result<Descriptor, RingError>;
+    fn follow(&mut self, chain: &mut DescriptorChain, last: Descriptor) -> Result<Descriptor, RingError>;
 
     /// Asks early for the cache lines that `publish` and `wants_interrupt` share with the driver.
     fn prepare_to_publish(&self) {}
 
     /// Hands buffers back to the driver.
-    fn publish(&mut self, used: &[Used]);
+    fn publish(&mut self, used: &[UsedElement]);
 
     /// The position after the last buffer that was handed back.
     fn position(&self) -> u16;

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustix::fs::{Stat, fstat};
 use rustix::mm::{MremapFlags, mremap_fixed, munmap};
 
-use super::mapping::map_shared;
+use super::pages::map_shared;
 
 /// What one page table covers.
 const BLOCK: usize = 2 << 20;

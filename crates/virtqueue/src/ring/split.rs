@@ -6,8 +6,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use vuswitch_core::prefetch;
 
 use super::words::{AtomicU16, AtomicU32, AtomicU64, Words};
-use super::{Base, Chain, Descriptor, MAX_RING_SIZE, Ring, RingLayout, Used, passed};
-use crate::{Features, GuestMemory, RingError};
+use super::{
+    Descriptor, DescriptorChain, DeviceRing, MAX_RING_SIZE, RingBase, RingFeatures, RingLayout, UsedElement, passed,
+};
+use crate::{GuestMemory, RingError};
 
 /// The words that the available and the used ring start with.
 const FLAGS: usize = 0;
@@ -15,7 +17,7 @@ const INDEX: usize = 1;
 const NO_INTERRUPT: u16 = 1;
 const NO_NOTIFY: u16 = 1;
 
-pub(crate) struct Split {
+pub struct SplitRing {
     descriptors: Words<AtomicU64>,
     available_header: Words<AtomicU16>,
     available: Words<AtomicU16>,
@@ -32,7 +34,7 @@ pub(crate) struct Split {
     considered: Option<u16>,
 }
 
-impl Split {
+impl SplitRing {
     #[inline(always)]
     fn descriptor(&self, index: u16) -> Result<Descriptor, RingError> {
         let words = self.descriptors.as_chunks().0.get(usize::from(index));
@@ -53,11 +55,16 @@ impl Split {
     }
 }
 
-impl Ring for Split {
+impl DeviceRing for SplitRing {
     const IS_PACKED: bool = false;
 
     /// The base is not needed: with buffers used in order, the used index is the position, even after a crash.
-    fn open(memory: &Arc<GuestMemory>, layout: RingLayout, features: Features, _: Base) -> Result<Self, RingError> {
+    fn open(
+        memory: &Arc<GuestMemory>,
+        layout: RingLayout,
+        features: RingFeatures,
+        _: RingBase,
+    ) -> Result<Self, RingError> {
         if !layout.size.is_power_of_two() || layout.size > MAX_RING_SIZE {
             return Err(RingError::BadSize(layout.size));
         }
@@ -66,7 +73,7 @@ impl Ring for Split {
         let used_header = Words::<AtomicU16>::new(memory, device.start, 2)?;
         let position = used_header[INDEX].load(Relaxed);
         let event_at_end_of = |end: u64| Words::new(memory, end.wrapping_sub(2), 1);
-        let events = match features.has(Features::EVENT_IDX) {
+        let events = match features.contains(RingFeatures::EVENT_IDX) {
             true => Some((event_at_end_of(driver.end)?, event_at_end_of(device.end)?)),
             false => None,
         };
@@ -107,14 +114,14 @@ impl Ring for Split {
     }
 
     #[inline(always)]
-    fn pop(&mut self) -> Result<Option<(Chain, Descriptor)>, RingError> {
+    fn pop(&mut self) -> Result<Option<(DescriptorChain, Descriptor)>, RingError> {
         self.look_for(1)?;
         if self.known() == 0 {
             return Ok(None);
         }
         let id = self.available[usize::from(self.next & self.mask)].load(Relaxed);
         self.next = self.next.wrapping_add(1);
-        Ok(Some((Chain { id, slots: 1 }, self.descriptor(id)?)))
+        Ok(Some((DescriptorChain { id, slots: 1 }, self.descriptor(id)?)))
     }
 
     #[inline(always)]
@@ -144,7 +151,7 @@ impl Ring for Split {
     }
 
     #[inline]
-    fn follow(&mut self, _: &mut Chain, last: Descriptor) -> Result<Descriptor, RingError> {
+    fn follow(&mut self, _: &mut DescriptorChain, last: Descriptor) -> Result<Descriptor, RingError> {
         self.descriptor(last.link)
     }
 
@@ -155,7 +162,7 @@ impl Ring for Split {
     }
 
     #[inline]
-    fn publish(&mut self, used: &[Used]) {
+    fn publish(&mut self, used: &[UsedElement]) {
         let (wrapped, onward) = self.used.as_chunks().0.split_at(usize::from(self.published & self.mask));
         let (first, rest) = used.split_at(used.len().min(onward.len()));
         for (entries, used) in [(onward, first), (wrapped, rest)] {

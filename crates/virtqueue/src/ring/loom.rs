@@ -8,8 +8,8 @@ use loom::sync::atomic::fence;
 use loom::thread;
 
 use super::words::{self, AtomicU16, AtomicU32, AtomicU64, Words};
-use super::{Base, Packed, Ring, RingLayout, Split, Used};
-use crate::Features;
+use super::{DeviceRing, PackedRing, RingBase, RingLayout, SplitRing, UsedElement};
+use crate::RingFeatures;
 
 const LAYOUT: RingLayout = RingLayout { size: 2, descriptors: 0x1000, driver: 0x2000, device: 0x3000 };
 const BUFFER: u64 = 0x4000;
@@ -21,8 +21,8 @@ fn array<T: Default + 'static>(address: u64, count: usize) -> Words<T> {
 
 /// The driver's side of a ring's first buffer, as the specification has it. Interrupts start off.
 trait ModelDriver: Send + 'static {
-    type Device: Ring;
-    const FEATURES: Features;
+    type Device: DeviceRing;
+    const FEATURES: RingFeatures;
 
     fn new(has_event_index: bool) -> Self;
     fn offer(&self);
@@ -42,8 +42,8 @@ struct SplitDriver {
 }
 
 impl ModelDriver for SplitDriver {
-    type Device = Split;
-    const FEATURES: Features = Features::NONE;
+    type Device = SplitRing;
+    const FEATURES: RingFeatures = RingFeatures::empty();
 
     fn new(has_event_index: bool) -> Self {
         let driver = Self {
@@ -94,8 +94,8 @@ const EVENTS_OFF: u32 = 1 << 16;
 const EVENT_AT_FIRST_SLOT: u32 = 2 << 16 | 1 << 15;
 
 impl ModelDriver for PackedDriver {
-    type Device = Packed;
-    const FEATURES: Features = Features::RING_PACKED;
+    type Device = PackedRing;
+    const FEATURES: RingFeatures = RingFeatures::RING_PACKED;
 
     fn new(has_event_index: bool) -> Self {
         let (driver_events, device_events) = (array::<AtomicU32>(LAYOUT.driver, 1), array(LAYOUT.device, 1));
@@ -148,7 +148,7 @@ fn loses_an_interrupt<D: ModelDriver>(driver: D, mut device: D::Device) -> bool 
         fence(SeqCst);
         driver.used().inspect(|&len| assert_eq!(len, LEN - 1)).is_none()
     });
-    device.publish(&[Used::new(chain, LEN as usize - 1, false)]);
+    device.publish(&[UsedElement::new(chain, LEN as usize - 1, false)]);
     // The poll loop's fence, which it issues once for all the queues of a batch.
     words::fence(SeqCst);
     let interrupts = device.wants_interrupt();
@@ -158,14 +158,15 @@ fn loses_an_interrupt<D: ModelDriver>(driver: D, mut device: D::Device) -> bool 
 /// With and without `EVENT_IDX`, no execution loses the buffer, and one does once the device has no fences.
 fn check<D: ModelDriver>(loses: fn(D, D::Device) -> bool) {
     for (event_index, has_fences) in
-        [Features::NONE, Features::EVENT_IDX].into_iter().flat_map(|it| [(it, true), (it, false)])
+        [RingFeatures::empty(), RingFeatures::EVENT_IDX].into_iter().flat_map(|it| [(it, true), (it, false)])
     {
         let was_lost = Arc::new(AtomicBool::new(false));
         let record = was_lost.clone();
         loom::model(move || {
             words::reset(has_fences);
-            let driver = D::new(event_index == Features::EVENT_IDX);
-            let device = Ring::open(&Arc::default(), LAYOUT, D::FEATURES | event_index, Base::Claimed(1 << 15));
+            let driver = D::new(event_index == RingFeatures::EVENT_IDX);
+            let device =
+                DeviceRing::open(&Arc::default(), LAYOUT, D::FEATURES | event_index, RingBase::Claimed(1 << 15));
             record.fetch_or(loses(driver, device.unwrap()), Relaxed);
         });
         assert_eq!(was_lost.load(Relaxed), !has_fences, "{event_index:?}, fences: {has_fences}");

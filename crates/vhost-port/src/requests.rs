@@ -11,14 +11,16 @@ use vhost::vhost_user::message::{
 };
 use vm_memory::ByteValued;
 use vuswitch_core::{MacAddr, PortQueues};
-use vuswitch_virtio_net::{Base, Features, MAX_RING_SIZE, Mover, RingError};
+use vuswitch_virtio_net::{ByteMover, Features};
+use vuswitch_virtqueue::{MAX_RING_SIZE, RingBase, RingError};
 
-use crate::call::{Call, is_eventfd};
+use crate::call::{CallFd, is_eventfd};
 use crate::error::MessageError;
 use crate::memory::MAX_REGIONS;
-use crate::message::Message;
+use crate::message::VhostMessage;
 use crate::rings::Rings;
-use crate::{FeatureOffer, MAX_QUEUE_PAIRS, config_space};
+use crate::{FeatureOffer, config_space};
+use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 
 const SMALLEST_MTU: u16 = 68;
 /// In the body of the requests that carry an eventfd.
@@ -26,19 +28,19 @@ const RING_NUMBER: u64 = 0xff;
 const NO_DESCRIPTOR: u64 = 0x100;
 
 /// The body of the answer, for requests that have one.
-type Answer = Result<Option<Vec<u8>>, MessageError>;
+type ReplyBody = Result<Option<Vec<u8>>, MessageError>;
 
-fn answer(body: impl ByteValued) -> Answer {
+fn answer(body: impl ByteValued) -> ReplyBody {
     Ok(Some(body.as_slice().to_vec()))
 }
 
-pub(crate) struct Device<M> {
+pub(crate) struct RequestHandler<M> {
     pub rings: Rings<M>,
     offer: FeatureOffer,
     has_warned_of_disk: bool,
 }
 
-impl<M: Mover + Clone> Device<M> {
+impl<M: ByteMover + Clone> RequestHandler<M> {
     pub fn new(queues: PortQueues, offer: FeatureOffer, mover: M) -> Self {
         Self { rings: Rings::new(queues, mover), offer, has_warned_of_disk: false }
     }
@@ -47,7 +49,7 @@ impl<M: Mover + Clone> Device<M> {
         self.rings.state.protocol_features & Protocol::REPLY_ACK.bits() != 0
     }
 
-    pub fn handle(&mut self, request: Request, message: &mut Message) -> Answer {
+    pub fn handle(&mut self, request: Request, message: &mut VhostMessage) -> ReplyBody {
         // QEMU begins with `GET_FEATURES`.
         let may_lack_vmm = *self.rings.state.began_with_set_owner.get_or_insert(request == Request::SET_OWNER);
         match request {
@@ -100,7 +102,7 @@ impl<M: Mover + Clone> Device<M> {
             return Err(MessageError::NotOffered(excess));
         }
         match Features(std::mem::replace(&mut self.rings.state.features, features).0 ^ features.0) {
-            Features::NONE => {}
+            Features(0) => {}
             Features::LOG_ALL => self.rings.refresh(),
             _ => self.rings.restart(),
         }
@@ -123,7 +125,7 @@ impl<M: Mover + Clone> Device<M> {
     }
 
     /// The new memory is mapped first, so that queues pause only to change over.
-    fn change_memory(&mut self, request: Request, message: &mut Message) -> Result<(), MessageError> {
+    fn change_memory(&mut self, request: Request, message: &mut VhostMessage) -> Result<(), MessageError> {
         // Unmapping can be slow, so it must happen here and not when a queue is replaced.
         let old = self.rings.memory.current.clone();
         if request == Request::SET_MEM_TABLE {
@@ -156,7 +158,7 @@ impl<M: Mover + Clone> Device<M> {
         Ok(())
     }
 
-    fn set_log(&mut self, message: &mut Message) -> Answer {
+    fn set_log(&mut self, message: &mut VhostMessage) -> ReplyBody {
         let log @ VhostUserLog { mmap_size, mmap_offset } = message.parse()?;
         self.rings.log = Some(self.rings.memory.map_log(message.take_descriptor()?, mmap_offset, mmap_size)?);
         self.rings.refresh();
@@ -192,23 +194,23 @@ impl<M: Mover + Clone> Device<M> {
     /// A packed ring's base has the used position in its upper half. With nothing in flight it is the same.
     fn set_ring_base(&mut self, body: VhostUserVringState) -> Result<(), MessageError> {
         let index = self.rings.index(body.index)?;
-        self.rings.change(index, |ring, _| ring.base = Some(Base::Claimed(body.num as u16)));
+        self.rings.change(index, |ring, _| ring.base = Some(RingBase::Claimed(body.num as u16)));
         Ok(())
     }
 
-    fn hand_over_ring(&mut self, body: VhostUserVringState) -> Answer {
+    fn hand_over_ring(&mut self, body: VhostUserVringState) -> ReplyBody {
         let index = self.rings.index(body.index)?;
         let position = u32::from(self.rings.hand_over(index));
-        let is_packed = self.rings.state.features.has(Features::RING_PACKED);
+        let is_packed = self.rings.state.features.contains(Features::RING_PACKED);
         answer(VhostUserVringState::new(body.index, if is_packed { position | position << 16 } else { position }))
     }
 
-    fn set_ring_eventfd(&mut self, request: Request, message: &mut Message) -> Result<(), MessageError> {
+    fn set_ring_eventfd(&mut self, request: Request, message: &mut VhostMessage) -> Result<(), MessageError> {
         let body: u64 = message.parse()?;
         let index = self.rings.index((body & RING_NUMBER) as u32)?;
         let descriptor = if body & NO_DESCRIPTOR == 0 { Some(message.take_descriptor()?) } else { None };
         if request == Request::SET_VRING_CALL {
-            return self.rings.set_call(index, descriptor.map(Call::new).transpose()?);
+            return self.rings.set_call(index, descriptor.map(CallFd::new).transpose()?);
         }
         let kick = Arc::new(descriptor.ok_or(MessageError::NoKick)?);
         if !is_eventfd(&kick) {

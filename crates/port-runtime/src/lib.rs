@@ -1,0 +1,23 @@
+//! What every kind of port runs on: its thread, its socket, its child processes, and their handover in an upgrade.
+//!
+//! Each port has a thread of its own. Whatever its peer can make slow (half a message, a huge mapping, a descriptor
+//! that blocks when closed) then holds up only that port.
+//!
+//! This crate is internal to vuswitch and makes no promise of stability.
+
+pub mod eventfd;
+mod handover;
+mod link;
+mod reserve;
+mod server;
+mod socket;
+mod thread;
+
+pub use handover::{FdExporter, InheritedFds, SavedFd};
+pub use link::{HostDevice, Link, OpenError, Progress, SocketProtocol};
+pub use reserve::{CountedMapping, Quota, Shortage, check_descriptor_reserve};
+pub use server::{Endpoint, PausedServer, PortServer, SavedServer};
+pub use socket::{SavedSocket, SocketError, SocketFile, connect_without_waiting};
+
+/// The most queue pairs of one port.
+pub const MAX_QUEUE_PAIRS: usize = 64;
