@@ -25,7 +25,7 @@ pub use binary::{binary, example, released_binary, with_binary};
 pub use debs::{Debs, PrivateRoot};
 pub use downloads::{ipxe, promtool, qemu_10, qemu_10_root};
 pub use process::ProcessResources;
-pub use report::{FdbRow, PortRow};
+pub use report::{ListedAddress, ListedPort};
 pub use runner::{Rig, STRATEGIES, TestCase, run, run_where, slow};
 pub use rustix::process::Signal;
 pub use switch::TestSwitch;

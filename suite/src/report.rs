@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 /// One row of `vuswitch ports`.
 #[derive(Clone, Debug, Deserialize)]
-pub struct PortRow {
+pub struct ListedPort {
     pub name: String,
     pub state: String,
     pub strategy: String,
@@ -24,7 +24,7 @@ pub struct PortRow {
     pub backlog_frames: u64,
 }
 
-impl PortRow {
+impl ListedPort {
     /// Frames dropped for one reason.
     pub fn dropped(&self, reason: &str) -> u64 {
         self.drops.get(reason).copied().unwrap_or(0)
@@ -38,7 +38,7 @@ impl PortRow {
 
 /// One row of `vuswitch fdb`.
 #[derive(Clone, Debug, Deserialize)]
-pub struct FdbRow {
+pub struct ListedAddress {
     pub mac: String,
     pub vlan: u16,
     pub port: String,

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
 use crate::qemu::UnixUser;
-use crate::{FdbRow, PortRow, ProcessResources, binary, eventually, eventually_some, process};
+use crate::{ListedAddress, ListedPort, ProcessResources, binary, eventually, eventually_some, process};
 
 /// A daemon under test.
 ///
@@ -185,29 +185,29 @@ impl TestSwitch {
     }
 
     /// `vuswitch ports`.
-    pub fn ports(&self) -> Vec<PortRow> {
+    pub fn ports(&self) -> Vec<ListedPort> {
         self.json("ports")
     }
 
     /// One row of `vuswitch ports`.
-    pub fn port(&self, name: &str) -> PortRow {
+    pub fn port(&self, name: &str) -> ListedPort {
         self.ports().into_iter().find(|port| port.name == name).expect("the port is listed")
     }
 
     /// `vuswitch fdb`.
-    pub fn fdb(&self) -> Vec<FdbRow> {
+    pub fn fdb(&self) -> Vec<ListedAddress> {
         self.json("fdb")
     }
 
     /// Waits until a port's row satisfies `holds`, and returns that row.
     #[track_caller]
-    pub fn wait_for_port(&self, name: &str, what: &str, holds: impl Fn(&PortRow) -> bool) -> PortRow {
+    pub fn wait_for_port(&self, name: &str, what: &str, holds: impl Fn(&ListedPort) -> bool) -> ListedPort {
         eventually_some(&format!("port {name} {what}"), || Some(self.port(name)).filter(&holds))
     }
 
     /// Waits until a port is in `state`, and returns its row.
     #[track_caller]
-    pub fn wait_for_state(&self, name: &str, state: &str) -> PortRow {
+    pub fn wait_for_state(&self, name: &str, state: &str) -> ListedPort {
         self.wait_for_port(name, &format!("is {state}"), |port| port.state == state)
     }
 

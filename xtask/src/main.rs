@@ -7,7 +7,9 @@ mod packages;
 mod race;
 mod shell;
 mod soak;
+mod structure;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -19,6 +21,8 @@ enum Task {
     Test(check::TestOptions),
     /// Run the lints alone
     Lint,
+    /// Check that no type name is defined twice, and that no files import each other in a circle
+    Structure,
     /// Run fuzz targets on nightly Rust
     Fuzz(fuzz::FuzzOptions),
     /// Race vhost-user switches, each on one core, with the guest on another
@@ -45,10 +49,15 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(options) => check::test(&options),
         Task::Lint => check::lint(),
+        Task::Structure => structure::check(Path::new(".")),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Race(options) => race::run(&options),
         Task::Soak(options) => soak::run(&options),
         Task::Dist(options) => dist::run(&options),
     };
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    if let Err(error) = outcome {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }

@@ -11,10 +11,15 @@ use super::couple::GuestCouple;
 use super::mishaps::FaultInjection;
 use super::operator::SoakOperator;
 use super::residents::ATTACHMENTS;
-use crate::{PATIENCE, PortRow, eventually_some};
+use crate::{ListedPort, PATIENCE, eventually_some};
 
 /// Returns the ports' counters after the mishap.
-pub fn run(operator: &SoakOperator, network: &str, (what, befall): &FaultInjection, random: &mut Rng) -> [PortRow; 2] {
+pub fn run(
+    operator: &SoakOperator,
+    network: &str,
+    (what, befall): &FaultInjection,
+    random: &mut Rng,
+) -> [ListedPort; 2] {
     let ports = ["a", "b"].map(|side| format!("{network}{side}"));
     let attachments = [(); 2].map(|()| ATTACHMENTS[random.usize(..ATTACHMENTS.len())]);
     let frame_len = [60, random.usize(60..=1514), 1514, random.usize(1514..=9014)][random.usize(..4)];
@@ -42,7 +47,7 @@ pub fn run(operator: &SoakOperator, network: &str, (what, befall): &FaultInjecti
 }
 
 /// The switch must have taken what the guests got back, delivered what they verified, and counted the rest.
-fn leave_and_audit(mut couple: GuestCouple, operator: &SoakOperator) -> [PortRow; 2] {
+fn leave_and_audit(mut couple: GuestCouple, operator: &SoakOperator) -> [ListedPort; 2] {
     for guest in &couple.guests {
         // The switch may have hung up first.
         let _ = guest.connection.stream().shutdown(Shutdown::Both);
@@ -54,7 +59,7 @@ fn leave_and_audit(mut couple: GuestCouple, operator: &SoakOperator) -> [PortRow
         couple.pump(false);
         let (taken, arrived) = (couple.taken(), couple.arrived());
         let agrees = |side: usize| {
-            let PortRow { state, rx_frames, tx_frames, .. } = &ports[side];
+            let ListedPort { state, rx_frames, tx_frames, .. } = &ports[side];
             state == "waiting" && *rx_frames == taken[side] && (*tx_frames == arrived[side] || !couple.reads[side])
         };
         let explained: u64 = ports.iter().map(|port| port.tx_frames + port.all_dropped()).sum();
