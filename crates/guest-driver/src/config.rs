@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::guest::BUFFERS_AT;
 use crate::protocol::protocol_feature;
 use crate::{DriverRegion, Mac, PAGE, QueueConfig, feature};
 
+/// Where the frame buffers lie in the guest's physical memory.
+pub(crate) const BUFFERS_AT: u64 = 1 << 30;
 /// Each open of this is a swap area.
 pub const AREA_DEVICE: &str = "/dev/kvm-helper";
 

@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 
+use crate::config::BUFFERS_AT;
 use crate::{
     DirtyBitmap, DriverHeader, DriverRegion, DriverRing, DriverRx, DriverTx, FrontEndSocket, GuestConfig, Mac, feature,
 };
 
 /// Guest addresses, chosen to differ from file offsets and host addresses.
 const RINGS_AT: u64 = 1 << 20;
-pub(crate) const BUFFERS_AT: u64 = 1 << 30;
+
 const SEND_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A queue pair. Pair `n` has the rings `2n` (receive) and `2n + 1` (transmit).

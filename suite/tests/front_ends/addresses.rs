@@ -4,7 +4,7 @@ use vuswitch_suite::qemu::{GuestNic, LinuxGuest, TcpTransfer};
 use vuswitch_suite::uml::UmlMachine;
 use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
-use crate::uml;
+use crate::support::uml;
 
 pub fn all() -> Vec<TestCase> {
     tests![

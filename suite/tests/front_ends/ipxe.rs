@@ -5,7 +5,7 @@ use std::process::Command;
 use vuswitch_suite::qemu::{ChildConsole, UnixUser};
 use vuswitch_suite::{Rig, TestCase, ipxe, qemu_10, tests};
 
-use crate::uml;
+use crate::support::uml;
 
 pub fn all() -> Vec<TestCase> {
     tests![old_nics_on_stream_ports_and_a_virtio_one_answer_arp]

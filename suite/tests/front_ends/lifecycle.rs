@@ -5,7 +5,7 @@ use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, QemuMachine, TcpTransfer, b
 use vuswitch_suite::{Rig, TestCase, tests, within};
 
 use crate::feature::RING_PACKED;
-use crate::{plain, uml};
+use crate::support::{plain, uml};
 
 pub fn all() -> Vec<TestCase> {
     tests![

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod dpdk;
+mod feature;
 mod ipxe;
 mod lifecycle;
 mod memory;
@@ -9,49 +10,13 @@ mod nics;
 mod qemu_10;
 mod queues;
 mod remap;
+mod support;
 mod uml;
 mod users;
 
 use std::process::ExitCode;
 
-use vuswitch_suite::qemu::{GuestNic, LinuxGuest, QemuMachine};
-use vuswitch_suite::{TestSwitch, run_where};
-
-/// Bit numbers from the virtio specification.
-mod feature {
-    pub const CSUM: usize = 0;
-    pub const GUEST_CSUM: usize = 1;
-    pub const MTU: usize = 3;
-    pub const GUEST_TSO4: usize = 7;
-    pub const GUEST_TSO6: usize = 8;
-    pub const GUEST_ECN: usize = 9;
-    pub const HOST_TSO4: usize = 11;
-    pub const HOST_TSO6: usize = 12;
-    pub const HOST_ECN: usize = 13;
-    pub const MRG_RXBUF: usize = 15;
-    pub const GUEST_ANNOUNCE: usize = 21;
-    pub const MQ: usize = 22;
-    pub const INDIRECT_DESC: usize = 28;
-    pub const EVENT_IDX: usize = 29;
-    pub const VERSION_1: usize = 32;
-    pub const RING_PACKED: usize = 34;
-    pub const IN_ORDER: usize = 35;
-}
-
-/// A machine with QEMU's default NIC on a port.
-fn plain(switch: &TestSwitch, port: &str, number: u8) -> QemuMachine {
-    QemuMachine::new([GuestNic::new(switch.socket(port), number)])
-}
-
-/// A running guest for a part that needs Linux but not QEMU.
-fn uml(switch: &TestSwitch, port: &str, number: u8) -> LinuxGuest {
-    vuswitch_suite::uml::UmlMachine::new([GuestNic::new(switch.socket(port), number)]).boot()
-}
-
-#[track_caller]
-fn upgrade(switch: &TestSwitch) {
-    assert!(switch.succeed(&["upgrade"]).contains("has taken over"));
-}
+use vuswitch_suite::run_where;
 
 fn main() -> ExitCode {
     let modules = [

@@ -7,7 +7,7 @@ use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, MEMORY_BYTES, Q
 use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests, within};
 
 use crate::feature::GUEST_ANNOUNCE;
-use crate::{plain, uml};
+use crate::support::{plain, uml};
 
 pub fn all() -> Vec<TestCase> {
     tests![

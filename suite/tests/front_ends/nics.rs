@@ -4,7 +4,7 @@ use vuswitch_suite::qemu::{GuestNic, LinuxGuest, QemuMachine, TcpTransfer, boot}
 use vuswitch_suite::{Rig, TestCase, TestSwitch, tests};
 
 use crate::feature::*;
-use crate::plain;
+use crate::support::plain;
 
 pub fn all() -> Vec<TestCase> {
     tests![every_kind_of_nic_exchanges_jumbo_frames_and_files_with_the_default_one]

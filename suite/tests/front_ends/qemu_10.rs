@@ -5,7 +5,7 @@ use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, QemuMachine, Tc
 use vuswitch_suite::{Rig, TestCase, tests, within};
 
 use crate::memory::{assert_same_memory, await_address, migrate};
-use crate::{uml, upgrade};
+use crate::support::{uml, upgrade};
 
 pub fn all() -> Vec<TestCase> {
     tests![a_guest_with_four_pairs_outlasts_an_upgrade_a_migration_a_crash_and_a_reboot]

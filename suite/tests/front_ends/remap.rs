@@ -4,7 +4,7 @@ use vuswitch_guest_driver::{Guest, GuestConfig, Mac};
 use vuswitch_suite::qemu::{GUEST_PATIENCE, boot};
 use vuswitch_suite::{Rig, TestCase, example, tests, within};
 
-use crate::plain;
+use crate::support::plain;
 
 const AREA: [&str; 4] =
     ["-object", "memory-backend-memfd,id=area,size=2M,share=on", "-device", "ivshmem-plain,memdev=area"];

@@ -4,7 +4,7 @@ use vuswitch_suite::qemu::TcpTransfer;
 use vuswitch_suite::{Rig, TestCase, tests};
 
 use crate::feature::{GUEST_TSO4, HOST_TSO4, MTU, RING_PACKED};
-use crate::{uml, upgrade};
+use crate::support::{uml, upgrade};
 
 pub fn all() -> Vec<TestCase> {
     tests![guests_exchange_jumbo_frames_and_files_on_both_kinds_of_ring_through_an_upgrade]

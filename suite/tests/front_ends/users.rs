@@ -7,7 +7,7 @@ use std::process::Command;
 use vuswitch_suite::qemu::{ChildConsole, GuestNic, QemuMachine, TcpTransfer, UnixUser, boot};
 use vuswitch_suite::{Rig, TestCase, binary, eventually, tests, uml};
 
-use crate::plain;
+use crate::support::plain;
 
 pub fn all() -> Vec<TestCase> {
     tests![

@@ -7,7 +7,7 @@ use serde_json::Value;
 use vuswitch_suite::{Rig, TestCase, TestSwitch, tests};
 
 use crate::host::{add_nic, isolate};
-use crate::{assert_same_ports, recorded};
+use crate::recordings::{assert_same_ports, recorded};
 
 pub fn all() -> Vec<TestCase> {
     tests![a_config_with_every_key_gives_the_same_ports, a_state_file_gives_the_same_ports_also_once_it_is_rewritten]

@@ -16,7 +16,7 @@ use vuswitch_suite::qemu::{ChildConsole, UnixUser};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, binary, tests};
 
 use crate::host::{add_nic, isolate};
-use crate::{assert_includes, assert_same_ports, moved, recorded, recorded_bytes};
+use crate::recordings::{assert_includes, assert_same_ports, moved, recorded, recorded_bytes};
 
 /// Above every recorded descriptor.
 const HANDOVER_DESCRIPTOR: RawFd = 200;

@@ -10,7 +10,7 @@ use serde_json::Value;
 use vuswitch_strategy_s2h::protocol::{Descriptors, Inbox, ToSetter, ToSwitch};
 use vuswitch_suite::{Rig, TestCase, tests};
 
-use crate::{assert_includes, recorded_bytes};
+use crate::recordings::{assert_includes, recorded_bytes};
 
 pub fn all() -> Vec<TestCase> {
     tests![each_message_of_a_switch_is_read_whole, each_message_of_a_setter_is_read_whole]

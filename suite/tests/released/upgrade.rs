@@ -11,7 +11,7 @@ use vuswitch_guest_driver::Guest;
 use vuswitch_suite::qemu::{ChildConsole, UnixUser};
 use vuswitch_suite::{Rig, TestCase, binary, eventually_some, released_binary, tests, with_binary};
 
-use crate::assert_same_ports;
+use crate::recordings::assert_same_ports;
 use crate::scene::ReleasedSwitch;
 use crate::support::*;
 

@@ -8,7 +8,7 @@ use vuswitch_guest_driver::{Guest, GuestConfig};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, binary, eventually, released_binary, tests, with_binary};
 
 use crate::libvirtd::{Libvirtd, domain};
-use crate::{attempt, dist, succeed};
+use crate::support::{attempt, dist, succeed};
 
 pub fn all() -> Vec<TestCase> {
     tests![

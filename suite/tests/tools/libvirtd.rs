@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, UnixUser, show_on_failure};
 use vuswitch_suite::{TestSwitch, binary, within};
 
-use crate::{attempt, dist, succeed};
+use crate::support::{attempt, dist, succeed};
 
 /// libvirt looks for hooks in /etc alone, and runs a session only for a user other than root.
 /// The shell stays as process 1, because libvirt waits until someone has reaped each QEMU.

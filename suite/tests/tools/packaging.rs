@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use vuswitch_suite::{Rig, TestCase, binary, tests};
 
-use crate::{attempt, dist, succeed};
+use crate::support::{attempt, dist, succeed};
 
 pub fn all() -> Vec<TestCase> {
     tests![

@@ -9,7 +9,8 @@ use serde_json::Value;
 use vuswitch_suite::qemu::{ChildConsole, QemuMachine, UnixUser, boot};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, binary, eventually, qemu_10_root, tests, uml};
 
-use crate::{libvirtd, succeed};
+use crate::libvirtd;
+use crate::support::succeed;
 
 const AWKWARD: &str = "a b,c'<&>$HOME";
 

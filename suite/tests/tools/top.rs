@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::{Pid, kill_process};
 use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, binary, eventually_some, tests};
 
-use crate::{attempt, succeed};
+use crate::support::{attempt, succeed};
 
 /// It lingers so that the screen can be read, but not for ever, in case the test is killed.
 const SCRIPT: &str = r#"

@@ -1,67 +1,14 @@
 //! A switch and its guest, frozen except while they are measured.
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::thread::sleep;
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::process::Signal;
-use tempfile::TempDir;
 
+use super::contender_processes::ContenderProcesses;
 use super::guest::LoadGenerator;
-use super::process::{ProcessGroup, wait_for};
+use super::options::{RaceOptions, RacePrograms};
 use super::switch::SwitchKind;
-use super::{RaceOptions, RacePrograms};
-
-/// A contender's processes, and the folder with their sockets and log.
-pub struct ContenderProcesses {
-    // Declared first, so that they end before their folder goes.
-    pub processes: Vec<ProcessGroup>,
-    folder: TempDir,
-}
-
-impl ContenderProcesses {
-    pub fn new() -> Result<Self> {
-        Ok(Self { processes: Vec::new(), folder: TempDir::with_prefix("vuswitch-race-")? })
-    }
-
-    pub fn folder(&self) -> &Path {
-        self.folder.path()
-    }
-
-    pub fn sockets(&self) -> [PathBuf; 2] {
-        ["a", "b"].map(|name| self.folder().join(name))
-    }
-
-    /// Starts a program whose output goes to the log.
-    pub fn spawn(&mut self, command: &mut Command) -> Result<()> {
-        let log = File::options().create(true).append(true).open(self.folder().join("log"))?;
-        self.processes.push(ProcessGroup::spawn(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log))?);
-        Ok(())
-    }
-
-    pub fn await_file(&mut self, path: &Path) -> Result<()> {
-        wait_for(&path.display().to_string(), || {
-            for ProcessGroup(child) in &mut self.processes {
-                ensure!(child.try_wait()?.is_none(), "the switch ended");
-            }
-            sleep(Duration::from_millis(20));
-            Ok(path.exists().then_some(()))
-        })
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        self.processes.iter().for_each(|group| group.signal(signal));
-    }
-
-    pub fn failure_of(&self, name: &str) -> String {
-        let log = fs::read(self.folder().join("log")).unwrap_or_default();
-        let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(600)..]);
-        format!("{name} did not finish the race\n{}", tail.trim_end())
-    }
-}
 
 pub struct Contender {
     name: String,

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::contender::ContenderProcesses;
+use super::contender_processes::ContenderProcesses;
+use super::options::{GUEST_CPU, GuestKind, RaceOptions, RacePrograms};
 use super::process::{ProcessGroup, pinned, wait_for};
-use super::{GUEST_CPU, GuestKind, RaceOptions, RacePrograms};
 
 const MACS: [&str; 2] = ["02:00:00:00:00:01", "02:00:00:00:00:02"];
 const SLICE: Duration = Duration::from_millis(80);
@@ -65,7 +65,7 @@ impl LoadGenerator {
         // It holds the pipe's writing end, and would hide the guest's exit.
         drop(command);
         let input = group.0.stdin.take().context("the guest has no input")?;
-        processes.processes.push(group);
+        processes.groups.push(group);
 
         let mut guest = Self { kind: options.guest, window: options.window, input, lines: lines_of(output) };
         match guest.kind {

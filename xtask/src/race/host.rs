@@ -4,8 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
+use super::options::{GUEST_CPU, SWITCH_CPU};
 use super::process::{ProcessGroup, pinned};
-use super::{GUEST_CPU, SWITCH_CPU};
 
 const HUGE_PAGES_KNOB: &str = "/proc/sys/vm/nr_hugepages";
 const HUGE_PAGES: u64 = 2048;

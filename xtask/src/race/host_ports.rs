@@ -3,45 +3,22 @@
 //! Frames go from one guest to the first device, through the kernel to the second, and on to the other guest. So each
 //! frame that is counted has left the switch and come back.
 
-use std::fs::{self, File};
-use std::os::fd::AsFd;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use anyhow::{Result, bail};
 
-use super::contender::ContenderProcesses;
+use super::contender_processes::ContenderProcesses;
 use super::guest::testpmd;
+use super::namespace::RaceNamespace;
+use super::options::{DIRECT, HostRace, RaceOptions, RacePrograms, SWITCH_CPU};
 use super::process::{pinned, wait_for};
 use super::switch::{SwitchKind, start_open_vswitch};
-use super::{RaceOptions, RacePrograms, SWITCH_CPU};
 use crate::shell::{RunCommand, command};
 
 pub const DEVICES: [&str; 2] = ["host0", "host1"];
-/// The contender that is copy with a wire from each guest to its device.
-const DIRECT: &str = "direct";
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum HostRace {
-    /// From a guest to a TAP device, and from another back. The contender `direct` uses direct receive
-    Tap,
-    /// The same through AF_XDP, on both ends of a veth pair
-    Xdp,
-    /// Bulk TCP between two namespaces on TAP ports, with no guest
-    Tcp,
-}
-
 impl HostRace {
-    pub fn default_field(self) -> &'static [&'static str] {
-        match self {
-            Self::Tap => &["ovs", "ovs-tap", "dpdk", "copy", DIRECT],
-            Self::Xdp => &["dpdk", "copy"],
-            Self::Tcp => &["ovs", "ovs-tap", "copy"],
-        }
-    }
-
     /// Moves this thread into a new namespace, and starts a switch there. Returns once its devices are up.
     pub fn start(
         self,
@@ -148,26 +125,4 @@ fn join_taps(mtu: u16) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// A network namespace, which lasts while this or anything in it does.
-pub struct RaceNamespace(pub File);
-
-impl RaceNamespace {
-    /// Moves this thread, and what it starts from now on, into a new one.
-    pub fn enter_new() -> Result<Self> {
-        // SAFETY: the table of descriptors stays shared.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("cannot make a namespace: run the race as root")?;
-        // Devices then send nothing unasked. A kernel without IPv6 has no such file.
-        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
-        Self::current()
-    }
-
-    pub fn current() -> Result<Self> {
-        Ok(Self(File::open("/proc/thread-self/ns/net")?))
-    }
-
-    pub fn enter(&self) -> Result<()> {
-        Ok(move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?)
-    }
 }

@@ -1,9 +1,12 @@
 //! `cargo xtask race`: vuswitch against DPDK, Open vSwitch and the floor.
 
 mod contender;
+mod contender_processes;
 mod guest;
 mod host;
 mod host_ports;
+mod namespace;
+mod options;
 mod plot;
 mod process;
 mod report;
@@ -17,76 +20,14 @@ use anyhow::{Result, ensure};
 use crate::packages;
 use crate::shell::{RunCommand, command, root, target_dir};
 use contender::Contender;
-use host_ports::HostRace;
+pub use options::RaceOptions;
+use options::{DEFAULT_FIELD, DEFAULT_WINDOW, GuestKind, HostRace, PROBE_SIZE, RacePrograms};
 use switch::SwitchKind;
 
 pub const C_PROGRAMS: [&str; 2] = ["blast", "floor"];
-const GUEST_CPU: usize = 0;
-const SWITCH_CPU: usize = 1;
-const DEFAULT_WINDOW: u16 = 128;
 /// blast has 2 KiB buffers, each of which starts with a virtio header.
 const LARGEST_BLAST_FRAME: u16 = 2048 - 12;
-const PROBE_SIZE: u16 = 64;
-const DEFAULT_FIELD: [&str; 4] = ["dpdk", "ovs", "copy", "floor"];
 const HELPER: &str = "/dev/kvm-helper";
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum GuestKind {
-    /// DPDK's own virtio driver
-    Testpmd,
-    /// A driver so light that the switch is the bottleneck
-    Blast,
-    /// The built-in driver, with one frame to a page in swap areas; it needs kvm-helper
-    Paged,
-}
-
-#[derive(Clone, clap::Args)]
-pub struct RaceOptions {
-    /// dpdk, ovs, floor, or a strategy with keys for both ports, such as copy or s2h,tenant=t.
-    /// The first is the baseline of every ratio. Where kvm-helper is loaded, races of remap follow the default one
-    #[arg(value_name = "CONTENDER", default_values = DEFAULT_FIELD)]
-    contenders: Vec<String>,
-    /// Frame sizes in bytes
-    #[arg(long, value_delimiter = ',', default_value = "64,512,1514")]
-    #[arg(value_parser = clap::value_parser!(u16).range(60..=9014))]
-    sizes: Vec<u16>,
-    /// How many slices each contender runs for each size
-    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: u16,
-    /// What sends and receives the frames
-    #[arg(long, value_enum, default_value_t = GuestKind::Testpmd)]
-    guest: GuestKind,
-    /// blast's frames in flight each way, of which 1 measures latency; or paged's frames in a batch
-    #[arg(long, default_value_t = DEFAULT_WINDOW, value_parser = clap::value_parser!(u16).range(1..=256))]
-    window: u16,
-    /// testpmd's virtio-user options, such as packed_vq=1,in_order=0
-    #[arg(long, default_value = "queue_size=256")]
-    virtio: String,
-    /// Race host ports, by default against the rivals that have them. ovs has DPDK's TAP driver, and ovs-tap its own
-    #[arg(long, value_enum, value_name = "RACE")]
-    host: Option<HostRace>,
-    /// Also draw the rates, as SVG
-    #[arg(long, value_name = "FILE")]
-    plot: Option<PathBuf>,
-}
-
-impl RaceOptions {
-    fn largest_size(&self) -> u16 {
-        self.sizes.iter().copied().max().unwrap_or(PROBE_SIZE)
-    }
-
-    fn mtu(&self) -> u16 {
-        (self.largest_size() - 14).max(1500)
-    }
-}
-
-/// What was built for this race.
-struct RacePrograms {
-    vuswitch: PathBuf,
-    blast: PathBuf,
-    floor: PathBuf,
-    paged_blast: PathBuf,
-}
 
 pub fn source_of(program: &str) -> PathBuf {
     root().join(format!("xtask/race/{program}.c"))

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{GuestKind, PROBE_SIZE, RaceOptions};
+use super::options::{GuestKind, PROBE_SIZE, RaceOptions};
 
 /// The floor's rate with blast, in Mpps, is about 20 to 25 on cores that share no cache and over 50 on cores that do.
 const NEAR_FROM: f64 = 40.0;

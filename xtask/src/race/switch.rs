@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::contender::ContenderProcesses;
+use super::contender_processes::ContenderProcesses;
 use super::guest::testpmd;
-use super::host_ports::RaceNamespace;
+use super::namespace::RaceNamespace;
+use super::options::{RaceOptions, RacePrograms, SWITCH_CPU};
 use super::process::pinned;
-use super::{RaceOptions, RacePrograms, SWITCH_CPU};
 use crate::shell::{RunCommand, command};
 
 #[derive(PartialEq)]

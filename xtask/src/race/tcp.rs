@@ -10,12 +10,14 @@ use anyhow::{Context, Result, anyhow};
 use rustix::process::Signal;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::contender::ContenderProcesses;
-use super::host_ports::{DEVICES, HostRace, RaceNamespace};
+use super::contender_processes::ContenderProcesses;
+use super::host;
+use super::host_ports::DEVICES;
+use super::namespace::RaceNamespace;
+use super::options::{GUEST_CPU, HostRace, RaceOptions, RacePrograms};
 use super::process::wait_for;
 use super::report::{median, paired_ratio, range};
 use super::switch::SwitchKind;
-use super::{GUEST_CPU, RaceOptions, RacePrograms, host};
 use crate::shell::{RunCommand, command};
 
 const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];

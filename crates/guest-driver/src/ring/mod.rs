@@ -1,6 +1,7 @@
 //! The driver's side of a virtqueue, in either layout, over any transport.
 
 mod packed;
+mod parts;
 mod split;
 
 use std::collections::VecDeque;
@@ -8,57 +9,10 @@ use std::io;
 use std::sync::atomic::{Ordering, fence};
 
 use self::packed::PackedDriverLayout;
+pub use self::parts::DriverDescriptor;
+use self::parts::{DriverRingAreas, DriverUsedElement};
 use self::split::SplitDriverLayout;
 use crate::{DriverBytes, PAGE, feature, violation};
-
-/// One buffer of a chain. Nothing checks it, so it may lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DriverDescriptor {
-    pub address: u64,
-    pub len: u32,
-    pub flags: u16,
-}
-
-impl DriverDescriptor {
-    pub const NEXT: u16 = 1;
-    pub const WRITE: u16 = 2;
-    pub const INDIRECT: u16 = 4;
-    /// The bytes that one takes in a table.
-    pub const SIZE: usize = 16;
-
-    /// The descriptor for all of `span`.
-    pub fn of(span: &DriverBytes, flags: u16) -> Self {
-        Self { address: span.guest_address(), len: span.size() as u32, flags }
-    }
-
-    /// Writes it, exactly as it is, to a slot of a split table.
-    #[inline]
-    pub fn write_split(self, table: &DriverBytes, slot: usize, next: u16) {
-        self.write(table, slot, [self.flags, next]);
-    }
-
-    /// Writes it, exactly as it is, to a slot of a packed table.
-    #[inline]
-    pub fn write_packed(self, table: &DriverBytes, slot: usize, id: u16) {
-        self.write(table, slot, [id, self.flags]);
-    }
-
-    #[inline]
-    fn write(self, table: &DriverBytes, slot: usize, tail: [u16; 2]) {
-        let rest = u64::from(self.len) | u64::from(tail[0]) << 32 | u64::from(tail[1]) << 48;
-        for (offset, word) in [(slot * Self::SIZE, self.address), (slot * Self::SIZE + 8, rest)] {
-            // Storing what is there already would take the cache line from the device.
-            if table.load64(offset) != word {
-                table.store64(offset, word);
-            }
-        }
-    }
-
-    #[inline]
-    fn linked(self, more: bool) -> Self {
-        Self { flags: self.flags | if more { Self::NEXT } else { 0 }, ..self }
-    }
-}
 
 /// A chain that the device has finished with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,23 +21,6 @@ pub struct UsedChain {
     pub token: u32,
     /// How many bytes the device wrote.
     pub len: u32,
-}
-
-/// The three parts of a ring, each on pages of its own.
-#[derive(Debug)]
-struct DriverRingAreas {
-    descriptors: DriverBytes,
-    driver: DriverBytes,
-    device: DriverBytes,
-    size: u16,
-    event_idx: bool,
-}
-
-/// A used entry as the device wrote it.
-#[derive(Clone, Copy)]
-struct UsedElement {
-    id: u32,
-    len: u32,
 }
 
 enum DriverLayout {
@@ -122,7 +59,7 @@ pub struct DriverRing {
     /// Under `IN_ORDER`, the ids that the device holds, oldest first.
     order: Option<VecDeque<u16>>,
     /// Under `IN_ORDER`, an entry that also stands for the chains before its own.
-    batch_end: Option<UsedElement>,
+    batch_end: Option<DriverUsedElement>,
     unpublished: u16,
     doorbell: Box<dyn FnMut() + Send>,
 }
@@ -333,10 +270,4 @@ impl DriverRing {
     pub fn fresh_base(&self) -> u32 {
         if self.is_packed() { 0x8000_8000 } else { 0 }
     }
-}
-
-/// Whether `event` is among the `added` positions before `now`.
-#[inline]
-fn passed(event: u16, now: u16, added: u16) -> bool {
-    now.wrapping_sub(event).wrapping_sub(1) < added
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::{DriverDescriptor, DriverRingAreas, UsedElement, passed};
+use super::parts::{DriverDescriptor, DriverRingAreas, DriverUsedElement, passed};
 
 const LEN: usize = 8;
 const ID: usize = 12;
@@ -89,7 +89,7 @@ impl PackedDriverLayout {
     }
 
     #[inline]
-    pub fn peek(&mut self, areas: &DriverRingAreas) -> Option<UsedElement> {
+    pub fn peek(&mut self, areas: &DriverRingAreas) -> Option<DriverUsedElement> {
         let offset = self.next_used.offset();
         let flags = areas.descriptors.load16(offset + FLAGS);
         if flags & (AVAILABLE | USED) != if self.next_used.wrap { AVAILABLE | USED } else { 0 } {
@@ -99,7 +99,7 @@ impl PackedDriverLayout {
         fence(Ordering::Acquire);
         // The length means something only where the device says that it wrote.
         let len = if flags & DriverDescriptor::WRITE == 0 { 0 } else { areas.descriptors.load32(offset + LEN) };
-        Some(UsedElement { id: areas.descriptors.load16(offset + ID).into(), len })
+        Some(DriverUsedElement { id: areas.descriptors.load16(offset + ID).into(), len })
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::{DriverDescriptor, DriverRingAreas, UsedElement, passed};
+use super::parts::{DriverDescriptor, DriverRingAreas, DriverUsedElement, passed};
 
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
@@ -53,7 +53,7 @@ impl SplitDriverLayout {
     }
 
     #[inline]
-    pub fn peek(&mut self, areas: &DriverRingAreas) -> Option<UsedElement> {
+    pub fn peek(&mut self, areas: &DriverRingAreas) -> Option<DriverUsedElement> {
         if self.next_used == self.seen_used {
             self.seen_used = Self::used_index(areas);
             // Pairs with the device's releasing store of the used index.
@@ -61,7 +61,7 @@ impl SplitDriverLayout {
         }
         let offset = entry(areas, self.next_used, USED_ENTRY);
         (self.next_used != self.seen_used)
-            .then(|| UsedElement { id: areas.device.load32(offset), len: areas.device.load32(offset + 4) })
+            .then(|| DriverUsedElement { id: areas.device.load32(offset), len: areas.device.load32(offset + 4) })
     }
 
     #[inline]

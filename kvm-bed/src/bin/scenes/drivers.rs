@@ -10,8 +10,6 @@ use vuswitch_guest_driver::{
 };
 use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, tests};
 
-use crate::expect_outcomes;
-
 const RING: u16 = 32;
 const HEADER: usize = 12;
 
@@ -229,4 +227,13 @@ fn several_workers_swap_with_one_area_at_once(rig: &Rig) {
     for row in switch.ports() {
         assert_eq!((row.swapped.values().sum::<u64>(), row.copied.len()), (row.tx_frames, 0), "{row:?}");
     }
+}
+
+/// Checks how many frames have reached a port, by path or by reason.
+#[track_caller]
+fn expect_outcomes(switch: &TestSwitch, port: &str, expected: &[(&str, u64)]) {
+    let row = switch.port(port);
+    let mut outcomes = row.swapped;
+    outcomes.extend(row.copied);
+    assert_eq!(outcomes, expected.iter().map(|&(name, frames)| (name.to_owned(), frames)).collect());
 }
