@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use vuswitch_core::WorkerId;
 
-use crate::config::Options;
-use crate::keys::{StrategyName, keys_help};
+use crate::config::{Options, strategy_parser};
+use crate::keys::{StrategyName, all_keys};
 
 /// A fast vhost-user switch for virtual machines
 #[derive(Parser)]
@@ -19,11 +19,38 @@ pub struct Cli {
     pub command: Command,
 }
 
+impl Cli {
+    /// The command line of a program that adds these strategies.
+    pub fn command_with(custom_strategies: &[&'static str]) -> clap::Command {
+        let offer_all = |argument: clap::Arg| match argument.get_id() == "strategy" {
+            true => argument.value_parser(strategy_parser(custom_strategies)),
+            false => argument,
+        };
+        Self::command().mut_subcommands(|command| command.mut_args(offer_all))
+    }
+
+    pub fn parse_with(
+        arguments: impl IntoIterator<Item = impl Into<std::ffi::OsString> + Clone>,
+        custom_strategies: &[&'static str],
+    ) -> Result<Self, clap::Error> {
+        let mut cli = Self::from_arg_matches(&Self::command_with(custom_strategies).try_get_matches_from(arguments)?)?;
+        if let Command::Run(run) = &mut cli.command {
+            run.options.custom_strategies = custom_strategies.to_vec();
+        }
+        Ok(cli)
+    }
+}
+
+fn keys_help() -> String {
+    let line = |key: &vuswitch_keys::KeyInfo| format!("\n  {:30}{}", format!("{}={}", key.name, key.values), key.help);
+    format!("Keys:{}", all_keys().map(line).collect::<String>())
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Send verified frames between two built-in guests, and show the rate
     Demo {
-        #[arg(long, value_enum, default_value_t)]
+        #[arg(long, value_parser = strategy_parser(&[]), default_value_t)]
         strategy: StrategyName,
         #[command(flatten)]
         format: Format,

@@ -5,20 +5,21 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::cli::{Cli, Command, Format, PortCommand, WorkersCommand};
-use crate::config::Config;
+use crate::config::{Config, Options};
 use crate::control::{self, Finding, Request};
 use crate::text::printable;
 use crate::{daemon, demo, tables};
 
 /// The whole `vuswitch` command, for a program's `main`.
 pub fn run_command_line() -> ExitCode {
-    match run(Cli::parse()) {
+    let custom_strategies = &crate::custom::names();
+    let cli = Cli::parse_with(std::env::args_os(), custom_strategies).unwrap_or_else(|error| error.exit());
+    match run(cli, custom_strategies) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output has seen enough.
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) => {
@@ -31,7 +32,7 @@ pub fn run_command_line() -> ExitCode {
     }
 }
 
-fn run(Cli { control, command }: Cli) -> Result<()> {
+fn run(Cli { control, command }: Cli, custom_strategies: &[&'static str]) -> Result<()> {
     let control = control.as_deref();
     let change = |request| control::ask(control, &request).map(drop);
     match command {
@@ -40,10 +41,10 @@ fn run(Cli { control, command }: Cli) -> Result<()> {
         Command::Setter(options) => crate::setter::run(options),
         Command::Doctor(format) => doctor(control, &format),
         Command::Capture { name, write, count } => crate::capture::run(control, name, &write, count),
-        Command::Check { file } => print(&format!(
-            "{file:?} is valid, with {} ports",
-            Config::load(&file, &Default::default(), &[])?.ports.len()
-        )),
+        Command::Check { file } => {
+            let flags = Options { custom_strategies: custom_strategies.to_vec(), ..Options::default() };
+            print(&format!("{file:?} is valid, with {} ports", Config::load(&file, &flags, &[])?.ports.len()))
+        }
         Command::Upgrade { binary } => {
             let answer =
                 control::ask(control, &Request::Upgrade { binary: binary.map(std::path::absolute).transpose()? })?;
@@ -69,8 +70,8 @@ fn run(Cli { control, command }: Cli) -> Result<()> {
         Command::Port(PortCommand::Show(options)) => crate::show::run(control, &options),
         Command::Top => crate::top::run(control),
         Command::LibvirtHook(hook) => crate::libvirt_hook::run(control, &hook),
-        Command::Completions { shell } => crate::manual::completions(shell),
-        Command::Man => crate::manual::man(),
+        Command::Completions { shell } => crate::manual::completions(Cli::command_with(custom_strategies), shell),
+        Command::Man => crate::manual::man(Cli::command_with(custom_strategies)),
     }
 }
 

@@ -68,6 +68,10 @@ pub fn run_command_line_with<S: Strategy>(
 
 static CUSTOM: OnceLock<Custom> = OnceLock::new();
 
+pub(crate) fn names() -> Vec<&'static str> {
+    Custom::get().map(|custom| custom.name).into_iter().collect()
+}
+
 pub(crate) struct Custom {
     pub name: &'static str,
     make: Box<dyn Fn() -> Box<dyn Strategy> + Send + Sync>,
@@ -80,20 +84,6 @@ impl Custom {
 
     pub fn mover(&'static self) -> impl ByteMover + Clone {
         CustomMover { custom: self, strategy: None }
-    }
-}
-
-impl PartialEq for Custom {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Eq for Custom {}
-
-impl std::fmt::Debug for Custom {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(self.name)
     }
 }
 

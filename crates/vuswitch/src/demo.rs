@@ -11,7 +11,7 @@ use vuswitch_guest_driver::{AREA_DEVICE, Guest, GuestConfig, traffic};
 use crate::commands::print;
 use crate::config::Options;
 use crate::daemon::Daemon;
-use crate::keys::{PortSpec, StrategyName};
+use crate::keys::{PortSpec, SpecContext, StrategyName};
 use crate::logging;
 use crate::show::{self, Nic};
 
@@ -23,8 +23,13 @@ pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
     let _log = logging::start(Level::WARN)?;
     let folder = tempfile::Builder::new().prefix("vuswitch-").tempdir().context("set TMPDIR to a writable folder")?;
     let mut daemon = Daemon::new(Options::default())?;
+    let context = SpecContext {
+        directory: Some(folder.path().into()),
+        default_strategy: strategy,
+        custom_strategies: Vec::new(),
+    };
     let mut connect = |name: &str| -> Result<Guest> {
-        daemon.ports.add(PortSpec::parse(name, Some(folder.path()), strategy)?)?;
+        daemon.ports.add(PortSpec::parse(name, &context)?)?;
         Guest::connect(folder.path().join(name), guest_config(strategy)?).context("a built-in guest cannot connect")
     };
     let (mut a, mut b) = (connect("a.sock")?, connect("b.sock")?);

@@ -57,7 +57,6 @@ mod custom;
 mod daemon;
 #[cfg(feature = "daemon")]
 mod demo;
-#[cfg(feature = "daemon")]
 mod keys;
 #[cfg(feature = "daemon")]
 mod libvirt_hook;

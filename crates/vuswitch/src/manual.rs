@@ -1,11 +1,10 @@
 //! Shell completions and the man page, both made from the command line's definition.
 
 use anyhow::Result;
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use crate::cli::Cli;
 use crate::commands::print;
 
 pub const COMPLETIONS_EXAMPLES: &str = "\
@@ -15,16 +14,16 @@ Examples:
 
 pub const MAN_EXAMPLES: &str = "Example:\n  vuswitch man | man -l -";
 
-pub fn completions(shell: Shell) -> Result<()> {
+pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "vuswitch", &mut script);
+    clap_complete::generate(shell, &mut command, "vuswitch", &mut script);
     print(String::from_utf8(script)?.trim_end())
 }
 
 /// One page for all the commands.
-pub fn man() -> Result<()> {
-    let mut command = Cli::command().disable_help_subcommand(true);
+pub fn man(command: Command) -> Result<()> {
+    let mut command = command.disable_help_subcommand(true);
     command.build();
     let (man, mut page) = (Man::new(command.clone()), Vec::new());
     man.render_title(&mut page)?;

@@ -45,7 +45,7 @@ pub fn resume(
 
 fn device(attachment: &Attachment) -> Option<Box<dyn HostDevice>> {
     match attachment.kind.clone() {
-        Kind::VhostUser | Kind::Stream => None,
+        Kind::VhostUser | Kind::Stream | Kind::InProcess => None,
         Kind::Tap { name, queues } => Some(Box::new(TapDevice::new(name, queues))),
         Kind::Xdp(xdp) => Some(Box::new(xdp)),
         Kind::Nat(nat) => Some(Box::new(nat)),
@@ -71,7 +71,7 @@ fn protocol(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> B
             vuswitch_strategy_remap::strategy(port, swap_from, attachment.tenant.as_deref(), tally.clone())
         }
         StrategyName::S2h => crate::setter::strategy(attachment),
-        StrategyName::Custom(custom) => Box::new(InProcess(custom.mover())),
+        StrategyName::Custom(_) => Box::new(InProcess(crate::custom::Custom::get().expect("it was named").mover())),
     };
     Box::new(VhostUser { offer: attachment.offer, mapper })
 }

@@ -14,7 +14,7 @@ use vuswitch_strategy_remap::Tally;
 use super::attach::serve;
 use super::doctor::Recent;
 use super::limits::descriptor_shortage;
-use crate::keys::{Link, PortSpec, quoted};
+use crate::keys::{Link, Neighbours, PortSpec, quoted};
 
 /// How long a command waits for a port's thread, which a hostile front end can hold up.
 pub const PATIENCE: Duration = Duration::from_secs(2);
@@ -40,6 +40,7 @@ pub struct Ports {
     bridge: Bridge,
     /// In the order in which they were added.
     entries: Vec<Entry>,
+    neighbours: Neighbours,
     /// The names of ports whose wire has lost its other end. They stay off the bridge until a key places them.
     pub loose_ends: BTreeSet<String>,
     /// The VLANs that ports name which are not running, or not yet. Ports without VLAN keys stay out of them.
@@ -48,7 +49,14 @@ pub struct Ports {
 
 impl Ports {
     pub fn new(switch: SwitchCore, bridge: Bridge) -> Self {
-        Self { switch, bridge, entries: Vec::new(), loose_ends: BTreeSet::new(), reserved_vlans: BTreeMap::new() }
+        Self {
+            switch,
+            bridge,
+            entries: Vec::new(),
+            neighbours: Neighbours::default(),
+            loose_ends: BTreeSet::new(),
+            reserved_vlans: BTreeMap::new(),
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Entry> + Clone {
@@ -99,8 +107,9 @@ impl Ports {
         start: impl FnOnce(&PortHandle, &PortSpec, &Arc<Tally>) -> Result<Option<PortServer>>,
     ) -> Result<()> {
         let (name, position) = (spec.name.clone(), self.entries.len());
-        spec.check_beside(self.specs()).with_context(|| format!("port {name}"))?;
-        let port = self.switch.add_port(&name, spec.settings).with_context(|| format!("port {name}"))?;
+        self.neighbours.insert(&spec).with_context(|| format!("port {name}"))?;
+        let port = self.switch.add_port(&name, spec.settings).inspect_err(|_| self.neighbours.remove(&name));
+        let port = port.with_context(|| format!("port {name}"))?;
         let (network, (tally, server, recent)) = (self.network_number(&spec), Default::default());
         self.entries.push(Entry { spec, port, tally, server, recent, network });
         self.enforce_policy(&name, None);
@@ -132,6 +141,7 @@ impl Ports {
         self.entries[position].stop();
         let partner = self.partner_of(position);
         let entry = self.entries.remove(position);
+        self.neighbours.remove(&entry.spec.name);
         // A front end can keep the port's thread, and so the port, alive, while its network's number goes to another.
         self.bridge.set_policy(entry.port.id(), &Policy { is_down: true, ..Policy::default() });
         self.switch.settle();
@@ -142,13 +152,14 @@ impl Ports {
     }
 
     fn partner_of(&self, position: usize) -> Option<String> {
-        self.entries[position].spec.partner(self.specs()).map(str::to_owned)
+        self.neighbours.partner(&self.entries[position].spec.name).map(str::to_owned)
     }
 
     /// Gives the port of that name these settings: all of them, or none.
     pub fn change(&mut self, spec: PortSpec) -> Result<()> {
         let (position, name) = (self.position(&spec.name)?, spec.name.clone());
-        spec.check_beside(self.specs().filter(|other| other.name != name))?;
+        let mut neighbours = self.neighbours.clone();
+        neighbours.replace(&spec)?;
         let (network, former_partner) = (self.network_number(&spec), self.partner_of(position));
         let entry = &mut self.entries[position];
         let is_reattached = spec.attachment != entry.spec.attachment;
@@ -175,6 +186,7 @@ impl Ports {
             }
         }
         (entry.spec, entry.network) = (spec, network);
+        self.neighbours = neighbours;
         self.loose_ends.extend(former_partner.clone().filter(|partner| self.get(partner).is_ok()));
         self.enforce_policy(&name, former_partner);
         let entry = &mut self.entries[position];
@@ -259,7 +271,7 @@ impl Ports {
         let policy = &spec.policy;
         let wire_to = |partner| self.get(partner).map_or(Wire::Loose, |entry| Wire::To(entry.port.id()));
         let is_loose_end = self.loose_ends.contains(&spec.name) && !policy.is_placed();
-        let wire = spec.partner(self.specs()).map(wire_to).or(is_loose_end.then_some(Wire::Loose));
+        let wire = self.neighbours.partner(&spec.name).map(wire_to).or(is_loose_end.then_some(Wire::Loose));
         // Each end of a wire counts as a network of its own, numbered after the others.
         port.share_backlog_memory(wire.map_or(*network, |_| u16::MAX - port.id().0));
         self.bridge.set_identity(port.id(), spec.identity());

@@ -1,7 +1,6 @@
 //! The config file: the switch's options, and a `[[port]]` table for each port.
 
 mod accepted;
-mod neighbours;
 mod options;
 mod syntax;
 #[cfg(test)]
@@ -18,11 +17,10 @@ use toml::de::{DeTable, DeValue};
 use vuswitch_core::MAX_PORTS;
 use vuswitch_port_runtime::SocketFile;
 
-use crate::keys::{PortSpec, SocketRole, key_names, no_such_key, normal_key, quoted};
+use crate::keys::{Neighbours, PortSpec, SocketRole, SpecContext, all_keys, no_such_key, normal_key, quoted};
 use crate::unit::WritableFolders;
 pub use accepted::AcceptedCopy;
-use neighbours::Neighbours;
-pub use options::{Options, Workers};
+pub use options::{Options, Workers, parse_log_format, strategy_parser};
 
 const MOST_MISTAKES: usize = 50;
 
@@ -121,9 +119,11 @@ impl Reader<'_> {
             }
         }
         let (lists, entries): (Vec<_>, _) = self.entries(document.get_ref()).into_iter().partition(|it| it.0 == "port");
-        let options = self.options(entries);
+        let options = self.options(entries, flags);
         let in_force = flags.clone().or(options.clone());
-        let mut ports = Neighbours::new(beside);
+        let context = in_force.spec_context(self.directory);
+        let mut neighbours = Neighbours::from_iter(beside);
+        let mut ports = Vec::new();
         for (_, place, list) in lists {
             let tables = list.as_array().context("write each port as a [[port]] table, with two brackets");
             for (index, table) in self.note(&place, tables).into_iter().flatten().enumerate() {
@@ -131,15 +131,16 @@ impl Reader<'_> {
                     self.note::<()>(&table.span(), Err(anyhow!("a switch has at most {MAX_PORTS} ports")));
                     break;
                 }
-                let Some(port) = self.port(table, &in_force) else { continue };
-                self.note(&table.span(), ports.add(port));
+                let Some(port) = self.port(table, &in_force, &context) else { continue };
+                self.note(&table.span(), neighbours.insert(&port).map_err(Into::into));
+                ports.push(port);
             }
         }
-        Config { options, ports: ports.into_added() }
+        Config { options, ports }
     }
 
-    fn options(&mut self, entries: Vec<Entry<'_, '_>>) -> Options {
-        let mut options = Options::default();
+    fn options(&mut self, entries: Vec<Entry<'_, '_>>, flags: &Options) -> Options {
+        let mut options = Options { custom_strategies: flags.custom_strategies.clone(), ..Options::default() };
         for (key, place, value) in entries {
             if self.has_enough() {
                 break;
@@ -174,27 +175,25 @@ impl Reader<'_> {
         in_order.into_iter().filter_map(entry).collect()
     }
 
-    fn port(&mut self, table: &Spanned<DeValue<'_>>, options: &Options) -> Option<PortSpec> {
-        let (whole, before, strategy) = (table.span(), self.mistakes.len(), options.strategy.unwrap_or_default());
+    fn port(&mut self, table: &Spanned<DeValue<'_>>, options: &Options, context: &SpecContext) -> Option<PortSpec> {
+        let whole = table.span();
+        let before = self.mistakes.len();
         let entries = self.note(&whole, table.get_ref().as_table().context("write each port as a [[port]] table"))?;
         let (paths, keys): (Vec<_>, _) = self.entries(entries).into_iter().partition(|it| it.0 == "path");
         let path = self.note(&whole, paths.first().context(r#"this port has no path; add path = "a.sock""#));
         let spec = path.and_then(|(_, place, value)| {
-            self.note(
-                place,
-                text_of(value).and_then(|path| PortSpec::at(&path, self.directory, strategy)).context("path"),
-            )
+            self.note(place, text_of(value).and_then(|path| Ok(PortSpec::at(&path, context)?)).context("path"))
         });
         let is_placed = spec.is_some();
         // Without a path, the other keys are still worth checking.
-        let mut spec = spec.or_else(|| PortSpec::at("/port", None, strategy).ok())?;
+        let mut spec = spec.or_else(|| PortSpec::at("/port", context).ok())?;
         let mut is_sound = is_placed && self.mistakes.len() == before;
         for (key, place, value) in keys {
             if self.has_enough() {
                 return None;
             }
             let outcome = if port_keys().any(|known| known == key) {
-                text_of(value).and_then(|value| spec.set(&key, &value))
+                text_of(value).and_then(|value| Ok(spec.set(&key, &value)?))
             } else if Options::has_key(&key) && key != "port" {
                 Err(anyhow!("it is an option of the whole switch; move it above the first [[port]]"))
             } else {
@@ -202,14 +201,15 @@ impl Reader<'_> {
             };
             is_sound &= self.note(&place, outcome.context(quoted(&key))).is_some();
         }
-        let outcome =
-            is_sound.then(|| spec.check().and_then(|()| can_start(&spec, options, self.writable.as_ref())))?;
+        let outcome = is_sound.then(|| {
+            spec.check().map_err(Into::into).and_then(|()| can_start(&spec, options, self.writable.as_ref()))
+        })?;
         self.note(&whole, outcome).map(|()| spec)
     }
 }
 
 fn port_keys() -> impl Iterator<Item = &'static str> + Clone {
-    key_names().chain(["path"])
+    all_keys().map(|key| key.name).chain(["path"])
 }
 
 fn can_start(spec: &PortSpec, options: &Options, writable: Option<&WritableFolders>) -> Result<()> {

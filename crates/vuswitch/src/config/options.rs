@@ -1,9 +1,13 @@
 //! The options of a whole switch, which are both flags and keys of the config file.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::Args;
+use std::path::Path;
 
-use crate::keys::{StrategyName, no_such_key, parse_variant};
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use vuswitch_keys::values;
+
+use crate::keys::{SpecContext, StrategyName, no_such_key};
 use crate::logging::LogFormat;
 
 const KEYS: [&str; 6] = ["strategy", "workers", "addresses-per-port", "metrics", "log-format", "port"];
@@ -13,7 +17,7 @@ const KEYS: [&str; 6] = ["strategy", "workers", "addresses-per-port", "metrics",
 #[group(skip)]
 pub struct Options {
     /// How frames reach the guests of ports that name no strategy [default: copy]
-    #[arg(long, value_enum)]
+    #[arg(long, value_parser = strategy_parser(&[]))]
     pub strategy: Option<StrategyName>,
     /// How many threads move frames [default: 1]
     #[arg(long, value_name = "N|auto", value_parser = workers)]
@@ -27,6 +31,9 @@ pub struct Options {
     /// The form of the log on standard error [default: plain]
     #[arg(long, value_enum)]
     pub log_format: Option<LogFormat>,
+    /// The strategies that this program added to the command.
+    #[arg(skip)]
+    pub custom_strategies: Vec<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,11 +45,11 @@ pub enum Workers {
 impl Options {
     pub(super) fn set(&mut self, key: &str, value: &str) -> Result<()> {
         match key {
-            "strategy" => self.strategy = Some(parse_variant(value)?),
+            "strategy" => self.strategy = Some(StrategyName::parse(value, &self.custom_strategies)?),
             "workers" => self.workers = Some(workers(value)?),
             "addresses-per-port" => self.addresses_per_port = Some(addresses_per_port(value)?),
             "metrics" => self.metrics = Some(metrics(value)?),
-            "log-format" => self.log_format = Some(parse_variant(value)?),
+            "log-format" => self.log_format = Some(parse_log_format(value)?),
             _ => bail!(no_such_key(key, KEYS.into_iter())),
         }
         Ok(())
@@ -60,6 +67,16 @@ impl Options {
             addresses_per_port: self.addresses_per_port.or(others.addresses_per_port),
             metrics: self.metrics.or(others.metrics),
             log_format: self.log_format.or(others.log_format),
+            custom_strategies: self.custom_strategies,
+        }
+    }
+
+    /// How a switch with these options reads a port whose relative path starts at `directory`.
+    pub fn spec_context(&self, directory: Option<&Path>) -> SpecContext {
+        SpecContext {
+            directory: directory.map(Path::to_owned),
+            default_strategy: self.strategy.unwrap_or_default(),
+            custom_strategies: self.custom_strategies.clone(),
         }
     }
 
@@ -67,6 +84,26 @@ impl Options {
     pub fn first_workers(&self) -> u16 {
         if let Some(Workers::Fixed(count)) = self.workers { count.into() } else { 1 }
     }
+}
+
+/// For `--strategy`.
+pub fn strategy_parser(custom: &[&'static str]) -> impl TypedValueParser<Value = StrategyName> + use<> {
+    let describe = |strategy: StrategyName| {
+        PossibleValue::new(strategy.name()).help(match strategy {
+            StrategyName::Copy => "One copy, guest to guest",
+            StrategyName::Remap => "Swap pages through kvm-helper, and copy where that cannot be done",
+            StrategyName::S2h => "A setter beside each guest; the switch maps no guest memory",
+            StrategyName::Custom(_) => "This program's own",
+        })
+    };
+    let custom = custom.to_vec();
+    let names = PossibleValuesParser::new(StrategyName::all(&custom).map(describe));
+    names.try_map(move |name| StrategyName::parse(&name, &custom))
+}
+
+pub fn parse_log_format(text: &str) -> Result<LogFormat> {
+    let variants: Vec<_> = LogFormat::value_variants().iter().filter_map(ValueEnum::to_possible_value).collect();
+    Ok(LogFormat::from_str(text, true).map_err(|_| values::one_of(variants.iter().map(PossibleValue::get_name)))?)
 }
 
 fn workers(text: &str) -> Result<Workers> {
@@ -78,7 +115,7 @@ fn workers(text: &str) -> Result<Workers> {
 }
 
 fn addresses_per_port(text: &str) -> Result<usize> {
-    text.parse().ok().filter(|count| (1..=1 << 20).contains(count)).context("use a number from 1 to 1048576")
+    Ok(values::number(text, 1..=1 << 20)?)
 }
 
 /// A port alone stays on loopback: the metrics name every guest.

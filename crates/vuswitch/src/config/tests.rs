@@ -1,7 +1,6 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::keys::StrategyName;
 
 const CLEAN: &str = r#"workers = 2
 
@@ -30,7 +29,7 @@ fn a_table_means_what_the_same_keys_mean_on_the_command_line() {
     let options = Options { workers: Some(Workers::Fixed(2)), ..Options::default() };
     assert_eq!(
         load(CLEAN),
-        Ok(Config { options, ports: vec![PortSpec::parse(spec, None, StrategyName::Copy).unwrap()] })
+        Ok(Config { options, ports: vec![PortSpec::parse(spec, &SpecContext::default()).unwrap()] })
     );
 }
 

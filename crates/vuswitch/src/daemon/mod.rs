@@ -19,7 +19,7 @@ use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
 use crate::api::{attach, doctor, limits, monitor, ports, reach, reports};
 use crate::config::Options;
 use crate::control::{Reply, Request};
-use crate::keys::{PortSpec, StrategyName};
+use crate::keys::PortSpec;
 use monitor::Monitor;
 use ports::Ports;
 use recorder::Recorders;
@@ -56,10 +56,6 @@ impl Daemon {
         Self { ports: Ports::new(switch.clone(), bridge.clone()), switch, bridge, options, roster, monitor, recorders }
     }
 
-    fn strategy(&self) -> StrategyName {
-        self.options.strategy.unwrap_or_default()
-    }
-
     fn handle(&mut self, request: Request, client: BorrowedFd<'_>, sockets: &Sockets) -> Result<Reply> {
         let done = |()| Value::Null;
         let value = match request {
@@ -80,7 +76,7 @@ impl Daemon {
                 Value::Null
             }
             Request::PortAdd { spec, directory } => {
-                self.add_port(PortSpec::parse(&spec, directory.as_deref(), self.strategy())?).map(done)?
+                self.add_port(PortSpec::parse(&spec, &self.options.spec_context(directory.as_deref()))?).map(done)?
             }
             Request::PortRemove { name } => self.remove_port(&name).map(done)?,
             Request::PortSet { name, settings } => self.set_port(&name, &settings).map(done)?,

@@ -9,7 +9,7 @@ use vuswitch_core::PortState;
 use super::ports::Entry;
 use super::{Daemon, attach};
 use crate::config::{Config, Options};
-use crate::keys::{Link, PLACING_KEYS, PolicySpec, PortSpec, SocketRole, StoredPort};
+use crate::keys::{Link, Neighbours, PolicySpec, PortSpec, SocketRole, StoredPort, all_keys};
 
 /// What a reload is to bring about.
 struct Plan {
@@ -52,7 +52,7 @@ impl Daemon {
             match (self.roster.configured.get(former), self.ports.get(former).map(|entry| entry.spec.to_stored())) {
                 (Some(old), Err(_)) if *old == new => {}
                 (Some(old), Ok(running)) if running != *old => {
-                    let spec = PortSpec::from_stored(&running.rebased(old, &new), options.strategy.unwrap_or_default());
+                    let spec = PortSpec::from_stored(&running.rebased(old, &new), &options.spec_context(None));
                     wanted.push(spec.context("the file disagrees with what `port set` has changed; undo that first")?);
                 }
                 _ => wanted.push(spec),
@@ -66,11 +66,11 @@ impl Daemon {
     /// Finds what would fail half-way, before anything is changed.
     fn vet(&self, plan: &Plan) -> Result<()> {
         let is_the_configs = |name| self.roster.configured.contains_key(name) || plan.configured.contains_key(name);
-        let mut others: Vec<_> = self.ports.specs().filter(|spec| !is_the_configs(&spec.name)).collect();
+        let mut others: Neighbours = self.ports.specs().filter(|spec| !is_the_configs(&spec.name)).collect();
         let workers = self.switch.workers();
         for spec in &plan.wanted {
-            let vet = || {
-                spec.check_beside(others.iter().copied())?;
+            let mut vet = || {
+                others.insert(spec)?;
                 let pin = spec.settings.worker.filter(|&pin| workers.iter().all(|worker| worker.id != pin));
                 ensure!(pin.is_none(), "there is no such worker; add it with `vuswitch workers add`");
                 let listens_there = |other: &PortSpec| {
@@ -83,7 +83,6 @@ impl Daemon {
                 Ok(())
             };
             vet().with_context(|| format!("port {}", spec.name))?;
-            others.push(spec);
         }
         Ok(())
     }
@@ -103,8 +102,9 @@ impl Daemon {
             let (name, old) = (spec.name.clone(), before.get(&spec.name));
             peers.extend(spec.policy.peer.clone());
             let new = &self.roster.configured[&name];
-            let is_moved =
-                |old: &StoredPort| PLACING_KEYS.iter().any(|&it| old.settings.get(it) != new.settings.get(it));
+            let is_moved = |old: &StoredPort| {
+                all_keys().any(|it| it.is_placing && old.settings.get(it.name) != new.settings.get(it.name))
+            };
             placed.extend(old.is_some_and(is_moved).then(|| name.clone()));
             if old.is_none() {
                 self.overrule(&name, "the config");
@@ -133,6 +133,7 @@ impl Daemon {
             self.roster.state.iter_mut().for_each(|state| _ = state.forget(name));
         }
         gone.into_iter().for_each(|name| self.ports.place(name));
+        let wires = Neighbours::from_iter(wanted);
         for new in wanted {
             let Ok(Entry { spec: old, port, .. }) = self.ports.get(&new.name) else { continue };
             if new.attachment != old.attachment {
@@ -140,7 +141,7 @@ impl Daemon {
                     warn!("port {}: its guest must reconnect, because the config changes how it attaches", old.name);
                 }
                 outcomes.push(self.ports.remove(&new.name));
-            } else if new.policy != old.policy && (old.policy.peer.is_some() || new.partner(wanted.iter()).is_some()) {
+            } else if new.policy != old.policy && (old.policy.peer.is_some() || wires.partner(&new.name).is_some()) {
                 let link = if old.policy.link == Link::Up { Link::Down } else { old.policy.link };
                 let aside = PortSpec { policy: PolicySpec { link, ..PolicySpec::default() }, ..old.clone() };
                 outcomes.push(self.ports.change(aside));

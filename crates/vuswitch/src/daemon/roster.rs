@@ -10,7 +10,7 @@ use super::ports::named_vlans;
 use super::state::{Change, State};
 use super::{Daemon, reach};
 use crate::config::Options;
-use crate::keys::{PLACING_KEYS, PortSpec, StoredPort, normal_key, split_settings};
+use crate::keys::{PortSpec, StoredPort, is_placing_key, normal_key, split_settings};
 
 #[derive(Default)]
 pub struct Roster {
@@ -27,7 +27,8 @@ impl Daemon {
     /// Adds the ports of a new switch.
     pub fn populate(&mut self, configured: Vec<PortSpec>) -> Result<()> {
         self.roster.configured = configured.iter().map(|spec| (spec.name.clone(), spec.to_stored())).collect();
-        let (strategy, mut flagged, mut saved) = (self.strategy(), self.roster.flagged.clone(), Vec::new());
+        let (context, mut flagged, mut saved) =
+            (self.options.spec_context(None), self.roster.flagged.clone(), Vec::new());
         for change in self.roster.state.iter().flat_map(|state| state.changes.clone()).collect::<Vec<_>>() {
             let flag = flagged.iter().position(|spec| spec.name == change.name);
             if self.roster.configured.contains_key(&change.name) {
@@ -36,13 +37,13 @@ impl Daemon {
                 self.overrule(&change.name, "the --port flag");
             } else {
                 flag.map(|flag| flagged.remove(flag));
-                saved.extend(change.port.map(|port| PortSpec::from_stored(&port, strategy)));
+                saved.extend(change.port.map(|port| PortSpec::from_stored(&port, &context)));
             }
         }
         let stored =
             self.roster.state.iter().flat_map(|state| &state.changes).filter_map(|it| it.port.as_ref()?.peer());
         let peers = configured.iter().chain(&flagged).filter_map(|spec| spec.policy.peer.as_deref()).chain(stored);
-        let is_placed = |spec: &&PortSpec| PLACING_KEYS.iter().any(|&key| spec.given.0.contains_key(key));
+        let is_placed = |spec: &&PortSpec| spec.given.0.keys().any(|key| is_placing_key(key));
         let placed: HashSet<_> = configured.iter().chain(&flagged).filter(is_placed).map(|spec| &spec.name).collect();
         let former = self.roster.state.iter().flat_map(|state| &state.loose_ends).filter(|name| !placed.contains(name));
         self.ports.add_loose_ends(peers.map(str::to_owned).chain(former.cloned()));
@@ -53,7 +54,7 @@ impl Daemon {
             while pin.is_some_and(|pin| self.switch.workers().iter().all(|worker| worker.id != pin)) {
                 self.switch.add_worker(None)?;
             }
-            if let Err(error) = spec.and_then(|spec| self.ports.add(spec)) {
+            if let Err(error) = spec.map_err(Into::into).and_then(|spec| self.ports.add(spec)) {
                 warn!("a saved port cannot start, and stays in the state file: {error:#}");
             }
         }
@@ -79,8 +80,8 @@ impl Daemon {
             self.roster.state.iter().flat_map(|state| &state.changes).filter(|it| !running.contains(&it.name));
         for mut port in dormant.filter_map(|change| change.port.clone()) {
             // The other keys may be why it cannot start.
-            port.settings.retain(|key, _| key == "name" || PLACING_KEYS.contains(&&**key));
-            specs.extend(PortSpec::from_stored(&port, self.strategy()));
+            port.settings.retain(|key, _| key == crate::keys::NAME.info.name || is_placing_key(key));
+            specs.extend(PortSpec::from_stored(&port, &self.options.spec_context(None)));
         }
         self.ports.reserve_vlans(named_vlans(specs.iter()));
     }
@@ -136,7 +137,7 @@ impl Daemon {
         ensure!(spec.name == name, "a port keeps its name; remove it, and add it with the new one");
         self.ports.change(spec)?;
         let keys = settings.iter().filter_map(|setting| setting.split_once('='));
-        if keys.into_iter().any(|(key, _)| PLACING_KEYS.contains(&&*normal_key(key))) {
+        if keys.into_iter().any(|(key, _)| is_placing_key(&normal_key(key))) {
             self.ports.place(name);
         }
         info!("port {name}: set {:?}", settings.join(","));

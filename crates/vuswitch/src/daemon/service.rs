@@ -68,7 +68,7 @@ fn start(arguments: &Run, control_path: Option<&Path>, accepted: &AcceptedCopy) 
     let config = source.as_ref().map(|source| Config::parse(source, flags, &[])).transpose()?;
     let Config { options, ports } = config.unwrap_or_default();
     let options = flags.clone().or(options);
-    let roster = Roster::new(arguments, options.strategy.unwrap_or_default())?;
+    let roster = Roster::new(arguments, &options.spec_context(None))?;
     // What cannot be removed does no harm.
     roster.state.iter().for_each(|state| _ = state.tidy());
     let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
@@ -97,10 +97,10 @@ fn start(arguments: &Run, control_path: Option<&Path>, accepted: &AcceptedCopy) 
 }
 
 impl Roster {
-    pub(super) fn new(arguments: &Run, strategy: crate::keys::StrategyName) -> Result<Self> {
+    pub(super) fn new(arguments: &Run, context: &crate::keys::SpecContext) -> Result<Self> {
         Ok(Self {
             flags: arguments.options.clone(),
-            flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, None, strategy)).collect::<Result<_>>()?,
+            flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, context)).collect::<Result<_, _>>()?,
             config_path: arguments.config.clone(),
             configured: Default::default(),
             state: arguments.state.as_deref().map(State::load).transpose()?,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{PortSpec, StoredPort, StrategyName};
+use crate::keys::{PortSpec, SpecContext, StoredPort, StrategyName};
 
 const VERSION: u64 = 1;
 const MOST_BYTES: u64 = 256 << 20;
@@ -176,11 +176,13 @@ fn parse(file: File) -> Result<FileV1> {
 
 fn checked(changes: Vec<ChangeV1>) -> Result<Vec<Change>> {
     let changes: Vec<Change> = changes.into_iter().map(Into::into).collect();
+    let context =
+        SpecContext { directory: None, default_strategy: StrategyName::S2h, custom_strategies: crate::custom::names() };
     for Change { name, port, .. } in &changes {
         // A group that has gone, or another default strategy, is no damage: such a port merely cannot start.
         let mut port = port.clone();
         port.iter_mut().for_each(|port| _ = port.settings.remove("group"));
-        let spec = port.map(|port| PortSpec::from_stored(&port, StrategyName::S2h)).transpose()?;
+        let spec = port.map(|port| PortSpec::from_stored(&port, &context)).transpose()?;
         ensure!(spec.is_none_or(|spec| spec.name == *name), "the port under the name {name:?} has another name");
     }
     Ok(changes)

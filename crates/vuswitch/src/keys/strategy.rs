@@ -1,11 +1,6 @@
 //! The names of the strategies.
 
-use std::sync::LazyLock;
-
-use clap::ValueEnum;
-use clap::builder::PossibleValue;
-
-use crate::custom::Custom;
+use vuswitch_keys::{KeyError, values};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StrategyName {
@@ -13,39 +8,33 @@ pub enum StrategyName {
     Copy,
     Remap,
     S2h,
-    /// The one that this program added to the command.
-    Custom(&'static Custom),
+    /// One that this program added to its switch.
+    Custom(&'static str),
 }
 
 impl StrategyName {
-    fn name_and_help(self) -> (&'static str, &'static str) {
+    /// A program's own come first, so that they keep their names if a later release uses those too.
+    pub fn all(custom: &[&'static str]) -> impl Iterator<Item = Self> {
+        custom.iter().copied().map(Self::Custom).chain([Self::Copy, Self::Remap, Self::S2h])
+    }
+
+    pub fn parse(text: &str, custom: &[&'static str]) -> Result<Self, KeyError> {
+        let choices: Vec<_> = Self::all(custom).map(|strategy| (strategy.name(), strategy)).collect();
+        values::choice(text, &choices)
+    }
+
+    pub fn name(self) -> &'static str {
         match self {
-            Self::Copy => ("copy", "One copy, guest to guest"),
-            Self::Remap => ("remap", "Swap pages through kvm-helper, and copy where that cannot be done"),
-            Self::S2h => ("s2h", "A setter beside each guest; the switch maps no guest memory"),
-            Self::Custom(custom) => (custom.name, "This program's own"),
+            Self::Copy => "copy",
+            Self::Remap => "remap",
+            Self::S2h => "s2h",
+            Self::Custom(name) => name,
         }
-    }
-}
-
-impl ValueEnum for StrategyName {
-    fn value_variants<'a>() -> &'a [Self] {
-        // A program's own comes first, so that it keeps its name if a later release uses that too.
-        static ALL: LazyLock<Vec<StrategyName>> = LazyLock::new(|| {
-            let built_in = [StrategyName::Copy, StrategyName::Remap, StrategyName::S2h];
-            Custom::get().map(StrategyName::Custom).into_iter().chain(built_in).collect()
-        });
-        &ALL
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        let (name, help) = self.name_and_help();
-        Some(PossibleValue::new(name).help(help))
     }
 }
 
 impl std::fmt::Display for StrategyName {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(self.name_and_help().0)
+        out.write_str(self.name())
     }
 }

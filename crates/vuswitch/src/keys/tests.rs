@@ -1,9 +1,20 @@
+use std::path::Path;
+
 use vuswitch_core::Rate;
+use vuswitch_keys::KeyError;
 
 use super::*;
 
-fn parse(text: &str) -> Result<PortSpec> {
-    PortSpec::parse(text, Some(Path::new("/vms")), StrategyName::Copy)
+fn parse(text: &str) -> Result<PortSpec, KeyError> {
+    PortSpec::parse(text, &SpecContext { directory: Some("/vms".into()), ..SpecContext::default() })
+}
+
+fn neighbours(specs: &[&str]) -> Neighbours {
+    let mut neighbours = Neighbours::default();
+    for spec in specs {
+        neighbours.insert(&parse(spec).unwrap()).unwrap();
+    }
+    neighbours
 }
 
 #[test]
@@ -19,10 +30,11 @@ fn host_ports_have_default_names_and_are_stored_whole() {
     {
         let spec = parse(text).unwrap();
         assert_eq!(spec.name, name);
-        assert_eq!(PortSpec::from_stored(&spec.to_stored(), StrategyName::S2h).unwrap(), spec);
+        let context = SpecContext { default_strategy: StrategyName::S2h, ..SpecContext::default() };
+        assert_eq!(PortSpec::from_stored(&spec.to_stored(), &context).unwrap(), spec);
     }
     assert_eq!(parse("./nat").unwrap().attachment.kind, Kind::VhostUser);
-    assert!(parse("xdp:t0,name=x").unwrap().check_beside([parse("tap:t0").unwrap()].iter()).is_err());
+    assert!(neighbours(&["tap:t0"]).insert(&parse("xdp:t0,name=x").unwrap()).is_err());
 }
 
 #[test]
@@ -45,7 +57,7 @@ fn policy_values_mean_the_same_however_they_are_typed() {
     for address in ["02-AB-00-00-00-01", "2:ab:0:0:0:1", "02ab.0000.0001", "02AB00000001"] {
         let typed = parse(&format!("a,trunk=50+30 - 40+20-29+35,allow_mac={address},isolated=YES,link=false")).unwrap();
         assert_eq!((&typed, &*typed.given.0["allow-mac"]), (&clean, "02:ab:00:00:00:01"));
-        assert_eq!(PortSpec::from_stored(&typed.to_stored(), StrategyName::Copy).unwrap(), clean);
+        assert_eq!(PortSpec::from_stored(&typed.to_stored(), &SpecContext::default()).unwrap(), clean);
     }
     let cleared = ["trunk=none", "allow-mac=none", "isolated=off", "link=up"].map(str::to_owned);
     assert_eq!(clean.with(&cleared).unwrap(), parse("a").unwrap());
@@ -53,10 +65,7 @@ fn policy_values_mean_the_same_however_they_are_typed() {
 
 #[test]
 fn a_wire_has_two_ends_and_no_filters() {
-    let beside = |new: &str, others: &[&str]| {
-        let others: Vec<_> = others.iter().map(|other| parse(other).unwrap()).collect();
-        parse(new).unwrap().check_beside(others.iter()).is_ok()
-    };
+    let beside = |new: &str, others: &[&str]| neighbours(others).insert(&parse(new).unwrap()).is_ok();
     assert!(beside("a,peer=b", &["b,peer=a", "c,peer=d", "e,vlan=1"]) && beside("b,link=down", &["a,peer=b"]));
     for (new, others) in [
         ("a,peer=a", &[][..]),
@@ -111,11 +120,43 @@ fn each_mistake_is_named_with_its_remedy() {
 
 #[test]
 fn an_empty_value_lifts_no_restriction() {
-    let parse = |keys: &str| PortSpec::parse(&format!("a,{keys}"), None, StrategyName::Copy);
+    let parse = |keys: &str| PortSpec::parse(&format!("a,{keys}"), &SpecContext::default());
     for keys in ["allow-mac=", "allow-mac=+", "vlan=", "trunk= ", "network=", "peer="] {
         assert!(format!("{:#}", parse(keys).unwrap_err()).contains("write none"), "{keys}");
     }
     for keys in ["allow-mac=none", "vlan=5,trunk="] {
-        PortSpec::from_stored(&parse(keys).unwrap().to_stored(), StrategyName::Copy).unwrap();
+        PortSpec::from_stored(&parse(keys).unwrap().to_stored(), &SpecContext::default()).unwrap();
     }
+}
+
+#[test]
+fn a_port_that_is_removed_or_replaced_frees_what_it_had() {
+    let mut ports = neighbours(&["a,peer=b", "b", "tap:t"]);
+    assert_eq!([ports.partner("a"), ports.partner("b"), ports.partner("t")], [Some("b"), Some("a"), None]);
+    assert!(ports.replace(&parse("a,peer=t,vlan=1").unwrap()).is_err());
+    assert_eq!(ports.partner("b"), Some("a"));
+    ports.replace(&parse("a,peer=t").unwrap()).unwrap();
+    assert_eq!([ports.partner("b"), ports.partner("t")], [None, Some("a")]);
+    ports.remove("t");
+    assert_eq!(ports.partner("a"), Some("t"));
+    ports.remove("a");
+    for spec in ["a,name=t,vlan=1", "xdp:t,name=a"] {
+        ports.insert(&parse(spec).unwrap()).unwrap();
+    }
+}
+
+#[test]
+fn a_programs_own_strategy_is_known_only_in_its_context() {
+    let context = SpecContext { custom_strategies: vec!["dma"], ..SpecContext::default() };
+    let spec = PortSpec::parse("a", &context).unwrap().with(&["strategy=DMA".to_owned()]).unwrap();
+    assert_eq!(spec.attachment.strategy, StrategyName::Custom("dma"));
+    assert!(parse("a,strategy=dma").unwrap_err().to_string().ends_with("use one of copy, remap, s2h"));
+}
+
+#[test]
+fn a_port_of_this_process_takes_policy_and_no_socket() {
+    let with = |keys: &str| PortSpec::in_process("vm").with(&split_settings(&[keys.to_owned()]));
+    assert_eq!(with("vlan=7,priority=low").unwrap().policy.vlan, Some(7));
+    assert!(with("group=0").unwrap_err().to_string().contains("not of in-process ports"));
+    assert_eq!(parse("in-process").unwrap().attachment.kind, Kind::VhostUser);
 }

@@ -6,16 +6,20 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use roxmltree::{Document, Node};
 use vuswitch_core::MacAddr;
+use vuswitch_keys::values;
 
-use crate::keys::{normal_key, parse_address, quoted};
+use crate::keys::{ALLOW_MAC, ISOLATED, MAC, NAME, SOCKET, TRUNK, VLAN, normal_key, quoted};
 
 const NAMESPACE: &str = "urn:vuswitch:1";
 const FORM: &str =
     "write <ports xmlns='urn:vuswitch:1'> directly in <metadata>, with a <port path='...'/> for each socket";
 
 /// Policy in an `<interface>` that libvirt does not apply to a vhost-user one, and the keys that take its place.
-const IGNORED_BY_LIBVIRT: [(&str, &[&str]); 3] =
-    [("vlan", &["vlan", "trunk"]), ("filterref", &["allow-mac"]), ("port", &["isolated"])];
+const IGNORED_BY_LIBVIRT: [(&str, &[&str]); 3] = [
+    ("vlan", &[VLAN.info.name, TRUNK.info.name]),
+    ("filterref", &[ALLOW_MAC.info.name]),
+    ("port", &[ISOLATED.info.name]),
+];
 
 pub struct Port {
     pub name: String,
@@ -79,9 +83,15 @@ fn port(name: &str, port: Node, domain: Node) -> Result<Port> {
         .with_context(|| format!("no vhostuser interface has the path {}; make the two agree", quoted(path)))?;
     let role = if source.attribute("mode") == Some("server") { "connect" } else { "listen" };
 
-    let mut fields = vec![path.to_owned(), format!("name={name}"), format!("socket={role}")];
+    let own_keys = [(NAME.info.name, name), (SOCKET.info.name, role)];
+    let mut fields = vec![path.to_owned()];
+    fields.extend(own_keys.map(|(key, value)| format!("{key}={value}")));
     for key in port.attributes().filter(|key| key.name() != "path") {
-        ensure!(!["name", "socket"].contains(&key.name()), "the hook sets {} itself; leave it out", key.name());
+        ensure!(
+            own_keys.iter().all(|&(own, _)| own != key.name()),
+            "the hook sets {} itself; leave it out",
+            key.name()
+        );
         fields.push(format!("{}={}", key.name(), key.value()));
     }
     check_policy(interface, port)?;
@@ -103,10 +113,10 @@ fn check_policy(interface: Node, port: Node) -> Result<()> {
 
 /// A guest whose `allow-mac` leaves the interface's address out is meant to use another.
 fn address(interface: Node, port: Node) -> Option<MacAddr> {
-    let mac = parse_address(children(interface, "mac").next()?.attribute("address")?).ok()?;
-    let allowed = value(port, "allow-mac").unwrap_or_default().split(['+', ',']);
-    let allowed: Vec<_> = allowed.filter_map(|text| parse_address(text.trim()).ok()).collect();
-    (value(port, "mac").is_none() && (allowed.is_empty() || allowed.contains(&mac))).then_some(mac)
+    let mac = values::mac_address(children(interface, "mac").next()?.attribute("address")?).ok()?;
+    let allowed = values::items(value(port, ALLOW_MAC.info.name).unwrap_or_default());
+    let allowed: Vec<_> = allowed.filter_map(|text| values::mac_address(text).ok()).collect();
+    (value(port, MAC.info.name).is_none() && (allowed.is_empty() || allowed.contains(&mac))).then_some(mac)
 }
 
 fn value<'a>(port: Node<'a, '_>, key: &str) -> Option<&'a str> {

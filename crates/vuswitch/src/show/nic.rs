@@ -4,8 +4,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
+use vuswitch_keys::values;
 
-use crate::keys::{address_of_socket, parse_address};
+use crate::keys::{ALLOW_MAC, MAC, MTU, SOCKET, address_of_socket};
 
 const LONGEST_PATH: usize = 107;
 
@@ -58,11 +59,11 @@ impl Nic {
         );
         let setting = |key: &str| port["settings"][key].as_str().unwrap_or_default().trim();
         let plain = Self::at(socket)?;
-        let mut named = setting("allow-mac").split('+').chain([setting("mac")]);
+        let mut named = values::items(setting(ALLOW_MAC.info.name)).chain([setting(MAC.info.name)]);
         Ok(Self {
-            mac: named.find_map(|text| parse_address(text).ok()).map_or(plain.mac, |mac| mac.to_string()),
-            vmm_listens: setting("socket").eq_ignore_ascii_case("connect"),
-            mtu: setting("mtu").parse().ok(),
+            mac: named.find_map(|text| values::mac_address(text).ok()).map_or(plain.mac, |mac| mac.to_string()),
+            vmm_listens: setting(SOCKET.info.name).eq_ignore_ascii_case("connect"),
+            mtu: setting(MTU.info.name).parse().ok(),
             protocol,
             ..plain
         })

@@ -17,7 +17,7 @@ use vuswitch_strategy_s2h::protocol::Counts;
 
 use super::exec;
 use crate::config::{Options, Workers};
-use crate::keys::{StoredPort, parse_variant};
+use crate::keys::{StoredPort, StrategyName};
 use crate::logging::LogFormat;
 
 pub const VERSION: u32 = 1;
@@ -152,15 +152,21 @@ impl TryFrom<SavedOptions> for Options {
     type Error = anyhow::Error;
 
     fn try_from(saved: SavedOptions) -> Result<Self> {
+        let custom_strategies = crate::custom::names();
         Ok(Self {
-            strategy: saved.strategy.as_deref().map(parse_variant).transpose().context("there is no such strategy")?,
+            strategy: saved
+                .strategy
+                .map(|name| StrategyName::parse(&name, &custom_strategies))
+                .transpose()
+                .context("there is no such strategy")?,
             workers: saved.workers.map(|workers| match workers {
                 SavedWorkerCount::Fixed(count) => Workers::Fixed(count),
                 SavedWorkerCount::Auto => Workers::Auto,
             }),
             addresses_per_port: saved.addresses_per_port,
             metrics: saved.metrics,
-            log_format: saved.log_format.as_deref().map(parse_variant).transpose()?,
+            log_format: saved.log_format.as_deref().map(crate::config::parse_log_format).transpose()?,
+            custom_strategies,
         })
     }
 }

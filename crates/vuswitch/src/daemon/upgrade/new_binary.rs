@@ -5,7 +5,6 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, bail, ensure};
-use clap::Parser;
 use serde_json::json;
 use tracing::{Level, info, warn};
 use vuswitch_core::bridge::{AddressLoss, AddressUsage, LearnedAddress};
@@ -22,16 +21,20 @@ use crate::daemon::doctor::Recent;
 use crate::daemon::roster::Roster;
 use crate::daemon::state::State;
 use crate::daemon::{Daemon, Sockets, attach};
-use crate::keys::{PortSpec, StrategyName, parse_variant};
+use crate::keys::{PortSpec, StrategyName};
 use crate::logging;
 
 pub fn answer_takeover_question() -> Result<()> {
     let question: serde_json::Value = serde_json::from_reader(std::io::stdin().lock())?;
     ensure!(question["version"] == VERSION, "it reads version {VERSION} of the handover, not {}", question["version"]);
     let Question { arguments, options, ports, .. } = serde_json::from_value(question)?;
-    let Command::Run(arguments) = Cli::try_parse_from(arguments)?.command else { bail!("only `run` can be upgraded") };
-    Roster::new(&arguments, Options::try_from(options)?.strategy.unwrap_or_default())?;
-    ports.iter().try_for_each(|port| PortSpec::from_stored(port, StrategyName::default()).map(drop))?;
+    let Command::Run(arguments) = Cli::parse_with(arguments, &crate::custom::names())?.command else {
+        bail!("only `run` can be upgraded")
+    };
+    let mut context = Options::try_from(options)?.spec_context(None);
+    Roster::new(&arguments, &context)?;
+    context.default_strategy = StrategyName::default();
+    ports.iter().try_for_each(|port| PortSpec::from_stored(port, &context).map(drop))?;
     print(CONSENT)
 }
 
@@ -64,7 +67,7 @@ pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, argument
     let in_config: HashSet<_> = saved.configured.into_iter().collect();
     let running = daemon.ports.specs().filter(|spec| in_config.contains(&spec.name));
     let configured = running.map(|spec| (spec.name.clone(), spec.to_stored())).chain(saved.as_configured).collect();
-    daemon.roster = Roster { configured, ..Roster::new(arguments, daemon.strategy())? };
+    daemon.roster = Roster { configured, ..Roster::new(arguments, &daemon.options.spec_context(None))? };
     daemon.reserve_vlans(Vec::new());
 
     let control = SocketFile::resume(saved.control, &mut inherited)?;
@@ -131,7 +134,9 @@ fn restore_port(
     backlog: &[u8],
     inherited: &mut InheritedFds,
 ) -> Result<(String, PortId)> {
-    let spec = PortSpec::from_stored(&saved.port, parse_variant(&saved.strategy)?)?;
+    let mut context = daemon.options.spec_context(None);
+    context.default_strategy = StrategyName::parse(&saved.strategy, &context.custom_strategies)?;
+    let spec = PortSpec::from_stored(&saved.port, &context)?;
     let name = spec.name.clone();
     daemon.ports.add_with(spec, |port, spec, tally| {
         port.import_counters(&(&saved.received).into(), &(&saved.sent).into());

@@ -1,0 +1,75 @@
+//! The declaration of a key.
+
+use crate::error::KeyError;
+use crate::kind::PortKind;
+
+/// A key that sets a part of a `T`.
+pub struct Key<T> {
+    pub info: KeyInfo,
+    /// It gets the value without the spaces around it.
+    pub parse: fn(&mut T, &str) -> Result<(), KeyError>,
+    /// Writes the value for reports and saved ports, which otherwise have it as it was typed.
+    pub format: Option<fn(&T) -> String>,
+}
+
+/// All that is known of a key apart from what it sets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyInfo {
+    /// In its [normal form](normal_key).
+    pub name: &'static str,
+    /// Examples of its values, such as `on|off`.
+    pub values: &'static str,
+    /// Whole sentences, with which its row in the manual starts.
+    pub help: &'static str,
+    /// The kinds of port that take it, or `None` for all.
+    pub kinds: Option<&'static [PortKind]>,
+    /// Whether it can change under a connected guest.
+    pub is_live: bool,
+    /// Whether it limits what a port may do. An empty value is then refused: it may be a variable that was never set.
+    pub is_restriction: bool,
+    /// Whether it says where a port belongs, and so returns the loose end of a wire to the bridge.
+    pub is_placing: bool,
+}
+
+impl<T> Key<T> {
+    /// A key of every kind of port, which can change under a connected guest.
+    pub const fn new(
+        name: &'static str,
+        values: &'static str,
+        help: &'static str,
+        parse: fn(&mut T, &str) -> Result<(), KeyError>,
+    ) -> Self {
+        let info = KeyInfo { name, values, help, kinds: None, is_live: true, is_restriction: false, is_placing: false };
+        Self { info, parse, format: None }
+    }
+
+    pub const fn only_for(mut self, kinds: &'static [PortKind]) -> Self {
+        self.info.kinds = Some(kinds);
+        self
+    }
+
+    pub const fn not_live(mut self) -> Self {
+        self.info.is_live = false;
+        self
+    }
+
+    pub const fn restriction(mut self) -> Self {
+        self.info.is_restriction = true;
+        self
+    }
+
+    pub const fn placing(mut self) -> Self {
+        self.info.is_placing = true;
+        self.restriction()
+    }
+
+    pub const fn formatted_by(mut self, format: fn(&T) -> String) -> Self {
+        self.format = Some(format);
+        self
+    }
+}
+
+/// A key as people type it, in the form in which it is known.
+pub fn normal_key(key: &str) -> String {
+    key.trim().to_ascii_lowercase().replace('_', "-")
+}

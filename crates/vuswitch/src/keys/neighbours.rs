@@ -1,0 +1,141 @@
+//! The rules between the ports of one switch. Each operation costs the same however many ports there are.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use vuswitch_keys::{KeyError, ensure};
+
+use super::spec::PortSpec;
+
+/// Ports that can stand beside each other: no two have one name, socket or interface, and each wire has two ends.
+#[derive(Clone, Debug, Default)]
+pub struct Neighbours {
+    by_name: HashMap<String, Neighbour>,
+    /// The name of the port that has each.
+    owners: HashMap<Claim, String>,
+}
+
+#[derive(Clone, Debug)]
+struct Neighbour {
+    /// Its socket or interface.
+    target: Option<Claim>,
+    peer: Option<String>,
+    has_filters: bool,
+}
+
+/// What only one port can have.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Claim {
+    Socket(PathBuf),
+    Interface(String),
+    /// It need not exist.
+    Peer(String),
+}
+
+impl Neighbour {
+    fn of(PortSpec { attachment, policy, .. }: &PortSpec) -> Self {
+        let interface = attachment.kind.interface().map(|name| Claim::Interface(name.to_string()));
+        let socket = attachment.kind.has_socket().then(|| Claim::Socket(attachment.path.clone()));
+        Self { target: interface.or(socket), peer: policy.peer.clone(), has_filters: policy.has_filters() }
+    }
+
+    fn claims(&self) -> impl Iterator<Item = Claim> {
+        self.target.clone().into_iter().chain(self.peer.clone().map(Claim::Peer))
+    }
+}
+
+impl Neighbours {
+    /// Adds a port, unless it breaks a rule.
+    pub fn insert(&mut self, spec: &PortSpec) -> Result<(), KeyError> {
+        let port = Neighbour::of(spec);
+        self.check_unique(&spec.name, &port)?;
+        self.check_wire(&spec.name, &port)?;
+        self.insert_unchecked(&spec.name, port);
+        Ok(())
+    }
+
+    /// Takes the place of the port of that name, if there is one. After an error, nothing has changed.
+    pub fn replace(&mut self, spec: &PortSpec) -> Result<(), KeyError> {
+        let old = self.take(&spec.name);
+        let outcome = self.insert(spec);
+        if let (Err(_), Some(old)) = (&outcome, old) {
+            self.insert_unchecked(&spec.name, old);
+        }
+        outcome
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.take(name);
+    }
+
+    /// The name at the other end of a port's wire, whichever end names the other. Only that end must exist.
+    pub fn partner(&self, name: &str) -> Option<&str> {
+        self.by_name.get(name).and_then(|port| port.peer.as_deref()).or_else(|| self.named_by(name))
+    }
+
+    fn named_by(&self, name: &str) -> Option<&str> {
+        self.owners.get(&Claim::Peer(name.to_owned())).map(String::as_str)
+    }
+
+    fn insert_unchecked(&mut self, name: &str, port: Neighbour) {
+        self.owners.extend(port.claims().map(|claim| (claim, name.to_owned())));
+        self.by_name.insert(name.to_owned(), port);
+    }
+
+    fn take(&mut self, name: &str) -> Option<Neighbour> {
+        let port = self.by_name.remove(name)?;
+        for claim in port.claims() {
+            self.owners.remove(&claim);
+        }
+        Some(port)
+    }
+
+    fn check_unique(&self, name: &str, port: &Neighbour) -> Result<(), KeyError> {
+        let is_new = !self.by_name.contains_key(name);
+        ensure!(is_new, "there is a port {name} already; use another name=, or `vuswitch port set`");
+        let complaint = match port.target.as_ref().and_then(|target| self.owners.get_key_value(target)) {
+            Some((Claim::Socket(path), owner)) => {
+                format!("{path:?} is in use as the socket of port {owner}; choose another path")
+            }
+            Some((Claim::Interface(name), owner)) => {
+                format!("port {owner} has the interface {name} already; name another")
+            }
+            _ => return Ok(()),
+        };
+        Err(KeyError::new(complaint))
+    }
+
+    fn check_wire(&self, name: &str, port: &Neighbour) -> Result<(), KeyError> {
+        let Some(partner) = port.peer.as_deref().or_else(|| self.named_by(name)) else { return Ok(()) };
+        ensure!(partner != name, "a port cannot be its own peer; name another");
+        let ends = [name, partner];
+        let concerned = [Some(partner), self.named_by(name), self.named_by(partner)].into_iter().flatten();
+        let concerned = concerned.filter_map(|other| Some((other, self.by_name.get(other)?)));
+        for (other, Neighbour { peer, has_filters, .. }) in concerned.chain([(name, port)]) {
+            let is_end = ends.contains(&other);
+            if let Some(peer) = peer.as_deref() {
+                ensure!(
+                    ends.contains(&peer) == is_end,
+                    "{name} and {partner} cannot be wired, because {other} has peer={peer}; a port has one peer"
+                );
+            }
+            ensure!(
+                !(is_end && *has_filters),
+                "the wire between {name} and {partner} carries every frame unchanged, so {other} can have no vlan, \
+                 trunk, network, allow-mac or isolated; leave those out, or peer="
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Leaves out a port that clashes with an earlier one.
+impl<'a> FromIterator<&'a PortSpec> for Neighbours {
+    fn from_iter<I: IntoIterator<Item = &'a PortSpec>>(specs: I) -> Self {
+        let mut neighbours = Self::default();
+        for spec in specs {
+            let _ = neighbours.insert(spec);
+        }
+        neighbours
+    }
+}

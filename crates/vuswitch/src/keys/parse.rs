@@ -1,0 +1,133 @@
+//! Reads a port from the forms in which users write it, and the switch stores it.
+
+use std::path::{Path, PathBuf};
+
+use vuswitch_keys::{KeyError, ensure, normal_key, quoted, values};
+
+use super::attachment::{Attachment, SetterHome};
+use super::kind::Kind;
+use super::policy::TRUNK;
+use super::spec::{PortSpec, StoredPort};
+use super::strategy::StrategyName;
+use super::table::{all_keys, find_key};
+
+/// What a spec leaves to the switch that reads it.
+#[derive(Clone, Debug, Default)]
+pub struct SpecContext {
+    /// Where a relative path starts, or `None` for the working directory.
+    pub directory: Option<PathBuf>,
+    pub default_strategy: StrategyName,
+    pub custom_strategies: Vec<&'static str>,
+}
+
+impl PortSpec {
+    pub fn parse(text: &str, context: &SpecContext) -> Result<Self, KeyError> {
+        let spec = match split_at_commas(text).split_first() {
+            Some((target, settings)) => Self::at(target, context).and_then(|spec| spec.with(settings)),
+            None => Err(KeyError::new("it is empty")),
+        };
+        spec.map_err(|error| error.within(format_args!("port {}", quoted(text))))
+    }
+
+    pub fn from_stored(stored: &StoredPort, context: &SpecContext) -> Result<Self, KeyError> {
+        let settings: Vec<_> = stored.settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let spec = Self::at(&stored.path.to_string_lossy(), context).and_then(|spec| spec.with(&settings));
+        spec.map_err(|error| error.within(format_args!("port {:?}", stored.path)))
+    }
+
+    /// A port with no keys. Afterwards, `check` it.
+    pub fn at(target: &str, context: &SpecContext) -> Result<Self, KeyError> {
+        let (kind, target) = Kind::of(target)?;
+        let file_name = Path::new(target).file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let is_file = !file_name.is_empty() && !target.ends_with('/');
+        ensure!(is_file, "it must start with a socket's path, such as a.sock, or be a host port");
+        let mut spec = Self::without_keys(file_name.strip_suffix(".sock").unwrap_or(file_name), kind, context);
+        if spec.attachment.kind.has_socket() {
+            let path = context.directory.as_deref().unwrap_or(Path::new("")).join(target);
+            spec.attachment.path = std::path::absolute(path).map_err(KeyError::new)?;
+        }
+        Ok(spec)
+    }
+
+    /// A port of [`Kind::InProcess`] with no keys. Afterwards, `check` it.
+    pub fn in_process(name: &str) -> Self {
+        Self::without_keys(name, Kind::InProcess, &SpecContext::default())
+    }
+
+    fn without_keys(name: &str, kind: Kind, context: &SpecContext) -> Self {
+        Self {
+            name: name.to_owned(),
+            attachment: Attachment::new(kind, context.default_strategy),
+            settings: Default::default(),
+            policy: Default::default(),
+            feature_keys: Default::default(),
+            given: Default::default(),
+            custom_strategies: context.custom_strategies.clone(),
+        }
+    }
+
+    /// A copy with these `key=value` settings.
+    pub fn with(&self, settings: &[String]) -> Result<Self, KeyError> {
+        const FORM: &str = "is not of the form key=value; join lists with +, and double a comma in a path";
+        let mut spec = self.clone();
+        let mut seen = Vec::new();
+        for setting in settings {
+            let Some((key, value)) = setting.split_once('=') else {
+                return Err(KeyError::new(format_args!("{} {FORM}", quoted(setting))));
+            };
+            let key = normal_key(key);
+            ensure!(!seen.contains(&key), "{key} is given twice; keep one");
+            spec.set(&key, value).map_err(|error| error.within(quoted(setting)))?;
+            seen.push(key);
+        }
+        spec.check()?;
+        Ok(spec)
+    }
+
+    /// Checks that the keys agree with each other.
+    pub fn check(&self) -> Result<(), KeyError> {
+        values::name(&self.name).map_err(|error| error.within("give the port a name="))?;
+        for key in all_keys().filter(|key| key.is_restriction).map(|key| key.name) {
+            let is_empty = self.given.0.get(key).is_some_and(|value| values::items(value).next().is_none());
+            let is_harmless = key == TRUNK.info.name && self.policy.vlan.is_some();
+            ensure!(!is_empty || is_harmless, "{key} is empty; give it a value, or write none to lift the restriction");
+        }
+        self.attachment.check()?;
+        ensure!(
+            self.is_plugged() || self.attachment.kind.has_socket() && self.attachment.setter != SetterHome::External,
+            "link=unplugged hangs up on a VMM, and none is connected to this port itself; use link=down"
+        );
+        Ok(())
+    }
+}
+
+/// Takes `a=1,b=2` apart. A comma that no key follows belongs to its value.
+pub fn split_settings(words: &[String]) -> Vec<String> {
+    let mut settings: Vec<String> = Vec::new();
+    for (index, part) in words.iter().flat_map(|word| word.split(',').enumerate()) {
+        let starts_setting = part.split_once('=').is_some_and(|(key, _)| find_key(&normal_key(key)).is_some());
+        match settings.last_mut().filter(|_| index > 0 && !starts_setting) {
+            Some(last) => last.extend([",", part]),
+            None => settings.push(part.to_owned()),
+        }
+    }
+    settings
+}
+
+/// As in QEMU, two commas stand for one.
+fn split_at_commas(text: &str) -> Vec<String> {
+    let mut fields = Vec::new();
+    let mut field = String::new();
+    let mut characters = text.chars().peekable();
+    while let Some(character) = characters.next() {
+        if character == ',' && characters.next_if_eq(&',').is_none() {
+            fields.push(std::mem::take(&mut field));
+        } else {
+            field.push(character);
+        }
+    }
+    if !field.is_empty() {
+        fields.push(field);
+    }
+    fields
+}

@@ -1,0 +1,131 @@
+//! All the settings of a port, and what follows from them.
+
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use vuswitch_core::bridge::{PortIdentity, PortRole, Vlans};
+use vuswitch_core::{MacAddr, PortSettings};
+use vuswitch_keys::{Key, PortKind, values};
+
+use super::attachment::Attachment;
+use super::kind::Kind;
+use super::policy::{Link, PEER, PolicySpec, Trunk};
+use super::strategy::StrategyName;
+
+/// libslirp's router and name server, for IPv4 and for IPv6.
+const NAT_ADDRESSES: [[u8; 6]; 4] =
+    [[0x52, 0x55, 10, 0, 2, 2], [0x52, 0x55, 10, 0, 2, 3], [0x52, 0x56, 0, 0, 0, 2], [0x52, 0x56, 0, 0, 0, 3]];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortSpec {
+    pub name: String,
+    pub attachment: Attachment,
+    pub settings: PortSettings,
+    pub policy: PolicySpec,
+    /// The keys from which the port's stages are built.
+    pub feature_keys: BTreeMap<String, String>,
+    pub given: GivenKeys,
+    /// What `strategy` may name besides the built-in strategies.
+    pub custom_strategies: Vec<&'static str>,
+}
+
+/// The keys that were given, with their values as typed. Two ways of typing the same are equal.
+#[derive(Clone, Debug, Default, Eq)]
+pub struct GivenKeys(pub BTreeMap<String, String>);
+
+impl PartialEq for GivenKeys {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+pub const NAME: Key<PortSpec> = Key::<PortSpec>::new(
+    "name",
+    "NAME",
+    "The port's name. Default: the file name without .sock, or the interface's.",
+    |port, text| {
+        port.name = values::name(text)?;
+        Ok(())
+    },
+)
+.not_live();
+
+pub const STRATEGY: Key<PortSpec> =
+    Key::<PortSpec>::new("strategy", "copy|remap|s2h", "How frames reach this guest.", |port, text| {
+        port.attachment.strategy = StrategyName::parse(text, &port.custom_strategies)?;
+        Ok(())
+    })
+    .only_for(&[PortKind::VHOST_USER])
+    .not_live();
+
+impl PortSpec {
+    pub fn is_plugged(&self) -> bool {
+        self.policy.link != Link::Unplugged
+    }
+
+    pub fn vlans(&self) -> Vlans {
+        match (self.policy.vlan, &self.policy.trunk) {
+            (None, Trunk::None) if self.attachment.kind.side() == PortRole::Uplink => Vlans::All { untagged: 0 },
+            (None, Trunk::None) => Vlans::Unnamed,
+            (untagged, Trunk::None) => Vlans::Named { untagged, tagged: None },
+            (untagged, Trunk::All) => Vlans::All { untagged: untagged.unwrap_or(0) },
+            (untagged, Trunk::Listed(tagged)) => Vlans::Named { untagged, tagged: Some(tagged.clone()) },
+        }
+    }
+
+    pub fn identity(&self) -> PortIdentity {
+        let Attachment { kind, path, tenant, .. } = &self.attachment;
+        let mut listed: Vec<_> = self.policy.allowed_sources.iter().copied().chain(self.policy.mac).collect();
+        if matches!(kind, Kind::Nat(_)) {
+            listed.extend(NAT_ADDRESSES.map(MacAddr));
+        }
+        // As `port show` chooses it.
+        let named = listed.first().copied();
+        let assigned = kind.has_socket().then(|| named.unwrap_or_else(|| address_of_socket(path)));
+        PortIdentity { tenant: tenant.clone(), assigned, listed }
+    }
+
+    pub fn to_stored(&self) -> StoredPort {
+        StoredPort { path: self.attachment.target(), settings: self.given.0.clone() }
+    }
+
+    /// The keys that were given, for the log.
+    pub fn describe(&self) -> String {
+        let keys = self.given.0.iter().map(|(key, value)| format!(",{key}={value}"));
+        format!("{:?}", self.attachment.target().to_string_lossy() + &*keys.collect::<String>())
+    }
+}
+
+/// A port as it is stored. Every later version must read this form.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StoredPort {
+    /// See [`Attachment::target`].
+    pub path: PathBuf,
+    pub settings: BTreeMap<String, String>,
+}
+
+impl StoredPort {
+    pub fn peer(&self) -> Option<&str> {
+        values::unless_none(self.settings.get(PEER.info.name)?)
+    }
+
+    /// This port, with the changes that lead from `old` to `new`.
+    pub fn rebased(mut self, old: &Self, new: &Self) -> Self {
+        self.settings.retain(|key, _| old.settings.get(key) == new.settings.get(key));
+        let changed = new.settings.iter().filter(|&(key, value)| old.settings.get(key) != Some(value));
+        self.settings.extend(changed.map(|(key, value)| (key.clone(), value.clone())));
+        Self { path: new.path.clone(), ..self }
+    }
+}
+
+/// The address of the guest at a socket's absolute path, unless a key names another. It must never change.
+pub fn address_of_socket(path: &Path) -> MacAddr {
+    let fnv1a = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = path.as_os_str().as_bytes().iter().fold(0xcbf2_9ce4_8422_2325, fnv1a);
+    // Folding lets every bit of the hash count.
+    let [.., a, b, c, d, e] = (hash ^ (hash >> 40)).to_be_bytes();
+    MacAddr([2, a, b, c, d, e])
+}

@@ -1,0 +1,79 @@
+//! The one table of a port's keys: the built-in ones, and then those of the features.
+
+use std::sync::LazyLock;
+
+use vuswitch_keys::{Key, KeyError, KeyInfo, ensure, values};
+
+use super::spec::{self, PortSpec};
+use super::{attachment, kind, policy, scheduling};
+
+struct KeyRow {
+    info: KeyInfo,
+    /// Returns the value as it is to be stored.
+    set: Box<dyn Fn(&mut PortSpec, &str) -> Result<String, KeyError> + Send + Sync>,
+}
+
+static TABLE: LazyLock<Vec<KeyRow>> = LazyLock::new(|| {
+    let mut table = Vec::new();
+    table.extend(rows(&[spec::NAME, spec::STRATEGY], |port| port));
+    table.extend(rows(attachment::KEYS, |port| &mut port.attachment));
+    table.extend(rows(policy::KEYS, |port| &mut port.policy));
+    table.extend(rows(scheduling::KEYS, |port| &mut port.settings));
+    table.extend(rows(kind::KEYS, |port| &mut port.attachment.kind));
+    table
+});
+
+fn rows<T>(keys: &'static [Key<T>], part_of: fn(&mut PortSpec) -> &mut T) -> impl Iterator<Item = KeyRow> {
+    keys.iter().map(move |key| KeyRow {
+        info: key.info,
+        set: Box::new(move |port, text| {
+            (key.parse)(part_of(port), text)?;
+            let format = key.format.filter(|_| values::unless_none(text).is_some());
+            Ok(format.map_or_else(|| text.to_owned(), |format| format(part_of(port))))
+        }),
+    })
+}
+
+pub fn all_keys() -> impl Iterator<Item = &'static KeyInfo> + Clone {
+    TABLE.iter().map(|row| &row.info)
+}
+
+/// The name is in its normal form, here and below.
+pub fn find_key(name: &str) -> Option<&'static KeyInfo> {
+    all_keys().find(|key| key.name == name)
+}
+
+pub fn is_placing_key(name: &str) -> bool {
+    find_key(name).is_some_and(|key| key.is_placing)
+}
+
+/// The complaint about a key that is none of `known`.
+pub fn no_such_key<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> KeyError {
+    let key: String = key.chars().take(40).collect();
+    // The first measure favours a common start, and the second forgives two letters that are swapped.
+    let measures = [strsim::jaro_winkler, strsim::normalized_damerau_levenshtein];
+    let likeness = |known: &&str| measures.map(|measure| (measure(&key, known) * 1000.0) as u32).iter().sum::<u32>();
+    let nearest = known.clone().max_by_key(likeness).unwrap_or_default();
+    let known = known.collect::<Vec<_>>().join(", ");
+    KeyError::new(format_args!("there is no such key; the nearest is {nearest} (the keys are {known})"))
+}
+
+impl PortSpec {
+    /// Sets one key. Afterwards, `check` the whole.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), KeyError> {
+        let row = TABLE.iter().find(|row| row.info.name == key);
+        let row = row.ok_or_else(|| no_such_key(key, all_keys().map(|key| key.name)))?;
+        let ours = self.attachment.kind.port_kind();
+        if let Some(kinds) = row.info.kinds {
+            ensure!(
+                kinds.contains(&ours),
+                "{key} is a key of {} ports, and not of {} ports; leave it out",
+                kinds.iter().map(|kind| kind.name).collect::<Vec<_>>().join(" and "),
+                ours.name
+            );
+        }
+        let stored = (row.set)(self, value.trim())?;
+        self.given.0.insert(key.to_owned(), stored);
+        Ok(())
+    }
+}
