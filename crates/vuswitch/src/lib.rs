@@ -42,11 +42,7 @@ mod api;
 mod library;
 
 #[cfg(feature = "daemon")]
-mod capture;
-#[cfg(feature = "daemon")]
 mod cli;
-#[cfg(feature = "daemon")]
-mod commands;
 #[cfg(feature = "daemon")]
 mod config;
 #[cfg(feature = "daemon")]
@@ -55,31 +51,19 @@ mod control;
 mod custom;
 #[cfg(feature = "daemon")]
 mod daemon;
-#[cfg(feature = "daemon")]
-mod demo;
 mod keys;
-#[cfg(feature = "daemon")]
-mod libvirt_hook;
 #[cfg(feature = "daemon")]
 mod logging;
 #[cfg(feature = "daemon")]
-mod manual;
-#[cfg(feature = "daemon")]
 mod setter;
 #[cfg(feature = "daemon")]
-mod show;
-#[cfg(feature = "daemon")]
-mod tables;
-#[cfg(feature = "daemon")]
 mod text;
-#[cfg(feature = "daemon")]
-mod top;
 #[cfg(feature = "daemon")]
 mod unit;
 
 pub use api::switch::{Poller, SocketPort, Switch};
 #[cfg(feature = "daemon")]
-pub use commands::run_command_line;
+pub use cli::run_command_line;
 #[cfg(feature = "daemon")]
 pub use custom::{Strategy, Transfer, run_command_line_with};
 #[cfg(feature = "vhost-user-backend")]

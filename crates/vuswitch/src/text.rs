@@ -1,6 +1,6 @@
-//! Users' text, escaped so that a shell, an XML parser and a terminal each take it as text.
+//! Users' text, escaped so that a shell and a terminal each take it as text.
 
-use anyhow::{Result, ensure};
+use shlex::QuoteError;
 
 /// Whether a terminal shows the character as itself, and lets it change nothing around it.
 pub fn is_printable(character: char) -> bool {
@@ -20,7 +20,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// One word for any POSIX shell. It must not end with a newline, which command substitution would drop.
-pub fn shell_word(text: &str) -> Result<String> {
+pub fn shell_word(text: &str) -> Result<String, QuoteError> {
     if text.chars().all(is_printable) {
         return Ok(shlex::try_quote(text)?.into_owned());
     }
@@ -30,17 +30,4 @@ pub fn shell_word(text: &str) -> Result<String> {
         false => format!("\\{byte:03o}"),
     };
     Ok(format!("\"$(printf '{}')\"", text.bytes().map(escape).collect::<String>()))
-}
-
-/// A socket's path, to go between single quotes.
-pub fn xml_attribute(path: &str) -> Result<String> {
-    ensure!(
-        !path.contains(|character: char| character.is_control() || matches!(character, '\u{fffe}' | '\u{ffff}')),
-        "XML cannot hold a path with control characters, U+FFFE or U+FFFF; give the socket another path"
-    );
-    let escape = |character| match is_printable(character) && !"&<>'".contains(character) {
-        true => character.to_string(),
-        false => format!("&#{};", u32::from(character)),
-    };
-    Ok(path.chars().map(escape).collect())
 }

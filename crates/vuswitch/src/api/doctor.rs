@@ -13,7 +13,7 @@ use super::ports::Entry;
 use super::reach::{self, Solitude};
 use crate::control::Finding;
 use crate::daemon::Daemon;
-use crate::keys::{Kind, Link, PortSpec, SocketRole, StrategyName, quoted};
+use crate::keys::{Kind, LinkState, PortSpec, SocketRole, StrategyName, quoted};
 
 pub const PERIOD: Duration = Duration::from_secs(60);
 
@@ -225,7 +225,7 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
 
 fn settings(spec: &PortSpec) -> Vec<Problem> {
     let mut problems = Vec::new();
-    if spec.policy.link != Link::Up {
+    if spec.policy.link != LinkState::Up {
         let (link, name) = (spec.policy.link.name(), as_argument(&spec.name));
         problems.push(("link_down", format!("its link is {link}; run `vuswitch port set {name} link=up`")));
     }

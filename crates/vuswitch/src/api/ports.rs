@@ -14,7 +14,7 @@ use vuswitch_strategy_remap::Tally;
 use super::attach::serve;
 use super::doctor::Recent;
 use super::limits::descriptor_shortage;
-use crate::keys::{Link, Neighbours, PortSpec, quoted};
+use crate::keys::{LinkState, Neighbours, PortSpec, quoted};
 
 /// How long a command waits for a port's thread, which a hostile front end can hold up.
 pub const PATIENCE: Duration = Duration::from_secs(2);
@@ -278,7 +278,7 @@ impl Ports {
         let policy = Policy {
             network: *network,
             wire,
-            is_down: policy.link != Link::Up,
+            is_down: policy.link != LinkState::Up,
             vlans: spec.vlans(),
             allowed_sources: policy.allowed_sources.clone(),
             is_isolated: policy.is_isolated,

@@ -9,17 +9,19 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use tracing::warn;
 
-use super::{Config, Options, Source};
+use super::file::Config;
+use super::options::Options;
+use super::text::ConfigText;
 use crate::unit;
 
 const FILE_NAME: &str = "accepted.toml";
 
 /// It does nothing unless the switch is a service with a config file.
 #[derive(Clone)]
-pub struct AcceptedCopy(Option<Paths>);
+pub struct AcceptedCopy(Option<CopyPaths>);
 
 #[derive(Clone)]
-struct Paths {
+struct CopyPaths {
     config: PathBuf,
     copy: PathBuf,
 }
@@ -31,20 +33,20 @@ impl AcceptedCopy {
         Self(
             config
                 .zip(folder)
-                .map(|(config, folder)| Paths { config: config.to_owned(), copy: folder.join(FILE_NAME) }),
+                .map(|(config, folder)| CopyPaths { config: config.to_owned(), copy: folder.join(FILE_NAME) }),
         )
     }
 
     /// The copy if a crash left one, or else the file. The copy gets one try, in case it is what cannot start.
-    pub fn source_at_start(&self, config: &Path) -> Result<Source> {
+    pub fn source_at_start(&self, config: &Path) -> Result<ConfigText> {
         let copy = self.0.as_ref().and_then(|paths| fs::read_to_string(&paths.copy).ok());
         self.discard();
-        copy.map_or_else(|| Source::read(config), |text| Ok(Source { path: config.to_owned(), text }))
+        copy.map_or_else(|| ConfigText::read(config), |text| Ok(ConfigText { path: config.to_owned(), text }))
     }
 
     /// Call once the switch runs with `source`.
-    pub fn keep(&self, source: &Source) {
-        let Some(Paths { config, copy }) = &self.0 else { return };
+    pub fn keep(&self, source: &ConfigText) {
+        let Some(CopyPaths { config, copy }) = &self.0 else { return };
         let write = || -> io::Result<()> {
             let unfinished = copy.with_extension("new");
             fs::File::create(&unfinished)?.write_all(source.text.as_bytes())?;
@@ -54,7 +56,7 @@ impl AcceptedCopy {
             warn!("cannot write {copy:?}: {error}; after a crash the switch starts from {config:?} as it is then");
             self.discard();
         }
-        if !Source::read(config).is_ok_and(|now| now.text == source.text) {
+        if !ConfigText::read(config).is_ok_and(|now| now.text == source.text) {
             warn!("{config:?} has changed since the switch last accepted it; `vuswitch reload` applies the changes");
         }
     }
@@ -62,13 +64,13 @@ impl AcceptedCopy {
     /// Call after an upgrade, since the first release kept no copy. A sound file is the nearest thing to one.
     pub fn keep_file_if_missing(&self, flags: &Options) {
         let missing = self.0.iter().filter(|paths| !paths.copy.exists());
-        let sources = missing.filter_map(|paths| Source::read(&paths.config).ok());
+        let sources = missing.filter_map(|paths| ConfigText::read(&paths.config).ok());
         sources.filter(|source| Config::parse(source, flags, &[]).is_ok()).for_each(|source| self.keep(&source));
     }
 
     /// Keeps the file if `reload` succeeds.
     pub fn around_reload<T>(&self, reload: impl FnOnce() -> Result<T>) -> Result<T> {
-        let source = self.0.as_ref().and_then(|paths| Source::read(&paths.config).ok());
+        let source = self.0.as_ref().and_then(|paths| ConfigText::read(&paths.config).ok());
         reload().inspect(|_| source.iter().for_each(|source| self.keep(source)))
     }
 

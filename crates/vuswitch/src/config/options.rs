@@ -1,6 +1,6 @@
-//! The options of a whole switch, which are both flags and keys of the config file.
+//! The flags of `vuswitch run`. Those that are options of the whole switch are also keys of the config file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
@@ -11,6 +11,21 @@ use crate::keys::{SpecContext, StrategyName, no_such_key};
 use crate::logging::LogFormat;
 
 const KEYS: [&str; 6] = ["strategy", "workers", "addresses-per-port", "metrics", "log-format", "port"];
+
+#[derive(Args, Clone)]
+pub struct RunFlags {
+    /// A socket's path, tap:NAME, xdp:INTERFACE, stream:PATH or nat, then any keys as ",key=value"; once for each port
+    #[arg(long = "port", value_name = "SPEC")]
+    pub ports: Vec<String>,
+    /// A TOML file of ports and options, read again on SIGHUP; flags win over its options
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Keep ports that are changed at run time in this file, across restarts
+    #[arg(long, value_name = "FILE")]
+    pub state: Option<PathBuf>,
+    #[command(flatten)]
+    pub options: Options,
+}
 
 /// `None`: not given.
 #[derive(Args, Clone, Debug, Default, PartialEq, Eq)]

@@ -2,8 +2,7 @@
 
 use toml::de::{DeTable, Error};
 
-use super::MOST_MISTAKES;
-
+pub const MOST_MISTAKES: usize = 50;
 /// How much is read from a syntax error on. The parser keeps every error that it meets, at 400 bytes for each byte.
 const WINDOW: usize = 64 << 10;
 /// How far a hint looks to each side.

@@ -1,6 +1,12 @@
-use proptest::prelude::*;
+use std::path::Path;
 
+use proptest::prelude::*;
+use toml::de::DeTable;
+use vuswitch_core::MAX_PORTS;
+
+use super::syntax::MOST_MISTAKES;
 use super::*;
+use crate::keys::{PortSpec, SpecContext};
 
 const CLEAN: &str = r#"workers = 2
 

@@ -3,13 +3,26 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 const MOST_BYTES: usize = 4 << 20;
 
-pub fn read(path: &Path) -> Result<String> {
+/// A config file's text, as it was at one time.
+pub struct ConfigText {
+    pub(super) path: PathBuf,
+    pub(super) text: String,
+}
+
+impl ConfigText {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = read(path).with_context(|| format!("cannot read the config file {path:?}"))?;
+        Ok(Self { path: path.to_owned(), text })
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
     // Opening a named pipe would otherwise wait for a writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     rustix::io::ioctl_fionbio(&file, false)?;

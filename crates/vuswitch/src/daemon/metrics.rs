@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use vuswitch_core::{DropReason, Tick};
 
 use super::{Daemon, reports};
-use crate::keys::Link;
+use crate::keys::LinkState;
 
 const LONGEST_REQUEST: u64 = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -59,7 +59,7 @@ pub fn render(daemon: &Daemon) -> prometheus::Result<String> {
         for one in ["waiting", "connected", "up", "faulted"] {
             state(&[name, &port.strategy, one], f64::from(port.state == one));
         }
-        for one in Link::ALL.map(Link::name) {
+        for one in LinkState::ALL.map(LinkState::name) {
             link(&[name, port.network.as_deref().unwrap_or_default(), one], f64::from(port.link == one));
         }
         for (direction, count, size) in [("rx", port.rx_frames, port.rx_bytes), ("tx", port.tx_frames, port.tx_bytes)] {

@@ -9,7 +9,7 @@ use vuswitch_core::PortState;
 use super::ports::Entry;
 use super::{Daemon, attach};
 use crate::config::{Config, Options};
-use crate::keys::{Link, Neighbours, PolicySpec, PortSpec, SocketRole, StoredPort, all_keys};
+use crate::keys::{LinkState, Neighbours, PolicySpec, PortSpec, SocketRole, StoredPort, all_keys};
 
 /// What a reload is to bring about.
 struct Plan {
@@ -142,7 +142,7 @@ impl Daemon {
                 }
                 outcomes.push(self.ports.remove(&new.name));
             } else if new.policy != old.policy && (old.policy.peer.is_some() || wires.partner(&new.name).is_some()) {
-                let link = if old.policy.link == Link::Up { Link::Down } else { old.policy.link };
+                let link = if old.policy.link == LinkState::Up { LinkState::Down } else { old.policy.link };
                 let aside = PortSpec { policy: PolicySpec { link, ..PolicySpec::default() }, ..old.clone() };
                 outcomes.push(self.ports.change(aside));
             }

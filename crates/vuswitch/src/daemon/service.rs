@@ -16,8 +16,7 @@ use super::roster::Roster;
 use super::state::{DiskFull, State};
 use super::upgrade::{self, Handover, Order, Signals};
 use super::{Daemon, doctor, limits, metrics, monitor};
-use crate::cli::Run;
-use crate::config::{AcceptedCopy, Config, Workers};
+use crate::config::{AcceptedCopy, Config, RunFlags, Workers};
 use crate::control::{self, Request, accept_clients};
 use crate::keys::PortSpec;
 use crate::logging::{self, Log};
@@ -33,7 +32,7 @@ pub struct Sockets {
 }
 
 /// Runs until a signal ends it, and then removes its sockets.
-pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
+pub fn run(arguments: &RunFlags, control_path: Option<&Path>) -> Result<()> {
     let handover = Handover::receive()?;
     limits::raise_descriptor_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -57,7 +56,7 @@ pub fn run(arguments: &Run, control_path: Option<&Path>) -> Result<()> {
     })
 }
 
-fn start(arguments: &Run, control_path: Option<&Path>, accepted: &AcceptedCopy) -> Result<(Daemon, Sockets)> {
+fn start(arguments: &RunFlags, control_path: Option<&Path>, accepted: &AcceptedCopy) -> Result<(Daemon, Sockets)> {
     let is_default = control_path.is_none();
     let control_path = control_path.map_or_else(control::prepare_default_path, |path| Ok(path.to_owned()))?;
     // Before any file is changed, which the switch that runs here may be using.
@@ -97,7 +96,7 @@ fn start(arguments: &Run, control_path: Option<&Path>, accepted: &AcceptedCopy) 
 }
 
 impl Roster {
-    pub(super) fn new(arguments: &Run, context: &crate::keys::SpecContext) -> Result<Self> {
+    pub(super) fn new(arguments: &RunFlags, context: &crate::keys::SpecContext) -> Result<Self> {
         Ok(Self {
             flags: arguments.options.clone(),
             flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, context)).collect::<Result<_, _>>()?,

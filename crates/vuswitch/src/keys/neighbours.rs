@@ -12,20 +12,20 @@ use super::spec::PortSpec;
 pub struct Neighbours {
     by_name: HashMap<String, Neighbour>,
     /// The name of the port that has each.
-    owners: HashMap<Claim, String>,
+    owners: HashMap<ExclusiveClaim, String>,
 }
 
 #[derive(Clone, Debug)]
 struct Neighbour {
     /// Its socket or interface.
-    target: Option<Claim>,
+    target: Option<ExclusiveClaim>,
     peer: Option<String>,
     has_filters: bool,
 }
 
 /// What only one port can have.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Claim {
+enum ExclusiveClaim {
     Socket(PathBuf),
     Interface(String),
     /// It need not exist.
@@ -34,13 +34,13 @@ enum Claim {
 
 impl Neighbour {
     fn of(PortSpec { attachment, policy, .. }: &PortSpec) -> Self {
-        let interface = attachment.kind.interface().map(|name| Claim::Interface(name.to_string()));
-        let socket = attachment.kind.has_socket().then(|| Claim::Socket(attachment.path.clone()));
+        let interface = attachment.kind.interface().map(|name| ExclusiveClaim::Interface(name.to_string()));
+        let socket = attachment.kind.has_socket().then(|| ExclusiveClaim::Socket(attachment.path.clone()));
         Self { target: interface.or(socket), peer: policy.peer.clone(), has_filters: policy.has_filters() }
     }
 
-    fn claims(&self) -> impl Iterator<Item = Claim> {
-        self.target.clone().into_iter().chain(self.peer.clone().map(Claim::Peer))
+    fn claims(&self) -> impl Iterator<Item = ExclusiveClaim> {
+        self.target.clone().into_iter().chain(self.peer.clone().map(ExclusiveClaim::Peer))
     }
 }
 
@@ -74,7 +74,7 @@ impl Neighbours {
     }
 
     fn named_by(&self, name: &str) -> Option<&str> {
-        self.owners.get(&Claim::Peer(name.to_owned())).map(String::as_str)
+        self.owners.get(&ExclusiveClaim::Peer(name.to_owned())).map(String::as_str)
     }
 
     fn insert_unchecked(&mut self, name: &str, port: Neighbour) {
@@ -94,10 +94,10 @@ impl Neighbours {
         let is_new = !self.by_name.contains_key(name);
         ensure!(is_new, "there is a port {name} already; use another name=, or `vuswitch port set`");
         let complaint = match port.target.as_ref().and_then(|target| self.owners.get_key_value(target)) {
-            Some((Claim::Socket(path), owner)) => {
+            Some((ExclusiveClaim::Socket(path), owner)) => {
                 format!("{path:?} is in use as the socket of port {owner}; choose another path")
             }
-            Some((Claim::Interface(name), owner)) => {
+            Some((ExclusiveClaim::Interface(name), owner)) => {
                 format!("port {owner} has the interface {name} already; name another")
             }
             _ => return Ok(()),

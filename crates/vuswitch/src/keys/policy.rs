@@ -8,7 +8,7 @@ const MOST_ADDRESSES: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PolicySpec {
-    pub link: Link,
+    pub link: LinkState,
     pub network: Option<String>,
     pub peer: Option<String>,
     pub vlan: Option<u16>,
@@ -19,7 +19,7 @@ pub struct PolicySpec {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Link {
+pub enum LinkState {
     #[default]
     Up,
     Down,
@@ -45,9 +45,9 @@ const LINK: PolicyKey = Key::new(
     "down cuts the port's traffic, and unplugged also hangs up on its VMM.",
     |port, text| {
         port.link = match values::switch(text) {
-            Ok(true) => Link::Up,
-            Ok(false) => Link::Down,
-            Err(_) => values::choice(text, &Link::ALL.map(|link| (link.name(), link)))?,
+            Ok(true) => LinkState::Up,
+            Ok(false) => LinkState::Down,
+            Err(_) => values::choice(text, &LinkState::ALL.map(|link| (link.name(), link)))?,
         };
         Ok(())
     },
@@ -107,7 +107,7 @@ pub const ISOLATED: PolicyKey =
         Ok(())
     });
 
-impl Link {
+impl LinkState {
     pub const ALL: [Self; 3] = [Self::Up, Self::Down, Self::Unplugged];
 
     pub fn name(self) -> &'static str {

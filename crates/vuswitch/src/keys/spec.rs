@@ -11,7 +11,7 @@ use vuswitch_keys::{Key, PortKind, values};
 
 use super::attachment::Attachment;
 use super::kind::Kind;
-use super::policy::{Link, PEER, PolicySpec, Trunk};
+use super::policy::{LinkState, PEER, PolicySpec, Trunk};
 use super::strategy::StrategyName;
 
 /// libslirp's router and name server, for IPv4 and for IPv6.
@@ -62,7 +62,7 @@ pub const STRATEGY: Key<PortSpec> =
 
 impl PortSpec {
     pub fn is_plugged(&self) -> bool {
-        self.policy.link != Link::Unplugged
+        self.policy.link != LinkState::Unplugged
     }
 
     pub fn vlans(&self) -> Vlans {

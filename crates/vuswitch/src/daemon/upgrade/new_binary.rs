@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use tracing::{Level, info, warn};
 use vuswitch_core::bridge::{AddressLoss, AddressUsage, LearnedAddress};
@@ -13,9 +13,7 @@ use vuswitch_port_runtime::{InheritedFds, SocketFile};
 
 use super::exec::{Holder, own_file};
 use super::handover::{CONSENT, Handover, Question, SavedPort, SavedWorker, VERSION};
-use crate::cli::{Cli, Command, Run};
-use crate::commands::print;
-use crate::config::{Config, Options};
+use crate::config::{Config, Options, RunFlags};
 use crate::control::Answer;
 use crate::daemon::doctor::Recent;
 use crate::daemon::roster::Roster;
@@ -24,21 +22,22 @@ use crate::daemon::{Daemon, Sockets, attach};
 use crate::keys::{PortSpec, StrategyName};
 use crate::logging;
 
-pub fn answer_takeover_question() -> Result<()> {
+pub fn answer_takeover_question(parse_flags: impl FnOnce(Vec<String>) -> Result<RunFlags>) -> Result<()> {
     let question: serde_json::Value = serde_json::from_reader(std::io::stdin().lock())?;
     ensure!(question["version"] == VERSION, "it reads version {VERSION} of the handover, not {}", question["version"]);
     let Question { arguments, options, ports, .. } = serde_json::from_value(question)?;
-    let Command::Run(arguments) = Cli::parse_with(arguments, &crate::custom::names())?.command else {
-        bail!("only `run` can be upgraded")
-    };
+    let arguments = parse_flags(arguments)?;
     let mut context = Options::try_from(options)?.spec_context(None);
     Roster::new(&arguments, &context)?;
     context.default_strategy = StrategyName::default();
     ports.iter().try_for_each(|port| PortSpec::from_stored(port, &context).map(drop))?;
-    print(CONSENT)
+    Ok(writeln!(std::io::stdout(), "{CONSENT}")?)
 }
 
-pub fn take_over(Handover { saved, backlogs, mut inherited }: Handover, arguments: &Run) -> Result<(Daemon, Sockets)> {
+pub fn take_over(
+    Handover { saved, backlogs, mut inherited }: Handover,
+    arguments: &RunFlags,
+) -> Result<(Daemon, Sockets)> {
     let holder = saved.holder.and_then(Holder::inherit);
     let options = Options::try_from(saved.options)?;
     let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
@@ -93,7 +92,7 @@ fn restore_workers(daemon: &mut Daemon, workers: &[SavedWorker]) -> Result<()> {
 }
 
 /// For a binary that did not say which wires are loose. Those whose other end runs are found whole afterwards.
-fn peers_in_files(arguments: &Run, options: &Options) -> BTreeSet<String> {
+fn peers_in_files(arguments: &RunFlags, options: &Options) -> BTreeSet<String> {
     let config = arguments.config.iter().flat_map(|path| Config::load(path, options, &[]));
     let changes = arguments.state.iter().flat_map(|path| State::load(path)).flat_map(|state| state.changes);
     let configured = config.flat_map(|config| config.ports).filter_map(|spec| spec.policy.peer);

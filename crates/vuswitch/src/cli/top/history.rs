@@ -9,14 +9,14 @@ use vuswitch_core::WorkerId;
 /// Enough to fill a wide terminal.
 const SAMPLES_KEPT: usize = 256;
 
-pub struct Sample {
-    pub ports: Vec<Port>,
-    pub workers: Vec<Worker>,
+pub struct SwitchSample {
+    pub ports: Vec<PortSample>,
+    pub workers: Vec<WorkerSample>,
     pub taken: Instant,
 }
 
 #[derive(Deserialize)]
-pub struct Port {
+pub struct PortSample {
     pub name: String,
     pub state: String,
     rx_frames: u64,
@@ -27,7 +27,7 @@ pub struct Port {
 }
 
 #[derive(Deserialize)]
-pub struct Worker {
+pub struct WorkerSample {
     pub worker: WorkerId,
     pub cpu: usize,
     busy_seconds: f64,
@@ -36,7 +36,7 @@ pub struct Worker {
 
 /// Amounts a second.
 #[derive(Default)]
-pub struct Rates {
+pub struct PortRates {
     pub rx_frames: f64,
     pub rx_bits: f64,
     pub tx_frames: f64,
@@ -49,26 +49,26 @@ pub struct Rates {
 
 /// Shares of the time.
 #[derive(Default)]
-pub struct Load {
+pub struct WorkerLoad {
     pub busy: f64,
     pub polling: f64,
     /// Of `busy`, oldest first.
     pub trend: VecDeque<f64>,
 }
 
-pub struct History {
-    pub latest: Sample,
-    pub rates: HashMap<String, Rates>,
-    pub loads: HashMap<WorkerId, Load>,
+pub struct RateHistory {
+    pub latest: SwitchSample,
+    pub rates: HashMap<String, PortRates>,
+    pub loads: HashMap<WorkerId, WorkerLoad>,
 }
 
-impl History {
-    pub fn new(latest: Sample) -> Self {
+impl RateHistory {
+    pub fn new(latest: SwitchSample) -> Self {
         Self { latest, rates: HashMap::new(), loads: HashMap::new() }
     }
 
     /// Counters that went back, as those of a port that was made anew do, give a rate of zero.
-    pub fn add(&mut self, sample: Sample) {
+    pub fn add(&mut self, sample: SwitchSample) {
         let seconds = sample.taken.duration_since(self.latest.taken).as_secs_f64();
         let rate = |now: u64, before: u64| now.saturating_sub(before) as f64 / seconds;
         let share = |now: f64, before: f64| ((now - before) / seconds).clamp(0.0, 1.0);
@@ -79,7 +79,7 @@ impl History {
             let (rx_frames, tx_frames) = (rate(now.rx_frames, before.rx_frames), rate(now.tx_frames, before.tx_frames));
             let drops = now.drops.iter().map(|(why, &count)| (why, rate(count, *before.drops.get(why).unwrap_or(&0))));
             let commonest = drops.clone().filter(|&(_, rate)| rate > 0.0).max_by(|a, b| a.1.total_cmp(&b.1));
-            let rates = Rates {
+            let rates = PortRates {
                 rx_frames,
                 rx_bits: 8.0 * rate(now.rx_bytes, before.rx_bytes),
                 tx_frames,
@@ -96,7 +96,7 @@ impl History {
             let before = self.latest.workers.iter().find(|it| it.worker == now.worker)?;
             let busy = share(now.busy_seconds, before.busy_seconds);
             let trend = extended(self.loads.remove(&now.worker).unwrap_or_default().trend, busy);
-            Some((now.worker, Load { busy, polling: share(now.polling_seconds, before.polling_seconds), trend }))
+            Some((now.worker, WorkerLoad { busy, polling: share(now.polling_seconds, before.polling_seconds), trend }))
         });
         self.loads = loads.collect();
         self.latest = sample;

@@ -11,13 +11,13 @@ use crate::keys::{ALLOW_MAC, MAC, MTU, SOCKET, address_of_socket};
 const LONGEST_PATH: usize = 107;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Protocol {
+pub(super) enum NicProtocol {
     VhostUser,
     Stream,
 }
 
-pub struct Nic {
-    pub(super) protocol: Protocol,
+pub struct GuestNic {
+    pub(super) protocol: NicProtocol,
     pub(super) socket: String,
     /// Tells this NIC from the guest's others in a VMM's configuration.
     pub(super) id: String,
@@ -26,13 +26,13 @@ pub struct Nic {
     pub(super) mtu: Option<u16>,
 }
 
-impl Nic {
+impl GuestNic {
     /// For a port without keys.
     pub fn at(socket: &str) -> Result<Self> {
         let mac = address_of_socket(&std::path::absolute(socket)?).to_string();
         let digits = mac[2..].replace(':', "");
         Ok(Self {
-            protocol: Protocol::VhostUser,
+            protocol: NicProtocol::VhostUser,
             socket: socket.to_owned(),
             id: format!("vu{digits}"),
             mac,
@@ -45,8 +45,8 @@ impl Nic {
     pub(super) fn of_port(port: &Value) -> Result<Self> {
         let target = port["socket"].as_str().unwrap_or_default();
         let (protocol, socket) = match target.strip_prefix("stream:") {
-            Some(socket) => (Protocol::Stream, socket),
-            None => (Protocol::VhostUser, target),
+            Some(socket) => (NicProtocol::Stream, socket),
+            None => (NicProtocol::VhostUser, target),
         };
         ensure!(socket.starts_with('/'), "it has no socket, so no VMM can use it; name a guest's port");
         // JSON has put this character in place of any bytes of the folder's name that are not UTF-8.
@@ -71,7 +71,7 @@ impl Nic {
 
     pub(super) fn vhost_user_socket(&self) -> Result<&str> {
         ensure!(
-            self.protocol == Protocol::VhostUser,
+            self.protocol == NicProtocol::VhostUser,
             "it is a stream port, which only --for qemu can use; add a port without stream: for this VMM"
         );
         Ok(&self.socket)
@@ -86,14 +86,14 @@ mod tests {
 
     #[test]
     fn a_sockets_address_never_changes() {
-        assert_eq!(Nic::at("/run/vuswitch/a.sock").unwrap().mac, "02:d7:fe:a8:a6:59");
+        assert_eq!(GuestNic::at("/run/vuswitch/a.sock").unwrap().mac, "02:d7:fe:a8:a6:59");
     }
 
     #[test]
     fn a_ports_keys_shape_the_nic_however_they_were_typed() {
         let settings =
             json!({ "socket": "Connect", "mtu": "1400", "allow-mac": "02-AB-00-00-00-01+02:ab:00:00:00:02" });
-        let nic = Nic::of_port(&json!({ "socket": "/a.sock", "settings": settings })).unwrap();
+        let nic = GuestNic::of_port(&json!({ "socket": "/a.sock", "settings": settings })).unwrap();
         assert_eq!((&*nic.mac, nic.vmm_listens, nic.mtu), ("02:ab:00:00:00:01", true, Some(1400)));
     }
 }

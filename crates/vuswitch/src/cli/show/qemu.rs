@@ -7,21 +7,21 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use rustix::fs::{Access, access};
 
-use super::nic::{Nic, Protocol};
+use super::nic::{GuestNic, NicProtocol};
 use crate::text::shell_word;
 
 /// In Mbit/s. It limits nothing, but a guest's bonding driver needs one.
 const LINK_SPEED: i32 = 10_000;
 
-const STREAM_RECONNECT: Version = Version(8, 0);
-const RECONNECT_MS: Version = Version(9, 2);
+const STREAM_RECONNECT: QemuVersion = QemuVersion(8, 0);
+const RECONNECT_MS: QemuVersion = QemuVersion(9, 2);
 /// Without KVM, 7.2 crashes when a vhost-user NIC uses MSI-X. This is the first version that is known not to.
-const EMULATED_MSIX: Version = Version(10, 0);
+const EMULATED_MSIX: QemuVersion = QemuVersion(10, 0);
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub struct Version(u32, u32);
+pub struct QemuVersion(u32, u32);
 
-impl FromStr for Version {
+impl FromStr for QemuVersion {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -38,7 +38,7 @@ pub enum Accel {
 }
 
 /// The value of a property of `virtio-net-pci`. libvirt has to be told its type.
-pub enum Property {
+pub enum DeviceProperty {
     Signed(i32),
     Unsigned(u16),
     Text(&'static str),
@@ -47,14 +47,14 @@ pub enum Property {
 
 /// The QEMU that will run the guest.
 pub struct Qemu {
-    version: Version,
+    version: QemuVersion,
     accel: Accel,
     is_accel_given: bool,
 }
 
 impl Qemu {
     /// Whatever is not given is as on this host. A QEMU that is not installed is taken to be recent.
-    pub fn new(version: Option<Version>, accel: Option<Accel>) -> Self {
+    pub fn new(version: Option<QemuVersion>, accel: Option<Accel>) -> Self {
         Self {
             version: version.or_else(installed_version).unwrap_or(EMULATED_MSIX),
             accel: accel.unwrap_or_else(|| if has_kvm() { Accel::Kvm } else { Accel::Tcg }),
@@ -63,11 +63,11 @@ impl Qemu {
     }
 
     /// Lines of shell words.
-    pub fn flags(&self, nic: &Nic) -> Result<Vec<String>> {
-        let Nic { id, mac, .. } = nic;
+    pub fn flags(&self, nic: &GuestNic) -> Result<Vec<String>> {
+        let GuestNic { id, mac, .. } = nic;
         let path = nic.socket.replace(',', ",,");
         let mut lines = match nic.protocol {
-            Protocol::VhostUser => {
+            NicProtocol::VhostUser => {
                 let role = if nic.vmm_listens { "server=on,wait=off" } else { self.reconnect() };
                 vec![
                     "-m 1G -object memory-backend-memfd,id=ram,size=1G,share=on -machine memory-backend=ram".to_owned(),
@@ -75,7 +75,7 @@ impl Qemu {
                     format!("-netdev vhost-user,id={id},chardev={id}-socket"),
                 ]
             }
-            Protocol::Stream => {
+            NicProtocol::Stream => {
                 let role = match nic.vmm_listens {
                     true => "server=on".to_owned(),
                     false if self.version < STREAM_RECONNECT => "server=off".to_owned(),
@@ -88,24 +88,24 @@ impl Qemu {
             }
         };
         let properties = self.properties(nic).into_iter().map(|(name, value)| match value {
-            Property::Signed(number) => format!(",{name}={number}"),
-            Property::Unsigned(number) => format!(",{name}={number}"),
-            Property::Text(text) => format!(",{name}={text}"),
-            Property::Off => format!(",{name}=off"),
+            DeviceProperty::Signed(number) => format!(",{name}={number}"),
+            DeviceProperty::Unsigned(number) => format!(",{name}={number}"),
+            DeviceProperty::Text(text) => format!(",{name}={text}"),
+            DeviceProperty::Off => format!(",{name}=off"),
         });
         lines.push(format!("-device virtio-net-pci,netdev={id},mac={mac}{}", properties.collect::<String>()));
         Ok(lines)
     }
 
     /// What the flags cannot do for this NIC, or had to guess.
-    pub fn note(&self, nic: &Nic) -> Option<String> {
-        let Version(major, minor) = self.version;
+    pub fn note(&self, nic: &GuestNic) -> Option<String> {
+        let QemuVersion(major, minor) = self.version;
         match nic.protocol {
-            Protocol::Stream if !nic.vmm_listens && self.version < STREAM_RECONNECT => Some(format!(
+            NicProtocol::Stream if !nic.vmm_listens && self.version < STREAM_RECONNECT => Some(format!(
                 "QEMU {major}.{minor} cannot reconnect to a stream port after the switch restarts; \
                  give the port socket=connect, and the switch will reconnect instead"
             )),
-            Protocol::VhostUser if !self.has_msix() && !self.is_accel_given => Some(format!(
+            NicProtocol::VhostUser if !self.has_msix() && !self.is_accel_given => Some(format!(
                 "you have no KVM here, so MSI-X is off, as QEMU {major}.{minor} then needs; \
                  if the guest will have KVM, add --accel kvm"
             )),
@@ -113,14 +113,15 @@ impl Qemu {
         }
     }
 
-    pub fn properties(&self, nic: &Nic) -> Vec<(&'static str, Property)> {
-        let mut properties = vec![("speed", Property::Signed(LINK_SPEED)), ("duplex", Property::Text("full"))];
-        properties.extend(nic.mtu.map(|mtu| ("host_mtu", Property::Unsigned(mtu))));
-        if nic.protocol == Protocol::VhostUser {
+    pub fn properties(&self, nic: &GuestNic) -> Vec<(&'static str, DeviceProperty)> {
+        let mut properties =
+            vec![("speed", DeviceProperty::Signed(LINK_SPEED)), ("duplex", DeviceProperty::Text("full"))];
+        properties.extend(nic.mtu.map(|mtu| ("host_mtu", DeviceProperty::Unsigned(mtu))));
+        if nic.protocol == NicProtocol::VhostUser {
             // QEMU would let the guest turn receive offloads off, as XDP needs, and never tell the switch.
-            properties.push(("ctrl_guest_offloads", Property::Off));
+            properties.push(("ctrl_guest_offloads", DeviceProperty::Off));
             if !self.has_msix() {
-                properties.push(("vectors", Property::Unsigned(0)));
+                properties.push(("vectors", DeviceProperty::Unsigned(0)));
             }
         }
         properties
@@ -135,7 +136,7 @@ impl Qemu {
     }
 }
 
-fn installed_version() -> Option<Version> {
+fn installed_version() -> Option<QemuVersion> {
     let programs = [&format!("qemu-system-{}", std::env::consts::ARCH), "qemu-kvm", "/usr/libexec/qemu-kvm"];
     programs.into_iter().find_map(|program| {
         let text = String::from_utf8(Command::new(program).arg("--version").output().ok()?.stdout).ok()?;

@@ -4,11 +4,11 @@ use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use serde_json::{from_value, json};
 
-use super::history::{History, Sample};
+use super::history::{RateHistory, SwitchSample};
 use super::view;
 
 /// Samples two seconds apart, in which each port has sent these numbers of frames.
-fn history(ports: usize, totals: &[u64]) -> History {
+fn history(ports: usize, totals: &[u64]) -> RateHistory {
     let start = Instant::now();
     let mut samples = totals.iter().zip(0..).map(|(&frames, step)| {
         let port = |number| {
@@ -18,19 +18,19 @@ fn history(ports: usize, totals: &[u64]) -> History {
             })
         };
         let worker = json!({ "worker": 0, "cpu": 3, "busy_seconds": step, "polling_seconds": step as f64 / 2.0 });
-        Sample {
+        SwitchSample {
             ports: from_value((0..ports).map(port).collect()).unwrap(),
             workers: vec![from_value(worker).unwrap()],
             taken: start + Duration::from_secs(2 * step),
         }
     });
-    let mut history = History::new(samples.next().unwrap());
+    let mut history = RateHistory::new(samples.next().unwrap());
     samples.for_each(|sample| history.add(sample));
     history
 }
 
 /// The lines that have text, with single spaces.
-fn screen(history: &History, width: u16, height: u16, mut first_port: usize) -> Vec<String> {
+fn screen(history: &RateHistory, width: u16, height: u16, mut first_port: usize) -> Vec<String> {
     let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
     let frame = terminal.draw(|frame| view::draw(frame, history, &mut first_port, false)).unwrap();
     let lines = (0..height).map(|y| (0..width).map(|x| frame.buffer[(x, y)].symbol()).collect::<String>());

@@ -4,16 +4,18 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::cli::{Cli, Command, Format, PortCommand, WorkersCommand};
+use super::arguments::{Cli, Command, PortCommand, WorkersCommand};
+use super::output::{OutputFormat, print};
+use super::{capture, demo, libvirt_hook, manual, show, tables, top};
 use crate::config::{Config, Options};
 use crate::control::{self, Finding, Request};
+use crate::daemon;
 use crate::text::printable;
-use crate::{daemon, demo, tables};
 
 /// The whole `vuswitch` command, for a program's `main`.
 pub fn run_command_line() -> ExitCode {
@@ -40,7 +42,7 @@ fn run(Cli { control, command }: Cli, custom_strategies: &[&'static str]) -> Res
         Command::Run(options) => daemon::run(&options, control),
         Command::Setter(options) => crate::setter::run(options),
         Command::Doctor(format) => doctor(control, &format),
-        Command::Capture { name, write, count } => crate::capture::run(control, name, &write, count),
+        Command::Capture { name, write, count } => capture::run(control, name, &write, count),
         Command::Check { file } => {
             let flags = Options { custom_strategies: custom_strategies.to_vec(), ..Options::default() };
             print(&format!("{file:?} is valid, with {} ports", Config::load(&file, &flags, &[])?.ports.len()))
@@ -52,33 +54,38 @@ fn run(Cli { control, command }: Cli, custom_strategies: &[&'static str]) -> Res
             print(&format!("version {version} has taken over, after a pause of {:.1} ms", pause.unwrap_or(0.0) * 1e3))
         }
         Command::Reload => change(Request::Reload),
-        Command::CanTakeOver => daemon::answer_takeover_question(),
-        Command::Ports(format) => show(control, &Request::Ports, &format, tables::ports),
-        Command::Fdb(format) => show(control, &Request::Fdb, &format, tables::addresses),
+        Command::CanTakeOver => {
+            daemon::answer_takeover_question(|arguments| match Cli::parse_with(arguments, custom_strategies)?.command {
+                Command::Run(flags) => Ok(flags),
+                _ => bail!("only `run` can be upgraded"),
+            })
+        }
+        Command::Ports(format) => list(control, &Request::Ports, &format, tables::ports),
+        Command::Fdb(format) => list(control, &Request::Fdb, &format, tables::addresses),
         Command::Port(PortCommand::Add { spec }) => {
             change(Request::PortAdd { spec, directory: std::env::current_dir().ok() })
         }
         Command::Port(PortCommand::Remove { name }) => change(Request::PortRemove { name }),
         Command::Port(PortCommand::Set { name, settings }) => change(Request::PortSet { name, settings }),
-        Command::Workers { format, change: None } => show(control, &Request::Workers, &format, tables::workers),
+        Command::Workers { format, change: None } => list(control, &Request::Workers, &format, tables::workers),
         Command::Workers { change: Some(WorkersCommand::Add { cpu }), .. } => {
             print(&format!("added worker {}", control::ask(control, &Request::WorkersAdd { cpu })?["worker"]))
         }
         Command::Workers { change: Some(WorkersCommand::Remove { number }), .. } => {
             change(Request::WorkersRemove { worker: number })
         }
-        Command::Port(PortCommand::Show(options)) => crate::show::run(control, &options),
-        Command::Top => crate::top::run(control),
-        Command::LibvirtHook(hook) => crate::libvirt_hook::run(control, &hook),
-        Command::Completions { shell } => crate::manual::completions(Cli::command_with(custom_strategies), shell),
-        Command::Man => crate::manual::man(Cli::command_with(custom_strategies)),
+        Command::Port(PortCommand::Show(options)) => show::run(control, &options),
+        Command::Top => top::run(control),
+        Command::LibvirtHook(hook) => libvirt_hook::run(control, &hook),
+        Command::Completions { shell } => manual::completions(Cli::command_with(custom_strategies), shell),
+        Command::Man => manual::man(Cli::command_with(custom_strategies)),
     }
 }
 
-fn show<Row: DeserializeOwned>(
+fn list<Row: DeserializeOwned>(
     control: Option<&Path>,
     request: &Request,
-    format: &Format,
+    format: &OutputFormat,
     table: fn(&[Row]) -> String,
 ) -> Result<()> {
     let rows: Value = control::ask(control, request)?;
@@ -89,7 +96,7 @@ fn show<Row: DeserializeOwned>(
     print(&printable(&table(&rows)))
 }
 
-fn doctor(control: Option<&Path>, format: &Format) -> Result<()> {
+fn doctor(control: Option<&Path>, format: &OutputFormat) -> Result<()> {
     let answer = control::ask(control, &Request::Doctor)?;
     let findings = Vec::<Finding>::deserialize(&answer).context("the switch's answer is not understood")?;
     let lines: Vec<_> = findings.iter().map(|it| format!("port {}: {}", it.port, it.message)).collect();
@@ -100,9 +107,4 @@ fn doctor(control: Option<&Path>, format: &Format) -> Result<()> {
     }?;
     ensure!(findings.is_empty(), "problems found: {}", findings.len());
     Ok(())
-}
-
-/// Unlike `println!`, this survives a closed pipe.
-pub fn print(text: &str) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{text}")?)
 }

@@ -8,12 +8,12 @@ use serde_json::json;
 use tracing::Level;
 use vuswitch_guest_driver::{AREA_DEVICE, Guest, GuestConfig, traffic};
 
-use crate::commands::print;
+use super::output::print;
+use super::show::{self, GuestNic};
 use crate::config::Options;
 use crate::daemon::Daemon;
 use crate::keys::{PortSpec, SpecContext, StrategyName};
 use crate::logging;
-use crate::show::{self, Nic};
 
 const LONGEST_FRAME: usize = 9014;
 const FRAME_SIZES: [usize; 4] = [64, 512, 1514, LONGEST_FRAME];
@@ -72,7 +72,7 @@ fn guest_config(strategy: StrategyName) -> Result<GuestConfig> {
 
 fn next_steps(strategy: StrategyName) -> Result<String> {
     let qemu = |name: &str| -> Result<String> {
-        let flags = show::qemu(&Nic::at(&format!("{name}.sock"))?)?.join(" \\\n    ");
+        let flags = show::qemu(&GuestNic::at(&format!("{name}.sock"))?)?.join(" \\\n    ");
         Ok(format!("  qemu-system-x86_64 -accel kvm -drive file={name}.qcow2,if=virtio \\\n    {flags}"))
     };
     let choice = if strategy == StrategyName::default() { String::new() } else { format!(" --strategy {strategy}") };

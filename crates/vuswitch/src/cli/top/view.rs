@@ -8,7 +8,7 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 
-use super::history::{History, Load, Rates};
+use super::history::{PortRates, RateHistory, WorkerLoad};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const SHORTEST_TREND: u16 = 6;
@@ -28,7 +28,7 @@ const PORT_COLUMNS: [Column; 8] = [
 ];
 const WORKER_COLUMNS: [Column; 4] = [("WORKER", 0), ("CPU", 1), ("BUSY", 0), ("POLLING", 1)];
 
-struct Entry<'a, const N: usize> {
+struct TrendRow<'a, const N: usize> {
     cells: [String; N],
     trend: &'a VecDeque<f64>,
     /// The value of a full bar, if it is not the highest in sight.
@@ -37,7 +37,7 @@ struct Entry<'a, const N: usize> {
 }
 
 /// Also brings `first_port` back into range.
-pub fn draw(frame: &mut Frame, history: &History, first_port: &mut usize, is_stale: bool) {
+pub fn draw(frame: &mut Frame, history: &RateHistory, first_port: &mut usize, is_stale: bool) {
     let (ports, workers) = (&history.latest.ports, &history.latest.workers);
     let worker_lines = (workers.len() as u16 + 1).min((frame.area().height / 3).max(2));
     let [port_area, worker_area, footer] =
@@ -46,14 +46,14 @@ pub fn draw(frame: &mut Frame, history: &History, first_port: &mut usize, is_sta
     let room = usize::from(port_area.height.saturating_sub(1));
     *first_port = (*first_port).min(ports.len().saturating_sub(room));
 
-    let (no_rates, no_load) = (Rates::default(), Load::default());
+    let (no_rates, no_load) = (PortRates::default(), WorkerLoad::default());
     let port_entries = ports.iter().skip(*first_port).take(room).map(|port| {
         let it = history.rates.get(&port.name).unwrap_or(&no_rates);
         let [rx, tx, rx_bits, tx_bits, drops] =
             [it.rx_frames, it.tx_frames, it.rx_bits, it.tx_bits, it.drops].map(amount);
         let (rx_bits, tx_bits) = (format!("{rx_bits:>8}"), format!("{tx_bits:>8}"));
         let cells = [port.name.clone(), port.state.clone(), rx, tx, rx_bits, tx_bits, drops, it.commonest_drop.clone()];
-        Entry { cells, trend: &it.trend, full: None, is_troubled: it.drops > 0.0 || port.state == "faulted" }
+        TrendRow { cells, trend: &it.trend, full: None, is_troubled: it.drops > 0.0 || port.state == "faulted" }
     });
     table(frame, port_area, PORT_COLUMNS, port_entries.collect());
 
@@ -61,7 +61,7 @@ pub fn draw(frame: &mut Frame, history: &History, first_port: &mut usize, is_sta
         let it = history.loads.get(&worker.worker).unwrap_or(&no_load);
         let (busy, polling) = (format!("{:3.0}%", it.busy * 100.0), format!("{:6.0}%", it.polling * 100.0));
         let cells = [worker.worker.to_string(), format!("{:3}", worker.cpu), busy, polling];
-        Entry { cells, trend: &it.trend, full: Some(1.0), is_troubled: false }
+        TrendRow { cells, trend: &it.trend, full: Some(1.0), is_troubled: false }
     });
     table(frame, worker_area, WORKER_COLUMNS, worker_entries.collect());
 
@@ -75,7 +75,7 @@ pub fn draw(frame: &mut Frame, history: &History, first_port: &mut usize, is_sta
 }
 
 /// The first column grows with its text, and the trend takes what is left.
-fn table<const N: usize>(frame: &mut Frame, area: Rect, columns: [Column; N], entries: Vec<Entry<N>>) {
+fn table<const N: usize>(frame: &mut Frame, area: Rect, columns: [Column; N], entries: Vec<TrendRow<N>>) {
     let mut widths = columns.map(|(title, _)| title.len() as u16);
     let longest = entries.iter().map(|entry| Line::raw(&entry.cells[0]).width()).max().unwrap_or(0);
     widths[0] = widths[0].max(longest.min(usize::from(area.width / 3)) as u16);

@@ -5,7 +5,7 @@ use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use crate::commands::print;
+use super::output::print;
 
 pub const COMPLETIONS_EXAMPLES: &str = "\
 Examples:

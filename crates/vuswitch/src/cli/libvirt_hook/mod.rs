@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 use crate::control::{self, Request};
 use crate::keys::quoted;
-use metadata::Port;
+use metadata::WantedPort;
 
 const LONGEST_XML: u64 = 32 << 20;
 
@@ -31,7 +31,7 @@ Example, in a domain whose vhostuser interface has the same path:
   </metadata>";
 
 #[derive(Args)]
-pub struct Hook {
+pub struct HookArguments {
     /// The domain's name; its XML comes on standard input
     domain: String,
     /// What libvirt is doing, such as prepare or release
@@ -41,7 +41,7 @@ pub struct Hook {
 }
 
 /// Prints nothing: on a migration or a restore, libvirt would take any output for the domain's new XML.
-pub fn run(control: Option<&Path>, Hook { domain, operation, .. }: &Hook) -> Result<()> {
+pub fn run(control: Option<&Path>, HookArguments { domain, operation, .. }: &HookArguments) -> Result<()> {
     let mut xml = String::new();
     io::stdin().take(LONGEST_XML).read_to_string(&mut xml).context("cannot read the domain's XML")?;
     // `prepare` follows `migrate` and `restore` too. Unlike them, it is always answered by a `release`.
@@ -54,7 +54,7 @@ pub fn run(control: Option<&Path>, Hook { domain, operation, .. }: &Hook) -> Res
     }
     // A switch that root has started beside the service must not get the system's domains.
     let service = geteuid().is_root().then(control::service_path);
-    let switch = Switch(control.or(service.as_deref()));
+    let switch = SwitchClient(control.or(service.as_deref()));
     let listed = switch.ports()?;
     let own: Vec<_> = listed.iter().filter(|port| port.domain() == Some(domain)).collect();
     if operation == "release" {
@@ -71,13 +71,13 @@ pub fn run(control: Option<&Path>, Hook { domain, operation, .. }: &Hook) -> Res
 }
 
 #[derive(Deserialize)]
-struct Listed {
+struct ListedPort {
     name: String,
     socket: PathBuf,
     state: String,
 }
 
-impl Listed {
+impl ListedPort {
     /// Whose it is, if it is the hook's.
     fn domain(&self) -> Option<&str> {
         let (domain, number) = self.name.strip_prefix("libvirt/")?.split_once('/')?;
@@ -86,7 +86,7 @@ impl Listed {
 }
 
 /// The ports of other domains that have a wanted socket and no longer run. Those stopped while the switch was down.
-fn stale_rivals<'l>(listed: &'l [Listed], domain: &str, wanted: &[Port]) -> Result<Vec<&'l Listed>> {
+fn stale_rivals<'l>(listed: &'l [ListedPort], domain: &str, wanted: &[WantedPort]) -> Result<Vec<&'l ListedPort>> {
     let mut rivals = Vec::new();
     for port in listed.iter().filter(|port| wanted.iter().any(|wanted| port.socket == wanted.socket)) {
         let Some(rival) = port.domain().filter(|&owner| owner != domain) else { continue };
@@ -110,18 +110,18 @@ fn is_running(domain: &str) -> bool {
 }
 
 /// Its control socket, or `None` for the user's default.
-struct Switch<'p>(Option<&'p Path>);
+struct SwitchClient<'p>(Option<&'p Path>);
 
-impl Switch<'_> {
-    fn ports(&self) -> Result<Vec<Listed>> {
+impl SwitchClient<'_> {
+    fn ports(&self) -> Result<Vec<ListedPort>> {
         Ok(serde_json::from_value(control::ask(self.0, &Request::Ports)?)?)
     }
 
-    fn remove(&self, port: &Listed) -> Result<()> {
+    fn remove(&self, port: &ListedPort) -> Result<()> {
         control::ask(self.0, &Request::PortRemove { name: port.name.clone() }).map(drop)
     }
 
-    fn add(&self, port: &Port) -> Result<()> {
+    fn add(&self, port: &WantedPort) -> Result<()> {
         let add = |spec| control::ask(self.0, &Request::PortAdd { spec, directory: None }).map(drop);
         let Some(mac) = port.mac else { return add(port.spec.clone()) };
         match add(format!("{},mac={mac}", port.spec)) {

@@ -11,12 +11,11 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
-use crate::cli::Format;
-use crate::commands::print;
+use super::output::{OutputFormat, print};
 use crate::control::{self, Request};
 use crate::keys::quoted;
-pub use nic::Nic;
-use qemu::{Accel, Qemu, Version};
+pub use nic::GuestNic;
+use qemu::{Accel, Qemu, QemuVersion};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -26,7 +25,7 @@ Examples:
   eval \"qemu-system-x86_64 -accel kvm -drive file=a.qcow2,if=virtio $(vuswitch port show a --for qemu)\"";
 
 #[derive(Args)]
-pub struct Show {
+pub struct ShowFlags {
     /// The port
     name: String,
     /// Print only what to paste into this program's command line or XML
@@ -37,9 +36,9 @@ pub struct Show {
     accel: Option<Accel>,
     /// For QEMU and libvirt: the version that will run the guest [default: the installed one]
     #[arg(long, value_name = "X.Y", requires = "vmm")]
-    qemu_version: Option<Version>,
+    qemu_version: Option<QemuVersion>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -50,7 +49,7 @@ enum Vmm {
     Uml,
 }
 
-pub fn run(control: Option<&Path>, show: &Show) -> Result<()> {
+pub fn run(control: Option<&Path>, show: &ShowFlags) -> Result<()> {
     let name = quoted(&show.name);
     let ports = control::ask(control, &Request::Ports)?;
     let port = ports.as_array().into_iter().flatten().find(|port| port["name"] == *show.name);
@@ -66,8 +65,8 @@ pub fn run(control: Option<&Path>, show: &Show) -> Result<()> {
 }
 
 /// What to paste, and what that leaves to the user.
-fn configuration(port: &Value, vmm: Vmm, show: &Show) -> Result<(String, Option<String>)> {
-    let nic = Nic::of_port(port)?;
+fn configuration(port: &Value, vmm: Vmm, show: &ShowFlags) -> Result<(String, Option<String>)> {
+    let nic = GuestNic::of_port(port)?;
     let qemu = || Qemu::new(show.qemu_version, show.accel);
     Ok(match vmm {
         Vmm::Qemu => {
@@ -84,7 +83,7 @@ fn configuration(port: &Value, vmm: Vmm, show: &Show) -> Result<(String, Option<
 }
 
 /// Lines of shell words for the installed QEMU, under KVM.
-pub fn qemu(nic: &Nic) -> Result<Vec<String>> {
+pub fn qemu(nic: &GuestNic) -> Result<Vec<String>> {
     Qemu::new(None, Some(Accel::Kvm)).flags(nic)
 }
 

@@ -18,7 +18,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::control::{self, Request};
-use history::{History, Sample};
+use history::{RateHistory, SwitchSample};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How soon a new sample or a signal is noticed.
@@ -36,7 +36,7 @@ pub fn run(control: Option<&Path>) -> Result<()> {
         io::stdin().is_terminal() && io::stdout().is_terminal(),
         "top needs a terminal; in a script, use `vuswitch ports --json` and `vuswitch workers --json`"
     );
-    let mut history = History::new(sample(control)?);
+    let mut history = RateHistory::new(sample(control)?);
     let ended = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, ended.clone())?;
@@ -57,8 +57,8 @@ pub fn run(control: Option<&Path>) -> Result<()> {
     outcome
 }
 
-fn sample(control: Option<&Path>) -> Result<Sample> {
-    Ok(Sample {
+fn sample(control: Option<&Path>) -> Result<SwitchSample> {
+    Ok(SwitchSample {
         ports: serde_json::from_value(control::ask(control, &Request::Ports)?)?,
         workers: serde_json::from_value(control::ask(control, &Request::Workers)?)?,
         taken: Instant::now(),
@@ -67,8 +67,8 @@ fn sample(control: Option<&Path>) -> Result<Sample> {
 
 fn watch(
     mut terminal: DefaultTerminal,
-    history: &mut History,
-    samples: &mpsc::Receiver<Result<Sample>>,
+    history: &mut RateHistory,
+    samples: &mpsc::Receiver<Result<SwitchSample>>,
     ended: &AtomicBool,
 ) -> Result<()> {
     let mut first_port = 0;

@@ -21,7 +21,7 @@ const IGNORED_BY_LIBVIRT: [(&str, &[&str]); 3] = [
     ("port", &[ISOLATED.info.name]),
 ];
 
-pub struct Port {
+pub struct WantedPort {
     pub name: String,
     pub socket: PathBuf,
     /// Without `mac`.
@@ -50,7 +50,7 @@ fn looks_ours(node: Node) -> bool {
 }
 
 /// Each port's name is `prefix` and its number.
-pub fn ports(domain: &Document, prefix: &str) -> Result<Vec<Port>> {
+pub fn ports(domain: &Document, prefix: &str) -> Result<Vec<WantedPort>> {
     let root = domain.root_element();
     let mut outermost = domain.descendants().filter(|&it| looks_ours(it) && !it.ancestors().skip(1).any(looks_ours));
     let list = outermost.next().context(FORM)?;
@@ -69,7 +69,7 @@ pub fn ports(domain: &Document, prefix: &str) -> Result<Vec<Port>> {
     numbered.collect()
 }
 
-fn port(name: &str, port: Node, domain: Node) -> Result<Port> {
+fn port(name: &str, port: Node, domain: Node) -> Result<WantedPort> {
     let path = port.attribute("path").filter(|path| port.has_tag_name("port") && path.starts_with('/'));
     let path = path.context("write it as <port path='...'/>, with the socket's absolute path")?;
     if let Some(child) = elements_only(port)?.next() {
@@ -96,7 +96,7 @@ fn port(name: &str, port: Node, domain: Node) -> Result<Port> {
     }
     check_policy(interface, port)?;
     let spec = fields.iter().map(|field| field.replace(',', ",,")).collect::<Vec<_>>().join(",");
-    Ok(Port { name: name.to_owned(), socket: path.into(), spec, mac: address(interface, port) })
+    Ok(WantedPort { name: name.to_owned(), socket: path.into(), spec, mac: address(interface, port) })
 }
 
 fn check_policy(interface: Node, port: Node) -> Result<()> {

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use vuswitch_core::WorkerId;
 
-use crate::config::{Options, strategy_parser};
+use super::output::OutputFormat;
+use super::{libvirt_hook, manual, show, top};
+use crate::config::{RunFlags, strategy_parser};
 use crate::keys::{StrategyName, all_keys};
 
 /// A fast vhost-user switch for virtual machines
@@ -53,27 +55,27 @@ pub enum Command {
         #[arg(long, value_parser = strategy_parser(&[]), default_value_t)]
         strategy: StrategyName,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Run the switch in the foreground
     #[command(after_help = format!("Example:\n  vuswitch run --port a.sock --port b.sock,mtu=1500\n\n{}", keys_help()))]
-    Run(Run),
+    Run(RunFlags),
     /// List the ports and their counters
-    Ports(Format),
+    Ports(OutputFormat),
     /// List the learned addresses
-    Fdb(Format),
+    Fdb(OutputFormat),
     /// Add, remove or change a port of the running switch
     #[command(subcommand)]
     Port(PortCommand),
     /// List the workers and their queues, or add or remove one
     Workers {
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
         #[command(subcommand)]
         change: Option<WorkersCommand>,
     },
     /// Say why ports carry nothing, and what to do; fail if there is anything to say
-    Doctor(Format),
+    Doctor(OutputFormat),
     /// Record a port's frames, in both directions, as pcapng
     #[command(
         after_help = "Examples:\n  vuswitch capture a --write a.pcapng --count 100\n  vuswitch capture a --write - | tshark -r -"
@@ -107,39 +109,17 @@ pub enum Command {
     #[command(after_help = crate::setter::EXAMPLE)]
     Setter(crate::setter::Options),
     /// Watch rates, drops and worker load
-    #[command(after_help = crate::top::EXAMPLES)]
+    #[command(after_help = top::EXAMPLES)]
     Top,
     /// Add and remove a libvirt domain's ports; libvirt calls this
-    #[command(after_help = crate::libvirt_hook::EXAMPLES)]
-    LibvirtHook(crate::libvirt_hook::Hook),
+    #[command(after_help = libvirt_hook::EXAMPLES)]
+    LibvirtHook(libvirt_hook::HookArguments),
     /// Print a shell's completion script
-    #[command(after_help = crate::manual::COMPLETIONS_EXAMPLES)]
+    #[command(after_help = manual::COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
     /// Print the man page
-    #[command(after_help = crate::manual::MAN_EXAMPLES)]
+    #[command(after_help = manual::MAN_EXAMPLES)]
     Man,
-}
-
-#[derive(Args)]
-pub struct Format {
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args, Clone)]
-pub struct Run {
-    /// A socket's path, tap:NAME, xdp:INTERFACE, stream:PATH or nat, then any keys as ",key=value"; once for each port
-    #[arg(long = "port", value_name = "SPEC")]
-    pub ports: Vec<String>,
-    /// A TOML file of ports and options, read again on SIGHUP; flags win over its options
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// Keep ports that are changed at run time in this file, across restarts
-    #[arg(long, value_name = "FILE")]
-    pub state: Option<PathBuf>,
-    #[command(flatten)]
-    pub options: Options,
 }
 
 #[derive(Subcommand)]
@@ -148,8 +128,8 @@ pub enum PortCommand {
     #[command(after_help = format!("Example:\n  vuswitch port add d.sock,priority=high\n\n{}", keys_help()))]
     Add { spec: String },
     /// Show a port's settings and counters, or what to paste into a VMM
-    #[command(after_help = crate::show::EXAMPLES)]
-    Show(crate::show::Show),
+    #[command(after_help = show::EXAMPLES)]
+    Show(show::ShowFlags),
     /// Disconnect a port and remove it
     Remove { name: String },
     /// Change a port's keys

@@ -2,15 +2,15 @@
 
 use anyhow::{Result, ensure};
 
-use super::nic::Nic;
-use super::qemu::{Property, Qemu};
-use crate::text::{shell_word, xml_attribute};
+use super::nic::GuestNic;
+use super::qemu::{DeviceProperty, Qemu};
+use crate::text::{is_printable, shell_word};
 
 const VIRTIO_ID_NET: u32 = 1;
 
 /// Children of `<domain>`.
-pub fn libvirt(nic: &Nic, qemu: &Qemu) -> Result<String> {
-    let Nic { id, mac, .. } = nic;
+pub fn libvirt(nic: &GuestNic, qemu: &Qemu) -> Result<String> {
+    let GuestNic { id, mac, .. } = nic;
     let path = xml_attribute(nic.vhost_user_socket()?)?;
     let source = match nic.vmm_listens {
         true => "mode='server'/>",
@@ -19,10 +19,10 @@ pub fn libvirt(nic: &Nic, qemu: &Qemu) -> Result<String> {
     // The MTU is among them: with <mtu>, libvirt would try to set that of a host interface, and there is none.
     let properties = qemu.properties(nic).into_iter().map(|(name, value)| {
         let (kind, value) = match value {
-            Property::Signed(number) => ("signed", number.to_string()),
-            Property::Unsigned(number) => ("unsigned", number.to_string()),
-            Property::Text(text) => ("string", text.to_owned()),
-            Property::Off => ("bool", "false".to_owned()),
+            DeviceProperty::Signed(number) => ("signed", number.to_string()),
+            DeviceProperty::Unsigned(number) => ("unsigned", number.to_string()),
+            DeviceProperty::Text(text) => ("string", text.to_owned()),
+            DeviceProperty::Off => ("bool", "false".to_owned()),
         };
         format!("\n      <qemu:property name='{name}' type='{kind}' value='{value}'/>")
     });
@@ -51,7 +51,7 @@ pub fn libvirt(nic: &Nic, qemu: &Qemu) -> Result<String> {
 }
 
 /// Lines of shell words. Cloud Hypervisor reconnects unasked, and has no option for the link's speed.
-pub fn cloud_hypervisor(nic: &Nic) -> Result<Vec<String>> {
+pub fn cloud_hypervisor(nic: &GuestNic) -> Result<Vec<String>> {
     let socket = nic.vhost_user_socket()?;
     ensure!(!socket.contains('"'), "Cloud Hypervisor cannot name a socket with a double quote; rename it");
     let quote = if socket.contains([',', '[', ']']) || socket.ends_with(char::is_whitespace) { "\"" } else { "" };
@@ -62,7 +62,7 @@ pub fn cloud_hypervisor(nic: &Nic) -> Result<Vec<String>> {
 }
 
 /// One shell word, which is a parameter of the kernel.
-pub fn uml(nic: &Nic) -> Result<String> {
+pub fn uml(nic: &GuestNic) -> Result<String> {
     let socket = nic.vhost_user_socket()?;
     ensure!(!nic.vmm_listens, "User-Mode Linux cannot listen; give the port socket=listen");
     ensure!(
@@ -74,11 +74,24 @@ pub fn uml(nic: &Nic) -> Result<String> {
     let parameter = format!("virtio_uml.device={quote}{socket}:{VIRTIO_ID_NET}{quote}");
     // Unquoted, the usual parameter also works from a plain $(...), without eval.
     let is_plain = socket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte));
-    if is_plain { Ok(parameter) } else { shell_word(&parameter) }
+    if is_plain { Ok(parameter) } else { Ok(shell_word(&parameter)?) }
 }
 
-pub fn uml_note(Nic { mac, .. }: &Nic) -> String {
+pub fn uml_note(GuestNic { mac, .. }: &GuestNic) -> String {
     format!(
         "User-Mode Linux picks a random address; to use the port's, run in the guest: ip link set eth0 address {mac}"
     )
+}
+
+/// A socket's path, to go between single quotes.
+fn xml_attribute(path: &str) -> Result<String> {
+    ensure!(
+        !path.contains(|character: char| character.is_control() || matches!(character, '\u{fffe}' | '\u{ffff}')),
+        "XML cannot hold a path with control characters, U+FFFE or U+FFFF; give the socket another path"
+    );
+    let escape = |character| match is_printable(character) && !"&<>'".contains(character) {
+        true => character.to_string(),
+        false => format!("&#{};", u32::from(character)),
+    };
+    Ok(path.chars().map(escape).collect())
 }

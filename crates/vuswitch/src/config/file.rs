@@ -1,0 +1,219 @@
+//! The config file: the switch's options, and a `[[port]]` table for each port.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+use vuswitch_core::MAX_PORTS;
+use vuswitch_port_runtime::SocketFile;
+
+use super::options::{Options, Workers};
+use super::syntax::{self, MOST_MISTAKES};
+use super::text::ConfigText;
+use crate::keys::{Neighbours, PortSpec, SocketRole, SpecContext, all_keys, no_such_key, normal_key, quoted};
+use crate::unit::WritableFolders;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub options: Options,
+    pub ports: Vec<PortSpec>,
+}
+
+impl Config {
+    /// The error names the first mistakes, each with its line. `flags` override the file's options, and
+    /// `beside` are ports that the file's must agree with.
+    pub fn load(path: &Path, flags: &Options, beside: &[PortSpec]) -> Result<Self> {
+        Self::parse(&ConfigText::read(path)?, flags, beside)
+    }
+
+    pub fn parse(ConfigText { path, text }: &ConfigText, flags: &Options, beside: &[PortSpec]) -> Result<Self> {
+        let part = syntax::part_worth_reading(text);
+        let mut reader = ConfigReader {
+            directory: path.parent(),
+            writable: WritableFolders::for_config(path),
+            line_ends: part.match_indices('\n').map(|(at, _)| at).collect(),
+            broken_lines: BTreeSet::new(),
+            mistakes: Vec::new(),
+        };
+        let config = reader.document(part, flags, beside);
+        let ConfigReader { mut mistakes, .. } = reader;
+        let is_whole = part.len() == text.len() && mistakes.len() <= MOST_MISTAKES;
+        if mistakes.is_empty() && is_whole {
+            return Ok(config);
+        }
+        mistakes.sort_by_key(|(line, _)| *line);
+        mistakes.truncate(MOST_MISTAKES);
+        let lines: String =
+            mistakes.iter().map(|(line, mistake)| format!("\n{path:?}, line {line}: {mistake}")).collect();
+        let rest = if is_whole { "" } else { ", and perhaps more after these" };
+        bail!("mistakes in the config file: {}{rest}{lines}", mistakes.len())
+    }
+}
+
+struct ConfigReader<'a> {
+    /// Where relative paths start.
+    directory: Option<&'a Path>,
+    /// Of the service, if the file is its config.
+    writable: Option<WritableFolders>,
+    line_ends: Vec<usize>,
+    /// What the parser made of a line that it could not read is no mistake of its own.
+    broken_lines: BTreeSet<usize>,
+    /// Each with its line.
+    mistakes: Vec<(usize, String)>,
+}
+
+/// A key in its normal form, where it stands, and its value.
+type TableEntry<'t, 'i> = (String, Range<usize>, &'t DeValue<'i>);
+
+impl ConfigReader<'_> {
+    fn line_of(&self, offset: usize) -> usize {
+        self.line_ends.partition_point(|&end| end < offset) + 1
+    }
+
+    fn has_enough(&self) -> bool {
+        self.mistakes.len() > MOST_MISTAKES
+    }
+
+    fn note<T>(&mut self, place: &Range<usize>, outcome: Result<T>) -> Option<T> {
+        let line = self.line_of(place.start);
+        if let Err(error) = &outcome
+            && !self.has_enough()
+            && !self.broken_lines.contains(&line)
+        {
+            self.mistakes.push((line, format!("{error:#}")));
+        }
+        outcome.ok()
+    }
+
+    fn document(&mut self, text: &str, flags: &Options, beside: &[PortSpec]) -> Config {
+        let (document, mut errors) = DeTable::parse_recoverable(text);
+        errors.sort_by_key(syntax::offset);
+        for error in &errors {
+            let line = self.line_of(syntax::offset(error));
+            if !self.has_enough() && self.broken_lines.insert(line) {
+                self.mistakes.push((line, syntax::explain(text, error)));
+            }
+        }
+        let (lists, entries): (Vec<_>, _) = self.entries(document.get_ref()).into_iter().partition(|it| it.0 == "port");
+        let options = self.options(entries, flags);
+        let in_force = flags.clone().or(options.clone());
+        let context = in_force.spec_context(self.directory);
+        let mut neighbours = Neighbours::from_iter(beside);
+        let mut ports = Vec::new();
+        for (_, place, list) in lists {
+            let tables = list.as_array().context("write each port as a [[port]] table, with two brackets");
+            for (index, table) in self.note(&place, tables).into_iter().flatten().enumerate() {
+                if index == MAX_PORTS || self.has_enough() {
+                    self.note::<()>(&table.span(), Err(anyhow!("a switch has at most {MAX_PORTS} ports")));
+                    break;
+                }
+                let Some(port) = self.port(table, &in_force, &context) else { continue };
+                self.note(&table.span(), neighbours.insert(&port).map_err(Into::into));
+                ports.push(port);
+            }
+        }
+        Config { options, ports }
+    }
+
+    fn options(&mut self, entries: Vec<TableEntry<'_, '_>>, flags: &Options) -> Options {
+        let mut options = Options { custom_strategies: flags.custom_strategies.clone(), ..Options::default() };
+        for (key, place, value) in entries {
+            if self.has_enough() {
+                break;
+            }
+            let outcome = if Options::has_key(&key) {
+                text_of(value).and_then(|value| options.set(&key, value.trim()))
+            } else if port_keys().any(|known| known == key) {
+                Err(anyhow!("it is a key of a port; move it below that port's [[port]]"))
+            } else {
+                // A table under a wrong name is better served by the nearest name than by a word on its type.
+                options.set(&key, "")
+            };
+            self.note(&place, outcome.context(quoted(&key)));
+        }
+        options
+    }
+
+    fn entries<'t, 'i>(&mut self, table: &'t DeTable<'i>) -> Vec<TableEntry<'t, 'i>> {
+        let mut seen = BTreeSet::new();
+        let entry = |(key, value): (&Spanned<std::borrow::Cow<'i, str>>, &'t Spanned<DeValue<'i>>)| {
+            let (name, place) = (normal_key(key.get_ref()), key.span());
+            // A list may go on over several lines.
+            let lines = self.line_of(place.start)..self.line_of(value.span().end.max(place.start)) + 1;
+            if name != "port" && self.broken_lines.range(lines.clone()).next().is_some() {
+                self.broken_lines.insert(lines.start);
+            }
+            let once = if seen.insert(name.clone()) { Ok(()) } else { Err(anyhow!("{name} is given twice; keep one")) };
+            self.note(&place, once).map(|()| (name, place, value.get_ref()))
+        };
+        let mut in_order: Vec<_> = table.iter().collect();
+        in_order.sort_by_key(|(key, _)| key.span().start);
+        in_order.into_iter().filter_map(entry).collect()
+    }
+
+    fn port(&mut self, table: &Spanned<DeValue<'_>>, options: &Options, context: &SpecContext) -> Option<PortSpec> {
+        let whole = table.span();
+        let before = self.mistakes.len();
+        let entries = self.note(&whole, table.get_ref().as_table().context("write each port as a [[port]] table"))?;
+        let (paths, keys): (Vec<_>, _) = self.entries(entries).into_iter().partition(|it| it.0 == "path");
+        let path = self.note(&whole, paths.first().context(r#"this port has no path; add path = "a.sock""#));
+        let spec = path.and_then(|(_, place, value)| {
+            self.note(place, text_of(value).and_then(|path| Ok(PortSpec::at(&path, context)?)).context("path"))
+        });
+        let is_placed = spec.is_some();
+        // Without a path, the other keys are still worth checking.
+        let mut spec = spec.or_else(|| PortSpec::at("/port", context).ok())?;
+        let mut is_sound = is_placed && self.mistakes.len() == before;
+        for (key, place, value) in keys {
+            if self.has_enough() {
+                return None;
+            }
+            let outcome = if port_keys().any(|known| known == key) {
+                text_of(value).and_then(|value| Ok(spec.set(&key, &value)?))
+            } else if Options::has_key(&key) && key != "port" {
+                Err(anyhow!("it is an option of the whole switch; move it above the first [[port]]"))
+            } else {
+                Err(anyhow!(no_such_key(&key, port_keys())))
+            };
+            is_sound &= self.note(&place, outcome.context(quoted(&key))).is_some();
+        }
+        let outcome = is_sound.then(|| {
+            spec.check().map_err(Into::into).and_then(|()| can_start(&spec, options, self.writable.as_ref()))
+        })?;
+        self.note(&whole, outcome).map(|()| spec)
+    }
+}
+
+fn port_keys() -> impl Iterator<Item = &'static str> + Clone {
+    all_keys().map(|key| key.name).chain(["path"])
+}
+
+fn can_start(spec: &PortSpec, options: &Options, writable: Option<&WritableFolders>) -> Result<()> {
+    if let (Some(pin), Some(Workers::Fixed(count))) = (spec.settings.worker, options.workers) {
+        ensure!(pin < count.into(), "with workers = {count} there is no worker {pin}; they are numbered from 0");
+    }
+    if spec.attachment.kind.has_socket() && spec.attachment.role == SocketRole::Listen {
+        writable.map_or(Ok(()), |writable| writable.check(&spec.attachment.path))?;
+    }
+    Ok(SocketFile::check_length(spec.attachment.socket_path())?)
+}
+
+/// A value as it would be typed on the command line.
+fn text_of(value: &DeValue<'_>) -> Result<String> {
+    Ok(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Boolean(flag) => flag.to_string(),
+        DeValue::Integer(number) => {
+            i64::from_str_radix(number.as_str(), number.radix()).context("it is too large")?.to_string()
+        }
+        DeValue::Float(number) => number.as_str().trim_end_matches(".0").to_owned(),
+        DeValue::Array(items) => {
+            ensure!(!items.iter().any(|item| item.get_ref().is_array()), "a list cannot hold lists");
+            items.iter().map(|item| text_of(item.get_ref())).collect::<Result<Vec<_>>>()?.join("+")
+        }
+        DeValue::Datetime(_) | DeValue::Table(_) => bail!("use text in quotes, a number, true or false, or a list"),
+    })
+}
