@@ -23,7 +23,7 @@ fn lookup(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(BATCH as u64));
     for addresses in [1, 10, 100, 1_000, 10_000, 100_000] {
         let (mut bridge, mut store, mut routes) = (Bridge::new(1 << 20), BatchStore::default(), Routes::default());
-        [0, 1].into_iter().for_each(|port| bridge.add_port(PortId(port), &vuswitch_core::PortLog::new("port")));
+        [0, 1].into_iter().for_each(|port| bridge.add_port(PortId(port), &vuswitch_core::PortLog::default()));
         let mut route = |from: u16, heads: &[[u8; 14]]| {
             let batch = store.open(Budget::FULL);
             heads.iter().for_each(|head| batch.push(SharedBytes::EMPTY, head[..].into()));

@@ -2,32 +2,20 @@
 
 use std::time::Duration;
 
+use vuswitch_core::packet::ethernet::unicast_flow;
 use vuswitch_core::{Frame, Tick};
 
 /// How long a route lasts. Then its frames cross the switch again for a moment, which keeps their
 /// source learned and finds out whether their destination has aged.
 pub const LEASE: Duration = Duration::from_secs(1);
 
-/// All that the switch's decision about a frame depends on: the addresses, the type, and a tag's VLAN.
+/// See [`unicast_flow`].
 pub type Flow = u128;
 
 /// `None`: the frame is not one that a route may carry.
 #[inline(always)]
 pub fn flow_of(frame: Frame<'_>) -> Option<Flow> {
-    let head = frame.head();
-    let is_tag = |at: usize| matches!(head.get(at..at + 2), None | Some([0x81, 0x00] | [0x88, 0xa8]));
-    let start = u128::from_le_bytes(*head.first_chunk()?);
-    match (is_group(frame), is_tag(12)) {
-        (false, false) => Some(start & (u128::MAX >> 16)),
-        (false, true) if !is_tag(16) => Some(start),
-        _ => None,
-    }
-}
-
-/// Whether the frame is a broadcast or a multicast.
-#[inline(always)]
-pub fn is_group(frame: Frame<'_>) -> bool {
-    frame.head().first().is_some_and(|first| first & 1 == 1)
+    unicast_flow(frame.head())
 }
 
 #[derive(Clone, Copy)]

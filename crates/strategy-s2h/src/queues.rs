@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{
-    Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Priority, RouteWatcher, Sink, Source,
-};
+use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Priority, Sink, Source};
 
 use crate::channel::{Channel, Side, Way};
 use crate::ring::{Consumer, Corrupt, Producer};
@@ -26,10 +24,6 @@ pub trait End: Send {
     fn attend(&mut self) {}
 
     fn corrupted(&self, _cause: Corrupt) {}
-
-    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
-        None
-    }
 }
 
 /// Asks the other end for a signal. The fence pairs with the one before that end's `notify`.
@@ -91,7 +85,7 @@ impl<E: End> Notifications for RingSource<E> {
 
 impl<E: End> Source for RingSource<E> {
     fn requests(&self) -> Offloads {
-        Offloads::ALL
+        Offloads::all()
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
@@ -109,10 +103,6 @@ impl<E: End> Source for RingSource<E> {
 
     fn give_back(&mut self) {
         self.consumer.release();
-    }
-
-    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
-        self.end.route_watcher()
     }
 }
 
@@ -135,9 +125,9 @@ impl RingSink {
 
     pub(crate) fn notify_as(&mut self, class: Priority, interrupts: &mut Interrupts) {
         let Producer { channel, way, .. } = &self.producer;
-        interrupts.share_core(class);
+        interrupts.core_sharing.class = Some(class);
         if self.producer.is_half_full() {
-            interrupts.end_round();
+            interrupts.core_sharing.is_urgent = true;
         }
         let Some(ticket) = unanswered(&channel.ring(*way).consumer, self.answered) else { return };
         match self.producer.waiting() {
@@ -179,7 +169,7 @@ impl Notifications for RingSink {
 
 impl Sink for RingSink {
     fn accepts(&self) -> Offloads {
-        Offloads::ALL
+        Offloads::all()
     }
 
     fn backlog_ended(&mut self) {

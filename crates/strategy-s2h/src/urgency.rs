@@ -30,5 +30,6 @@ pub fn tell(channel: &Channel) {
 /// For a setter, after each batch to or from the switch.
 #[inline]
 pub fn heed(channel: &Channel, interrupts: &mut Interrupts) {
-    interrupts.give_way_until(Tick(channel.urgent_until().load(Relaxed)));
+    let until = &mut interrupts.core_sharing.gives_way_until;
+    *until = Tick(channel.urgent_until().load(Relaxed)).max(*until);
 }

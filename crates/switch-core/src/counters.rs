@@ -126,8 +126,6 @@ pub struct QueueReport {
     pub turns_cut_short: u64,
     /// Batches that found no room in a sink, or that a source filled to the brim.
     pub times_full: u64,
-    /// A source's frames that were read straight into their receiver's buffers.
-    pub direct_frames: u64,
     /// The work done for a source, in the scheduler's units.
     pub cost: u64,
 }
@@ -165,7 +163,6 @@ pub(crate) struct SourceCounters {
     pub interrupts: Counter,
     pub turns_cut_short: Counter,
     pub times_full: Counter,
-    pub direct_frames: Counter,
     mode: Counter,
     drops: [Counter; REASONS],
 }
@@ -193,7 +190,6 @@ impl SourceCounters {
             interrupts: self.interrupts.get(),
             turns_cut_short: self.turns_cut_short.get(),
             times_full: self.times_full.get(),
-            direct_frames: self.direct_frames.get(),
             cost: self.cost.get(),
         }
     }

@@ -1,42 +1,61 @@
 //! The core of vuswitch: frames, MAC learning, offload conversion, backlogs and the poll loop.
 //!
-//! It knows no delivery strategy and no socket. A port is any set of [`Source`]s and [`Sink`]s,
-//! handed to a [`SwitchCore`] through the port's [`PortQueues`].
+//! It knows no delivery strategy, no socket and no optional feature. A port is any set of [`Source`]s and [`Sink`]s,
+//! handed to a [`SwitchCore`] through the port's [`PortQueues`]. A feature of a port is a [`Stage`].
 //!
 //! This crate is internal to vuswitch and makes no promise of stability.
 
 pub mod balance;
 pub mod bridge;
+mod cost;
 mod counters;
-mod delegate;
-mod forward;
+mod datapath;
+mod forwarder;
 mod frame;
+mod hash;
+mod id;
+mod log;
+mod notify;
 pub mod offload;
+pub mod packet;
+mod policy;
 mod port;
 pub mod prefetch;
 mod queue;
+mod remote;
+mod report;
+mod routes;
+mod settings;
+mod stage;
+mod stats;
 mod switch;
+mod sync;
 #[cfg(test)]
 mod testing;
 mod time;
 mod worker;
 
 pub use counters::{DropReason, Drops, QueueMode, QueueReport, Traffic};
-pub use delegate::{LogOutlet, QueueObserver, RemoteHalf, RouteWatcher};
-pub use forward::{Forwarder, GuestId, PortId, Presence, Routes};
+pub use forwarder::{Forwarder, Presence, RouteCache};
 pub use frame::{
-    BATCH, Batch, BatchStore, BatchWriter, Budget, Frame, FrameGroup, MAX_FRAME, MacAddr, ScatterWriter, SharedBytes,
+    BATCH, Batch, BatchStore, BatchWriter, Budget, Frame, FrameGroup, FrameSet, MAX_FRAME, ScatterWriter, SharedBytes,
     SharedBytesMut,
 };
-pub use port::{DEFAULT_MTU, Direction, PortLog, PortSettings, Priority, Rate, Recording, Tap};
-pub use queue::{Delivered, Fault, Filled, Notifications, PostedBuffers, Reader, Sink, Source};
-pub use switch::{
-    MAX_PORTS, MtuTooLarge, PortHandle, PortQueues, PortReport, PortState, SwitchCore, SwitchError, WorkerReport,
+pub use id::{GuestId, MAX_PORTS, PortId, WorkerId};
+pub use log::{LogOutlet, PortEvent, PortLog, Warning, WarningKind};
+pub use notify::{InterruptLine, Interrupts, Notifier};
+pub use packet::MacAddr;
+pub use policy::Network;
+pub use queue::{
+    CutThrough, CutThroughEnd, Delivered, Fault, Notifications, PostedBuffers, ReceiverLimits, Sink, Source,
+    WrittenFrame,
 };
+pub use remote::{QueueObserver, RemoteHalf};
+pub use report::{PortReport, PortState, WorkerReport};
+pub use routes::Routes;
+pub use settings::{DEFAULT_MTU, PortSettings, Priority, Rate};
+pub use stage::{Needs, Stage, StageContext, Stages};
+pub use stats::{Stat, StatCounter};
+pub use switch::{MtuTooLarge, PortConfig, PortHandle, PortQueues, SwitchCore, SwitchError, Unconfirmed};
 pub use time::Tick;
-pub use worker::{InterruptLine, Interrupts, PolledWorker, WorkerId};
-
-/// Locks a mutex whose data every holder leaves consistent, so that a panic elsewhere does not spread.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+pub use worker::PolledWorker;

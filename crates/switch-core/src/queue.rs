@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::offload::{Offload, Offloads};
-use crate::{Batch, FrameGroup, Interrupts, RouteWatcher, SharedBytesMut};
+use crate::{Batch, Budget, FrameGroup, Interrupts, SharedBytesMut};
 
 /// Why a port cannot go on. It stops until its queues are stopped and started again.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -20,8 +20,7 @@ pub trait Notifications: Send {
     /// Turns kicks off, because the worker polls from now on. A source sees this only after a kick.
     fn disarm(&mut self);
 
-    /// Adds the other side's bell if it wants to hear of what was published since the last call.
-    /// The caller has issued a full fence since then.
+    /// Adds the other side's interrupt if it wants to hear of what was published since the last call.
     fn notify(&mut self, interrupts: &mut Interrupts);
 }
 
@@ -36,27 +35,42 @@ pub trait Source: Notifications {
     /// Returns the buffers of everything taken to their owner.
     fn give_back(&mut self);
 
-    /// Asked once, when the source starts.
-    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
-        None
-    }
-
-    /// For a source that can read its frames into any memory.
-    fn reader(&mut self) -> Option<&mut dyn Reader> {
+    /// For a source that can write its frames to any memory.
+    fn cut_through(&mut self) -> Option<&mut dyn CutThrough> {
         None
     }
 }
 
-/// The sending half of direct receive.
-pub trait Reader {
-    /// Reads one frame into `rooms` and on into `spill`. `None`: none is waiting.
-    fn read_into(&mut self, rooms: &[SharedBytesMut<'_>], spill: SharedBytesMut<'_>) -> Option<Filled>;
+/// A source that fills the buffers at the other end of its wire by itself, with no batch in between.
+pub trait CutThrough {
+    /// Writes frames that are within the limits, and leaves it to the caller to publish them. A fault is the receiver's.
+    fn fill(
+        &mut self,
+        buffers: &mut dyn PostedBuffers,
+        limits: ReceiverLimits,
+        budget: Budget,
+        done: &mut Delivered,
+    ) -> Result<CutThroughEnd, Fault>;
 }
 
-/// A frame that lies at the start of some rooms: what it asks for, and its length.
-pub type Filled = (Offload, usize);
+#[derive(Clone, Copy)]
+pub struct ReceiverLimits {
+    pub accepts: Offloads,
+    pub mtu: usize,
+}
 
-/// The receiving half of direct receive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CutThroughEnd {
+    SourceEmpty,
+    TurnOver,
+    /// The next frame cannot cut through, and `take` must follow at once.
+    NeedsBatch,
+}
+
+/// A frame that lies at the start of some buffers: what it asks for, and its length.
+pub type WrittenFrame = (Offload, usize);
+
+/// A receiver's empty buffers.
 pub trait PostedBuffers {
     /// Shows `fill` the next buffers, behind their header: room for `wanted` bytes, or all there is. The frame that
     /// it returns must fit, and is published by `publish`. Without a buffer, `fill` is not called.
@@ -64,7 +78,7 @@ pub trait PostedBuffers {
     fn lend(
         &mut self,
         wanted: usize,
-        fill: &mut dyn FnMut(&[SharedBytesMut<'_>]) -> Option<Filled>,
+        fill: &mut dyn FnMut(&[SharedBytesMut<'_>]) -> Option<WrittenFrame>,
     ) -> Result<usize, Fault>;
 
     fn publish(&mut self);
@@ -87,7 +101,7 @@ pub trait Sink: Notifications {
     /// It never waits, and stops early after about `Budget::FULL.descriptors` descriptors.
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault>;
 
-    /// For a sink whose buffers a [`Reader`] may fill now.
+    /// For a sink whose buffers a [`CutThrough`] may fill now.
     fn posted(&mut self) -> Option<&mut dyn PostedBuffers> {
         None
     }

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::bridge::{Bridge, Policy};
+use crate::bridge::{Bridge, Policy, PortIdentity};
 use crate::offload::Offloads;
+use crate::sync::lock;
 use crate::*;
 
 pub const BROADCAST: [u8; 6] = [0xff; 6];
@@ -25,7 +26,7 @@ pub fn frame(to: [u8; 6], from: [u8; 6], tags: &[u16], payload: &[u8]) -> Vec<u8
 }
 
 #[derive(Default)]
-pub struct Ring {
+pub struct TestRing {
     pub frames: VecDeque<Vec<u8>>,
     /// How many more frames a sink takes.
     pub room: usize,
@@ -35,7 +36,7 @@ pub struct Ring {
     pub stall: Duration,
 }
 
-impl Ring {
+impl TestRing {
     fn touch(&self) {
         if !self.stall.is_zero() {
             // So large that it comes fresh from the kernel.
@@ -47,19 +48,19 @@ impl Ring {
 
 /// Either end of a ring. It never sleeps, so no test depends on a kick.
 #[derive(Clone)]
-pub struct End {
-    ring: Arc<Mutex<Ring>>,
+pub struct TestQueue {
+    ring: Arc<Mutex<TestRing>>,
     taken: Vec<Vec<u8>>,
     kick: Arc<OwnedFd>,
 }
 
-impl End {
+impl TestQueue {
     pub fn new(room: usize) -> Self {
-        let (ring, kick) = (Ring { room, ..Ring::default() }, eventfd(0, EventfdFlags::CLOEXEC).unwrap());
+        let (ring, kick) = (TestRing { room, ..TestRing::default() }, eventfd(0, EventfdFlags::CLOEXEC).unwrap());
         Self { ring: Arc::new(Mutex::new(ring)), taken: Vec::new(), kick: Arc::new(kick) }
     }
 
-    pub fn ring(&self) -> MutexGuard<'_, Ring> {
+    pub fn ring(&self) -> MutexGuard<'_, TestRing> {
         lock(&self.ring)
     }
 
@@ -68,7 +69,7 @@ impl End {
     }
 }
 
-impl Notifications for End {
+impl Notifications for TestQueue {
     fn kick(&self) -> Arc<OwnedFd> {
         self.kick.clone()
     }
@@ -82,9 +83,9 @@ impl Notifications for End {
     fn notify(&mut self, _: &mut Interrupts) {}
 }
 
-impl Source for End {
+impl Source for TestQueue {
     fn requests(&self) -> Offloads {
-        Offloads::NONE
+        Offloads::empty()
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
@@ -104,9 +105,9 @@ impl Source for End {
     fn give_back(&mut self) {}
 }
 
-impl Sink for End {
+impl Sink for TestQueue {
     fn accepts(&self) -> Offloads {
-        Offloads::NONE
+        Offloads::empty()
     }
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
@@ -127,8 +128,8 @@ impl Sink for End {
 pub struct TestPort {
     pub queues: PortQueues,
     pub port: PortHandle,
-    pub tx: End,
-    pub rx: End,
+    pub tx: TestQueue,
+    pub rx: TestQueue,
 }
 
 pub struct TestNet {
@@ -150,7 +151,7 @@ impl TestNet {
         let workers = vec![switch.add_polled_worker().unwrap()];
         let port = |number: usize| {
             let port = switch.add_port(&number.to_string(), PortSettings::default()).unwrap();
-            let (mut queues, tx, rx) = (port.connect(), End::new(0), End::new(usize::MAX));
+            let (mut queues, tx, rx) = (port.connect(), TestQueue::new(0), TestQueue::new(usize::MAX));
             queues.start_sink(0, Box::new(rx.clone()));
             queues.start_source(1, Box::new(tx.clone()));
             TestPort { queues, port, tx, rx }
@@ -160,8 +161,24 @@ impl TestNet {
 
     pub fn with_policies(policies: &[Policy]) -> Self {
         let net = Self::with_ports(policies.len());
-        net.ports.iter().zip(policies).for_each(|(port, policy)| _ = net.bridge.set_policy(port.port.id(), policy));
+        policies.iter().enumerate().for_each(|(port, policy)| net.set_policy(port, policy.clone()));
         net
+    }
+
+    pub fn configure(&self, port: usize, config: PortConfig) {
+        self.switch.configure(vec![(self.ports[port].port.clone(), config)]).unwrap().wait();
+    }
+
+    pub fn set_policy(&self, port: usize, policy: Policy) {
+        self.configure(port, PortConfig { policy, ..PortConfig::default() });
+    }
+
+    pub fn set_identity(&self, port: usize, identity: PortIdentity) {
+        self.set_policy(port, Policy { identity, ..Policy::default() });
+    }
+
+    pub fn set_settings(&self, port: usize, settings: PortSettings) {
+        self.configure(port, PortConfig { settings, ..PortConfig::default() });
     }
 
     /// As a guest's driver stops.
@@ -210,7 +227,7 @@ impl TestNet {
 
     pub fn dropped(&self, port: usize, reason: DropReason) -> u64 {
         let report = self.ports[port].port.report();
-        report.received.drops.get(reason) + report.sent.drops.get(reason)
+        report.ingress.drops.get(reason) + report.egress.drops.get(reason)
     }
 }
 

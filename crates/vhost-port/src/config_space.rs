@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use vhost::vhost_user::message::VhostUserConfig;
 use vm_memory::ByteValued;
-use vuswitch_core::{Fault, InterruptLine, Interrupts, PortLog};
+use vuswitch_core::{Fault, InterruptLine, PortLog};
 use vuswitch_virtio_net::{QueuePosition, QueueSetup};
 
 use crate::error::MessageError;
@@ -47,7 +47,7 @@ pub(crate) fn serve_control_queue(
     let react = move |_| {
         let outcome = queue.as_mut().map_or(Ok(false), |queue| queue.answer_one());
         if let (true, Some(call)) = (queue.as_mut().is_some_and(|queue| queue.wants_interrupt()), &call) {
-            Interrupts::ring_now(call);
+            call.signal();
         }
         std::thread::sleep(COMMAND_TIME);
         outcome.unwrap_or_else(|cause| {

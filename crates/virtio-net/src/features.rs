@@ -76,6 +76,6 @@ impl Features {
         bits.into_iter()
             .zip(meanings)
             .filter(|&(bit, _)| self.contains(bit))
-            .fold(Offloads::NONE, |all, (_, one)| all | one)
+            .fold(Offloads::empty(), |all, (_, one)| all | one)
     }
 }

@@ -86,7 +86,7 @@ impl StreamSource {
 
 impl Source for StreamSource {
     fn requests(&self) -> Offloads {
-        Offloads::NONE
+        Offloads::empty()
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
@@ -156,7 +156,7 @@ impl StreamSink {
 
 impl Sink for StreamSink {
     fn accepts(&self) -> Offloads {
-        Offloads::NONE
+        Offloads::empty()
     }
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {

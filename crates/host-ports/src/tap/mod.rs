@@ -2,6 +2,7 @@
 //!
 //! Its state is read from its descriptors and not by its name, so it may be renamed or moved to another namespace.
 
+mod direct;
 mod open;
 mod queues;
 
@@ -179,7 +180,7 @@ impl TapLink {
         for (pair, file) in self.files.iter().enumerate() {
             let [sink, source] = queue_numbers(pair);
             queues.start_sink(sink, Box::new(TapSink::new(file.clone(), self.offloads, self.watch.clone())?));
-            queues.start_source(source, Box::new(TapSource::new(file.clone(), self.watch.clone())?));
+            queues.start_source(source, Box::new(TapSource::new(file.clone(), self.watch.clone(), queues.port())?));
         }
         Ok(())
     }

@@ -85,7 +85,7 @@ pub(super) fn configure(file: &OwnedFd) -> io::Result<Offloads> {
     let for_tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
     // From Linux 6.2 on.
     if set_offloads(file, for_tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6).is_ok() {
-        return Ok(Offloads::ALL);
+        return Ok(Offloads::all());
     }
     set_offloads(file, for_tcp)?;
     Ok(Offloads::CHECKSUM | Offloads::TSO4 | Offloads::TSO6 | Offloads::ECN)

@@ -8,9 +8,11 @@ use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use vuswitch_core::offload::{Offload, Offloads};
 use vuswitch_core::{
-    Batch, Delivered, Fault, Filled, Frame, FrameGroup, Reader, SharedBytes, SharedBytesMut, Sink, Source,
+    Batch, Budget, CutThrough, CutThroughEnd, Delivered, Fault, Frame, FrameGroup, PortHandle, PostedBuffers,
+    ReceiverLimits, SharedBytes, SharedBytesMut, Sink, Source,
 };
 
+use super::direct::DirectReceive;
 use crate::arena::Arena;
 use crate::interface::last_errno;
 use crate::watch::{Kick, Watch, wake_by_kick};
@@ -28,6 +30,7 @@ fn piece(span: SharedBytes<'_>) -> libc::iovec {
 
 pub(super) struct TapSource {
     arena: Arena,
+    direct: DirectReceive,
     file: Arc<OwnedFd>,
     kick: Kick,
     watch: Arc<Watch>,
@@ -35,8 +38,9 @@ pub(super) struct TapSource {
 }
 
 impl TapSource {
-    pub fn new(file: Arc<OwnedFd>, watch: Arc<Watch>) -> io::Result<Self> {
-        Ok(Self { arena: Arena::default(), file, kick: Kick::when_readable()?, watch, is_deleted: false })
+    pub fn new(file: Arc<OwnedFd>, watch: Arc<Watch>, port: &PortHandle) -> io::Result<Self> {
+        let direct = DirectReceive::new(port.counter("direct_frames", &[]));
+        Ok(Self { arena: Arena::default(), direct, file, kick: Kick::when_readable()?, watch, is_deleted: false })
     }
 }
 
@@ -51,31 +55,43 @@ fn length(outcome: Result<usize, Errno>, is_deleted: &mut bool, watch: &Watch) -
 
 impl Source for TapSource {
     fn requests(&self) -> Offloads {
-        Offloads::ALL
+        Offloads::all()
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        let Self { arena, file, watch, is_deleted, .. } = self;
-        arena.fill(into, Offload::LEN, |room| length(rustix::io::read(&*file, room), is_deleted, watch));
+        let Self { arena, direct, file, watch, is_deleted, .. } = self;
+        if !direct.take_misfit(into) {
+            arena.fill(into, Offload::LEN, |room| length(rustix::io::read(&*file, room), is_deleted, watch));
+        }
         Ok(())
     }
 
     fn give_back(&mut self) {}
 
-    fn reader(&mut self) -> Option<&mut dyn Reader> {
+    fn cut_through(&mut self) -> Option<&mut dyn CutThrough> {
         Some(self)
     }
 }
 
-impl Reader for TapSource {
-    fn read_into(&mut self, rooms: &[SharedBytesMut<'_>], spill: SharedBytesMut<'_>) -> Option<Filled> {
-        let (mut header, mut pieces) = ([0; Offload::LEN], Pieces::new());
-        pieces.push(piece(SharedBytesMut::from(&mut header[..]).as_readable()));
-        pieces.extend(rooms.iter().chain([&spill]).take(MOST_PIECES - 1).map(|room| piece(room.as_readable())));
-        // SAFETY: every piece is a room, which stays writable during this call.
-        let len = unsafe { libc::readv(self.file.as_raw_fd(), pieces.as_ptr(), pieces.len() as libc::c_int) };
-        let len = length(usize::try_from(len).map_err(|_| last_errno()), &mut self.is_deleted, &self.watch)?;
-        Some((Offload::read(header[..].into()), len.saturating_sub(Offload::LEN)))
+impl CutThrough for TapSource {
+    fn fill(
+        &mut self,
+        buffers: &mut dyn PostedBuffers,
+        limits: ReceiverLimits,
+        budget: Budget,
+        done: &mut Delivered,
+    ) -> Result<CutThroughEnd, Fault> {
+        let read = |rooms: &[SharedBytesMut<'_>], spare: SharedBytesMut<'_>| {
+            let mut header = [0; Offload::LEN];
+            let mut pieces = Pieces::new();
+            pieces.push(piece(SharedBytesMut::from(&mut header[..]).as_readable()));
+            pieces.extend(rooms.iter().chain([&spare]).take(MOST_PIECES - 1).map(|room| piece(room.as_readable())));
+            // SAFETY: every piece comes from a `SharedBytesMut`, which stays writable during this call.
+            let len = unsafe { libc::readv(self.file.as_raw_fd(), pieces.as_ptr(), pieces.len() as libc::c_int) };
+            let len = length(usize::try_from(len).map_err(|_| last_errno()), &mut self.is_deleted, &self.watch)?;
+            Some((Offload::read(header[..].into()), len.saturating_sub(Offload::LEN)))
+        };
+        self.direct.fill(read, buffers, limits, budget, done)
     }
 }
 

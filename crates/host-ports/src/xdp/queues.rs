@@ -25,7 +25,7 @@ impl XdpSource {
 
 impl Source for XdpSource {
     fn requests(&self) -> Offloads {
-        Offloads::NONE
+        Offloads::empty()
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
@@ -67,7 +67,7 @@ impl XdpSink {
 
 impl Sink for XdpSink {
     fn accepts(&self) -> Offloads {
-        Offloads::NONE
+        Offloads::empty()
     }
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{
-    BATCH, Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, QueueObserver, Routes, Sink, Source, Tick,
+    BATCH, Batch, Delivered, Fault, FrameGroup, FrameSet, Interrupts, Notifications, QueueObserver, Routes, Sink,
+    Source, Tick,
 };
 
 use super::line::Line;
@@ -68,8 +69,8 @@ impl Gate {
     }
 
     /// Sends the frames that have a route, and returns their set.
-    pub fn route(&self, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) -> u64 {
-        lock(&self.path).as_mut().map_or(0, |path| path.routes.route(frames, now, to))
+    pub fn route(&self, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) -> FrameSet {
+        lock(&self.path).as_mut().map_or(FrameSet::EMPTY, |path| path.routes.route(frames, now, to))
     }
 
     pub fn count_delivered(&self, frames: usize, bytes: usize) {
@@ -122,9 +123,10 @@ impl Gate {
         }
         path.iter_mut().for_each(|path| path.sink.disarm());
         self.has_sleepers.store(false, Relaxed);
-        let mut interrupts = lock(&self.board.interrupts);
+        let mut notifier = lock(&self.board.notifier);
+        let interrupts = notifier.after_fence();
         lock(&self.sleepers).drain(..).for_each(|kick| interrupts.add(&kick));
-        interrupts.ring();
+        notifier.signal();
     }
 
     #[cold]
@@ -154,7 +156,7 @@ impl QueueObserver for Gatekeeper {
 
 impl End for Gatekeeper {
     fn share_core(&self, channel: &Channel, interrupts: &mut Interrupts) {
-        interrupts.share_core(self.0.board.class());
+        interrupts.core_sharing.class = Some(self.0.board.class());
         urgency::heed(channel, interrupts);
     }
 
@@ -195,7 +197,7 @@ impl Notifications for Uplink {
 
 impl Sink for Uplink {
     fn accepts(&self) -> Offloads {
-        Offloads::ALL
+        Offloads::all()
     }
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
@@ -223,7 +225,7 @@ impl Notifications for Gated {
     }
 
     fn notify(&mut self, interrupts: &mut Interrupts) {
-        interrupts.share_core(self.gate.board.class());
+        interrupts.core_sharing.class = Some(self.gate.board.class());
         self.source.notify(interrupts);
     }
 }

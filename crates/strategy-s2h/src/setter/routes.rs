@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
-use vuswitch_core::{FrameGroup, PortId, Routes, Tick};
+use vuswitch_core::{FrameGroup, FrameSet, PortId, Routes, Tick};
 
 use super::wire::Board;
 use crate::channel::{Channel, Way};
-use crate::grant::{Flow, Grant, LEASE, flow_of, is_group};
+use crate::grant::{Flow, Grant, LEASE, flow_of};
 use crate::lock;
 use crate::ring::Consumer;
 
@@ -55,15 +55,15 @@ impl RouteCache {
 
     /// Sends the frames that have a route, and returns their set.
     #[inline]
-    pub fn route(&mut self, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) -> u64 {
+    pub fn route(&mut self, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) -> FrameSet {
         self.heed_revocation();
-        let (mut rest, mut routed) = (frames, 0);
+        let (mut rest, mut routed) = (frames, FrameSet::EMPTY);
         while let Some(first) = rest.first().filter(|_| self.has_started_routes) {
             let (before, flow) = (rest.set(), flow_of(first));
             rest = rest.without_first();
             let Some(flow) = flow else {
                 // Later frames must not overtake a broadcast either.
-                if is_group(first) {
+                if first.start().is_for_a_group() {
                     self.routes.values_mut().for_each(|route| route.has_started = false);
                     (self.has_started_routes, self.has_new_routes) = (false, true);
                 }
@@ -75,7 +75,7 @@ impl RouteCache {
             match self.routes.get(&flow) {
                 Some(route) if route.until <= now => drop(self.routes.remove(&flow)),
                 Some(route) if route.has_started => {
-                    let run = frames.only(before ^ rest.set());
+                    let run = frames.only(before - rest.set());
                     to.send(run.set(), route.to);
                     routed |= run.set();
                     let bytes = run.bytes();

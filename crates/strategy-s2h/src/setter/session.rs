@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
-use vuswitch_core::{PortQueues, PortSettings};
+use vuswitch_core::{PortConfig, PortQueues, PortSettings};
 
 use super::gate::{Gatekeeper, Uplink};
 use super::station::Station;
@@ -91,8 +91,10 @@ impl<'s> Session<'s> {
         let Station { number, guest, uplink, board, .. } = self.station;
         let priority = settings.priority.into();
         board.set_peer(*number, Some(Peer { port: guest.id(), channel: self.channel.clone(), priority }));
-        let outcome = uplink.configure(PortSettings { priority, ..uplink.settings() });
-        Ok(outcome.and_then(|()| guest.configure(settings.into())).map_err(std::io::Error::other)?)
+        let changes = [(uplink, PortSettings { priority, ..uplink.settings() }), (guest, settings.into())];
+        let changes = changes.map(|(port, settings)| (port.clone(), PortConfig { settings, ..PortConfig::default() }));
+        self.station.switch.configure(changes.into()).map_err(std::io::Error::other)?;
+        Ok(())
     }
 
     fn drain(&mut self) {

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use vuswitch_core::{Fault, PortHandle, PortQueues, PortSettings, Traffic};
+use vuswitch_core::{Fault, PortHandle, PortQueues, PortSettings, SwitchCore, Traffic};
 use vuswitch_port_runtime::{InheritedFds, Link, Progress, SocketProtocol};
 use vuswitch_vhost_port::{FeatureOffer, VhostConnection};
 
@@ -19,6 +19,7 @@ use crate::protocol::Report;
 
 pub(super) struct Station {
     pub number: u32,
+    pub switch: SwitchCore,
     pub guest: PortHandle,
     pub uplink: PortHandle,
     pub gate: Arc<Gate>,
@@ -49,12 +50,23 @@ impl Station {
             (uplink.id(), Role::Uplink { guest: guest.id() }),
         ]);
         let (offer, turn, before, handed) = Default::default();
-        Ok(Arc::new(Self { number, guest, uplink, gate, board: board.clone(), offer, turn, before, handed }))
+        Ok(Arc::new(Self {
+            number,
+            switch: switch.clone(),
+            guest,
+            uplink,
+            gate,
+            board: board.clone(),
+            offer,
+            turn,
+            before,
+            handed,
+        }))
     }
 
     pub fn count_afresh(&self) {
         let report = self.guest.report();
-        *lock(&self.before) = [report.received, report.sent];
+        *lock(&self.before) = [report.ingress, report.egress];
     }
 
     pub fn report(&self) -> Report {
@@ -64,8 +76,8 @@ impl Station {
             state: report.state.clone().into(),
             is_leaving: false,
             is_out_of_buffers: report.is_out_of_buffers,
-            received: report.received.since(&received).into(),
-            sent: report.sent.since(&sent).into(),
+            received: report.ingress.since(&received).into(),
+            sent: report.egress.since(&sent).into(),
             backlog_frames: report.backlog_frames as u32,
             interrupts: sinks().chain(report.sources.iter().map(|(.., source)| source)).map(|it| it.interrupts).sum(),
             times_full: sinks().map(|sink| sink.times_full).sum(),

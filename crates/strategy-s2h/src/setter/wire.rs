@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use vuswitch_core::{DropReason, Forwarder, FrameGroup, Interrupts, PortId, Presence, Priority, Routes, Tick};
+use vuswitch_core::{DropReason, Forwarder, FrameGroup, Notifier, PortId, Presence, Priority, Routes, Tick};
 
 use super::gate::Gate;
 use crate::channel::Channel;
@@ -29,7 +29,7 @@ pub(super) struct Board {
     /// By the numbers that the switch knows them by.
     pub peers: Mutex<BTreeMap<u32, Peer>>,
     /// For waking guests' queues.
-    pub interrupts: Mutex<Interrupts>,
+    pub notifier: Mutex<Notifier>,
     class: AtomicU8,
 }
 
@@ -56,7 +56,7 @@ impl Forwarder for Wire {
         match lock(&self.0.roles).get(&from) {
             Some(Role::Guest { gate, uplink }) => {
                 let routed = gate.route(frames, now, to);
-                to.send(frames.set() & !routed, *uplink);
+                to.send(frames.set() - routed, *uplink);
             }
             Some(Role::Uplink { guest }) => to.send(frames.set(), *guest),
             None => to.discard(frames.set(), DropReason::NoDestination),

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use vuswitch_core::{DropReason, Fault, Interrupts, PortHandle, PortQueues, Presence, Priority, RouteWatcher};
+use vuswitch_core::{DropReason, Fault, Interrupts, PortQueues, Presence, Priority};
 use vuswitch_port_runtime::{FdExporter, InheritedFds, Link, Progress};
 use vuswitch_vhost_port::FeatureOffer;
 
@@ -41,7 +41,7 @@ pub(super) struct SetterLink {
 impl SetterLink {
     pub fn open(
         socket: UnixStream,
-        queues: PortQueues,
+        mut queues: PortQueues,
         offer: FeatureOffer,
         seat: Option<Seat>,
     ) -> Result<Self, ProtocolError> {
@@ -52,7 +52,7 @@ impl SetterLink {
         let welcome = ToSetter::Welcome { offer: offer.into(), settings: (&settings).into() };
         send(&inbox.socket, &welcome, &channel.descriptors())?;
 
-        let member = join_tenancy(seat.as_ref(), &port, &channel);
+        let member = join_tenancy(seat.as_ref(), &mut queues, &channel);
         let session = Arc::new(Session::new(inbox.socket.clone(), member, port.local_report()));
         port.set_remote_half(Some(session.clone()));
         // A change before the delegate was in place reached nobody.
@@ -75,7 +75,7 @@ impl SetterLink {
         let channel =
             Channel::open(saved.channel.into_iter().map(|fd| inherited.claim(fd)).collect::<io::Result<_>>()?)?;
         channel.last_ticket.store(saved.last_ticket, Relaxed);
-        let member = join_tenancy(seat.as_ref(), queues.port(), &channel);
+        let member = join_tenancy(seat.as_ref(), &mut queues, &channel);
         let session = Arc::new(Session::resume(inbox.socket.clone(), member, &saved.books));
         queues.port().set_remote_half(Some(session.clone()));
         session.apply(&queues.port().settings());
@@ -185,8 +185,10 @@ impl SetterLink {
     }
 }
 
-fn join_tenancy(seat: Option<&Seat>, port: &PortHandle, channel: &Arc<Channel>) -> Option<Arc<Member>> {
-    Some(Member::join(seat?.process.tenancy.clone()?, port.id(), seat?.number, channel))
+fn join_tenancy(seat: Option<&Seat>, queues: &mut PortQueues, channel: &Arc<Channel>) -> Option<Arc<Member>> {
+    let member = Member::join(seat?.process.tenancy.clone()?, queues.port().id(), seat?.number, channel);
+    queues.set_route_cache(member.clone());
+    Some(member)
 }
 
 impl AsFd for SetterLink {
@@ -242,7 +244,7 @@ struct SwitchEnd(Arc<Session>);
 
 impl End for SwitchEnd {
     fn share_core(&self, channel: &Channel, interrupts: &mut Interrupts) {
-        interrupts.share_core(Priority::High);
+        interrupts.core_sharing.class = Some(Priority::High);
         if self.0.is_urgent.load(Relaxed) {
             urgency::raise();
         }
@@ -251,9 +253,5 @@ impl End for SwitchEnd {
 
     fn attend(&mut self) {
         self.0.member.iter().for_each(|member| member.note_epoch());
-    }
-
-    fn route_watcher(&self) -> Option<Arc<dyn RouteWatcher>> {
-        Some(self.0.member.clone()?)
     }
 }

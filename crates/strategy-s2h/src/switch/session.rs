@@ -59,7 +59,7 @@ impl Ledger {
 
 impl Session {
     pub fn new(socket: Arc<UnixStream>, member: Option<Arc<Member>>, before: PortReport) -> Self {
-        let before = Before { received: before.received, sent: before.sent };
+        let before = Before { received: before.ingress, sent: before.egress };
         Self { socket, member, is_urgent: false.into(), before, ledger: Mutex::default(), has_news: Condvar::new() }
     }
 
@@ -118,11 +118,11 @@ impl Session {
     pub fn close(&self, local: &PortReport, channel: &Channel) {
         let (mut ledger, counters) = (self.ledger(), channel.counters());
         let total = |drops: &Drops| drops.iter().map(|(_, frames)| frames).fold(0, u64::saturating_add);
-        let mut offered = local.sent.since(&self.before.sent).frames;
+        let mut offered = local.egress.since(&self.before.sent).frames;
         if counters.are_kept.load(Relaxed) != 0 {
             offered = offered.saturating_add(counters.routed_to_guest.get().frames);
             raise(&mut ledger.sent, &counters.delivered.get());
-            let mut taken = local.received.since(&self.before.received);
+            let mut taken = local.ingress.since(&self.before.received);
             taken.add(&counters.routed_from_guest.get());
             taken.frames = taken.frames.saturating_add(total(&ledger.abandoned));
             raise(&mut ledger.received, &taken);
@@ -160,15 +160,15 @@ impl RemoteHalf for Session {
     fn amend(&self, report: &mut PortReport) {
         let ledger = self.ledger();
         // The setter cannot have taken less from its guest than it gave the switch.
-        let seen = report.received.since(&self.before.received);
-        report.received.add(&Traffic {
+        let seen = report.ingress.since(&self.before.received);
+        report.ingress.add(&Traffic {
             frames: ledger.received.frames.saturating_sub(seen.frames),
             bytes: ledger.received.bytes.saturating_sub(seen.bytes),
             drops: ledger.received.drops,
         });
-        report.received.add(&Traffic { drops: ledger.abandoned, ..Traffic::default() });
-        (report.sent.frames, report.sent.bytes) = (self.before.sent.frames, self.before.sent.bytes);
-        report.sent.add(&ledger.sent);
+        report.ingress.add(&Traffic { drops: ledger.abandoned, ..Traffic::default() });
+        (report.egress.frames, report.egress.bytes) = (self.before.sent.frames, self.before.sent.bytes);
+        report.egress.add(&ledger.sent);
         report.backlog_frames += ledger.backlog_frames;
         (report.is_stalled, report.is_out_of_buffers) = (ledger.is_slow, ledger.is_out_of_buffers);
         // Users ask about the guest's rings, not the channel's.
@@ -185,12 +185,6 @@ impl RemoteHalf for Session {
 
     fn configure(&self, settings: PortSettings) {
         self.apply(&settings);
-        self.revoke_routes();
         self.ask(&ToSetter::Configure { settings: (&settings).into() });
-        self.await_answers(Instant::now());
-    }
-
-    fn revoke_routes(&self) {
-        self.member.iter().for_each(|member| member.tenancy.revoke());
     }
 }

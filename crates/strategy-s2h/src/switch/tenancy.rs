@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{FrameGroup, PortId, RouteWatcher, Routes, Tick};
+use vuswitch_core::{FrameGroup, PortId, RouteCache, Routes, Tick};
 
 use crate::channel::{Channel, Way};
 use crate::grant::{Grant, LEASE, flow_of};
@@ -69,7 +69,11 @@ impl Member {
     }
 }
 
-impl RouteWatcher for Member {
+impl RouteCache for Member {
+    fn revoke(&self) {
+        self.tenancy.revoke();
+    }
+
     fn routed(&self, frames: FrameGroup<'_>, routes: &Routes, now: Tick) {
         if self.is_limited.load(Relaxed) {
             return;

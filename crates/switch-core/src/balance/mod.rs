@@ -28,7 +28,7 @@ const SAMPLES_OF_REGRET: u32 = 240;
 
 /// One sample.
 #[derive(Clone, Debug, Default)]
-pub struct Host {
+pub struct LoadSample {
     /// What the inherited affinity and the cgroup's quota allow.
     pub cores: usize,
     /// Each worker, and whether the policy may remove it.
@@ -46,7 +46,7 @@ pub struct QueueLoad {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Decision {
+pub enum BalanceDecision {
     /// Each queue with its new worker. `from` is the busiest worker that sheds load, with that load.
     Move { queues: Vec<QueueLoad>, from: (WorkerId, f64) },
     /// The next decision moves queues to them.
@@ -57,49 +57,51 @@ pub enum Decision {
 
 /// What the policy remembers from one sample to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Memory {
+pub struct Hysteresis {
     strained_for: u32,
     roomy_for: u32,
     samples_to_shrink: u32,
     since_shrinking: u32,
 }
 
-impl Default for Memory {
+impl Default for Hysteresis {
     fn default() -> Self {
         Self { strained_for: 0, roomy_for: 0, samples_to_shrink: SAMPLES_TO_SHRINK, since_shrinking: u32::MAX }
     }
 }
 
-pub fn decide(host: &Host, mut memory: Memory) -> (Option<Decision>, Memory) {
-    let growth = even_out(host).or_else(|| grow(host));
-    let shrinking = if growth.is_none() { shrink(host) } else { None };
-    memory.strained_for = if growth.is_some() { memory.strained_for + 1 } else { 0 };
-    memory.roomy_for = if shrinking.is_some() { memory.roomy_for.saturating_add(1) } else { 0 };
-    memory.since_shrinking = memory.since_shrinking.saturating_add(1);
+pub fn decide(sample: &LoadSample, mut hysteresis: Hysteresis) -> (Option<BalanceDecision>, Hysteresis) {
+    let growth = even_out(sample).or_else(|| grow(sample));
+    let shrinking = if growth.is_none() { shrink(sample) } else { None };
+    hysteresis.strained_for = if growth.is_some() { hysteresis.strained_for + 1 } else { 0 };
+    hysteresis.roomy_for = if shrinking.is_some() { hysteresis.roomy_for.saturating_add(1) } else { 0 };
+    hysteresis.since_shrinking = hysteresis.since_shrinking.saturating_add(1);
 
-    if host.workers.len() > host.cores && shrinking.is_some() || memory.roomy_for >= memory.samples_to_shrink {
-        return (shrinking, Memory { since_shrinking: 0, ..memory });
+    if sample.workers.len() > sample.cores && shrinking.is_some()
+        || hysteresis.roomy_for >= hysteresis.samples_to_shrink
+    {
+        return (shrinking, Hysteresis { since_shrinking: 0, ..hysteresis });
     }
-    if memory.strained_for < SAMPLES_TO_ACT {
-        return (None, memory);
+    if hysteresis.strained_for < SAMPLES_TO_ACT {
+        return (None, hysteresis);
     }
-    if let Some(Decision::Add { .. }) = growth {
-        let is_regret = memory.since_shrinking < SAMPLES_OF_REGRET.max(memory.samples_to_shrink);
-        let patience = if is_regret { memory.samples_to_shrink * 4 } else { SAMPLES_TO_SHRINK };
-        (memory.samples_to_shrink, memory.since_shrinking) = (patience.min(MOST_SAMPLES_TO_SHRINK), u32::MAX);
+    if let Some(BalanceDecision::Add { .. }) = growth {
+        let is_regret = hysteresis.since_shrinking < SAMPLES_OF_REGRET.max(hysteresis.samples_to_shrink);
+        let patience = if is_regret { hysteresis.samples_to_shrink * 4 } else { SAMPLES_TO_SHRINK };
+        (hysteresis.samples_to_shrink, hysteresis.since_shrinking) = (patience.min(MOST_SAMPLES_TO_SHRINK), u32::MAX);
     } else {
-        memory.strained_for = 0;
+        hysteresis.strained_for = 0;
     }
-    (growth, memory)
+    (growth, hysteresis)
 }
 
 /// Each worker's load.
-struct Loads(BTreeMap<WorkerId, f64>);
+struct WorkerLoads(BTreeMap<WorkerId, f64>);
 
-impl Loads {
-    fn of(host: &Host) -> Self {
-        let mut loads = Self(host.workers.keys().map(|&worker| (worker, 0.0)).collect());
-        host.queues.iter().for_each(|queue| loads.add(queue.worker, queue.share));
+impl WorkerLoads {
+    fn of(sample: &LoadSample) -> Self {
+        let mut loads = Self(sample.workers.keys().map(|&worker| (worker, 0.0)).collect());
+        sample.queues.iter().for_each(|queue| loads.add(queue.worker, queue.share));
         loads
     }
 
@@ -119,21 +121,21 @@ impl Loads {
 }
 
 /// A worker's queues that may move, heaviest first.
-fn movable(host: &Host, worker: WorkerId) -> Vec<QueueLoad> {
-    let mut queues: Vec<_> = host.queues.iter().copied().filter(|it| it.worker == worker && !it.is_pinned).collect();
+fn movable(sample: &LoadSample, worker: WorkerId) -> Vec<QueueLoad> {
+    let mut queues: Vec<_> = sample.queues.iter().copied().filter(|it| it.worker == worker && !it.is_pinned).collect();
     queues.sort_by(|a, b| b.share.total_cmp(&a.share));
     queues
 }
 
-fn even_out(host: &Host) -> Option<Decision> {
-    let (mut loads, mut moves, mut from) = (Loads::of(host), Vec::new(), None);
+fn even_out(sample: &LoadSample) -> Option<BalanceDecision> {
+    let (mut loads, mut moves, mut from) = (WorkerLoads::of(sample), Vec::new(), None);
     // A worker with room to spare loses nothing by having more work than another.
     for (worker, before) in loads.busiest_first().into_iter().take_while(|&(_, load)| load > COMFORTABLE) {
         if before - loads.lightest()?.1 < WORTHWHILE_GAP {
             break;
         }
-        let (mut trial, mut shed) = (Loads(loads.0.clone()), Vec::new());
-        for queue in movable(host, worker).into_iter().filter(|queue| queue.share > NEGLIGIBLE) {
+        let (mut trial, mut shed) = (WorkerLoads(loads.0.clone()), Vec::new());
+        for queue in movable(sample, worker).into_iter().filter(|queue| queue.share > NEGLIGIBLE) {
             let (target, target_load) = trial.lightest()?;
             let (gap, new_load) = (trial.0[&worker] - target_load, target_load + queue.share);
             if queue.share < gap * 2.0 / 3.0 && new_load < before - WORTHWHILE_RELIEF {
@@ -148,43 +150,46 @@ fn even_out(host: &Host) -> Option<Decision> {
             from.get_or_insert((worker, before));
         }
     }
-    Some(Decision::Move { queues: moves, from: from? })
+    Some(BalanceDecision::Move { queues: moves, from: from? })
 }
 
 /// Adds workers only if they would be given something: one queue cannot be split.
-fn grow(host: &Host) -> Option<Decision> {
-    let spare = host.cores.checked_sub(host.workers.len()).filter(|&spare| spare > 0)?;
-    let loads = Loads::of(host).busiest_first();
+fn grow(sample: &LoadSample) -> Option<BalanceDecision> {
+    let spare = sample.cores.checked_sub(sample.workers.len()).filter(|&spare| spare > 0)?;
+    let loads = WorkerLoads::of(sample).busiest_first();
     let saturated: Vec<_> = loads.into_iter().take_while(|&(_, load)| load >= SATURATED).collect();
-    let mut larger = host.clone();
+    let mut larger = sample.clone();
     larger.workers.insert(WorkerId::MAX, true);
     let would_shed = |&(worker, _): &(WorkerId, f64)| {
-        larger.queues = host.queues.iter().copied().filter(|queue| queue.worker == worker).collect();
+        larger.queues = sample.queues.iter().copied().filter(|queue| queue.worker == worker).collect();
         even_out(&larger).is_some()
     };
     let relieved: Vec<_> = saturated.into_iter().filter(would_shed).collect();
     let excess: f64 = relieved.iter().map(|(_, load)| load - COMFORTABLE).sum();
-    Some(Decision::Add { saturated: *relieved.first()?, count: ((excess / COMFORTABLE).ceil() as usize).min(spare) })
+    Some(BalanceDecision::Add {
+        saturated: *relieved.first()?,
+        count: ((excess / COMFORTABLE).ceil() as usize).min(spare),
+    })
 }
 
-fn shrink(host: &Host) -> Option<Decision> {
-    let mut loads = Loads::of(host);
+fn shrink(sample: &LoadSample) -> Option<BalanceDecision> {
+    let mut loads = WorkerLoads::of(sample);
     let total_load = loads.0.values().sum();
-    let has_pins = |worker| host.queues.iter().any(|queue| queue.worker == worker && queue.is_pinned);
+    let has_pins = |worker| sample.queues.iter().any(|queue| queue.worker == worker && queue.is_pinned);
     let (worker, _) =
-        loads.busiest_first().into_iter().rfind(|&(worker, _)| host.workers[&worker] && !has_pins(worker))?;
+        loads.busiest_first().into_iter().rfind(|&(worker, _)| sample.workers[&worker] && !has_pins(worker))?;
     loads.0.remove(&worker);
     loads.lightest()?;
-    let mut queues = movable(host, worker);
+    let mut queues = movable(sample, worker);
     for queue in &mut queues {
         let (target, load) = loads.lightest()?;
-        if load + queue.share > ROOMY && queue.share > NEGLIGIBLE && host.workers.len() <= host.cores {
+        if load + queue.share > ROOMY && queue.share > NEGLIGIBLE && sample.workers.len() <= sample.cores {
             return None;
         }
         loads.add(target, queue.share);
         queue.worker = target;
     }
-    Some(Decision::Remove { worker, queues, total_load })
+    Some(BalanceDecision::Remove { worker, queues, total_load })
 }
 
 #[cfg(test)]

@@ -7,8 +7,8 @@ use super::*;
 
 struct Simulation {
     /// Each queue's `share` is what it would use of a core of its own.
-    demand: Host,
-    memory: Memory,
+    demand: LoadSample,
+    hysteresis: Hysteresis,
     random: TestRng,
 }
 
@@ -17,7 +17,11 @@ impl Simulation {
         let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
         let queue = |(share, port)| QueueLoad { port: PortId(port), queue: 1, worker: 0, share, is_pinned: false };
         let queues = demands(&mut random).into_iter().zip(0..).map(queue).collect();
-        Self { demand: Host { cores, workers: [(0, false)].into(), queues }, memory: Memory::default(), random }
+        Self {
+            demand: LoadSample { cores, workers: [(0, false)].into(), queues },
+            hysteresis: Hysteresis::default(),
+            random,
+        }
     }
 
     /// 1,000 guests, most of them quiet, that need about 25 cores.
@@ -38,17 +42,17 @@ impl Simulation {
     fn sample(&mut self) -> bool {
         let mut measured = self.demand.clone();
         measured.queues.iter_mut().for_each(|queue| queue.share *= self.random.random_range(0.9..1.1));
-        let loads = Loads::of(&measured);
+        let loads = WorkerLoads::of(&measured);
         measured.queues.iter_mut().for_each(|queue| queue.share /= loads.0[&queue.worker].max(1.0));
         let decision;
-        (decision, self.memory) = decide(&measured, self.memory);
+        (decision, self.hysteresis) = decide(&measured, self.hysteresis);
         match &decision {
-            Some(Decision::Add { count, .. }) => {
+            Some(BalanceDecision::Add { count, .. }) => {
                 let free: Vec<_> = (0..).filter(|id| !self.demand.workers.contains_key(id)).take(*count).collect();
                 self.demand.workers.extend(free.into_iter().map(|id| (id, true)));
             }
-            Some(Decision::Move { queues, .. }) => self.shift(queues),
-            Some(Decision::Remove { worker, queues, .. }) => {
+            Some(BalanceDecision::Move { queues, .. }) => self.shift(queues),
+            Some(BalanceDecision::Remove { worker, queues, .. }) => {
                 self.shift(queues);
                 assert_eq!(self.demand.workers.remove(worker), Some(true));
                 assert!(self.demand.queues.iter().all(|queue| queue.worker != *worker));
@@ -75,81 +79,81 @@ impl Simulation {
     }
 
     fn busiest(&self) -> f64 {
-        Loads::of(&self.demand).busiest_first()[0].1
+        WorkerLoads::of(&self.demand).busiest_first()[0].1
     }
 }
 
 #[test]
 fn a_large_host_grows_to_its_load_settles_and_gives_the_cores_back() {
     for seed in 0..4 {
-        let mut host = Simulation::large(seed);
-        let total: f64 = host.demand.queues.iter().map(|queue| queue.share).sum();
-        host.run(240);
-        assert!(host.busiest() < 0.95, "seed {seed}: a worker is at {}", host.busiest());
-        assert!((host.workers() as f64) < total * 2.0, "seed {seed}: {} workers for {total}", host.workers());
-        host.run(400);
-        assert!(host.run(600) <= 2, "seed {seed}: it does not settle");
-        host.scale(0.01);
-        host.run(200);
-        assert_eq!(host.workers(), 1, "seed {seed}");
+        let mut sample = Simulation::large(seed);
+        let total: f64 = sample.demand.queues.iter().map(|queue| queue.share).sum();
+        sample.run(240);
+        assert!(sample.busiest() < 0.95, "seed {seed}: a worker is at {}", sample.busiest());
+        assert!((sample.workers() as f64) < total * 2.0, "seed {seed}: {} workers for {total}", sample.workers());
+        sample.run(400);
+        assert!(sample.run(600) <= 2, "seed {seed}: it does not settle");
+        sample.scale(0.01);
+        sample.run(200);
+        assert_eq!(sample.workers(), 1, "seed {seed}");
     }
 }
 
 #[test]
 fn it_never_uses_more_cores_than_it_may_and_follows_a_shrinking_quota() {
-    let mut host = Simulation::large(7);
-    host.demand.cores = 8;
+    let mut sample = Simulation::large(7);
+    sample.demand.cores = 8;
     for _ in 0..200 {
-        host.run(1);
-        assert!(host.workers() <= 8);
+        sample.run(1);
+        assert!(sample.workers() <= 8);
     }
-    assert_eq!((host.workers(), host.run(200)), (8, 0));
-    host.demand.cores = 3;
-    host.run(20);
-    assert_eq!(host.workers(), 3);
+    assert_eq!((sample.workers(), sample.run(200)), (8, 0));
+    sample.demand.cores = 3;
+    sample.run(20);
+    assert_eq!(sample.workers(), 3);
 }
 
 #[test]
 fn pinned_queues_stay_and_keep_their_workers() {
-    let mut host = Simulation::large(3);
-    host.demand.workers.insert(5, true);
-    for (index, queue) in host.demand.queues.iter_mut().enumerate().step_by(50) {
+    let mut sample = Simulation::large(3);
+    sample.demand.workers.insert(5, true);
+    for (index, queue) in sample.demand.queues.iter_mut().enumerate().step_by(50) {
         (queue.is_pinned, queue.worker) = (true, if index % 100 == 0 { 0 } else { 5 });
     }
-    host.run(300);
-    host.scale(0.0);
-    host.run(400);
-    assert_eq!(host.demand.workers.keys().collect::<Vec<_>>(), [&0, &5]);
+    sample.run(300);
+    sample.scale(0.0);
+    sample.run(400);
+    assert_eq!(sample.demand.workers.keys().collect::<Vec<_>>(), [&0, &5]);
 }
 
 #[test]
 fn one_saturating_queue_gets_no_second_worker_but_two_do() {
-    let mut host = Simulation::new(0, 64, |_| vec![3.0, 0.0]);
-    assert_eq!(host.run(100), 0);
-    host.demand.queues[1].share = 3.0;
-    assert_eq!((host.run(100), host.workers()), (2, 2));
-    assert_ne!(host.demand.queues[0].worker, host.demand.queues[1].worker);
+    let mut sample = Simulation::new(0, 64, |_| vec![3.0, 0.0]);
+    assert_eq!(sample.run(100), 0);
+    sample.demand.queues[1].share = 3.0;
+    assert_eq!((sample.run(100), sample.workers()), (2, 2));
+    assert_ne!(sample.demand.queues[0].worker, sample.demand.queues[1].worker);
 }
 
 #[test]
 fn no_steady_load_makes_it_oscillate() {
     for (seed, percent) in (0..).zip((10..300).step_by(5)) {
         for guests in [2, 3, 20] {
-            let mut host = Simulation::new(seed, 64, |_| vec![f64::from(percent) / 100.0 / guests as f64; guests]);
-            host.run(200);
-            assert!(host.run(1000) <= 3, "{guests} guests at {percent}% in all");
+            let mut sample = Simulation::new(seed, 64, |_| vec![f64::from(percent) / 100.0 / guests as f64; guests]);
+            sample.run(200);
+            assert!(sample.run(1000) <= 3, "{guests} guests at {percent}% in all");
         }
     }
 }
 
 #[test]
 fn a_short_burst_changes_nothing_and_a_recurring_one_keeps_its_core() {
-    let mut host = Simulation::new(0, 4, |_| vec![0.01; 2]);
+    let mut sample = Simulation::new(0, 4, |_| vec![0.01; 2]);
     let mut cycle = |busy, quiet| {
-        host.scale(70.0);
-        let decisions = host.run(busy);
-        host.scale(1.0 / 70.0);
-        decisions + host.run(quiet)
+        sample.scale(70.0);
+        let decisions = sample.run(busy);
+        sample.scale(1.0 / 70.0);
+        decisions + sample.run(quiet)
     };
     assert_eq!((0..20).map(|_| cycle(2, 10)).sum::<usize>(), 0);
     assert!((0..5).map(|_| cycle(20, 40)).sum::<usize>() > 0);

@@ -5,12 +5,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::loops::{Intrusion, Loops, Outcome, Sign};
-use super::members::Members;
-use super::owners::{Owners, is_virtual_router};
-use super::run::Run;
+use super::loops::{Intrusion, LoopDetector, LoopSign, MoveOutcome};
+use super::owners::{AddressOwners, is_virtual_router};
+use super::policies::PortPolicies;
+use super::run::FrameRun;
 use super::table::{Key, Table};
-use super::{PortRole, VlanSet};
+use crate::policy::{PortRole, VlanSet};
 use crate::{DropReason, Frame, FrameGroup, MacAddr, PortId, PortLog, Tick};
 
 /// How long after its last sign a conflict is taken to go on.
@@ -38,67 +38,65 @@ pub enum ConflictKind {
 
 pub(super) struct Learner {
     pub table: Table,
-    pub owners: Owners,
-    pub loops: Loops,
+    pub owners: AddressOwners,
+    pub loops: LoopDetector,
     pub logs: BTreeMap<PortId, PortLog>,
-    /// The VLANs that have come to be named, or ceased to be, since the table was last checked for that.
-    pub changed_vlans: VlanSet,
     /// Each port's gravest.
     conflicts: BTreeMap<PortId, AddressConflict>,
 }
 
 impl Learner {
     pub fn new(addresses_per_port: usize) -> Self {
-        let (table, owners) = (Table::new(addresses_per_port), Owners::new(addresses_per_port));
-        let (loops, logs, changed_vlans, conflicts) = Default::default();
-        Self { table, owners, loops, logs, changed_vlans, conflicts }
+        let (table, owners) = (Table::new(addresses_per_port), AddressOwners::new(addresses_per_port));
+        let (loops, logs, conflicts) = Default::default();
+        Self { table, owners, loops, logs, conflicts }
     }
 
     /// Learns the source of a run, which starts with `frame`, or says why the run must be dropped.
     pub fn learn(
         &mut self,
-        run: &Run,
+        run: &FrameRun,
         frame: Frame<'_>,
         port: PortId,
-        members: &Members,
+        policies: &PortPolicies,
         now: Tick,
     ) -> Result<(), DropReason> {
         let (key, seconds) = (run.source, now.seconds());
         let place = self.table.place_of(key, seconds).filter(|&place| place != port);
         let is_echo = run.is_for_a_group() && self.loops.control.is_echo(frame, now);
-        if is_echo && members.policy(port).side == PortRole::Uplink || self.is_kept_out(key, port, place, now) {
-            let is_taken = self.owners.objector(key, port, members).is_some();
+        if is_echo && policies.policy(port).role == PortRole::Uplink || self.is_kept_out(key, port, place, now) {
+            let is_taken = self.owners.objector(key, port, policies).is_some();
             return Err(if is_taken { DropReason::AddressTaken } else { DropReason::Loop });
         }
         let (usage, intrusion) =
             (self.owners.usage(port), |place, outcome| Intrusion { key, frame, port, place, outcome });
-        if let Err(owner) = self.owners.admit(key, port, members, seconds) {
-            self.examine(&intrusion(owner, Outcome::Refused), members, now);
+        if let Err(owner) = self.owners.admit(key, port, policies, seconds) {
+            self.examine(&intrusion(owner, MoveOutcome::Refused), policies, now);
             self.report(ConflictKind::AddressTaken, [port, owner], key.mac(), now, Duration::ZERO);
             return Err(DropReason::AddressTaken);
         }
         let is_foreign_echo = is_echo && place.is_none_or(|place| !self.owners.share(key.mac(), [port, place]));
         if let Some(known) = is_foreign_echo.then(|| self.loop_of(port, now)).flatten() {
             if known.port == port {
-                self.act_on(Sign::Copy { ports: [port, known.other], is_mutual: false }, key, members, now);
+                self.act_on(LoopSign::Copy { ports: [port, known.other], is_mutual: false }, key, policies, now);
             }
             return Err(DropReason::Loop);
         }
         // An echo must not become the first address of the guest that repeats it.
-        self.note_use(key, port, place, !(is_foreign_echo && place.is_some()), members, seconds);
+        self.note_use(key, port, place, !(is_foreign_echo && place.is_some()), policies, seconds);
         if self.owners.usage(port) != usage {
-            self.enforce_claims(port, members);
+            self.enforce_claims(port, policies);
         }
         if let Some(place) = place {
             let may_move_often = self.owners.share(key.mac(), [port, place]) || is_virtual_router(key.mac());
-            let outcome = if may_move_often { Outcome::Shared } else { Outcome::Moved };
+            let outcome = if may_move_often { MoveOutcome::Shared } else { MoveOutcome::Moved };
             let counts = run.is_for_a_group() || !may_move_often;
-            let has_blocked = counts && self.examine(&intrusion(place, outcome), members, now);
+            let has_blocked = counts && self.examine(&intrusion(place, outcome), policies, now);
             if has_blocked && (is_echo || self.loops.control.is_blocked(port, now)) {
                 return Err(DropReason::Loop);
             }
         }
-        if !self.owners.is_reserved(key, port, members) {
+        if !self.owners.is_reserved(key, port, policies) {
             self.table.learn(key, port, seconds);
         }
         Ok(())
@@ -111,16 +109,16 @@ impl Learner {
         port: PortId,
         place: Option<PortId>,
         may_claim: bool,
-        members: &Members,
+        policies: &PortPolicies,
         now: u32,
     ) {
         // A claim holds in all of the port's VLANs, so it displaces others there too.
-        let is_claim = may_claim && self.owners.would_claim(key.mac(), port, members);
+        let is_claim = may_claim && self.owners.would_claim(key.mac(), port, policies);
         let keys = if is_claim { self.table.keys_of(&[key.mac()], key.network) } else { Vec::new() };
         let places = keys.into_iter().filter_map(|key| self.table.place_of(key, now)).chain(place);
         places.filter(|&place| place != port).for_each(|place| self.owners.note_loss(key.mac(), place, now));
         if may_claim {
-            self.owners.note_use(key.mac(), port, members);
+            self.owners.note_use(key.mac(), port, policies);
         }
     }
 
@@ -136,31 +134,31 @@ impl Learner {
     }
 
     /// Says whether a port was blocked for it.
-    fn examine(&mut self, intrusion: &Intrusion<'_>, members: &Members, now: Tick) -> bool {
+    fn examine(&mut self, intrusion: &Intrusion<'_>, policies: &PortPolicies, now: Tick) -> bool {
         let sign = self.loops.intruded(intrusion, now);
-        sign.is_some_and(|sign| self.act_on(sign, intrusion.key, members, now))
+        sign.is_some_and(|sign| self.act_on(sign, intrusion.key, policies, now))
     }
 
     /// For the floods of a port that is watched.
-    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, members: &Members, now: Tick) {
+    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, policies: &PortPolicies, now: Tick) {
         if let Some((key, sign)) = self.loops.flooded(port, frames, now) {
-            self.act_on(sign, key, members, now);
+            self.act_on(sign, key, policies, now);
         }
     }
 
     /// Of two ports that may both use the address, only the one that came to it later is blamed. So a guest cannot have
     /// another blocked by using its addresses.
-    fn act_on(&mut self, sign: Sign, key: Key, members: &Members, now: Tick) -> bool {
+    fn act_on(&mut self, sign: LoopSign, key: Key, policies: &PortPolicies, now: Tick) -> bool {
         let junior_first = |ports| self.owners.junior_first(key.mac(), ports, now.seconds());
         let ([one, other], is_mutual) = match sign {
-            Sign::Copy { ports, is_mutual } => (ports, is_mutual),
-            Sign::Echoes(ports) | Sign::Flapping(ports) => (junior_first(ports), false),
+            LoopSign::Copy { ports, is_mutual } => (ports, is_mutual),
+            LoopSign::Echoes(ports) | LoopSign::Flapping(ports) => (junior_first(ports), false),
         };
         let mut has_blocked = false;
         for [port, other] in [[one, other]].into_iter().chain(is_mutual.then_some([other, one])) {
-            let side = members.policy(port).side;
+            let role = policies.policy(port).role;
             // Anybody can make an address flap, which must not cut off a whole network.
-            if side == PortRole::Uplink || side == PortRole::Program && matches!(sign, Sign::Flapping(_)) {
+            if role == PortRole::Uplink || role == PortRole::Program && matches!(sign, LoopSign::Flapping(_)) {
                 self.report(ConflictKind::Flapping, [port, other], key.mac(), now, Duration::ZERO);
             } else if let Some(time) = self.loops.block(port, now) {
                 self.table.forget_if(key, |place| [port, other].contains(&place));
@@ -197,24 +195,25 @@ impl Learner {
     }
 
     /// Takes the addresses that a port claims from the ports that may no longer have them.
-    pub fn enforce_claims(&mut self, port: PortId, members: &Members) {
-        let keys = self.table.keys_of(&self.owners.addresses(port), members.policy(port).network);
-        keys.into_iter().for_each(|key| self.check(key, members));
+    pub fn enforce_claims(&mut self, port: PortId, policies: &PortPolicies) {
+        let keys = self.table.keys_of(&self.owners.addresses(port), policies.policy(port).network.id);
+        keys.into_iter().for_each(|key| self.check(key, policies));
     }
 
-    /// Ports without VLAN keys have left or joined the `changed_vlans`, and their claims with them.
-    pub fn enforce_vlans(&mut self, members: &Members) {
-        let changed = std::mem::take(&mut self.changed_vlans);
-        self.table.keys_in(&changed).into_iter().for_each(|key| self.check(key, members));
+    /// Ports without VLAN keys have left or joined these VLANs, and their claims with them.
+    pub fn enforce_vlans(&mut self, changed: &VlanSet, policies: &PortPolicies) {
+        self.table.keys_in(changed).into_iter().for_each(|key| self.check(key, policies));
     }
 
-    fn check(&mut self, key: Key, members: &Members) {
+    fn check(&mut self, key: Key, policies: &PortPolicies) {
         self.table.forget_if(key, |place| {
-            let is_beaten = self.owners.objector(key, place, members).is_some();
+            let is_beaten = self.owners.objector(key, place, policies).is_some();
             if is_beaten {
                 self.owners.void_claim(place, key.mac());
             }
-            is_beaten || self.owners.is_reserved(key, place, members) || !members.is_in(place, key.network, key.vlan())
+            is_beaten
+                || self.owners.is_reserved(key, place, policies)
+                || !policies.is_in(place, key.network, key.vlan())
         });
     }
 

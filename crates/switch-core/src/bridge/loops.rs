@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::table::{Key, mix};
+use super::table::Key;
+use crate::hash::{ODD, mix};
 use crate::{Frame, FrameGroup, MAX_PORTS, PortId, Tick};
 
 const WINDOW: Duration = Duration::from_secs(2);
@@ -56,7 +57,7 @@ impl Default for FloodControl {
 impl FloodControl {
     /// Takes note of the flooded frames that go to a group address.
     pub fn remember(&self, frames: FrameGroup<'_>, now: Tick) {
-        for digest in frames.into_iter().filter(|frame| frame.head()[0] & 1 == 1).map(digest) {
+        for digest in frames.into_iter().filter(|frame| frame.start().is_for_a_group()).map(digest) {
             self.recent[digest as usize % RECENT_FLOODS].store(digest >> 32 << 32 | u64::from(millis(now)), Relaxed);
         }
     }
@@ -76,7 +77,7 @@ impl FloodControl {
         now.0 < self.ports[port.index()].blocked_until.load(Relaxed)
     }
 
-    /// Whether its floods must be shown to [`Loops::flooded`].
+    /// Whether its floods must be shown to [`LoopDetector::flooded`].
     #[inline]
     pub fn is_watched(&self, port: PortId) -> bool {
         self.ports[port.index()].is_watched.load(Relaxed)
@@ -89,18 +90,18 @@ pub(super) struct Intrusion<'a> {
     pub frame: Frame<'a>,
     pub port: PortId,
     pub place: PortId,
-    pub outcome: Outcome,
+    pub outcome: MoveOutcome,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Outcome {
+pub(super) enum MoveOutcome {
     Refused,
     Moved,
     /// It moves, as it may often do without a loop.
     Shared,
 }
 
-pub(super) enum Sign {
+pub(super) enum LoopSign {
     /// The first port has sent a frame that it may not, and so has the second if it is mutual.
     Copy {
         ports: [PortId; 2],
@@ -112,18 +113,18 @@ pub(super) enum Sign {
 }
 
 /// What has happened to an address within a window of time.
-struct History {
+struct MoveHistory {
     start: Tick,
     /// Where it was at the start.
     home: PortId,
     moves: u32,
     repeats: u32,
-    sample: Sample,
+    sample: IntrusionSample,
 }
 
 /// A recent intrusion, and how often its frame has come since from ports other than the home.
 #[derive(Clone, Copy)]
-struct Sample {
+struct IntrusionSample {
     port: PortId,
     digest: u64,
     at: Tick,
@@ -132,7 +133,7 @@ struct Sample {
 }
 
 /// A frame that a port was refused for, while its address's owner is watched for the same.
-struct Watch {
+struct EchoWatch {
     key: Key,
     intruder: PortId,
     digest: u64,
@@ -141,20 +142,20 @@ struct Watch {
 }
 
 #[derive(Default)]
-pub(super) struct Loops {
+pub(super) struct LoopDetector {
     pub control: Arc<FloodControl>,
-    histories: HashMap<Key, History>,
-    watches: HashMap<PortId, Watch>,
+    histories: HashMap<Key, MoveHistory>,
+    watches: HashMap<PortId, EchoWatch>,
     /// How often in a row each port was blocked.
     offences: HashMap<PortId, u32>,
 }
 
-impl Loops {
-    pub fn intruded(&mut self, intrusion: &Intrusion<'_>, now: Tick) -> Option<Sign> {
+impl LoopDetector {
+    pub fn intruded(&mut self, intrusion: &Intrusion<'_>, now: Tick) -> Option<LoopSign> {
         let Intrusion { key, frame, port, place, outcome } = *intrusion;
         let digest = digest(frame);
-        if outcome == Outcome::Refused {
-            let watch = Watch { key, intruder: port, digest, until: now + WINDOW, repeats: 0 };
+        if outcome == MoveOutcome::Refused {
+            let watch = EchoWatch { key, intruder: port, digest, until: now + WINDOW, repeats: 0 };
             if self.watches.get(&place).is_none_or(|known| known.until <= now) {
                 self.watches.insert(place, watch);
                 self.control.ports[place.index()].is_watched.store(true, Relaxed);
@@ -163,9 +164,9 @@ impl Loops {
         if self.histories.len() >= MOST_HISTORIES {
             self.histories.clear();
         }
-        let is_refused = outcome == Outcome::Refused;
-        let sample = Sample { port, digest, at: now, is_refused, echoes: 0 };
-        let fresh = || History { start: now, home: place, moves: 0, repeats: 0, sample };
+        let is_refused = outcome == MoveOutcome::Refused;
+        let sample = IntrusionSample { port, digest, at: now, is_refused, echoes: 0 };
+        let fresh = || MoveHistory { start: now, home: place, moves: 0, repeats: 0, sample };
         let history = self.histories.entry(key).or_insert_with(fresh);
         if now - history.start >= WINDOW {
             *history = fresh();
@@ -175,20 +176,20 @@ impl Loops {
         let (is_repeat, sample) = (digest == history.sample.digest, &mut history.sample);
         if is_refused {
             let is_mutual = is_repeat && sample.is_refused && sample.port != port;
-            return is_mutual.then_some(Sign::Copy { ports: [port, sample.port], is_mutual });
+            return is_mutual.then_some(LoopSign::Copy { ports: [port, sample.port], is_mutual });
         }
-        history.moves += u32::from(outcome == Outcome::Moved);
+        history.moves += u32::from(outcome == MoveOutcome::Moved);
         history.repeats += u32::from(is_repeat);
         let is_echo = is_repeat && ![port, place].contains(&history.home);
         sample.echoes += u32::from(is_echo);
         if is_echo && sample.echoes >= MOST_ECHOES || is_repeat && history.repeats >= MOST_REPEATS {
-            return Some(Sign::Echoes([port, place]));
+            return Some(LoopSign::Echoes([port, place]));
         }
-        (history.moves >= MOST_MOVES).then_some(Sign::Flapping([port, place]))
+        (history.moves >= MOST_MOVES).then_some(LoopSign::Flapping([port, place]))
     }
 
     /// For the floods of a port that is watched.
-    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, now: Tick) -> Option<(Key, Sign)> {
+    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, now: Tick) -> Option<(Key, LoopSign)> {
         let watch = self.watches.get_mut(&port).filter(|watch| now < watch.until);
         let sign = match watch {
             Some(watch) => {
@@ -196,7 +197,7 @@ impl Loops {
                 if watch.repeats < MOST_REPEATS {
                     return None;
                 }
-                Some((watch.key, Sign::Copy { ports: [watch.intruder, port], is_mutual: false }))
+                Some((watch.key, LoopSign::Copy { ports: [watch.intruder, port], is_mutual: false }))
             }
             None => None,
         };
@@ -240,7 +241,6 @@ fn millis(time: Tick) -> u32 {
 }
 
 fn digest(frame: Frame<'_>) -> u64 {
-    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let (words, rest) = frame.head().as_chunks();
     let words = words.iter().map(|word| u64::from_le_bytes(*word)).chain(rest.iter().map(|&byte| byte.into()));
     words.fold(frame.len() as u64, |hash, word| mix(hash ^ word ^ ODD, ODD))

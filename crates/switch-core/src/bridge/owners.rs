@@ -7,22 +7,11 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use super::PortRole;
-use super::members::Members;
+use super::policies::PortPolicies;
 use super::seniority::{AddressLoss, Seniority};
 use super::table::Key;
+use crate::policy::{PortIdentity, PortRole};
 use crate::{GuestId, MacAddr, PortId};
-
-/// What the operator has said about a port's addresses.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct PortIdentity {
-    /// Ports of one tenant share their addresses.
-    pub tenant: Option<String>,
-    /// The address that its guest is told to use. It is claimed once it is used.
-    pub assigned: Option<MacAddr>,
-    /// Claimed, and shared with the other ports that list them.
-    pub listed: Vec<MacAddr>,
-}
 
 /// What a port's guest has shown of its addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,7 +45,7 @@ struct Claimant {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Claim {
+enum AddressClaim {
     First(Reverse<u64>),
     Listed,
     Assigned,
@@ -67,14 +56,14 @@ impl Claimant {
         self.identity.listed.binary_search(&mac).is_ok()
     }
 
-    fn claim_on(&self, mac: MacAddr) -> Option<Claim> {
+    fn claim_on(&self, mac: MacAddr) -> Option<AddressClaim> {
         let is_listed = self.lists(mac);
         match self.usage.first {
             _ if self.identity.assigned == Some(mac) && (is_listed || self.usage.uses_assigned) => {
-                Some(Claim::Assigned)
+                Some(AddressClaim::Assigned)
             }
-            _ if is_listed => Some(Claim::Listed),
-            first => first.filter(|first| first.mac == mac).map(|first| Claim::First(Reverse(first.serial))),
+            _ if is_listed => Some(AddressClaim::Listed),
+            first => first.filter(|first| first.mac == mac).map(|first| AddressClaim::First(Reverse(first.serial))),
         }
     }
 
@@ -97,7 +86,7 @@ impl Claimant {
     }
 }
 
-pub(super) struct Owners {
+pub(super) struct AddressOwners {
     /// By port.
     ports: Vec<Claimant>,
     claimants: HashMap<MacAddr, Vec<PortId>>,
@@ -105,7 +94,7 @@ pub(super) struct Owners {
     last_serial: u64,
 }
 
-impl Owners {
+impl AddressOwners {
     pub fn new(addresses_per_port: usize) -> Self {
         let (ports, claimants) = Default::default();
         Self { ports, claimants, seniority: Seniority::new(addresses_per_port), last_serial: 0 }
@@ -138,16 +127,13 @@ impl Owners {
         self.ports[port.index()].addresses()
     }
 
-    /// Says whether it was another.
-    pub fn set_identity(&mut self, port: PortId, mut identity: PortIdentity) -> bool {
+    pub fn set_identity(&mut self, port: PortId, mut identity: PortIdentity) {
         identity.listed.sort_unstable();
-        let known = &self.ports[port.index()].identity;
-        let (is_new, keeps_assigned) = (*known != identity, known.assigned == identity.assigned);
+        let keeps_assigned = self.ports[port.index()].identity.assigned == identity.assigned;
         self.change(port, |claimant| {
             claimant.identity = identity;
             claimant.usage.uses_assigned &= keeps_assigned;
         });
-        is_new
     }
 
     /// Says whether the port was known as another guest's.
@@ -202,11 +188,11 @@ impl Owners {
     }
 
     /// The owner that keeps `port` from using an address, if there is one.
-    pub fn objector(&self, key: Key, port: PortId, members: &Members) -> Option<PortId> {
+    pub fn objector(&self, key: Key, port: PortId, policies: &PortPolicies) -> Option<PortId> {
         let mac = key.mac();
         let claims = self.claimants.get(&mac)?.iter().filter_map(|&other| {
             let claimant = &self.ports[other.index()];
-            let is_there = (claimant.is_running || other == port) && members.is_in(other, key.network, key.vlan());
+            let is_there = (claimant.is_running || other == port) && policies.is_in(other, key.network, key.vlan());
             Some((claimant.claim_on(mac).filter(|_| is_there)?, other))
         });
         let (best, owner) = claims.clone().max()?;
@@ -215,30 +201,30 @@ impl Owners {
     }
 
     /// The other ports that have to do with an address, in its VLAN.
-    fn others(&self, key: Key, port: PortId, members: &Members) -> impl Iterator<Item = (PortId, &Claimant)> {
+    fn others(&self, key: Key, port: PortId, policies: &PortPolicies) -> impl Iterator<Item = (PortId, &Claimant)> {
         let ports = self.claimants.get(&key.mac()).into_iter().flatten().copied();
-        let others = ports.filter(move |&other| other != port && members.is_in(other, key.network, key.vlan()));
+        let others = ports.filter(move |&other| other != port && policies.is_in(other, key.network, key.vlan()));
         others.map(|other| (other, &self.ports[other.index()]))
     }
 
     /// Whether the address is assigned to another port, whose guest runs and has yet to show if it uses it. Frames
     /// for it must still reach that guest.
-    pub fn is_reserved(&self, key: Key, port: PortId, members: &Members) -> bool {
+    pub fn is_reserved(&self, key: Key, port: PortId, policies: &PortPolicies) -> bool {
         let is_silent = |it: &Claimant| it.is_running && !it.usage.has_spoken && it.usage.first.is_none();
-        let mut assignees = self.others(key, port, members).filter(|(_, it)| it.identity.assigned == Some(key.mac()));
+        let mut assignees = self.others(key, port, policies).filter(|(_, it)| it.identity.assigned == Some(key.mac()));
         assignees.any(|(other, it)| is_silent(it) && !self.share(key.mac(), [port, other]))
     }
 
     /// Takes note that a port sends from an address. The error is the address's owner.
-    pub fn admit(&mut self, key: Key, port: PortId, members: &Members, now: u32) -> Result<(), PortId> {
+    pub fn admit(&mut self, key: Key, port: PortId, policies: &PortPolicies, now: u32) -> Result<(), PortId> {
         let (mac, usage) = (key.mac(), self.usage(port));
         if !usage.uses_assigned && self.ports[port.index()].identity.assigned == Some(mac) {
             self.ports[port.index()].usage.uses_assigned = true;
         }
-        self.renew_claim(key, port, members);
-        while let Some(owner) = self.objector(key, port, members) {
+        self.renew_claim(key, port, policies);
+        while let Some(owner) = self.objector(key, port, policies) {
             let had_it_before = match (self.ports[owner.index()].claim_on(mac), self.seniority.serial(port, mac, now)) {
-                (Some(Claim::First(Reverse(claimed))), Some(lost)) => lost < claimed,
+                (Some(AddressClaim::First(Reverse(claimed))), Some(lost)) => lost < claimed,
                 _ => false,
             };
             self.void_claim(if had_it_before { owner } else { port }, mac);
@@ -251,12 +237,12 @@ impl Owners {
 
     /// A port takes up its own dormant claim, or that of a guest which stopped before its own started: that guest has
     /// migrated here. Either beats whoever has used the address meanwhile.
-    fn renew_claim(&mut self, key: Key, port: PortId, members: &Members) {
+    fn renew_claim(&mut self, key: Key, port: PortId, policies: &PortPolicies) {
         let Claimant { usage, started, .. } = self.ports[port.index()];
         let mut claim = usage.former.filter(|former| former.mac == key.mac());
-        if usage.first.is_none() && self.would_claim(key.mac(), port, members) {
+        if usage.first.is_none() && self.would_claim(key.mac(), port, policies) {
             let earlier =
-                self.others(key, port, members).filter(|(_, it)| started.is_none_or(|ours| it.stopped < ours));
+                self.others(key, port, policies).filter(|(_, it)| started.is_none_or(|ours| it.stopped < ours));
             let dormant: Vec<_> =
                 earlier.filter_map(|(other, it)| Some((other, it.dormant_claim_on(key.mac())?))).collect();
             for (other, theirs) in dormant {
@@ -272,8 +258,8 @@ impl Owners {
     }
 
     /// Whether the address would be the first of the port's driver.
-    pub fn would_claim(&self, mac: MacAddr, port: PortId, members: &Members) -> bool {
-        !self.usage(port).has_spoken && members.policy(port).side != PortRole::Uplink && !is_virtual_router(mac)
+    pub fn would_claim(&self, mac: MacAddr, port: PortId, policies: &PortPolicies) -> bool {
+        !self.usage(port).has_spoken && policies.policy(port).role != PortRole::Uplink && !is_virtual_router(mac)
     }
 
     /// Takes note that another port takes an address from `place`.
@@ -289,17 +275,17 @@ impl Owners {
     }
 
     /// For an address that was admitted.
-    pub fn note_use(&mut self, mac: MacAddr, port: PortId, members: &Members) {
+    pub fn note_use(&mut self, mac: MacAddr, port: PortId, policies: &PortPolicies) {
         let usage = self.usage(port);
         if usage.first.is_some_and(|first| first.mac == mac) {
             self.ports[port.index()].usage.has_spoken = true;
-        } else if self.would_claim(mac, port, members) {
+        } else if self.would_claim(mac, port, policies) {
             let first = Some(FirstAddress { mac, serial: self.next_serial() });
             self.set_usage(
                 port,
                 AddressUsage { first, former: usage.first.or(usage.former), has_spoken: true, ..usage },
             );
-        } else if members.policy(port).side == PortRole::Program && usage.first.is_some() && !is_virtual_router(mac) {
+        } else if policies.policy(port).role == PortRole::Program && usage.first.is_some() && !is_virtual_router(mac) {
             // It leads to a network, whose machines may move.
             self.set_usage(port, AddressUsage { first: None, former: None, ..usage });
         }

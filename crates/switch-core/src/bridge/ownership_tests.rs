@@ -3,15 +3,15 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::*;
-use crate::MacAddr;
 use crate::testing::*;
+use crate::*;
 
 const VRRP: [u8; 6] = [0, 0, 0x5e, 0, 1, 7];
 
 /// Port 0 is an uplink. Each other port is a guest that has used `mac(port)`.
 fn guests(count: usize) -> TestNet {
     let mut net = TestNet::with_ports(count + 1);
-    net.bridge.set_policy(PortId(0), &Policy { side: PortRole::Uplink, ..Policy::default() });
+    net.set_policy(0, Policy { role: PortRole::Uplink, ..Policy::default() });
     (1..=count).for_each(|port| assert!(may_use(&mut net, port, mac(port as u32))));
     net
 }
@@ -24,8 +24,8 @@ fn may_use(net: &mut TestNet, port: usize, source: [u8; 6]) -> bool {
     is_delivered
 }
 
-fn list(net: &TestNet, port: u16, address: [u8; 6]) {
-    net.bridge.set_identity(PortId(port), PortIdentity { listed: vec![MacAddr(address)], ..PortIdentity::default() });
+fn list(net: &TestNet, port: usize, address: [u8; 6]) {
+    net.set_identity(port, PortIdentity { listed: vec![MacAddr(address)], ..PortIdentity::default() });
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn a_first_address_is_owned_however_long_it_is_silent_and_others_move() {
 #[test]
 fn the_port_that_was_assigned_an_address_wins_once_it_uses_it() {
     let mut net = guests(2);
-    net.bridge.set_identity(PortId(2), PortIdentity { assigned: Some(MacAddr(mac(1))), ..PortIdentity::default() });
+    net.set_identity(2, PortIdentity { assigned: Some(MacAddr(mac(1))), ..PortIdentity::default() });
     assert!(may_use(&mut net, 1, mac(1)) && may_use(&mut net, 2, mac(1)) && !may_use(&mut net, 1, mac(1)));
     assert_eq!(net.reach(0, mac(1), mac(0)), [2]);
 }
@@ -65,7 +65,7 @@ fn a_listed_address_is_taken_back_in_every_vlan_and_shared_with_ports_that_list_
 fn ports_of_one_tenant_or_one_guest_share_addresses() {
     let mut net = guests(4);
     let tenant = PortIdentity { tenant: Some("t".into()), ..PortIdentity::default() };
-    [1, 2].into_iter().for_each(|port| net.bridge.set_identity(PortId(port), tenant.clone()));
+    [1, 2].into_iter().for_each(|port| net.set_identity(port, tenant.clone()));
     [(1, 7), (3, 7), (4, 8)].into_iter().for_each(|(port, id)| net.ports[port].queues.identify_guest(Some([id; 3])));
     assert_eq!([2, 3, 4].map(|port| may_use(&mut net, port, mac(1))), [true, true, false]);
 }
@@ -143,7 +143,7 @@ fn a_guest_that_comes_back_beats_one_that_waited_for_it_to_leave() {
 #[test]
 fn a_silent_guest_gets_the_frames_for_the_address_that_it_was_assigned() {
     let mut net = guests(2);
-    net.bridge.set_identity(PortId(1), PortIdentity { assigned: Some(MacAddr(mac(9))), ..PortIdentity::default() });
+    net.set_identity(1, PortIdentity { assigned: Some(MacAddr(mac(9))), ..PortIdentity::default() });
     net.stop(1);
     assert!(may_use(&mut net, 2, mac(9)));
     net.reconnect(1);
@@ -173,7 +173,7 @@ fn the_port_that_came_to_an_address_later_is_blamed_however_it_covers_its_tracks
     }
     let blamed: Vec<_> = net.bridge.conflicts(net.now).iter().map(|it| it.port.0).collect();
     assert_eq!((blamed, net.reach(2, BROADCAST, mac(2))), (vec![3], vec![0, 1]));
-    let withheld = net.ports[3].port.report().sent.drops.get(DropReason::Loop);
+    let withheld = net.ports[3].port.report().egress.drops.get(DropReason::Loop);
     assert!(withheld > 0 && net.dropped(3, DropReason::Loop) > withheld);
 }
 
@@ -200,7 +200,7 @@ fn a_virtual_router_that_speaks_first_still_fails_over_and_that_is_no_loop() {
 #[test]
 fn a_stream_port_owns_its_address_until_it_shows_a_second() {
     let mut net = guests(2);
-    net.bridge.set_policy(PortId(1), &Policy { side: PortRole::Program, ..Policy::default() });
+    net.set_policy(1, Policy { role: PortRole::Program, ..Policy::default() });
     assert!(!may_use(&mut net, 2, mac(1)) && may_use(&mut net, 1, mac(9)) && may_use(&mut net, 2, mac(1)));
 }
 

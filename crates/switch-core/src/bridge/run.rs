@@ -1,11 +1,10 @@
 //! Consecutive frames with the same addresses and tag, which share one decision.
 
-use super::policy::Policy;
 use super::table::{Key, Slots};
-use super::vlan::{Tag, VlanSet};
-use crate::{DropReason, MacAddr, PortId, Routes};
+use crate::packet::ethernet::{FrameStart, VlanTag};
+use crate::policy::{Policy, VlanSet};
+use crate::{DropReason, FrameSet, MacAddr, PortId, Routes};
 
-const ADDRESS: u64 = (1 << 48) - 1;
 /// 01:80:C2:00:00:00, first byte lowest. The fifteen addresses after it never cross a bridge; this one,
 /// spanning tree's, crosses a bridge that does not run the protocol itself.
 const SPANNING_TREE: u64 = 0x00c2_8001;
@@ -14,25 +13,25 @@ const VLAN_SPANNING_TREE: u64 = 0xcdcc_cc0c_0001;
 const RESERVED_RANGE: u64 = 0x0f << 40;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Run {
-    pub frames: u64,
+pub(super) struct FrameRun {
+    pub frames: FrameSet,
     pub source: Key,
     pub destination: Key,
     pub vlan: u16,
-    pub tag: Tag,
+    pub tag: VlanTag,
 }
 
-impl Run {
+impl FrameRun {
     /// Applies the sender's policy to a frame's first 16 bytes, and prefetches what the lookups will need.
     #[inline(always)]
     pub fn admit(
-        frames: u64,
-        start: u128,
+        frames: FrameSet,
+        start: FrameStart,
         sender: &Policy,
         named: &VlanSet,
         slots: &Slots,
     ) -> Result<Self, DropReason> {
-        let (destination, source) = (start as u64 & ADDRESS, (start >> 48) as u64 & ADDRESS);
+        let (destination, source) = (start.destination(), start.source());
         let [source_bytes @ .., _, _] = source.to_le_bytes();
         if source & 1 == 1 || source == 0 {
             return Err(DropReason::BadSource);
@@ -43,9 +42,9 @@ impl Run {
         if !sender.allows_source(MacAddr(source_bytes)) {
             return Err(DropReason::SourceNotAllowed);
         }
-        let tag = Tag::new(((start >> 96) as u16).swap_bytes(), ((start >> 112) as u16).swap_bytes());
+        let tag = start.tag();
         let vlan = sender.vlans.of_frame(tag, named).ok_or(DropReason::WrongVlan)?;
-        let [source, destination] = [source, destination].map(|mac| slots.prepare(mac, vlan, sender.network));
+        let [source, destination] = [source, destination].map(|mac| slots.prepare(mac, vlan, sender.network.id));
         Ok(Self { frames, source, destination, vlan, tag })
     }
 
@@ -55,16 +54,16 @@ impl Run {
 
     #[inline]
     pub fn is_spanning_tree(&self) -> bool {
-        matches!(self.destination.word & ADDRESS, SPANNING_TREE | VLAN_SPANNING_TREE)
+        matches!(self.destination.word & FrameStart::ADDRESS_BITS, SPANNING_TREE | VLAN_SPANNING_TREE)
     }
 
     /// Sends the frames to a port, with or without their VLAN's tag.
     #[inline(always)]
     pub fn send(&self, port: PortId, leaves_tagged: bool, to: &mut Routes) {
         let is_in_that_form = match self.tag {
-            Tag::Vlan(_) => leaves_tagged,
-            Tag::Priority => self.vlan == 0,
-            Tag::None | Tag::Foreign => !leaves_tagged,
+            VlanTag::Vlan(_) => leaves_tagged,
+            VlanTag::Priority => self.vlan == 0,
+            VlanTag::None | VlanTag::Foreign => !leaves_tagged,
         };
         to.send(self.frames, port);
         if !is_in_that_form {

@@ -18,13 +18,13 @@ pub struct AddressLoss {
 }
 
 #[derive(Default)]
-struct Losses {
+struct PortLosses {
     by_address: HashMap<MacAddr, AddressLoss>,
     order: VecDeque<MacAddr>,
 }
 
 pub(super) struct Seniority {
-    ports: HashMap<PortId, Losses>,
+    ports: HashMap<PortId, PortLosses>,
     quota: usize,
 }
 
@@ -41,7 +41,7 @@ impl Seniority {
 
     pub fn record(&mut self, port: PortId, loss: AddressLoss) {
         let serial = self.serial(port, loss.mac, loss.at).unwrap_or(loss.serial);
-        let Losses { by_address, order } = self.ports.entry(port).or_default();
+        let PortLosses { by_address, order } = self.ports.entry(port).or_default();
         if by_address.insert(loss.mac, AddressLoss { serial, ..loss }).is_none() {
             order.push_back(loss.mac);
         }

@@ -12,8 +12,9 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use arc_swap::ArcSwap;
 
-use super::VlanSet;
-use crate::{MacAddr, PortId, RemoteHalf, prefetch};
+use crate::hash::{ODD, mix};
+use crate::policy::VlanSet;
+use crate::{MacAddr, PortId, RouteCache, prefetch};
 
 /// How long an address that sends nothing is remembered.
 pub const AGEING_SECONDS: u32 = 300;
@@ -91,7 +92,7 @@ impl Slots {
     #[inline(always)]
     pub fn prepare(&self, mac: u64, vlan: u16, network: u16) -> Key {
         let word = mac | u64::from(vlan) << 48;
-        let hash = mix(mix(word ^ self.seed[0], self.seed[1]) ^ u64::from(network), 0x9e37_79b9_7f4a_7c15) as u32;
+        let hash = mix(mix(word ^ self.seed[0], self.seed[1]) ^ u64::from(network), ODD) as u32;
         let slot = self.slots.as_ptr().wrapping_add(hash as usize & self.slots.len().wrapping_sub(1));
         // The next one may lie in another cache line.
         [slot, slot.wrapping_add(1)].into_iter().for_each(prefetch::to_read);
@@ -131,13 +132,6 @@ impl Slots {
     }
 }
 
-/// Multiplies, and folds the high half of the product into the low.
-#[inline(always)]
-pub(crate) fn mix(a: u64, b: u64) -> u64 {
-    let product = u128::from(a) * u128::from(b);
-    product as u64 ^ (product >> 64) as u64
-}
-
 /// One row of the table, as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LearnedAddress {
@@ -167,7 +161,7 @@ pub(super) struct Table {
     place_in_owned: Vec<u32>,
     quota: usize,
     hand: usize,
-    delegates: BTreeMap<PortId, Arc<dyn RemoteHalf>>,
+    route_caches: BTreeMap<PortId, Arc<dyn RouteCache>>,
     /// How many slots have been looked through, beyond those of single addresses.
     pub slots_scanned: usize,
 }
@@ -185,7 +179,7 @@ impl Table {
             place_in_owned: vec![0; FEWEST_SLOTS],
             quota: addresses_per_port.max(1),
             hand: 0,
-            delegates: BTreeMap::new(),
+            route_caches: BTreeMap::new(),
             slots_scanned: 0,
         }
     }
@@ -241,16 +235,18 @@ impl Table {
         keys.filter(|&key| table.find(key).is_some()).collect()
     }
 
-    pub fn set_remote_half(&mut self, port: PortId, delegate: Option<Arc<dyn RemoteHalf>>) {
-        match delegate {
-            Some(delegate) => self.delegates.insert(port, delegate),
-            None => self.delegates.remove(&port),
+    pub fn set_route_cache(&mut self, port: PortId, cache: Option<Arc<dyn RouteCache>>) {
+        match cache {
+            Some(cache) => self.route_caches.insert(port, cache),
+            None => self.route_caches.remove(&port),
         };
     }
 
     /// Call once the table shows the loss, so that no route granted afterwards can be the old one.
     fn report_loss(&self, port: PortId) {
-        self.delegates.get(&port).into_iter().for_each(|delegate| delegate.revoke_routes());
+        if let Some(cache) = self.route_caches.get(&port) {
+            cache.revoke();
+        }
     }
 
     pub fn forget(&mut self, port: PortId) {

@@ -1,11 +1,13 @@
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use proptest::prelude::*;
 
 use super::*;
-use crate::MacAddr;
+use crate::policy::NetworkRegistry;
 use crate::testing::*;
+use crate::*;
 
 const NOWHERE: [usize; 0] = [];
 const TAG: u16 = 0x8100;
@@ -86,7 +88,7 @@ fn every_vlan() -> Policy {
 
 #[test]
 fn a_port_without_vlans_is_in_none_that_its_network_names() {
-    let elsewhere = Policy { network: 1, ..vlans(Some(20), &[]) };
+    let elsewhere = Policy { network: NetworkRegistry::default().get("lab"), ..vlans(Some(20), &[]) };
     let mut net = TestNet::with_policies(&[vlans(Some(10), &[]), Policy::default(), every_vlan(), elsewhere]);
     let reach = |net: &mut TestNet, from: usize, tags: &[u16]| -> Vec<_> {
         net.carry(from, frame(BROADCAST, mac(from as u32), tags, &[0; 60])).into_iter().map(|it| it.0).collect()
@@ -98,12 +100,11 @@ fn a_port_without_vlans_is_in_none_that_its_network_names() {
     for tags in [&[TAG, 20][..], &[TAG, 20, TAG, 10], &[0x88a8, 20], &[TAG, 0xe000]] {
         assert_eq!(reach(&mut net, 1, tags), [2], "{tags:x?}");
     }
-    net.bridge.reserve_vlans(0, &VlanSet::from_iter([10..=10, 20..=20]));
-    net.bridge.set_policy(PortId(0), &Policy::default());
-    net.bridge.enforce_vlans();
+    net.switch.reserve_vlans(vec![(Network::default(), VlanSet::from_iter([10..=10, 20..=20]))]);
+    net.set_policy(0, Policy::default());
     assert_eq!(reach(&mut net, 1, &[TAG, 10]), NOWHERE);
     assert!(net.bridge.learned(net.now).iter().all(|it| (it.port, it.vlan) != (PortId(1), 20)));
-    net.bridge.reserve_vlans(0, &VlanSet::EMPTY);
+    net.switch.reserve_vlans(Vec::new());
     assert_eq!(reach(&mut net, 1, &[TAG, 10]), [0, 2]);
 }
 
@@ -139,7 +140,7 @@ fn each_receiver_gets_a_vlans_frame_in_its_own_form() {
 
 #[test]
 fn one_address_is_learned_apart_in_each_vlan_and_network() {
-    let network = Policy { network: 1, ..Policy::default() };
+    let network = Policy { network: NetworkRegistry::default().get("lab"), ..Policy::default() };
     let (ten, twenty) = (vlans(Some(10), &[]), vlans(Some(20), &[]));
     let policies = [ten, twenty, network, Policy::default()].map(|policy| [policy.clone(), policy.clone(), policy]);
     let mut net = TestNet::with_policies(policies.as_flattened());
@@ -153,7 +154,7 @@ fn a_wire_carries_what_a_bridge_would_not_and_nothing_else() {
     let mut net = TestNet::with_policies(&[wire(1), wire(0), Policy::default()]);
     assert_eq!(net.reach(0, [1, 0x80, 0xc2, 0, 0, 2], BROADCAST), [1]);
     assert_eq!(net.reach(2, BROADCAST, mac(2)), NOWHERE);
-    net.bridge.set_policy(PortId(1), &Policy { is_down: true, ..wire(0) });
+    net.set_policy(1, Policy { is_down: true, ..wire(0) });
     assert_eq!((net.reach(0, mac(1), mac(0)), net.reach(1, mac(0), mac(1))), (vec![], vec![]));
     assert_eq!([0, 1].map(|port| net.dropped(port, DropReason::LinkDown)), [1, 1]);
 }
@@ -174,7 +175,7 @@ proptest! {
     /// Uplinks own no address. Each step is a batch from one port, or with no frames, a restart of that port.
     #[test]
     fn the_bridge_agrees_with_a_map(steps in prop::collection::vec((0..4usize, prop::collection::vec((0..9u32, 0..8u32), 0..80)), 1..30)) {
-        let uplink = Policy { side: PortRole::Uplink, ..every_vlan() };
+        let uplink = Policy { role: PortRole::Uplink, ..every_vlan() };
         let (mut net, mut places) = (TestNet::with_policies(&vec![uplink; 4]), HashMap::new());
         for (step, (from, frames)) in (0u8..).zip(steps) {
             if frames.is_empty() {

@@ -1,13 +1,39 @@
 //! Up to 64 frames, taken from one source in one turn.
 
+use std::any::Any;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::loan::Loan;
-use super::{Frame, FrameGroup, HEAD, ScatterWriter, SharedBytes, SharedBytesMut, Slot};
-use crate::offload::Offload;
+use super::offload::Offload;
+use super::{BATCH, FrameSet, ScatterWriter, SharedBytes, SharedBytesMut};
 
-/// The most frames in a batch. A set of them is one `u64`.
-pub const BATCH: usize = 64;
+/// The longest frame: 64 KiB of IP payload, an IPv6 header, and an Ethernet header with two tags.
+pub const MAX_FRAME: usize = 65_535 + 40 + 22;
+
+/// How many bytes of each frame are copied to private memory before anything is decided.
+pub(crate) const HEAD: usize = 64;
+
+/// A batch's record of one frame.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub(super) struct FrameSlot<'m> {
+    /// Bytes past the frame's end are left over from other ports' frames, and must never leave.
+    pub head: [u8; HEAD],
+    pub first: SharedBytes<'m>,
+    /// The virtio header, until the snapshot reads it into `offload`. Empty if there is none to read.
+    pub header: SharedBytes<'m>,
+    pub len: u32,
+    /// Where in the batch's list the pieces after `first` lie.
+    pub more: (u32, u32),
+    pub offload: Offload,
+}
+
+/// Offers a batch's memory to sinks that know what its lender is.
+#[derive(Clone, Copy)]
+pub(super) struct Loan<'m> {
+    pub lender: &'m (dyn Any + Sync),
+    /// The frames that more than one port gets.
+    pub shared: FrameSet,
+}
 
 /// When a batch is full. The frame that crosses a limit still joins, so that every frame can move.
 #[derive(Clone, Copy, Debug)]
@@ -23,8 +49,8 @@ impl Budget {
 
 /// Frames whose memory stays mapped for `'m`.
 pub struct Batch<'m> {
-    pub(super) slots: [Slot<'m>; BATCH],
-    pub(super) spans: Vec<SharedBytes<'m>>,
+    pub(super) slots: [FrameSlot<'m>; BATCH],
+    pub(super) pieces: Vec<SharedBytes<'m>>,
     len: usize,
     bytes: usize,
     descriptors: usize,
@@ -32,7 +58,7 @@ pub struct Batch<'m> {
     shortest: usize,
     longest: usize,
     /// The frames that ask for an offload.
-    offloaded: u64,
+    offloaded: FrameSet,
     /// Some slot has a header, an offload or more pieces. Otherwise `push` finds those fields clear, and skips them.
     pub(super) has_extras: bool,
     pub(super) loan: Option<Loan<'m>>,
@@ -43,7 +69,7 @@ pub struct BatchStore(Box<Batch<'static>>);
 
 impl Default for BatchStore {
     fn default() -> Self {
-        let slot = Slot {
+        let slot = FrameSlot {
             head: [0; HEAD],
             first: SharedBytes::EMPTY,
             header: SharedBytes::EMPTY,
@@ -53,14 +79,14 @@ impl Default for BatchStore {
         };
         Self(Box::new(Batch {
             slots: [slot; BATCH],
-            spans: Vec::new(),
+            pieces: Vec::new(),
             len: 0,
             bytes: 0,
             descriptors: 0,
             budget: Budget::FULL,
             shortest: 0,
             longest: 0,
-            offloaded: 0,
+            offloaded: FrameSet::EMPTY,
             has_extras: false,
             loan: None,
         }))
@@ -74,15 +100,17 @@ impl BatchStore {
         let batch = &mut *self.0;
         if std::mem::take(&mut batch.has_extras) {
             for slot in &mut batch.slots[..batch.len] {
-                (slot.header, slot.more, slot.offload) = (SharedBytes::EMPTY, (0, 0), Offload::NONE);
+                slot.header = SharedBytes::EMPTY;
+                slot.more = (0, 0);
+                slot.offload = Offload::NONE;
             }
         }
-        batch.spans.clear();
+        batch.pieces.clear();
         batch.loan = None;
         (batch.len, batch.bytes, batch.descriptors) = (0, 0, 0);
         batch.budget = Budget { frames: budget.frames.min(BATCH), ..budget };
-        // SAFETY: only the lifetime changes. Spans are reached through a batch that `open` returned and
-        // below its `len`, which is 0 now, and a push replaces the one span that is left in a slot.
+        // SAFETY: only the lifetime changes. Pieces are reached through a batch that `open` returned and
+        // below its `len`, which is 0 now, and a push replaces the one piece that is left in a slot.
         unsafe { &mut *std::ptr::from_mut(batch).cast::<Batch<'m>>() }
     }
 }
@@ -145,13 +173,15 @@ impl<'m> Batch<'m> {
         let mut pieces = pieces.into_iter().filter(|piece| !piece.is_empty());
         let first = pieces.next().unwrap_or(SharedBytes::EMPTY);
         self.push(SharedBytes::EMPTY, first);
-        let start = self.spans.len();
-        self.spans.extend(pieces);
-        let more: usize = self.spans[start..].iter().map(|piece| piece.len()).sum();
+        let start = self.pieces.len();
+        self.pieces.extend(pieces);
+        let more: usize = self.pieces[start..].iter().map(|piece| piece.len()).sum();
         let slot = &mut self.slots[self.len - 1];
         slot.len = (first.len() + more).min(u32::MAX as usize) as u32;
-        (slot.more, slot.offload) = ((start as u32, self.spans.len() as u32), offload);
-        (self.bytes, self.has_extras) = (self.bytes + more, true);
+        slot.more = (start as u32, self.pieces.len() as u32);
+        slot.offload = offload;
+        self.bytes += more;
+        self.has_extras = true;
     }
 
     /// Counts descriptors that were walked beyond the one that each frame is charged.
@@ -160,17 +190,18 @@ impl<'m> Batch<'m> {
         self.descriptors += descriptors;
     }
 
-    /// Copies each frame's virtio header and first bytes to private memory, and returns all the frames.
+    /// Copies each frame's virtio header and first bytes to private memory.
     #[inline]
-    pub fn snapshot(&mut self) -> FrameGroup<'_> {
-        let (mut shortest, mut longest, mut offloaded) = (u32::MAX, 0, 0);
+    pub(super) fn copy_heads(&mut self) {
+        let (mut shortest, mut longest) = (u32::MAX, 0);
+        let mut offloaded = FrameSet::EMPTY;
         for slot in &mut self.slots[..self.len] {
             if let Some(head) = slot.first.read() {
                 slot.head = head;
             } else if slot.first.len() >= 32 && slot.first.len() == slot.len as usize {
                 SharedBytesMut::from(&mut slot.head[..]).fill(slot.first);
             } else {
-                gather(&mut slot.head, slot.first, &self.spans[slot.more.0 as usize..slot.more.1 as usize]);
+                gather(&mut slot.head, slot.first, &self.pieces[slot.more.0 as usize..slot.more.1 as usize]);
             }
             (shortest, longest) = (shortest.min(slot.len), longest.max(slot.len));
         }
@@ -178,29 +209,20 @@ impl<'m> Batch<'m> {
             if !slot.header.is_empty() {
                 slot.offload = Offload::read(slot.header);
             }
-            offloaded |= u64::from(slot.offload.is_requested()) << index;
+            if slot.offload.is_requested() {
+                offloaded |= FrameSet::of(index);
+            }
         }
         // Stops the compiler from reading the sender's memory again in place of the snapshot.
         compiler_fence(Ordering::SeqCst);
-        (self.shortest, self.longest, self.offloaded) = (shortest as usize, longest as usize, offloaded);
-        self.group(self.all())
+        (self.shortest, self.longest) = (shortest as usize, longest as usize);
+        self.offloaded = offloaded;
     }
 
     /// The set of all frames.
     #[inline(always)]
-    pub(crate) fn all(&self) -> u64 {
-        u64::MAX.checked_shr((BATCH - self.len) as u32).unwrap_or(0)
-    }
-
-    /// The frames of a set. Only for a batch whose snapshot is taken.
-    #[inline(always)]
-    pub(crate) fn group(&self, set: u64) -> FrameGroup<'_> {
-        FrameGroup::new(self, set & self.all())
-    }
-
-    #[inline(always)]
-    pub(crate) fn frame(&self, index: usize) -> Frame<'_> {
-        Frame { slot: &self.slots[index % BATCH], batch: self }
+    pub(crate) fn all(&self) -> FrameSet {
+        FrameSet::below(self.len)
     }
 
     /// The shortest and the longest frame's length.
@@ -210,12 +232,13 @@ impl<'m> Batch<'m> {
     }
 
     #[inline(always)]
-    pub(crate) fn offloaded(&self) -> u64 {
+    pub(crate) fn offloaded(&self) -> FrameSet {
         self.offloaded
     }
 
     pub(crate) fn set_offload(&mut self, index: usize, offload: Offload) {
-        (self.slots[..self.len][index].offload, self.has_extras) = (offload, true);
+        self.slots[..self.len][index].offload = offload;
+        self.has_extras = true;
     }
 }
 
@@ -246,9 +269,11 @@ impl<'m> BatchWriter<'_, 'm> {
         frame.prefetch();
         if !header.is_empty() {
             header.prefetch();
-            (slot.header, self.batch.has_extras) = (header, true);
+            slot.header = header;
+            self.batch.has_extras = true;
         }
-        (slot.first, slot.len) = (frame, frame.len().min(u32::MAX as usize) as u32);
+        slot.first = frame;
+        slot.len = frame.len().min(u32::MAX as usize) as u32;
         self.len += 1;
         self.bytes += frame.len();
     }

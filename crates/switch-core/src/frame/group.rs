@@ -1,62 +1,76 @@
 //! A subset of a batch, in the batch's order.
 
-use super::{Batch, Frame};
+use super::{BATCH, Batch, Frame, FrameSet};
+
+impl Batch<'_> {
+    /// Copies each frame's virtio header and first bytes to private memory, and returns all the frames.
+    #[inline]
+    pub fn snapshot(&mut self) -> FrameGroup<'_> {
+        self.copy_heads();
+        self.group(self.all())
+    }
+
+    /// Only for a batch whose snapshot is taken.
+    #[inline(always)]
+    pub(crate) fn group(&self, set: FrameSet) -> FrameGroup<'_> {
+        FrameGroup { batch: self, set: set & self.all() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn frame(&self, index: usize) -> Frame<'_> {
+        Frame { slot: &self.slots[index % BATCH], batch: self }
+    }
+}
 
 /// Some frames of one batch. It iterates over them in order.
 #[derive(Clone, Copy)]
 pub struct FrameGroup<'a> {
     batch: &'a Batch<'a>,
-    set: u64,
+    set: FrameSet,
 }
 
 impl<'a> FrameGroup<'a> {
     #[inline(always)]
-    pub(super) fn new(batch: &'a Batch<'a>, set: u64) -> Self {
-        Self { batch, set }
-    }
-
-    #[inline(always)]
     pub fn len(self) -> usize {
-        self.set.count_ones() as usize
+        self.set.len()
     }
 
     #[inline(always)]
     pub fn is_empty(self) -> bool {
-        self.set == 0
+        self.set.is_empty()
     }
 
-    /// The members as a set: bit `n` stands for the batch's frame `n`.
     #[inline(always)]
-    pub fn set(self) -> u64 {
+    pub fn set(self) -> FrameSet {
         self.set
     }
 
     /// The members that are also in `set`.
     #[inline(always)]
-    pub fn only(self, set: u64) -> Self {
+    pub fn only(self, set: FrameSet) -> Self {
         Self { set: self.set & set, ..self }
     }
 
     /// The members for which `keep` holds.
     pub fn select(self, mut keep: impl FnMut(Frame<'a>) -> bool) -> Self {
-        self.only(self.with_bits().filter(|&(_, frame)| keep(frame)).fold(0, |set, (bit, _)| set | bit))
+        self.only(self.with_bits().filter(|&(_, frame)| keep(frame)).fold(FrameSet::EMPTY, |set, (bit, _)| set | bit))
     }
 
     #[inline(always)]
     pub fn first(self) -> Option<Frame<'a>> {
-        (self.set != 0).then(|| self.batch.frame(self.set.trailing_zeros() as usize))
+        Some(self.batch.frame(self.set.first()?))
     }
 
     #[inline(always)]
     pub fn without_first(self) -> Self {
-        self.only(self.set.wrapping_sub(1))
+        Self { set: self.set.without_first(), ..self }
     }
 
     /// The members after the first `count`.
     #[inline]
     pub fn after(mut self, count: usize) -> Self {
         if count >= self.len() {
-            return self.only(0);
+            return self.only(FrameSet::EMPTY);
         }
         for _ in 0..count {
             self = self.without_first();
@@ -64,14 +78,10 @@ impl<'a> FrameGroup<'a> {
         self
     }
 
-    /// Each member with its bit of the set.
+    /// Each member with the set that holds only it.
     #[inline(always)]
-    pub fn with_bits(self) -> impl Iterator<Item = (u64, Frame<'a>)> {
-        let mut rest = self.into_iter();
-        std::iter::from_fn(move || {
-            let bit = rest.0.set & rest.0.set.wrapping_neg();
-            Some((bit, rest.next()?))
-        })
+    pub fn with_bits(self) -> impl Iterator<Item = (FrameSet, Frame<'a>)> {
+        self.set.indices().map(|index| (FrameSet::of(index), self.batch.frame(index)))
     }
 
     #[inline(always)]
@@ -86,19 +96,19 @@ impl<'a> FrameGroup<'a> {
     }
 }
 
-pub struct Frames<'a>(FrameGroup<'a>);
+pub struct FrameIter<'a>(FrameGroup<'a>);
 
 impl<'a> IntoIterator for FrameGroup<'a> {
     type Item = Frame<'a>;
-    type IntoIter = Frames<'a>;
+    type IntoIter = FrameIter<'a>;
 
     #[inline(always)]
-    fn into_iter(self) -> Frames<'a> {
-        Frames(self)
+    fn into_iter(self) -> FrameIter<'a> {
+        FrameIter(self)
     }
 }
 
-impl<'a> Iterator for Frames<'a> {
+impl<'a> Iterator for FrameIter<'a> {
     type Item = Frame<'a>;
 
     #[inline(always)]

@@ -2,16 +2,9 @@
 
 use std::any::Any;
 
-use super::{Batch, Frame, MAX_FRAME, SharedBytes, Slot};
-use crate::Routes;
-use crate::offload::Offload;
-
-#[derive(Clone, Copy)]
-pub(super) struct Loan<'m> {
-    lender: &'m (dyn Any + Sync),
-    /// The frames that more than one port gets.
-    shared: u64,
-}
+use super::batch::{FrameSlot, Loan};
+use super::offload::Offload;
+use super::{BATCH, Batch, Frame, FrameSet, MAX_FRAME, SharedBytes};
 
 impl<'m> Batch<'m> {
     /// Reads each virtio header with `header`, and replaces each piece of a frame with those that `place`
@@ -28,11 +21,11 @@ impl<'m> Batch<'m> {
             if !slot.header.is_empty() {
                 (slot.offload, slot.header) = (header(slot.header), SharedBytes::EMPTY);
             }
-            let start = self.spans.len();
-            place(slot.first, &mut self.spans);
-            (slot.more.0..slot.more.1).for_each(|index| place(self.spans[index as usize], &mut self.spans));
-            if let Some(&first) = self.spans.get(start) {
-                (slot.first, slot.more) = (first, (start as u32 + 1, self.spans.len() as u32));
+            let start = self.pieces.len();
+            place(slot.first, &mut self.pieces);
+            (slot.more.0..slot.more.1).for_each(|index| place(self.pieces[index as usize], &mut self.pieces));
+            if let Some(&first) = self.pieces.get(start) {
+                (slot.first, slot.more) = (first, (start as u32 + 1, self.pieces.len() as u32));
             }
         }
     }
@@ -40,14 +33,18 @@ impl<'m> Batch<'m> {
     /// Offers the frames' memory to sinks that know what `lender` is. Once such a sink has delivered a
     /// frame, nothing but its snapshot may be read.
     pub fn lend(&mut self, lender: &'m (dyn Any + Sync)) {
-        self.loan = Some(Loan { lender, shared: u64::MAX });
+        self.loan = Some(Loan { lender, shared: FrameSet::below(BATCH) });
     }
 
-    /// Until this is called, every frame of a loan counts as shared.
+    /// Names each receiver's frames. Until then, every frame of a loan counts as shared.
     #[inline]
-    pub(crate) fn note_routes(&mut self, routes: &Routes) {
-        if let Some(loan) = &mut self.loan {
-            loan.shared = routes.iter().fold((0, 0), |(seen, twice), (_, set)| (seen | set, twice | seen & set)).1;
+    pub(crate) fn seal(&mut self, deliveries: impl Iterator<Item = FrameSet>) {
+        let Some(loan) = &mut self.loan else { return };
+        let mut seen = FrameSet::EMPTY;
+        loan.shared = FrameSet::EMPTY;
+        for frames in deliveries {
+            loan.shared |= seen & frames;
+            seen |= frames;
         }
     }
 }
@@ -60,7 +57,8 @@ impl<'a> Frame<'a> {
 
     /// Whether its memory is lent, and no other port needs it.
     pub fn may_be_taken(self) -> bool {
-        let index = (std::ptr::from_ref(self.slot).addr() - self.batch.slots.as_ptr().addr()) / size_of::<Slot<'_>>();
-        self.batch.loan.is_some_and(|loan| loan.shared & 1 << index == 0)
+        let index =
+            (std::ptr::from_ref(self.slot).addr() - self.batch.slots.as_ptr().addr()) / size_of::<FrameSlot<'_>>();
+        self.batch.loan.is_some_and(|loan| !loan.shared.contains(FrameSet::of(index)))
     }
 }

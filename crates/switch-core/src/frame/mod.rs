@@ -1,126 +1,17 @@
 //! Frames, as views of the memory where they lie.
 
 mod batch;
-pub(crate) mod ethernet;
 mod group;
 mod loan;
+pub(crate) mod offload;
 mod retag;
-mod span;
+mod set;
+mod shared;
+mod view;
 
-pub use batch::{BATCH, Batch, BatchStore, BatchWriter, Budget};
-pub use ethernet::MacAddr;
+pub use batch::{Batch, BatchStore, BatchWriter, Budget, MAX_FRAME};
 pub use group::FrameGroup;
 pub(crate) use retag::{Retagger, Retagging};
-pub use span::{ScatterWriter, SharedBytes, SharedBytesMut};
-
-use crate::offload::Offload;
-
-/// The longest frame: 64 KiB of IP payload, an IPv6 header, and an Ethernet header with two tags.
-pub const MAX_FRAME: usize = 65_535 + 40 + 22;
-
-/// How many bytes of each frame are copied to private memory before anything is decided.
-pub(crate) const HEAD: usize = 64;
-
-/// A batch's record of one frame.
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct Slot<'m> {
-    /// Bytes past the frame's end are left over from other ports' frames, and must never leave.
-    head: [u8; HEAD],
-    first: SharedBytes<'m>,
-    /// The virtio header, until the snapshot reads it into `offload`. Empty if there is none to read.
-    header: SharedBytes<'m>,
-    len: u32,
-    /// Where in the batch's list the spans after `first` lie.
-    more: (u32, u32),
-    offload: Offload,
-}
-
-/// One frame of a batch. Its first bytes come from a snapshot, because the sender can rewrite its
-/// buffer at any moment: what was checked is what is delivered.
-#[derive(Clone, Copy)]
-pub struct Frame<'a> {
-    slot: &'a Slot<'a>,
-    batch: &'a Batch<'a>,
-}
-
-impl<'a> Frame<'a> {
-    #[inline(always)]
-    pub fn len(self) -> usize {
-        self.slot.len as usize
-    }
-
-    pub fn is_empty(self) -> bool {
-        self.slot.len == 0
-    }
-
-    #[inline(always)]
-    pub fn offload(self) -> &'a Offload {
-        &self.slot.offload
-    }
-
-    /// The snapshot of the first 64 bytes, or of all of a shorter frame.
-    #[inline(always)]
-    pub fn head(self) -> &'a [u8] {
-        &self.slot.head[..self.len().min(HEAD)]
-    }
-
-    /// The first 16 bytes, first byte lowest, padded with zeroes.
-    #[inline(always)]
-    pub(crate) fn start(self) -> u128 {
-        u128::from_le_bytes(self.slot.head.as_chunks().0[0])
-    }
-
-    /// Where the whole frame lies in the sender's memory, its first bytes included.
-    #[inline]
-    pub fn origin(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
-        let (start, end) = self.slot.more;
-        std::iter::once(self.slot.first).chain(self.batch.spans[start as usize..end as usize].iter().copied())
-    }
-
-    /// The frame's bytes in order: the snapshot, then the rest where it lies.
-    pub fn pieces(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
-        let mut skip = self.head().len();
-        let rest = self.origin().filter_map(move |span| {
-            let (skipped, kept) = span.split_at(skip);
-            skip -= skipped.len();
-            (!kept.is_empty()).then_some(kept)
-        });
-        std::iter::once(SharedBytes::from(self.head())).chain(rest)
-    }
-
-    /// Copies as much of the frame as fits into one buffer.
-    #[inline(always)]
-    pub fn write_to(self, room: SharedBytesMut<'_>) {
-        let Some(head) = room.part(0, HEAD).filter(|_| self.len() >= HEAD) else {
-            room.fill(self.head().into());
-            return;
-        };
-        head.fill(SharedBytes::from(&self.slot.head[..]));
-        if self.len() == HEAD {
-            return;
-        }
-        match self.slot.first.len() == self.len() {
-            true => _ = room.split_at(HEAD).1.fill(self.slot.first.split_at(HEAD).1),
-            false => self.gather_to(room),
-        }
-    }
-
-    #[inline(never)]
-    fn gather_to(self, room: SharedBytesMut<'_>) {
-        self.scatter(&mut ScatterWriter::new(&[room]));
-    }
-
-    /// Copies as much of the frame as fits into a chain of buffers.
-    #[inline(never)]
-    pub fn scatter(self, into: &mut ScatterWriter<'_, '_>) {
-        self.pieces().for_each(|piece| into.write(piece));
-    }
-
-    /// A private copy of the whole frame. Not for the data path.
-    pub fn to_vec(self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len()];
-        self.write_to(bytes.as_mut_slice().into());
-        bytes
-    }
-}
+pub use set::{BATCH, FrameSet};
+pub use shared::{ScatterWriter, SharedBytes, SharedBytesMut};
+pub use view::Frame;

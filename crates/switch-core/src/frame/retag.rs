@@ -1,13 +1,13 @@
 //! Adds, changes and removes VLAN tags for one receiver. The payload stays in the sender's memory.
 
-use super::ethernet::{self, CUSTOMER_TAG, TAG, TYPE_AT, VLAN_BITS};
-use super::{BATCH, BatchStore, Budget, Frame, FrameGroup, SharedBytes};
+use super::{BATCH, BatchStore, Budget, Frame, FrameGroup, FrameSet, SharedBytes};
+use crate::packet::ethernet::{self, CUSTOMER_TAG, TAG, TYPE_AT, VLAN_BITS};
 
 /// Which frames change for a receiver, and how.
 #[derive(Clone, Copy)]
 pub(crate) struct Retagging<'r> {
-    pub stripped: u64,
-    pub tagged: u64,
+    pub stripped: FrameSet,
+    pub tagged: FrameSet,
     /// For each frame of the batch that gets a tag, its VLAN.
     pub vlans: &'r [u16; BATCH],
 }
@@ -27,17 +27,17 @@ impl Retagger {
     /// The frames in their new form. One is left out if stripping its tag would expose another, which
     /// the receiver would take for the frame's VLAN.
     pub fn apply<'a>(&'a mut self, frames: FrameGroup<'a>, how: Retagging<'_>) -> FrameGroup<'a> {
-        for (bit, frame) in frames.only(how.tagged).with_bits() {
-            let index = bit.trailing_zeros() as usize;
-            let priority = own_tag(frame).map_or(0, |tag| tag & !VLAN_BITS);
+        for index in (frames.set() & how.tagged).indices() {
+            let priority = own_tag(frames.batch().frame(index)).map_or(0, |tag| tag & !VLAN_BITS);
             self.tags[index] = (u32::from(CUSTOMER_TAG) << 16 | u32::from(priority | how.vlans[index])).to_be_bytes();
         }
         let batch = self.store.open(Budget::FULL);
-        for (bit, frame) in frames.with_bits() {
-            let old_len = if bit & (how.tagged | how.stripped) != 0 && own_tag(frame).is_some() { TAG } else { 0 };
-            let new = if bit & how.tagged != 0 { &self.tags[bit.trailing_zeros() as usize][..] } else { &[] };
+        for (index, frame) in frames.set().indices().zip(frames) {
+            let [is_tagged, is_stripped] = [how.tagged, how.stripped].map(|set| set.contains(FrameSet::of(index)));
+            let old_len = if (is_tagged || is_stripped) && own_tag(frame).is_some() { TAG } else { 0 };
+            let new = if is_tagged { &self.tags[index][..] } else { &[] };
             let behind = ethernet::field(frame.head(), TYPE_AT + old_len);
-            if behind.is_none_or(|next| bit & how.stripped != 0 && (old_len == 0 || ethernet::is_tag(next))) {
+            if behind.is_none_or(|next| is_stripped && (old_len == 0 || ethernet::is_tag(next))) {
                 continue;
             }
             let (addresses, rest) = frame.head().split_at(TYPE_AT);

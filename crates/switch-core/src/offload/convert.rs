@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use super::checksum::Checksum;
-use super::headers::{Headers, Segment};
-use super::{Offload, Offloads, UDP_CHECKSUM_OFFSET, may_pass_unfinished};
+use super::headers::{Segment, SegmentHeaders};
+use super::{Offload, Offloads, may_pass_unfinished};
+use crate::packet::transport::UDP_CHECKSUM_AT;
 use crate::{BATCH, BatchStore, Budget, Frame, FrameGroup, SharedBytes};
 
 /// The scratch space of conversion.
@@ -34,16 +35,17 @@ impl Converter {
     }
 
     fn rebuild(&mut self, group: FrameGroup<'_>, accepts: Offloads, deliver: &mut dyn FnMut(FrameGroup<'_>)) -> usize {
-        let mut out = Output { converter: self, deliver, parts: Vec::with_capacity(4 * BATCH), frames: Vec::new() };
+        let mut out =
+            ConvertedFrames { converter: self, deliver, parts: Vec::with_capacity(4 * BATCH), frames: Vec::new() };
         let mut dropped = 0;
         for frame in group {
             let offload = frame.offload();
             if may_pass_unfinished(frame, accepts) {
-                out.parts.extend(frame.pieces().map(Part::Sent));
+                out.parts.extend(frame.pieces().map(ConvertedPiece::Sent));
                 out.end_frame(*offload);
             } else if !offload.is_segmented() {
                 finish_checksum(frame, &mut out);
-            } else if let Some(headers) = Headers::of(frame) {
+            } else if let Some(headers) = SegmentHeaders::of(frame) {
                 segment(frame, &headers, &mut out);
             } else {
                 dropped += 1;
@@ -54,26 +56,26 @@ impl Converter {
     }
 }
 
-enum Part<'a> {
+enum ConvertedPiece<'a> {
     Sent(SharedBytes<'a>),
     Written(Range<usize>),
 }
 
 /// Collects converted frames, and delivers them a batch at a time.
-struct Output<'a, 'o> {
+struct ConvertedFrames<'a, 'o> {
     converter: &'o mut Converter,
     deliver: &'o mut dyn FnMut(FrameGroup<'_>),
-    parts: Vec<Part<'a>>,
+    parts: Vec<ConvertedPiece<'a>>,
     /// Each frame's offload and where its parts end.
     frames: Vec<(Offload, usize)>,
 }
 
-impl Output<'_, '_> {
+impl ConvertedFrames<'_, '_> {
     /// Appends private bytes to the current frame, to be filled in before it ends.
     fn reserve(&mut self, len: usize) -> Range<usize> {
         let start = self.converter.written.len();
         self.converter.written.resize(start + len, 0);
-        self.parts.push(Part::Written(start..start + len));
+        self.parts.push(ConvertedPiece::Written(start..start + len));
         start..start + len
     }
 
@@ -90,8 +92,8 @@ impl Output<'_, '_> {
         let mut start = 0;
         for (offload, end) in self.frames.drain(..) {
             let pieces = self.parts[start..end].iter().map(|part| match part {
-                Part::Sent(span) => *span,
-                Part::Written(range) => SharedBytes::from(&written[range.clone()]),
+                ConvertedPiece::Sent(span) => *span,
+                ConvertedPiece::Written(range) => SharedBytes::from(&written[range.clone()]),
             });
             batch.push_pieces(offload, pieces);
             start = end;
@@ -105,12 +107,12 @@ impl Output<'_, '_> {
 }
 
 /// Walks a frame's bytes once, from front to back.
-struct Reader<'a, I> {
+struct ByteCursor<'a, I> {
     current: SharedBytes<'a>,
     later: I,
 }
 
-impl<'a, I: Iterator<Item = SharedBytes<'a>>> Reader<'a, I> {
+impl<'a, I: Iterator<Item = SharedBytes<'a>>> ByteCursor<'a, I> {
     fn new(pieces: I) -> Self {
         Self { current: SharedBytes::EMPTY, later: pieces }
     }
@@ -129,32 +131,32 @@ impl<'a, I: Iterator<Item = SharedBytes<'a>>> Reader<'a, I> {
     }
 
     /// Appends the next `len` bytes to the current frame, and to `sum`.
-    fn pass_on(&mut self, len: usize, sum: &mut Checksum, out: &mut Output<'a, '_>) {
+    fn pass_on(&mut self, len: usize, sum: &mut Checksum, out: &mut ConvertedFrames<'a, '_>) {
         self.advance(len, |piece| {
             sum.add(piece);
-            out.parts.push(Part::Sent(piece));
+            out.parts.push(ConvertedPiece::Sent(piece));
         });
     }
 }
 
-fn finish_checksum<'a>(frame: Frame<'a>, out: &mut Output<'a, '_>) {
+fn finish_checksum<'a>(frame: Frame<'a>, out: &mut ConvertedFrames<'a, '_>) {
     let offload = frame.offload();
-    let (mut reader, mut sum) = (Reader::new(frame.pieces()), Checksum::default());
-    reader.advance(offload.checksum_start(), |piece| out.parts.push(Part::Sent(piece)));
+    let (mut reader, mut sum) = (ByteCursor::new(frame.pieces()), Checksum::default());
+    reader.advance(offload.checksum_start(), |piece| out.parts.push(ConvertedPiece::Sent(piece)));
     reader.pass_on(offload.checksum_offset.into(), &mut sum, out);
     // The field holds the pseudo-header's sum, which counts, and is then replaced.
     reader.advance(2, |piece| sum.add(piece));
     let field = out.reserve(2);
     reader.pass_on(usize::MAX, &mut sum, out);
-    let checksum = if offload.checksum_offset == UDP_CHECKSUM_OFFSET { sum.finish_nonzero() } else { sum.finish() };
+    let checksum = if offload.checksum_offset == UDP_CHECKSUM_AT { sum.finish_nonzero() } else { sum.finish() };
     out.converter.written[field].copy_from_slice(&checksum);
     out.end_frame(Offload::NONE);
 }
 
-fn segment<'a>(frame: Frame<'a>, headers: &Headers, out: &mut Output<'a, '_>) {
+fn segment<'a>(frame: Frame<'a>, headers: &SegmentHeaders, out: &mut ConvertedFrames<'a, '_>) {
     let (size, total) = (frame.offload().segment_size(), frame.len() - headers.len());
     let count = total.div_ceil(size).max(1);
-    let mut reader = Reader::new(frame.pieces());
+    let mut reader = ByteCursor::new(frame.pieces());
     reader.advance(headers.len(), |_| {});
     for number in 0..count {
         let offset = number * size;

@@ -1,10 +1,10 @@
 //! The headers of a frame to be segmented: a private copy, parsed once and rewritten for each segment.
 
-use std::ops::Range;
-
 use super::checksum::Checksum;
-use super::{GSO_ECN, GSO_TCP4, GSO_TCP6, GSO_UDP};
-use crate::frame::ethernet::{self, IPV4, IPV6, field};
+use crate::frame::offload::{GSO_ECN, GSO_TCP4, GSO_TCP6, GSO_UDP};
+use crate::packet::ethernet::set_field;
+use crate::packet::ip::{self, IpPacket};
+use crate::packet::transport::*;
 use crate::{Frame, SharedBytesMut};
 
 /// The most header bytes, Ethernet to TCP, in a frame to be segmented.
@@ -15,14 +15,10 @@ pub(super) const MAX_HEADERS: usize = 1024;
 const SMALLEST_SEGMENT: usize = 48;
 const MOST_SMALL_SEGMENTS: usize = 128;
 
-const TCP: u8 = 6;
-const UDP: u8 = 17;
-const LONGEST_TCP_HEADER: usize = 60;
-const TCP_FLAGS_AT: usize = 13;
 const FIN_AND_PSH: u8 = 0x09;
 const CWR: u8 = 0x80;
 
-pub(super) struct Headers {
+pub(super) struct SegmentHeaders {
     bytes: [u8; MAX_HEADERS],
     network: usize,
     transport: usize,
@@ -33,16 +29,7 @@ pub(super) struct Headers {
     pseudo: Checksum,
 }
 
-/// What the IP headers say.
-struct Network {
-    protocol: u8,
-    len: usize,
-    source: Range<usize>,
-    /// The final destination, which a source route moves out of the fixed header.
-    destination: Range<usize>,
-}
-
-impl Headers {
+impl SegmentHeaders {
     /// `None`: the frame is not what its virtio header says.
     pub fn of(frame: Frame<'_>) -> Option<Self> {
         let offload = frame.offload();
@@ -51,35 +38,32 @@ impl Headers {
         let copied = &mut bytes[..(transport + LONGEST_TCP_HEADER).min(frame.len()).min(MAX_HEADERS)];
         frame.write_to(SharedBytesMut::from(&mut *copied));
 
-        let (ether_type, network) = ethernet::payload(copied)?;
-        let packet = copied.get(network..transport)?;
-        let ip = match ether_type {
-            IPV4 => ipv4(packet)?,
-            IPV6 => ipv6(packet)?,
-            _ => return None,
-        };
-        let kind = if ip.protocol == TCP { offload.segmentation() & !GSO_ECN } else { offload.segmentation() };
-        let transport_len = match (kind, ether_type, ip.protocol, offload.checksum_offset) {
-            (GSO_TCP4, IPV4, TCP, 16) | (GSO_TCP6, IPV6, TCP, 16) => {
-                Some(usize::from(copied.get(transport + 12)? >> 4) * 4).filter(|&len| len >= 20)?
+        let packet = IpPacket::of_frame(copied.get(..transport)?)?;
+        let IpPacket { start: network, is_v4: is_ipv4, .. } = packet;
+        let ip::IpPayload { protocol, final_destination, .. } = packet.payload()?;
+        let kind = if protocol == TCP { offload.segmentation() & !GSO_ECN } else { offload.segmentation() };
+        let transport_len = match (kind, is_ipv4, protocol, offload.checksum_offset) {
+            (GSO_TCP4, true, TCP, TCP_CHECKSUM_AT) | (GSO_TCP6, false, TCP, TCP_CHECKSUM_AT) => {
+                tcp_header_len(&copied[transport..])?
             }
-            (GSO_UDP, _, UDP, 6) => 8,
+            (GSO_UDP, _, UDP, UDP_CHECKSUM_AT) => UDP_HEADER,
             _ => return None,
         };
         let len = transport + transport_len;
-        let (size, payload) = (offload.segment_size(), frame.len().checked_sub(len)?);
+        let size = offload.segment_size();
+        let payload = frame.len().checked_sub(len)?;
         let is_bounded = size >= SMALLEST_SEGMENT || (size > 0 && payload <= size * MOST_SMALL_SEGMENTS);
-        let counted_from = if ether_type == IPV4 { network } else { network + 40 };
+        let counted_from = if is_ipv4 { network } else { network + ip::V6_HEADER };
         let fits_length_field = len - counted_from + size.min(payload) <= 0xffff;
-        if network + ip.len != transport || len > copied.len() || !is_bounded || !fits_length_field {
+        if len > copied.len() || !is_bounded || !fits_length_field {
             return None;
         }
 
         let mut pseudo = Checksum::default();
-        pseudo.add_bytes(&packet[ip.source]);
-        pseudo.add_bytes(packet.get(ip.destination)?);
-        pseudo.add_bytes(&[0, ip.protocol]);
-        Some(Self { bytes, network, transport, len, is_ipv4: ether_type == IPV4, protocol: ip.protocol, pseudo })
+        pseudo.add_bytes(&packet.addresses()[..final_destination.len()]);
+        pseudo.add_bytes(final_destination);
+        pseudo.add_bytes(&[0, protocol]);
+        Some(Self { bytes, network, transport, len, is_ipv4, protocol, pseudo })
     }
 
     pub fn len(&self) -> usize {
@@ -92,31 +76,32 @@ impl Headers {
         let (ip, transport) = out[self.network..].split_at_mut(self.transport - self.network);
         let transport_len = (transport.len() + segment.len) as u16;
         if self.is_ipv4 {
-            put(ip, 2, ip.len() as u16 + transport_len);
-            put(ip, 4, u16::from_be_bytes([ip[4], ip[5]]).wrapping_add(segment.number as u16));
-            put(ip, 10, 0);
+            set_field(ip, ip::V4_LENGTH_AT, ip.len() as u16 + transport_len);
+            let id = u16::from_be_bytes([ip[ip::V4_ID_AT], ip[ip::V4_ID_AT + 1]]);
+            set_field(ip, ip::V4_ID_AT, id.wrapping_add(segment.number as u16));
+            set_field(ip, ip::V4_CHECKSUM_AT, 0);
             let mut sum = Checksum::default();
             sum.add_bytes(ip);
-            ip[10..12].copy_from_slice(&sum.finish());
+            ip[ip::V4_CHECKSUM_AT..][..2].copy_from_slice(&sum.finish());
         } else {
-            put(ip, 4, ip.len() as u16 - 40 + transport_len);
+            set_field(ip, ip::V6_LENGTH_AT, (ip.len() - ip::V6_HEADER) as u16 + transport_len);
         }
 
-        let checksum_at = if self.protocol == TCP {
-            let sequence = u32::from_be_bytes([transport[4], transport[5], transport[6], transport[7]]);
-            transport[4..8].copy_from_slice(&sequence.wrapping_add(segment.offset as u32).to_be_bytes());
+        let checksum_at = usize::from(if self.protocol == TCP {
+            let sequence = &mut transport[TCP_SEQUENCE_AT..].as_chunks_mut().0[0];
+            *sequence = u32::from_be_bytes(*sequence).wrapping_add(segment.offset as u32).to_be_bytes();
             if !segment.is_last {
                 transport[TCP_FLAGS_AT] &= !FIN_AND_PSH;
             }
             if segment.number > 0 {
                 transport[TCP_FLAGS_AT] &= !CWR;
             }
-            16
+            TCP_CHECKSUM_AT
         } else {
-            put(transport, 4, transport_len);
-            6
-        };
-        put(transport, checksum_at, 0);
+            set_field(transport, UDP_LENGTH_AT, transport_len);
+            UDP_CHECKSUM_AT
+        });
+        set_field(transport, checksum_at, 0);
         let mut sum = self.pseudo;
         sum.add_bytes(&transport_len.to_be_bytes());
         sum.add_bytes(transport);
@@ -133,50 +118,4 @@ pub(super) struct Segment {
     pub len: usize,
     pub is_last: bool,
     pub payload: Checksum,
-}
-
-fn put(bytes: &mut [u8], at: usize, value: u16) {
-    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
-}
-
-fn ipv4(packet: &[u8]) -> Option<Network> {
-    const END: u8 = 0;
-    const PADDING: u8 = 1;
-    const SOURCE_ROUTES: [u8; 2] = [131, 137];
-    let fixed = packet.first_chunk::<20>()?;
-    let is_fragment = field(fixed, 6)? & 0x3fff != 0;
-    if fixed[0] >> 4 != 4 || is_fragment {
-        return None;
-    }
-    let (mut at, mut destination) = (20, 16..20);
-    while let Some(&option) = packet.get(at).filter(|&&option| option != END) {
-        let len = if option == PADDING { 1 } else { usize::from(*packet.get(at + 1)?).max(2) };
-        if SOURCE_ROUTES.contains(&option) && len >= 7 && usize::from(*packet.get(at + 2)?) <= len {
-            destination = at + len - 4..at + len;
-        }
-        at += len;
-    }
-    Some(Network { protocol: fixed[9], len: usize::from(fixed[0] & 0xf) * 4, source: 12..16, destination })
-}
-
-fn ipv6(packet: &[u8]) -> Option<Network> {
-    const HOP_BY_HOP: u8 = 0;
-    const ROUTING: u8 = 43;
-    const DESTINATION_OPTIONS: u8 = 60;
-    const SEGMENT_ROUTING: u8 = 4;
-    let fixed = packet.first_chunk::<40>().filter(|fixed| fixed[0] >> 4 == 6)?;
-    let (mut protocol, mut len, mut destination) = (fixed[6], 40, 24..40);
-    while matches!(protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS) {
-        let &[next, units, routing_type, hops_left] = packet.get(len..)?.first_chunk()?;
-        let end = len + (usize::from(units) + 1) * 8;
-        if protocol == ROUTING && hops_left > 0 {
-            destination = match routing_type {
-                0 | 2 if units >= 2 => end - 16..end,
-                SEGMENT_ROUTING if units >= 2 => len + 8..len + 24,
-                _ => return None,
-            };
-        }
-        (protocol, len) = (next, end);
-    }
-    Some(Network { protocol, len, source: 8..24, destination })
 }

@@ -50,7 +50,7 @@ fn a_checksum_of_zero_is_sent_as_ones_for_udp_alone() {
     for (offset, field) in [(6, [0xff; 2]), (16, [0; 2])] {
         let frame = vec![vec![0; 34], vec![0xff; 20]];
         let checked = scenario::check([1, 0, 0, 34, offset], &frame).unwrap();
-        let delivered = scenario::convert(&[(checked, frame)], Offloads::NONE);
+        let delivered = scenario::convert(&[(checked, frame)], Offloads::empty());
         assert_eq!(delivered[0].1[34 + usize::from(offset)..][..2], field);
     }
 }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::pool::Share;
+use super::pool::BacklogShare;
 use crate::offload::Offload;
 use crate::{Batch, Frame, FrameGroup, PortId, SharedBytes, Tick};
 
@@ -24,11 +24,11 @@ pub(crate) struct Backlog {
     queues: VecDeque<SenderQueue>,
     /// For the frames of all queues.
     charged: usize,
-    share: Arc<Share>,
+    share: Arc<BacklogShare>,
 }
 
 impl Backlog {
-    pub fn new(share: Arc<Share>) -> Self {
+    pub fn new(share: Arc<BacklogShare>) -> Self {
         Self { queues: VecDeque::new(), charged: 0, share }
     }
 
@@ -37,7 +37,7 @@ impl Backlog {
         std::mem::replace(self, Self::new(self.share.clone()))
     }
 
-    pub fn set_share(&mut self, share: Arc<Share>) {
+    pub fn set_share(&mut self, share: Arc<BacklogShare>) {
         share.adjust(0, self.bytes());
         std::mem::replace(&mut self.share, share).adjust(self.bytes(), 0);
     }
@@ -155,7 +155,7 @@ impl Drop for Backlog {
     }
 }
 
-struct Held {
+struct HeldFrame {
     since: Tick,
     /// Chunks are numbered from the first that the queue ever had.
     chunk: u32,
@@ -166,7 +166,7 @@ struct Held {
 
 struct SenderQueue {
     sender: PortId,
-    frames: VecDeque<Held>,
+    frames: VecDeque<HeldFrame>,
     chunks: VecDeque<Vec<u8>>,
     first_chunk: u32,
     charged: usize,
@@ -199,7 +199,7 @@ impl SenderQueue {
         bytes.resize(start + frame.len(), 0);
         frame.write_to((&mut bytes[start..]).into());
         let (chunk, offload) = (self.first_chunk.wrapping_add(last as u32), *frame.offload());
-        self.frames.push_back(Held { since, chunk, start: start as u32, len: frame.len() as u32, offload });
+        self.frames.push_back(HeldFrame { since, chunk, start: start as u32, len: frame.len() as u32, offload });
         self.charged += frame.len().max(SMALLEST_CHARGE);
     }
 

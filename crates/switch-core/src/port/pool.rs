@@ -6,36 +6,43 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::lock;
+use crate::PortId;
+use crate::sync::lock;
 
 const HALF: usize = 64 << 20;
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum BacklogOwner {
+    Network(u16),
+    WireEnd(PortId),
+}
+
 #[derive(Default)]
-pub(crate) struct Pool {
+pub(crate) struct BacklogPool {
     held: AtomicUsize,
-    shares: Mutex<HashMap<u16, Weak<Share>>>,
+    shares: Mutex<HashMap<BacklogOwner, Weak<BacklogShare>>>,
     share_count: AtomicUsize,
 }
 
-impl Pool {
-    pub fn share_of(self: &Arc<Self>, network: u16) -> Arc<Share> {
+impl BacklogPool {
+    pub fn share_of(self: &Arc<Self>, owner: BacklogOwner) -> Arc<BacklogShare> {
         let mut shares = lock(&self.shares);
-        shares.get(&network).and_then(Weak::upgrade).unwrap_or_else(|| {
+        shares.get(&owner).and_then(Weak::upgrade).unwrap_or_else(|| {
             self.share_count.fetch_add(1, Relaxed);
-            let share = Arc::new(Share { pool: self.clone(), held: 0.into() });
-            shares.insert(network, Arc::downgrade(&share));
+            let share = Arc::new(BacklogShare { pool: self.clone(), held: 0.into() });
+            shares.insert(owner, Arc::downgrade(&share));
             share
         })
     }
 }
 
-/// One network's account.
-pub(crate) struct Share {
-    pool: Arc<Pool>,
+/// One owner's account.
+pub(crate) struct BacklogShare {
+    pool: Arc<BacklogPool>,
     held: AtomicUsize,
 }
 
-impl Share {
+impl BacklogShare {
     /// How much more a port that holds `held` bytes may take. It never holds more than stays free,
     /// so stuck receivers cannot use up what the others need for their bursts.
     pub fn allowance(&self, held: usize) -> usize {
@@ -53,7 +60,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for BacklogShare {
     fn drop(&mut self) {
         self.pool.share_count.fetch_sub(1, Relaxed);
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::{Budget, Tick};
+use crate::{Budget, Rate, Tick};
 
 /// How much unused time a port may make up for, so that a late worker costs it nothing.
 const BURST_NANOS: u64 = 20_000_000;
@@ -13,22 +13,16 @@ const SHORTEST_WAIT: Duration = Duration::from_micros(500);
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
 const SECOND: u128 = 1_000_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rate {
-    BitsPerSecond(u64),
-    FramesPerSecond(u64),
-}
-
 /// Shared by all of a port's queues. Sending is paid for in time.
 #[derive(Default)]
-pub(crate) struct Limiter {
+pub(crate) struct RateLimiter {
     /// 0: no limit.
     per_second: AtomicU64,
     counts_frames: AtomicBool,
     paid_until: AtomicU64,
 }
 
-impl Limiter {
+impl RateLimiter {
     pub fn set(&self, rate: Option<Rate>) {
         let (per_second, counts_frames) = match rate {
             None => (0, false),

@@ -3,60 +3,67 @@
 
 use std::sync::Arc;
 
-use super::lane::{Delivery, Lane};
-use super::pool::Share;
+use super::output_queue::{DeliveryContext, OutputQueue};
+use super::pool::BacklogShare;
 use super::steering::Steering;
-use crate::frame::ethernet;
 use crate::offload::{Converter, Offload, payload_on_wire};
-use crate::{BatchStore, Budget, DropReason, FrameGroup, Interrupts, QueueReport, Sink, Tick, Traffic, WorkerId};
+use crate::packet::ethernet;
+use crate::{BatchStore, Budget, DropReason, FrameGroup, Interrupts, PortReport, Sink, Tick, Traffic, WorkerId};
 
-pub(crate) struct Receiver {
-    lanes: Vec<Lane>,
+pub(crate) struct PortReceiver {
+    outputs: Vec<OutputQueue>,
     steering: Steering,
     /// What no present queue accounts for.
     other: Traffic,
-    share: Arc<Share>,
+    share: Arc<BacklogShare>,
 }
 
-impl Receiver {
-    pub fn new(share: Arc<Share>) -> Self {
-        Self { lanes: Vec::new(), steering: Steering::new(std::iter::empty()), other: Traffic::default(), share }
+impl PortReceiver {
+    pub fn new(share: Arc<BacklogShare>) -> Self {
+        Self { outputs: Vec::new(), steering: Steering::new(std::iter::empty()), other: Traffic::default(), share }
     }
 
-    pub fn set_share(&mut self, share: Arc<Share>) {
-        self.lanes.iter_mut().for_each(|lane| lane.backlog.set_share(share.clone()));
+    pub fn set_share(&mut self, share: Arc<BacklogShare>) {
+        self.outputs.iter_mut().for_each(|output| output.backlog.set_share(share.clone()));
         self.share = share;
     }
 
     /// Delivers, holds or counts every frame.
     #[inline]
-    pub fn deliver(&mut self, all: FrameGroup<'_>, mtu: usize, converter: &mut Converter, delivery: &mut Delivery<'_>) {
+    pub fn deliver(
+        &mut self,
+        all: FrameGroup<'_>,
+        mtu: usize,
+        converter: &mut Converter,
+        delivery: &mut DeliveryContext<'_>,
+    ) {
         let mut frames = all;
         if frames.batch().length_range().1 > mtu + ethernet::HEADER {
             frames = frames.select(|frame| payload_on_wire(frame) <= mtu);
             self.refuse(all.len() - frames.len(), DropReason::OverMtu);
         }
-        match self.lanes.len() {
+        match self.outputs.len() {
             0 => self.refuse(frames.len(), DropReason::ReceiverStopped),
-            1 => convert_for(&mut self.lanes[0], frames, 0, converter, delivery),
+            1 => convert_for(&mut self.outputs[0], frames, 0, converter, delivery),
             _ => self.spread(frames, converter, delivery),
         }
     }
 
     #[inline(never)]
-    fn spread(&mut self, frames: FrameGroup<'_>, converter: &mut Converter, delivery: &mut Delivery<'_>) {
+    fn spread(&mut self, frames: FrameGroup<'_>, converter: &mut Converter, delivery: &mut DeliveryContext<'_>) {
         let mut has_new_queue = false;
-        for lane in self.lanes.iter_mut().filter(|lane| !lane.is_in_use && lane.outlet.has_room()) {
-            (lane.is_in_use, has_new_queue) = (true, true);
+        for output in self.outputs.iter_mut().filter(|output| !output.is_in_use && output.sink.has_room()) {
+            output.is_in_use = true;
+            has_new_queue = true;
         }
         if has_new_queue {
             self.steer_anew(None);
-            self.lanes.iter_mut().for_each(|lane| lane.find_drainer(delivery));
+            self.outputs.iter_mut().for_each(|output| output.find_drainer(delivery));
         }
-        let held: usize = self.lanes.iter().map(|lane| lane.backlog.bytes()).sum();
+        let held: usize = self.outputs.iter().map(|output| output.backlog.bytes()).sum();
         for (index, share) in self.steering.split(frames) {
-            let lane = &mut self.lanes[index];
-            convert_for(lane, share, held - lane.backlog.bytes(), converter, delivery);
+            let output = &mut self.outputs[index];
+            convert_for(output, share, held - output.backlog.bytes(), converter, delivery);
         }
     }
 
@@ -67,64 +74,62 @@ impl Receiver {
         }
     }
 
-    /// Call after a full fence.
     #[inline]
     pub fn notify(&mut self, interrupts: &mut Interrupts) {
-        self.lanes.iter_mut().for_each(|lane| lane.outlet.notify(interrupts));
+        self.outputs.iter_mut().for_each(|output| output.sink.notify(interrupts));
     }
 
-    pub fn lane(&mut self, queue: u16) -> Option<&mut Lane> {
-        self.lanes.iter_mut().find(|lane| lane.queue == queue)
+    pub fn output(&mut self, queue: u16) -> Option<&mut OutputQueue> {
+        self.outputs.iter_mut().find(|output| output.queue == queue)
     }
 
     /// The queue that the next frame goes to, whatever its flow, if no frame waits for it.
-    pub fn only_clear_lane(&mut self) -> Option<&mut Lane> {
-        match &mut self.lanes[..] {
-            [lane] if lane.backlog.is_empty() => Some(lane),
+    pub fn only_clear_output(&mut self) -> Option<&mut OutputQueue> {
+        match &mut self.outputs[..] {
+            [output] if output.backlog.is_empty() => Some(output),
             _ => None,
         }
     }
 
-    pub fn is_out_of_buffers(&self) -> bool {
-        self.has_queues() && !self.lanes.iter().any(|lane| lane.outlet.has_room())
-    }
-
     pub fn visit_backlogs(&self, mut visit: impl FnMut(u16, Offload, &[u8])) {
-        for lane in &self.lanes {
-            lane.backlog.iter().for_each(|(_, offload, frame)| visit(lane.queue, offload, frame));
+        for output in &self.outputs {
+            output.backlog.iter().for_each(|(_, offload, frame)| visit(output.queue, offload, frame));
         }
     }
 
     pub fn has_queues(&self) -> bool {
-        !self.lanes.is_empty()
+        !self.outputs.is_empty()
     }
 
     /// Adds a queue, or resumes a paused one.
     pub fn start(&mut self, queue: u16, sink: Box<dyn Sink>) {
-        if self.lane(queue).is_none() {
-            self.lanes.push(Lane::new(queue, self.share.clone()));
+        if self.output(queue).is_none() {
+            self.outputs.push(OutputQueue::new(queue, self.share.clone()));
             self.steer_anew(None);
         }
-        self.lane(queue).map(|lane| lane.outlet.replace_sink(Some(sink)));
+        if let Some(output) = self.output(queue) {
+            output.sink.replace_sink(Some(sink));
+        }
     }
 
     /// Removes a queue. Its backlog goes to the queues that remain.
     pub fn remove(&mut self, queue: u16) {
-        if let Some(index) = self.lanes.iter().position(|lane| lane.queue == queue) {
-            let leaving = self.lanes.remove(index);
-            self.other.add(&leaving.outlet.report.traffic);
+        if let Some(index) = self.outputs.iter().position(|output| output.queue == queue) {
+            let leaving = self.outputs.remove(index);
+            self.other.add(&leaving.sink.report.traffic);
             self.steer_anew(Some(leaving));
         }
     }
 
     /// Moves waiting frames to the queue that their flow now belongs to, so that newer frames of the
     /// flow cannot overtake them.
-    fn steer_anew(&mut self, leaving: Option<Lane>) {
-        self.steering = Steering::new(self.lanes.iter().map(|lane| lane.is_in_use.then_some(lane.queue)));
-        let emptied = self.lanes.iter_mut().map(|lane| lane.backlog.take());
-        let backlogs: Vec<_> = emptied.chain(leaving.map(|lane| lane.backlog)).filter(|old| !old.is_empty()).collect();
+    fn steer_anew(&mut self, leaving: Option<OutputQueue>) {
+        self.steering = Steering::new(self.outputs.iter().map(|output| output.is_in_use.then_some(output.queue)));
+        let emptied = self.outputs.iter_mut().map(|output| output.backlog.take());
+        let backlogs: Vec<_> =
+            emptied.chain(leaving.map(|output| output.backlog)).filter(|old| !old.is_empty()).collect();
         for old in backlogs {
-            if self.lanes.is_empty() {
+            if self.outputs.is_empty() {
                 self.other.drops.add(DropReason::ReceiverStopped, old.len() as u64);
                 continue;
             }
@@ -136,8 +141,8 @@ impl Receiver {
                 let batch = store.open(Budget::FULL);
                 batch.push_pieces(offload, [frame[..].into()]);
                 for (index, frame) in self.steering.split(batch.snapshot()) {
-                    let lane = &mut self.lanes[index];
-                    lane.outlet.count_drops(DropReason::BacklogFull, lane.backlog.hold(sender, frame, 0, now));
+                    let output = &mut self.outputs[index];
+                    output.sink.count_drops(DropReason::BacklogFull, output.backlog.hold(sender, frame, 0, now));
                 }
             }
         }
@@ -145,30 +150,33 @@ impl Receiver {
 
     /// Each queue with a backlog and the worker that drains it. `choose` may name another worker.
     pub fn assign_drainers(&mut self, choose: impl Fn(Option<WorkerId>) -> Option<WorkerId>) -> Vec<(u16, WorkerId)> {
-        let assign = |lane: &mut Lane| {
-            lane.drainer = choose(lane.drainer).filter(|_| !lane.backlog.is_empty());
-            Some((lane.queue, lane.drainer?))
+        let assign = |output: &mut OutputQueue| {
+            output.drainer = choose(output.drainer).filter(|_| !output.backlog.is_empty());
+            Some((output.queue, output.drainer?))
         };
-        self.lanes.iter_mut().filter_map(assign).collect()
+        self.outputs.iter_mut().filter_map(assign).collect()
     }
 
-    pub fn total(&self) -> Traffic {
-        let mut total = self.other;
-        self.lanes.iter().for_each(|lane| total.add(&lane.outlet.report.traffic));
-        total
-    }
-
-    pub fn backlog_frames(&self) -> usize {
-        self.lanes.iter().map(|lane| lane.backlog.len()).sum()
-    }
-
-    pub fn reports(&self) -> Vec<(u16, QueueReport)> {
-        self.lanes.iter().map(|lane| (lane.queue, lane.outlet.report)).collect()
+    /// Fills in what a report says of the receiving side.
+    pub fn describe(&self, report: &mut PortReport) {
+        report.egress = self.other;
+        report.is_out_of_buffers = self.has_queues() && !self.outputs.iter().any(|output| output.sink.has_room());
+        for output in &self.outputs {
+            report.egress.add(&output.sink.report.traffic);
+            report.backlog_frames += output.backlog.len();
+            report.sinks.push((output.queue, output.sink.report));
+        }
     }
 }
 
 #[inline]
-fn convert_for(lane: &mut Lane, frames: FrameGroup<'_>, held: usize, converter: &mut Converter, to: &mut Delivery<'_>) {
-    let dropped = converter.convert(frames, lane.outlet.accepts, |ready| lane.push(ready, held, to));
-    lane.outlet.count_drops(DropReason::BadOffload, dropped);
+fn convert_for(
+    output: &mut OutputQueue,
+    frames: FrameGroup<'_>,
+    held: usize,
+    converter: &mut Converter,
+    to: &mut DeliveryContext<'_>,
+) {
+    let dropped = converter.convert(frames, output.sink.accepts, |ready| output.push(ready, held, to));
+    output.sink.count_drops(DropReason::BadOffload, dropped);
 }

@@ -4,7 +4,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::{Tick, lock};
+use crate::Tick;
+use crate::sync::lock;
 
 /// The first pause is this many times its stall.
 const PAUSE_FACTOR: u32 = 10;
@@ -15,21 +16,21 @@ const GROWTH: (u32, u32) = (4, 4);
 const PROBATION: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
+pub(crate) enum MemoryAccess {
     Reading,
     Writing,
 }
 
 #[derive(Default)]
-pub(crate) struct Stalls {
+pub(crate) struct StallRecord {
     suspect_until: AtomicU64,
-    /// By `Access`.
+    /// By `MemoryAccess`.
     paused_until: [AtomicU64; 2],
-    record: Mutex<Record>,
+    record: Mutex<StallHistory>,
 }
 
 #[derive(Default)]
-struct Record {
+struct StallHistory {
     suspicions: u32,
     pauses: u32,
     /// The last stall that was surely this port's, and until when that is news.
@@ -41,7 +42,7 @@ fn grown(first: Duration, count: &mut u32) -> Duration {
     first * GROWTH.0.pow(GROWTH.1.min(*count - 1))
 }
 
-impl Stalls {
+impl StallRecord {
     /// Whether its frames must go by way of private memory, so that the next stall has one cause.
     #[inline(always)]
     pub fn is_suspect(&self, now: Tick) -> bool {
@@ -50,20 +51,20 @@ impl Stalls {
 
     /// Until when workers keep off its memory, if they do.
     #[inline(always)]
-    pub fn pause(&self, access: Access, now: Tick) -> Option<Tick> {
+    pub fn pause(&self, access: MemoryAccess, now: Tick) -> Option<Tick> {
         Some(Tick(self.paused_until[access as usize].load(Relaxed))).filter(|&until| now < until)
     }
 
     pub fn suspect(&self, now: Tick) {
         let mut record = lock(&self.record);
         if now - Tick(self.suspect_until.load(Relaxed)) > PROBATION {
-            *record = Record::default();
+            *record = StallHistory::default();
         }
         self.suspect_until.fetch_max((now + grown(FIRST_SUSPICION, &mut record.suspicions)).0, Relaxed);
     }
 
     /// Returns the length of the pause.
-    pub fn convict(&self, access: Access, stall: Duration, now: Tick) -> Duration {
+    pub fn convict(&self, access: MemoryAccess, stall: Duration, now: Tick) -> Duration {
         self.suspect(now);
         let mut record = lock(&self.record);
         let pause = grown(stall * PAUSE_FACTOR, &mut record.pauses);

@@ -1,13 +1,14 @@
 //! Which of a port's receive queues a frame belongs to.
 
-use crate::FrameGroup;
-use crate::bridge::mix;
-use crate::frame::ethernet::{self, IPV4, IPV6, field};
+use crate::hash::{ODD, mix};
+use crate::packet::ethernet;
+use crate::packet::ip::IpPacket;
+use crate::packet::transport::{PORTS_LEN, TCP, UDP};
+use crate::{FrameGroup, FrameSet};
 
 /// How many of a port's receive queues can get frames.
 const MAX_QUEUES: usize = 64;
 const BUCKETS: usize = 256;
-const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Maps flows to queues by rendezvous hashing: when the set of queues changes, only the flows of a
 /// queue that left, or those that a new queue takes over, move.
@@ -27,7 +28,8 @@ impl Steering {
 
     /// Each queue index that has frames, with its frames.
     pub fn split<'a>(&self, frames: FrameGroup<'a>) -> impl Iterator<Item = (usize, FrameGroup<'a>)> + use<'a> {
-        let (mut sets, mut used) = ([0; MAX_QUEUES], 0u64);
+        let mut sets = [FrameSet::EMPTY; MAX_QUEUES];
+        let mut used = 0u64;
         for (bit, frame) in frames.with_bits() {
             let index = usize::from(self.0[flow_hash(frame.head()) as usize % BUCKETS]);
             sets[index] |= bit;
@@ -51,15 +53,9 @@ fn flow_hash(head: &[u8]) -> u64 {
 
 #[inline]
 fn ip_flow(head: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (ether_type, start) = ethernet::payload(head)?;
-    let packet = head.get(start..)?;
-    let (addresses, protocol, transport) = match ether_type {
-        // Only a datagram's first fragment has ports, so no fragment's ports count.
-        IPV4 if field(packet, 6)? & 0x3fff != 0 => (packet.get(12..20)?, 0, 0),
-        IPV4 => (packet.get(12..20)?, packet[9], usize::from(packet[0] & 0xf) * 4),
-        IPV6 => (packet.get(8..40)?, packet[6], 40),
-        _ => return None,
-    };
-    let ports = packet.get(transport..transport + 4).filter(|_| matches!(protocol, 6 | 17));
-    Some((addresses, ports.unwrap_or_default()))
+    let packet = IpPacket::of_frame(head)?;
+    // Only a datagram's first fragment has ports, so no fragment's ports count.
+    let transport = packet.next_header().filter(|&(protocol, _)| matches!(protocol, TCP | UDP));
+    let ports = transport.and_then(|(_, offset)| head.get(packet.start + offset..)?.get(..PORTS_LEN));
+    Some((packet.addresses(), ports.unwrap_or_default()))
 }

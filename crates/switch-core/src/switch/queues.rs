@@ -2,18 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::PortHandle;
-use crate::offload::Offloads;
-use crate::{
-    Batch, DropReason, Fault, GuestId, Interrupts, Notifications, PortLog, Presence, QueueObserver, SharedBytes, Sink,
-    Source,
-};
+use crate::datapath::PrivateFrames;
+use crate::{DropReason, Fault, GuestId, PortLog, PortReport, Presence, QueueObserver, RouteCache, Sink, Source};
 
 /// How long `flush` waits for a source that keeps filling, or is throttled.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
@@ -36,9 +32,23 @@ pub struct PortQueues {
     observer: Option<Box<dyn QueueObserver>>,
 }
 
+impl PortHandle {
+    /// The handle through which a new connection brings its queues. Drop the previous one first.
+    pub fn connect(&self) -> PortQueues {
+        self.log().forget_warning();
+        let PortReport { ingress, egress, .. } = self.local_report();
+        self.switch().port(self.id()).before_connection = [ingress, egress];
+        self.shared().set_connected(true);
+        PortQueues { port: self.clone(), present: BTreeSet::new(), observer: None }
+    }
+}
+
 impl PortQueues {
-    pub(super) fn new(port: PortHandle) -> Self {
-        Self { port, present: BTreeSet::new(), observer: None }
+    /// Call before any source starts. It lasts until the connection ends.
+    pub fn set_route_cache(&mut self, cache: Arc<dyn RouteCache>) {
+        let mut switch = self.port.switch();
+        switch.forwarder.set_route_cache(self.port.id(), Some(cache.clone()));
+        switch.route_caches.insert(self.port.id(), cache);
     }
 
     /// Call before any queue starts.
@@ -64,13 +74,13 @@ impl PortQueues {
 
     fn run_source(&self, queue: u16, source: Box<dyn Source>) {
         let source = self.observer.iter().fold(source, |source, observer| observer.wrap(source));
-        self.port.switch().control().start_source((self.port.id(), queue), source);
+        self.port.switch().start_source((self.port.id(), queue), source);
     }
 
     /// Starts a sink, in place of any that has its number. It gets what waited while that was paused.
     pub fn start_sink(&mut self, queue: u16, sink: Box<dyn Sink>) {
         self.pause(queue);
-        let sink = self.port.switch().control().notify(sink);
+        let sink = self.port.switch().notify(sink);
         self.port.shared().receiver().start(queue, sink);
         self.present.insert(queue);
         self.update_presence();
@@ -79,12 +89,12 @@ impl PortQueues {
     /// Drops a queue's source or sink once every worker has let go of it. Addresses stay learned, and
     /// frames for a sink wait in its backlog, until the queue is started again or stopped.
     pub fn pause(&mut self, queue: u16) {
-        let mut source = self.port.switch().control().take_source((self.port.id(), queue));
-        if let Some(rest) = source.as_mut().and_then(|inlet| inlet.rest.take()) {
-            self.port.switch().control().port(self.port.id()).sources.entry(queue).or_default().rest = Some(rest);
+        let mut source = self.port.switch().take_source((self.port.id(), queue));
+        if let Some(remainder) = source.as_mut().and_then(|input| input.sender.remainder.take()) {
+            self.port.switch().source((self.port.id(), queue)).remainder = Some(remainder);
         }
-        let sink = self.port.shared().receiver().lane(queue).and_then(|lane| lane.outlet.replace_sink(None));
-        let sink = sink.map(|sink| self.port.switch().control().notify(sink));
+        let sink = self.port.shared().receiver().output(queue).and_then(|output| output.sink.replace_sink(None));
+        let sink = sink.map(|sink| self.port.switch().notify(sink));
         drop((source, sink));
     }
 
@@ -92,19 +102,18 @@ impl PortQueues {
     pub fn stop(&mut self, queue: u16) {
         self.pause(queue);
         self.port.shared().receiver().remove(queue);
-        if let Some(source) = self.port.switch().control().port(self.port.id()).sources.get_mut(&queue) {
-            source.stop();
-        }
+        self.port.switch().stop_source((self.port.id(), queue));
         self.present.remove(&queue);
         self.update_presence();
     }
 
     /// Waits, though not for ever, until what is in a source now has been sent on.
     pub fn flush(&mut self, queue: u16) {
-        let (key, start) = ((self.port.id(), queue), Instant::now());
+        let key = (self.port.id(), queue);
+        let start = Instant::now();
         while let Some(time_left) = LONGEST_FLUSH.checked_sub(start.elapsed()) {
             let (sender, hang_up) = mpsc::channel();
-            match self.port.switch().control().worker_of(key) {
+            match self.port.switch().worker_of(key) {
                 Some(worker) => worker.send(move |worker| worker.tell_when_empty(key, sender)),
                 None => return,
             }
@@ -119,28 +128,28 @@ impl PortQueues {
     /// Sends one frame as if it came from the port.
     pub fn inject(&mut self, frame: Vec<u8>) -> io::Result<()> {
         let silent = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
-        let source = Box::new(OneFrame { frame, is_sent: false, silent });
+        let source = Box::new(PrivateFrames::new(vec![frame], silent));
         self.run_source(INJECTED, source);
         self.flush(INJECTED);
         self.pause(INJECTED);
-        self.port.switch().control().port(self.port.id()).sources.entry(INJECTED).or_default().stop();
+        self.port.switch().stop_source((self.port.id(), INJECTED));
         self.tell_observer();
         Ok(())
     }
 
     /// Stops the port for a cause found outside the data path.
     pub fn fail(&mut self, cause: &Fault) {
-        self.port.shared().fail(cause, &*self.port.switch().control().forward);
+        self.port.shared().fail(cause, &*self.port.switch().forwarder);
     }
 
     /// Counts frames that the port's device dropped before a source could take them.
     pub fn count_host_drops(&self, frames: u64) {
-        self.port.switch().control().port(self.port.id()).delegated[0].drops.add(DropReason::HostDropped, frames);
+        self.port.switch().port(self.port.id()).carried[0].drops.add(DropReason::HostDropped, frames);
     }
 
     /// Names the guest by something that only its own VMM can present, until the connection ends.
     pub fn identify_guest(&mut self, guest: Option<GuestId>) {
-        self.port.switch().control().forward.identify_guest(self.port.id(), guest);
+        self.port.switch().forwarder.identify_guest(self.port.id(), guest);
     }
 
     pub fn is_faulted(&self) -> bool {
@@ -159,14 +168,14 @@ impl PortQueues {
 
     /// Like `announce_mtu`, unchecked: the lower of this and the port's own MTU holds.
     pub fn set_announced_mtu(&mut self, mtu: Option<u16>) {
-        let mut control = self.port.switch().control();
-        let record = control.port(self.port.id());
+        let mut state = self.port.switch();
+        let record = state.port(self.port.id());
         record.announced_mtu = mtu;
         record.shared.apply(&record.settings, mtu);
     }
 
     pub fn announced_mtu(&self) -> Option<u16> {
-        self.port.switch().control().port(self.port.id()).announced_mtu
+        self.port.switch().port(self.port.id()).announced_mtu
     }
 
     fn tell_observer(&self) {
@@ -182,14 +191,13 @@ impl PortQueues {
             false if self.present.is_empty() => Presence::Absent,
             false => Presence::Sending,
         };
-        let mut control = self.port.switch().control();
-        control.assign_drainers(shared);
-        if std::mem::replace(&mut control.port(shared.id).presence, presence) != presence
-            || presence == Presence::Absent
+        let mut state = self.port.switch();
+        state.assign_drainers(shared);
+        if std::mem::replace(&mut state.port(shared.id).presence, presence) != presence || presence == Presence::Absent
         {
-            shared.set_presence(presence, &*control.forward);
+            shared.set_presence(presence, &*state.forwarder);
         }
-        drop(control);
+        drop(state);
         self.tell_observer();
     }
 }
@@ -201,45 +209,10 @@ impl Drop for PortQueues {
         }
         self.set_announced_mtu(None);
         self.update_presence();
-        let mut control = self.port.switch().control();
-        control.forward.disconnect(self.port.id());
-        control.port(self.port.id()).is_connected = false;
-    }
-}
-
-struct OneFrame {
-    frame: Vec<u8>,
-    is_sent: bool,
-    silent: Arc<OwnedFd>,
-}
-
-impl Notifications for OneFrame {
-    fn kick(&self) -> Arc<OwnedFd> {
-        self.silent.clone()
-    }
-
-    fn arm(&mut self) -> bool {
-        self.is_sent
-    }
-
-    fn disarm(&mut self) {}
-
-    fn notify(&mut self, _: &mut Interrupts) {}
-}
-
-impl Source for OneFrame {
-    fn requests(&self) -> Offloads {
-        Offloads::NONE
-    }
-
-    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        if !self.is_sent {
-            into.push(SharedBytes::EMPTY, self.frame.as_slice().into());
-        }
-        Ok(())
-    }
-
-    fn give_back(&mut self) {
-        self.is_sent = true;
+        let mut state = self.port.switch();
+        state.forwarder.disconnect(self.port.id());
+        state.forwarder.set_route_cache(self.port.id(), None);
+        state.route_caches.remove(&self.port.id());
+        self.port.shared().set_connected(false);
     }
 }

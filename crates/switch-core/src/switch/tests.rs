@@ -67,7 +67,7 @@ fn stuck_receivers_stay_under_the_switch_wide_cap_and_leave_room_for_a_burst() {
 #[test]
 fn a_flows_backlog_follows_it_when_its_queue_goes() {
     let mut net = acquainted(2);
-    let second = End::new(0);
+    let second = TestQueue::new(0);
     net.ports[1].rx.ring().room = 0;
     net.ports[1].queues.start_sink(2, Box::new(second.clone()));
     let flows = || (100..140).flat_map(|source| numbered(source, 1, 60, 10));
@@ -84,9 +84,9 @@ fn a_flows_backlog_follows_it_when_its_queue_goes() {
 #[test]
 fn the_queues_of_a_port_over_its_rate_take_turns() {
     let mut net = acquainted(2);
-    let queues = [3, 5, 7, 9].map(|number| (number, End::new(0)));
+    let queues = [3, 5, 7, 9].map(|number| (number, TestQueue::new(0)));
     let send_rate = Some(crate::Rate::FramesPerSecond(10_000));
-    net.ports[0].port.configure(PortSettings { send_rate, ..PortSettings::default() }).unwrap();
+    net.set_settings(0, PortSettings { send_rate, ..PortSettings::default() });
     for (number, queue) in &queues {
         queue.ring().frames.extend(numbered(0, 1, 60, 2000));
         net.ports[0].queues.start_source(*number, Box::new(queue.clone()));
@@ -104,7 +104,7 @@ fn busy_senders_share_a_worker_by_priority() {
     let mut net = acquainted(8);
     for (port, priority) in [Priority::High, Priority::Normal, Priority::Normal, Priority::Low].into_iter().enumerate()
     {
-        net.ports[port].port.configure(PortSettings { priority, ..PortSettings::default() }).unwrap();
+        net.set_settings(port, PortSettings { priority, ..PortSettings::default() });
         net.queue(port, numbered(port as u32, port as u32 + 4, 1000, 20_000));
     }
     while arrived(&net, 4) < 18_000 {
@@ -150,7 +150,7 @@ fn the_longest_chains_get_no_more_of_a_worker_than_a_neighbour() {
 fn a_port_over_its_rate_is_read_slowly_and_loses_nothing() {
     for rate in [Rate::FramesPerSecond(2000), Rate::BitsPerSecond(2000 * 500 * 8)] {
         let mut net = acquainted(2);
-        net.ports[0].port.configure(PortSettings { send_rate: Some(rate), ..PortSettings::default() }).unwrap();
+        net.set_settings(0, PortSettings { send_rate: Some(rate), ..PortSettings::default() });
         net.now = Tick::now();
         net.queue(0, numbered(0, 1, 500, 5000));
         for _ in 0..10_000 {
@@ -209,7 +209,12 @@ fn a_full_backlog_drops_the_frames_of_the_sender_that_holds_the_most() {
 fn stuck_receivers_leave_another_network_its_share() {
     let mut net = acquainted(202);
     net.ports.iter().for_each(|port| port.rx.ring().room = 0);
-    net.ports[201].port.share_backlog_memory(1);
+    // It is sent frames all the same, since the bridge is not told.
+    net.ports[201]
+        .port
+        .shared()
+        .receiver()
+        .set_share(net.ports[0].port.switch().pool.share_of(port::BacklogOwner::Network(1)));
     for stuck in 1..=201 {
         net.queue(0, numbered(0, stuck, 8192, 128));
         net.settle();

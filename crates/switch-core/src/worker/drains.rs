@@ -5,19 +5,18 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Target;
-use super::pump::Pump;
-use super::schedule::QueueKey;
-use super::sleeper::{Sleeper, WatchId};
+use super::waiter::{KickWaiter, WakeTarget, WatchId};
 use crate::Tick;
-use crate::port::{Draining, SharedPort};
+use crate::datapath::Datapath;
+use crate::id::QueueKey;
+use crate::port::{DrainState, SharedPort};
 
 /// How long a full receiver is polled before the worker waits for its kick.
 const PATIENCE: Duration = Duration::from_micros(20);
 /// Deadlines are rounded up to this, so that many stuck receivers share one wake-up.
 const DEADLINE_GRAIN_NANOS: u64 = 10_000_000;
 
-struct Drain {
+struct BacklogDrain {
     port: Arc<SharedPort>,
     queue: u16,
     last_progress: Tick,
@@ -27,28 +26,28 @@ struct Drain {
 }
 
 #[derive(Default)]
-pub(super) struct Drains {
-    polled: Vec<Drain>,
-    waiting: HashMap<QueueKey, Drain>,
+pub(super) struct DrainSchedule {
+    polled: Vec<BacklogDrain>,
+    waiting: HashMap<QueueKey, BacklogDrain>,
     /// When the first waiting frame expires.
     pub deadline: Option<Tick>,
 }
 
-impl Drains {
+impl DrainSchedule {
     /// Takes a backlog on, or looks again at one that this worker has.
     pub fn add(&mut self, port: Arc<SharedPort>, queue: u16, now: Tick) {
         self.wake((port.id, queue), now);
         if !self.polled.iter().any(|drain| Arc::ptr_eq(&drain.port, &port) && drain.queue == queue) {
-            self.polled.push(Drain { port, queue, last_progress: now, watch: None, deadline: Tick::NEVER });
+            self.polled.push(BacklogDrain { port, queue, last_progress: now, watch: None, deadline: Tick::NEVER });
         }
     }
 
     pub fn wake(&mut self, key: QueueKey, last_progress: Tick) {
         let Some(drain) = self.waiting.remove(&key) else { return };
-        if let Some(lane) = drain.port.receiver().lane(drain.queue) {
-            lane.outlet.disarm();
+        if let Some(output) = drain.port.receiver().output(drain.queue) {
+            output.sink.disarm();
         }
-        self.polled.push(Drain { last_progress, ..drain });
+        self.polled.push(BacklogDrain { last_progress, ..drain });
     }
 
     /// Wakes the backlogs that have frames to expire.
@@ -69,19 +68,21 @@ impl Drains {
     }
 
     /// Gives each polled backlog one batch, and says whether any moved.
-    pub fn step(&mut self, pump: &mut Pump, sleeper: &mut Sleeper<Target>, grant: u64, now: Tick) -> bool {
-        let (mut index, mut has_moved) = (0, false);
+    pub fn step(&mut self, datapath: &mut Datapath, waiter: &mut KickWaiter, grant: u64, now: Tick) -> bool {
+        let mut index = 0;
+        let mut has_moved = false;
         while let Some(drain) = self.polled.get_mut(index) {
-            match pump.drain(&drain.port, drain.queue, grant, now) {
-                Draining::Done => self.polled.swap_remove(index).watch(None, sleeper),
-                Draining::Stuck if now - drain.last_progress >= PATIENCE && drain.arm(sleeper) => {
+            match datapath.drain(&drain.port, drain.queue, grant, now) {
+                DrainState::Done => self.polled.swap_remove(index).watch(None, waiter),
+                DrainState::Stuck if now - drain.last_progress >= PATIENCE && drain.arm(waiter) => {
                     let drain = self.polled.swap_remove(index);
                     self.deadline = Some(self.deadline.unwrap_or(Tick::NEVER).min(drain.deadline));
                     self.waiting.insert((drain.port.id, drain.queue), drain);
                 }
-                Draining::Stuck => index += 1,
-                Draining::Moving => {
-                    (drain.last_progress, has_moved) = (now, true);
+                DrainState::Stuck => index += 1,
+                DrainState::Moving => {
+                    drain.last_progress = now;
+                    has_moved = true;
                     index += 1;
                 }
             }
@@ -90,30 +91,32 @@ impl Drains {
     }
 }
 
-impl Drain {
+impl BacklogDrain {
     /// `false`: the receiver has room after all.
-    fn arm(&mut self, sleeper: &mut Sleeper<Target>) -> bool {
+    fn arm(&mut self, waiter: &mut KickWaiter) -> bool {
         let mut receiver = self.port.receiver();
-        let Some(lane) = receiver.lane(self.queue).filter(|lane| !lane.backlog.is_empty()) else { return false };
-        if !lane.outlet.arm() {
+        let Some(output) = receiver.output(self.queue).filter(|output| !output.backlog.is_empty()) else {
+            return false;
+        };
+        if !output.sink.arm() {
             return false;
         }
-        self.deadline = Tick(lane.backlog.deadline().0.next_multiple_of(DEADLINE_GRAIN_NANOS));
-        let kick = lane.outlet.kick();
+        self.deadline = Tick(output.backlog.deadline().0.next_multiple_of(DEADLINE_GRAIN_NANOS));
+        let kick = output.sink.kick();
         drop(receiver);
-        self.watch(kick, sleeper);
+        self.watch(kick, waiter);
         true
     }
 
-    fn watch(&mut self, kick: Option<Arc<OwnedFd>>, sleeper: &mut Sleeper<Target>) {
+    fn watch(&mut self, kick: Option<Arc<OwnedFd>>, waiter: &mut KickWaiter) {
         if self.watch.as_ref().map(|(watched, _)| Arc::as_ptr(watched)) == kick.as_ref().map(Arc::as_ptr) {
             return;
         }
         if let Some((_, old)) = self.watch.take() {
-            sleeper.unwatch(old);
+            waiter.unwatch(old);
         }
         // If the kernel refuses the watch, the deadline still brings the worker back.
-        let target = Target::Sink((self.port.id, self.queue));
-        self.watch = kick.and_then(|kick| Some((kick.clone(), sleeper.watch(kick, target).ok()?)));
+        let target = WakeTarget::Sink((self.port.id, self.queue));
+        self.watch = kick.and_then(|kick| Some((kick.clone(), waiter.watch(kick, target).ok()?)));
     }
 }

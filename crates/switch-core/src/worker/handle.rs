@@ -9,21 +9,24 @@ use std::thread::{self, JoinHandle};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
-use super::sleeper::Sleeper;
-use super::{PolledWorker, Ports, Target, Worker, WorkerCounters, WorkerId};
-use crate::{Forwarder, Tick, lock};
+use super::poll_loop::{Worker, WorkerCounters};
+use super::polled::PolledWorker;
+use super::waiter::{KickWaiter, WakeTarget};
+use crate::port::PortTable;
+use crate::sync::lock;
+use crate::{Forwarder, Tick, WorkerId};
 
-type Job = Box<dyn FnOnce(&mut Worker) + Send>;
+type WorkerJob = Box<dyn FnOnce(&mut Worker) + Send>;
 
 /// Dropping it ends the worker.
-pub(crate) struct Handle {
-    runner: Runner,
+pub(crate) struct WorkerHandle {
+    runner: WorkerRunner,
     pub counters: Arc<WorkerCounters>,
     pub started: Tick,
     pub is_bound: bool,
 }
 
-enum Runner {
+enum WorkerRunner {
     Thread { mailbox: Arc<Mailbox>, thread: Option<JoinHandle<()>> },
     Caller(PolledWorker),
 }
@@ -31,27 +34,32 @@ enum Runner {
 struct Mailbox {
     has_mail: AtomicBool,
     /// `None` ends the worker.
-    jobs: Mutex<Vec<Option<Job>>>,
-    bell: Arc<OwnedFd>,
+    jobs: Mutex<Vec<Option<WorkerJob>>>,
+    wakeup: Arc<OwnedFd>,
 }
 
 impl Mailbox {
-    fn post(&self, job: Option<Job>) {
+    fn post(&self, job: Option<WorkerJob>) {
         lock(&self.jobs).push(job);
         self.has_mail.store(true, Ordering::SeqCst);
         // The eventfd is ours alone, and 2^64 messages would be needed to fill it.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 }
 
-impl Handle {
-    pub fn spawn(id: WorkerId, cpu: Option<usize>, forward: Box<dyn Forwarder>, ports: Arc<Ports>) -> io::Result<Self> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let mailbox = Arc::new(Mailbox { has_mail: false.into(), jobs: Mutex::default(), bell });
+impl WorkerHandle {
+    pub fn spawn(
+        id: WorkerId,
+        cpu: Option<usize>,
+        forwarder: Box<dyn Forwarder>,
+        ports: Arc<PortTable>,
+    ) -> io::Result<Self> {
+        let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let mailbox = Arc::new(Mailbox { has_mail: false.into(), jobs: Mutex::default(), wakeup });
         let (report, outcome) = mpsc::channel();
         let inbox = mailbox.clone();
         let thread = thread::Builder::new().name(format!("worker-{id}")).spawn(move || {
-            match prepare_thread(cpu, &inbox).map(|sleeper| Worker::new(id, forward, ports, sleeper)) {
+            match prepare_thread(cpu, &inbox).map(|waiter| Worker::new(id, forwarder, ports, waiter)) {
                 Ok(worker) => {
                     worker.counters.cpu.set(sched_getcpu() as u64);
                     let _ = report.send(Ok(worker.counters.clone()));
@@ -62,24 +70,28 @@ impl Handle {
         })?;
         let counters = outcome.recv().map_err(io::Error::other)??;
         Ok(Self {
-            runner: Runner::Thread { mailbox, thread: Some(thread) },
+            runner: WorkerRunner::Thread { mailbox, thread: Some(thread) },
             counters,
             started: Tick::now(),
             is_bound: cpu.is_some(),
         })
     }
 
-    pub fn stepped(id: WorkerId, forward: Box<dyn Forwarder>, ports: Arc<Ports>) -> io::Result<(Self, PolledWorker)> {
-        let stepper = PolledWorker::new(id, forward, ports)?;
-        let (counters, runner) = (stepper.visit(|worker| worker.counters.clone()), Runner::Caller(stepper.clone()));
-        Ok((Self { runner, counters, started: Tick::now(), is_bound: false }, stepper))
+    pub fn polled(
+        id: WorkerId,
+        forwarder: Box<dyn Forwarder>,
+        ports: Arc<PortTable>,
+    ) -> io::Result<(Self, PolledWorker)> {
+        let polled = PolledWorker::new(id, forwarder, ports)?;
+        let (counters, runner) = (polled.visit(|worker| worker.counters.clone()), WorkerRunner::Caller(polled.clone()));
+        Ok((Self { runner, counters, started: Tick::now(), is_bound: false }, polled))
     }
 
     /// Has the worker do `job` before its next step.
     pub fn send(&self, job: impl FnOnce(&mut Worker) + Send + 'static) {
         match &self.runner {
-            Runner::Thread { mailbox, .. } => mailbox.post(Some(Box::new(job))),
-            Runner::Caller(stepper) => stepper.visit(job),
+            WorkerRunner::Thread { mailbox, .. } => mailbox.post(Some(Box::new(job))),
+            WorkerRunner::Caller(polled) => polled.visit(job),
         }
     }
 
@@ -91,24 +103,24 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for WorkerHandle {
     fn drop(&mut self) {
-        if let Runner::Thread { mailbox, thread } = &mut self.runner {
+        if let WorkerRunner::Thread { mailbox, thread } = &mut self.runner {
             mailbox.post(None);
             thread.take().map(JoinHandle::join);
         }
     }
 }
 
-fn prepare_thread(cpu: Option<usize>, mailbox: &Mailbox) -> io::Result<Sleeper<Target>> {
+fn prepare_thread(cpu: Option<usize>, mailbox: &Mailbox) -> io::Result<KickWaiter> {
     if let Some(cpu) = cpu {
         let mut only = CpuSet::new();
         only.set(cpu);
         sched_setaffinity(None, &only)?;
     }
-    let mut sleeper = Sleeper::for_this_thread()?;
-    sleeper.watch(mailbox.bell.clone(), Target::Mailbox)?;
-    Ok(sleeper)
+    let mut waiter = KickWaiter::for_this_thread()?;
+    waiter.watch(mailbox.wakeup.clone(), WakeTarget::Mailbox)?;
+    Ok(waiter)
 }
 
 fn run(mut worker: Worker, mailbox: &Mailbox) {
@@ -120,7 +132,7 @@ fn run(mut worker: Worker, mailbox: &Mailbox) {
             worker.counters.cpu.set(sched_getcpu() as u64);
             let jobs = std::mem::take(&mut *lock(&mailbox.jobs));
             for job in jobs {
-                let Some(job) = job else { return worker.pump.interrupts.ring_deferred() };
+                let Some(job) = job else { return worker.datapath.notifier.signal_all() };
                 job(&mut worker);
             }
         }

@@ -8,11 +8,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use super::cost;
-use super::pump::{Inlet, Moved, Pump};
-use super::sleeper::WatchId;
-use crate::port::Access;
-use crate::{Budget, PortId, Priority, QueueMode, Tick};
+use super::waiter::WatchId;
+use crate::datapath::{BatchOutcome, Datapath, InputQueue};
+use crate::id::QueueKey;
+use crate::port::MemoryAccess;
+use crate::{BatchStore, Budget, Priority, QueueMode, Tick, cost};
 
 /// How long an empty queue is polled before it waits for a kick. A queue whose kicks come soon after
 /// it gave up earns more, and one whose kicks come late earns less.
@@ -22,10 +22,8 @@ const MOST_PATIENCE: Duration = Duration::from_micros(200);
 /// It is also polled at least this often. While others keep the worker busy, each poll may be far from the last.
 const FEWEST_EMPTY_POLLS: u32 = 8;
 
-pub(crate) type QueueKey = (PortId, u16);
-
-pub(super) struct Entry {
-    pub inlet: Inlet,
+pub(super) struct ScheduledQueue {
+    pub input: InputQueue,
     pub watch: Option<WatchId>,
     /// What is left of its turn; negative after an overdraft.
     credit: i64,
@@ -37,9 +35,9 @@ pub(super) struct Entry {
     on_empty: Option<Sender<()>>,
 }
 
-impl Entry {
+impl ScheduledQueue {
     fn key(&self) -> QueueKey {
-        (self.inlet.port.id, self.inlet.queue)
+        (self.input.sender.port.id, self.input.sender.number)
     }
 
     #[inline]
@@ -49,28 +47,36 @@ impl Entry {
 
     /// One batch, or `None` if the queue may not be read now.
     #[inline]
-    fn serve(&mut self, budget: Budget, pump: &mut Pump, now: Tick) -> Option<Moved> {
-        if self.inlet.rest.is_some() {
-            return Some(pump.resume_batch(&mut self.inlet, now));
+    fn serve(
+        &mut self,
+        budget: Budget,
+        datapath: &mut Datapath,
+        store: &mut BatchStore,
+        now: Tick,
+    ) -> Option<BatchOutcome> {
+        if self.input.sender.remainder.is_some() {
+            return Some(datapath.resume_batch(&mut self.input.sender, store, now));
         }
-        if self.inlet.port.is_faulted() {
+        if self.input.sender.port.is_faulted() {
             return None;
         }
-        if let Some(until) = self.inlet.port.stalls.pause(Access::Reading, now) {
+        if let Some(until) = self.input.sender.port.stalls.pause(MemoryAccess::Reading, now) {
             self.throttled_until = until;
             return None;
         }
-        let budget = self.inlet.port.limiter.allow(budget, now).map_err(|until| self.throttled_until = until).ok()?;
-        let moved = pump.move_batch(&mut self.inlet, budget, now);
-        if moved.frames > 0 {
-            (self.last_frame, self.empty_polls) = (now, 0);
+        let budget =
+            self.input.sender.port.limiter.allow(budget, now).map_err(|until| self.throttled_until = until).ok()?;
+        let outcome = datapath.serve(&mut self.input, store, budget, now);
+        if outcome.frames > 0 {
+            self.last_frame = now;
+            self.empty_polls = 0;
         } else {
             self.empty_polls = self.empty_polls.saturating_add(1);
         }
-        if !moved.has_more && self.on_empty.is_some() {
+        if !outcome.has_more && self.on_empty.is_some() {
             self.on_empty = None;
         }
-        Some(moved)
+        Some(outcome)
     }
 }
 
@@ -78,15 +84,16 @@ impl Entry {
 #[expect(clippy::vec_box, reason = "entries move between the lists often")]
 pub(super) struct Schedule {
     /// In order of priority.
-    light: Vec<Box<Entry>>,
+    light: Vec<Box<ScheduledQueue>>,
     /// The first is the one whose turn it is.
-    busy: VecDeque<Box<Entry>>,
-    throttled: Vec<Box<Entry>>,
+    busy: VecDeque<Box<ScheduledQueue>>,
+    throttled: Vec<Box<ScheduledQueue>>,
     /// Waiting for a kick, or faulted.
-    resting: HashMap<QueueKey, Box<Entry>>,
+    resting: HashMap<QueueKey, Box<ScheduledQueue>>,
     /// The work done lately for queues that are not in debt. It is the pace at which debts are paid,
     /// so that a queue with the longest legal chains gets as much as its neighbours and no more.
     pace: u64,
+    store: BatchStore,
     /// When the first throttled queue may be read again.
     pub deadline: Option<Tick>,
     /// Empty queues wait for their kicks at once.
@@ -94,27 +101,26 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn add(&mut self, inlet: Inlet, watch: Option<WatchId>, now: Tick) {
-        let (credit, patience, throttled_until) = (0, MOST_PATIENCE / 4, Tick(0));
-        let mut entry = Box::new(Entry {
-            inlet,
+    pub fn add(&mut self, input: InputQueue, watch: Option<WatchId>, now: Tick) {
+        let mut entry = Box::new(ScheduledQueue {
+            input,
             watch,
-            credit,
+            credit: 0,
             last_frame: now,
             empty_polls: 0,
-            patience,
-            throttled_until,
+            patience: MOST_PATIENCE / 4,
+            throttled_until: Tick(0),
             on_empty: None,
         });
-        if entry.inlet.rest.is_none() && entry.inlet.follow_ups.is_empty() && entry.inlet.source.arm() {
+        if !entry.input.sender.is_behind() && entry.input.source.arm() {
             self.rest(entry)
         } else {
             self.make_light(entry)
         }
     }
 
-    pub fn remove(&mut self, key: QueueKey) -> Option<Box<Entry>> {
-        let is_it = |entry: &Entry| entry.key() == key;
+    pub fn remove(&mut self, key: QueueKey) -> Option<Box<ScheduledQueue>> {
+        let is_it = |entry: &ScheduledQueue| entry.key() == key;
         self.resting
             .remove(&key)
             .or_else(|| self.light.extract_if(.., |entry| is_it(entry)).next())
@@ -124,7 +130,7 @@ impl Schedule {
 
     /// Hangs `sender` up once the queue has been read to its end.
     pub fn tell_when_empty(&mut self, key: QueueKey, sender: Sender<()>, now: Tick) {
-        if self.resting.get_mut(&key).is_some_and(|entry| !entry.inlet.source.arm()) {
+        if self.resting.get_mut(&key).is_some_and(|entry| !entry.input.source.arm()) {
             self.kicked(key, now);
         }
         let mut active = self.light.iter_mut().chain(&mut self.busy).chain(&mut self.throttled);
@@ -137,20 +143,21 @@ impl Schedule {
         let Some(mut entry) = self.resting.remove(&key) else { return };
         let came_soon = now - entry.last_frame < MOST_PATIENCE;
         let patience = if came_soon { entry.patience * 2 } else { entry.patience / 2 };
-        (entry.patience, entry.last_frame) = (patience.clamp(LEAST_PATIENCE, MOST_PATIENCE), now);
-        entry.inlet.counters.kicks.add(1);
-        if entry.inlet.port.is_faulted() {
+        entry.patience = patience.clamp(LEAST_PATIENCE, MOST_PATIENCE);
+        entry.last_frame = now;
+        entry.input.sender.counters.kicks.add(1);
+        if entry.input.sender.port.is_faulted() {
             return self.rest(entry);
         }
-        entry.inlet.source.disarm();
+        entry.input.source.disarm();
         self.make_light(entry);
     }
 
     /// Delivers every frame that was taken, however long that takes.
-    pub fn finish_batches(&mut self, pump: &mut Pump, now: Tick) {
+    pub fn finish_batches(&mut self, datapath: &mut Datapath, now: Tick) {
         for entry in self.light.iter_mut().chain(&mut self.busy) {
-            while entry.inlet.rest.is_some() {
-                pump.resume_batch(&mut entry.inlet, now);
+            while entry.input.sender.remainder.is_some() {
+                datapath.resume_batch(&mut entry.input.sender, &mut self.store, now);
             }
         }
     }
@@ -181,31 +188,32 @@ impl Schedule {
 
     /// Returns the work done.
     #[inline]
-    pub fn step(&mut self, pump: &mut Pump, now: Tick) -> u64 {
-        let light = self.serve_light(pump, now);
+    pub fn step(&mut self, datapath: &mut Datapath, now: Tick) -> u64 {
+        let light = self.serve_light(datapath, now);
         let Some(current) = self.busy.front() else { return light };
         if light > 0 && current.credit > 0 {
-            current.inlet.counters.turns_cut_short.add(1);
+            current.input.sender.counters.turns_cut_short.add(1);
         }
         self.pace += light;
         // However many light queues there are, the busy ones get half of the worker.
-        light + self.serve_busy(light.max(cost::SHORTEST_TURN), pump, now)
+        light + self.serve_busy(light.max(cost::SHORTEST_TURN), datapath, now)
     }
 
     #[inline]
-    fn serve_light(&mut self, pump: &mut Pump, now: Tick) -> u64 {
-        let (mut index, mut spent) = (0, 0);
+    fn serve_light(&mut self, datapath: &mut Datapath, now: Tick) -> u64 {
+        let mut index = 0;
+        let mut spent = 0;
         while let Some(entry) = self.light.get_mut(index) {
-            let Some(moved) = entry.serve(Budget::FULL, pump, now) else {
+            let Some(outcome) = entry.serve(Budget::FULL, datapath, &mut self.store, now) else {
                 let entry = self.light.remove(index);
                 self.set_aside(entry);
                 continue;
             };
-            spent += moved.cost;
-            if moved.has_more || moved.cost > cost::SHORTEST_TURN {
-                entry.credit = -(moved.cost as i64);
+            spent += outcome.cost;
+            if outcome.has_more || outcome.cost > cost::SHORTEST_TURN {
+                entry.credit = -(outcome.cost as i64);
                 self.busy.push_back(self.light.remove(index));
-            } else if moved.frames == 0 && (self.is_hasty || entry.is_quiet(now)) && entry.inlet.source.arm() {
+            } else if outcome.frames == 0 && (self.is_hasty || entry.is_quiet(now)) && entry.input.source.arm() {
                 let entry = self.light.remove(index);
                 self.rest(entry);
             } else {
@@ -215,11 +223,12 @@ impl Schedule {
         spent
     }
 
-    fn serve_busy(&mut self, slice: u64, pump: &mut Pump, now: Tick) -> u64 {
-        let (mut spent, mut skips_left) = (0, self.busy.len());
+    fn serve_busy(&mut self, slice: u64, datapath: &mut Datapath, now: Tick) -> u64 {
+        let mut spent = 0;
+        let mut skips_left = self.busy.len();
         while spent < slice {
             let Some(mut entry) = self.busy.pop_front() else { break };
-            let turn = cost::longest_turn(entry.inlet.port.priority());
+            let turn = cost::longest_turn(entry.input.sender.port.priority());
             if entry.credit <= 0 {
                 let is_deep_in_debt = entry.credit.unsigned_abs() > turn && !self.light.is_empty();
                 let grant = if is_deep_in_debt { std::mem::take(&mut self.pace) } else { turn };
@@ -234,16 +243,16 @@ impl Schedule {
                 continue;
             }
             let bytes = (entry.credit as usize).clamp(cost::SHORTEST_TURN as usize, Budget::FULL.bytes);
-            let Some(moved) = entry.serve(Budget { bytes, ..Budget::FULL }, pump, now) else {
+            let Some(outcome) = entry.serve(Budget { bytes, ..Budget::FULL }, datapath, &mut self.store, now) else {
                 self.set_aside(entry);
                 continue;
             };
-            entry.credit -= moved.cost as i64;
-            spent += moved.cost;
-            self.pace += if moved.cost <= 2 * turn { moved.cost } else { 0 };
+            entry.credit -= outcome.cost as i64;
+            spent += outcome.cost;
+            self.pace += if outcome.cost <= 2 * turn { outcome.cost } else { 0 };
             if entry.credit <= 0 {
                 self.busy.push_back(entry);
-            } else if moved.has_more {
+            } else if outcome.has_more {
                 self.busy.push_front(entry);
             } else {
                 self.make_light(entry);
@@ -252,25 +261,25 @@ impl Schedule {
         spent
     }
 
-    fn make_light(&mut self, entry: Box<Entry>) {
-        entry.inlet.counters.set_mode(QueueMode::Polling);
-        let priority: Priority = entry.inlet.port.priority();
-        let place = self.light.iter().rposition(|other| other.inlet.port.priority() <= priority);
+    fn make_light(&mut self, entry: Box<ScheduledQueue>) {
+        entry.input.sender.counters.set_mode(QueueMode::Polling);
+        let priority: Priority = entry.input.sender.port.priority();
+        let place = self.light.iter().rposition(|other| other.input.sender.port.priority() <= priority);
         self.light.insert(place.map_or(0, |before| before + 1), entry);
     }
 
-    fn rest(&mut self, mut entry: Box<Entry>) {
+    fn rest(&mut self, mut entry: Box<ScheduledQueue>) {
         entry.on_empty = None;
-        entry.inlet.counters.set_mode(QueueMode::Kicks);
+        entry.input.sender.counters.set_mode(QueueMode::Kicks);
         self.resting.insert(entry.key(), entry);
     }
 
     #[cold]
-    fn set_aside(&mut self, entry: Box<Entry>) {
-        if entry.inlet.port.is_faulted() {
+    fn set_aside(&mut self, entry: Box<ScheduledQueue>) {
+        if entry.input.sender.port.is_faulted() {
             return self.rest(entry);
         }
-        entry.inlet.counters.set_mode(QueueMode::Throttled);
+        entry.input.sender.counters.set_mode(QueueMode::Throttled);
         self.deadline = Some(self.deadline.unwrap_or(Tick::NEVER).min(entry.throttled_until));
         self.throttled.push(entry);
     }

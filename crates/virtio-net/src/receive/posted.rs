@@ -1,7 +1,7 @@
 //! Lends a guest's receive buffers out, for a frame whose length is not known yet.
 
 use arrayvec::ArrayVec;
-use vuswitch_core::{Fault, Filled, PostedBuffers, ScatterWriter, SharedBytesMut};
+use vuswitch_core::{Fault, PostedBuffers, ScatterWriter, SharedBytesMut, WrittenFrame};
 use vuswitch_virtqueue::{ChainWalk, DescriptorChain, DeviceRing, RingError, UsedElement, WRITE};
 
 use super::mover::HEADER_LEN;
@@ -22,7 +22,7 @@ impl<R: DeviceRing, M: ByteMover> PostedBuffers for ReceiveQueue<R, M> {
     fn lend(
         &mut self,
         wanted: usize,
-        fill: &mut dyn FnMut(&[SharedBytesMut<'_>]) -> Option<Filled>,
+        fill: &mut dyn FnMut(&[SharedBytesMut<'_>]) -> Option<WrittenFrame>,
     ) -> Result<usize, Fault> {
         let Self { queue: Virtqueue { ring, setup, used, recent_region, .. }, header_len, lent, starved, .. } = self;
         let (features, header_len, mut end) = (setup.features, *header_len, ring.cursor());

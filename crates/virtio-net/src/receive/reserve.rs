@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use vuswitch_core::{BATCH, Budget, Delivered, FrameGroup, SharedBytesMut};
+use vuswitch_core::{BATCH, Budget, Delivered, FrameGroup, FrameSet, SharedBytesMut};
 use vuswitch_virtqueue::{ChainWalk, DeviceRing, RingError, Translator, UsedElement, WRITE, pop_plain};
 
 use crate::Features;
@@ -18,7 +18,7 @@ enum BufferSearch {
 #[derive(Default)]
 pub(super) struct ReservedBuffers<'m> {
     /// The frames that have a place.
-    pub set: u64,
+    pub set: FrameSet,
     /// For each of them in order: its room, or an empty one if its place is in `spread`.
     pub whole: ArrayVec<SharedBytesMut<'m>, BATCH>,
     pub spread: ScatteredBuffers<'m>,
@@ -59,7 +59,7 @@ impl<R: DeviceRing> Reserver<'_, R> {
                     true => self.reserve_plain::<true>(rest, memory, &mut reservation.whole)?,
                     false => self.reserve_plain::<false>(rest, memory, &mut reservation.whole)?,
                 };
-                reservation.set |= before ^ rest.set();
+                reservation.set |= before - rest.set();
                 done.descriptors += self.used.len() - used;
             }
             let Some(frame) = rest.first().filter(|_| done.descriptors < Budget::FULL.descriptors) else {
@@ -72,7 +72,7 @@ impl<R: DeviceRing> Reserver<'_, R> {
                 reservation.whole.push(SharedBytesMut::EMPTY);
                 spread.places.reserve(rest.len());
                 spread.places.push((first_room..spread.rooms.len(), buffers));
-                reservation.set |= rest.set() ^ rest.without_first().set();
+                reservation.set |= rest.set() - rest.without_first().set();
             } else {
                 self.ring.rewind(start);
                 self.used.truncate(first_used);

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
-use vuswitch_core::{BatchStore, Interrupts, Notifications, SharedBytes};
+use vuswitch_core::{BatchStore, Notifications, Notifier, SharedBytes};
 use vuswitch_guest_driver::{self as driver, PAGE};
 use vuswitch_virtio_net::{ByteMover, Features, Placement, QueueSetup};
 use vuswitch_virtqueue::{DirtyLog, GuestMemory, GuestRegion, Mapping, RingBase, RingLayout};
@@ -20,7 +20,7 @@ pub struct QueueFixture {
     pub log: driver::DirtyBitmap,
     pub store: BatchStore,
     memory: Arc<GuestMemory>,
-    interrupts: Interrupts,
+    notifier: Notifier,
     call: Arc<OwnedFd>,
 }
 
@@ -39,7 +39,7 @@ impl Default for QueueFixture {
             regions,
             log: driver::DirtyBitmap::new(BUFFERS_AT + 2 * REGION_LEN as u64).unwrap(),
             store: BatchStore::default(),
-            interrupts: Interrupts::default(),
+            notifier: Notifier::default(),
             call: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap()),
         }
     }
@@ -87,8 +87,8 @@ impl QueueFixture {
     }
 
     pub fn interrupts(&mut self, queue: &mut dyn Notifications) -> bool {
-        queue.notify(&mut self.interrupts);
-        self.interrupts.ring();
+        queue.notify(self.notifier.after_fence());
+        self.notifier.signal();
         rustix::io::read(&self.call, &mut [0; 8]).is_ok()
     }
 

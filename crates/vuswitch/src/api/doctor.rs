@@ -25,8 +25,8 @@ pub struct Recent {
 }
 
 fn both_ways(report: &PortReport) -> Traffic {
-    let mut both = report.received;
-    both.add(&report.sent);
+    let mut both = report.ingress;
+    both.add(&report.egress);
     both
 }
 
@@ -91,12 +91,12 @@ pub fn examine(daemon: &Daemon) -> Vec<Finding> {
 }
 
 fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
-    let (name, warning) = (&entry.spec.name, entry.port.log().last_warning());
+    let (name, warning) = (&entry.spec.name, entry.port.log().last_warning().map(|it| it.text));
     if !entry.spec.attachment.kind.has_socket() {
         // A device's warnings are forgotten when their cause has passed.
         return warning.map(|warning| ("device_unusable", warning)).into_iter().collect();
     }
-    let is_mute = report.received.frames == report.before_connection[0].frames;
+    let is_mute = report.ingress.frames == report.before_connection[0].frames;
     // Only the side that maps the memory can see this, and under s2h its log line is all that we get.
     let unshared = warning.as_ref().filter(|warning| warning.contains("share=on") && is_mute);
     let problem = match (&report.state, unshared) {
@@ -180,7 +180,7 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
             format!("its memory made a worker wait for {stall:.0?}, so it was paused; {remedy}"),
         ));
     }
-    let is_behind = report.backlog_frames > 0 && (report.sent.frames == 0 || recent.get(BacklogExpired) > 0);
+    let is_behind = report.backlog_frames > 0 && (report.egress.frames == 0 || recent.get(BacklogExpired) > 0);
     if is_behind || report.is_out_of_buffers {
         let message = match entry.spec.attachment.kind {
             Kind::VhostUser => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use tracing::{info, warn};
-use vuswitch_core::balance::{Decision, Host, Memory, QueueLoad, decide};
+use vuswitch_core::balance::{BalanceDecision, Hysteresis, LoadSample, QueueLoad, decide};
 use vuswitch_core::{PortId, SwitchCore, Tick, WorkerId};
 
 use super::ports::Ports;
@@ -15,7 +15,7 @@ const QUIET: f64 = 0.5;
 
 #[derive(Default)]
 pub struct Monitor {
-    memory: Memory,
+    memory: Hysteresis,
     /// The workers that the monitor added. It removes no others.
     pub added: BTreeSet<WorkerId>,
     last_sample: Tick,
@@ -36,7 +36,7 @@ impl Monitor {
             |queues: &[QueueLoad]| queues.iter().for_each(|it| switch.move_source(it.port, it.queue, it.worker));
         match decision {
             None => {}
-            Some(Decision::Move { queues, from: (worker, load) }) => {
+            Some(BalanceDecision::Move { queues, from: (worker, load) }) => {
                 shift(&queues);
                 info!(
                     "moved {} queues, because worker {worker} was {:.0}% busy and others had room",
@@ -44,7 +44,7 @@ impl Monitor {
                     load * 100.0
                 );
             }
-            Some(Decision::Add { count, saturated: (worker, load) }) => {
+            Some(BalanceDecision::Add { count, saturated: (worker, load) }) => {
                 for _ in 0..count {
                     match switch.add_worker(None) {
                         Ok(new) => {
@@ -58,7 +58,7 @@ impl Monitor {
                     }
                 }
             }
-            Some(Decision::Remove { worker, queues, total_load }) => {
+            Some(BalanceDecision::Remove { worker, queues, total_load }) => {
                 shift(&queues);
                 self.disown(worker);
                 match switch.remove_worker(worker) {
@@ -72,7 +72,7 @@ impl Monitor {
     }
 
     /// A queue's share is its worker's busy time, split by the work that each queue caused.
-    fn measure(&mut self, switch: &SwitchCore, ports: &Ports) -> Host {
+    fn measure(&mut self, switch: &SwitchCore, ports: &Ports) -> LoadSample {
         let (now, workers) = (Tick::now(), switch.workers());
         let elapsed = (now - std::mem::replace(&mut self.last_sample, now)).as_secs_f64();
         let before = std::mem::replace(&mut self.busy, workers.iter().map(|it| (it.id, it.busy)).collect());
@@ -81,7 +81,7 @@ impl Monitor {
             (busy.as_secs_f64() / elapsed).min(1.0)
         };
         if workers.len() == 1 && load_of(workers[0].id) < QUIET {
-            return Host::default();
+            return LoadSample::default();
         }
 
         let pins: BTreeSet<_> = ports.iter().filter_map(|entry| entry.spec.settings.worker).collect();
@@ -96,7 +96,7 @@ impl Monitor {
             }
         }
         queues.iter_mut().for_each(|queue| queue.share *= load_of(queue.worker) / totals[&queue.worker].max(1.0));
-        Host {
+        LoadSample {
             // This counts the inherited affinity and the cgroup's quota, as they are now.
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             workers: workers.iter().map(|it| (it.id, self.added.contains(&it.id) && !pins.contains(&it.id))).collect(),

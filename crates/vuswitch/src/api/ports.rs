@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
-use vuswitch_core::bridge::{Bridge, Policy, VlanSet, Wire};
-use vuswitch_core::{PortHandle, PortReport, PortState, SwitchCore};
+use vuswitch_core::bridge::{Policy, VlanSet, Wire};
+use vuswitch_core::{PortConfig, PortHandle, PortReport, PortState, SwitchCore};
 use vuswitch_port_runtime::PortServer;
 use vuswitch_strategy_remap::Tally;
 
@@ -28,8 +28,6 @@ pub struct Entry {
     /// `None` while it is unplugged.
     pub server: Option<PortServer>,
     pub recent: Recent,
-    /// The number of its network in the bridge.
-    network: u16,
 }
 
 /// By the name of their network.
@@ -37,7 +35,6 @@ pub type NetworkVlans = BTreeMap<Option<String>, VlanSet>;
 
 pub struct Ports {
     switch: SwitchCore,
-    bridge: Bridge,
     /// In the order in which they were added.
     entries: Vec<Entry>,
     neighbours: Neighbours,
@@ -48,10 +45,9 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(switch: SwitchCore, bridge: Bridge) -> Self {
+    pub fn new(switch: SwitchCore) -> Self {
         Self {
             switch,
-            bridge,
             entries: Vec::new(),
             neighbours: Neighbours::default(),
             loose_ends: BTreeSet::new(),
@@ -110,8 +106,8 @@ impl Ports {
         self.neighbours.insert(&spec).with_context(|| format!("port {name}"))?;
         let port = self.switch.add_port(&name, spec.settings).inspect_err(|_| self.neighbours.remove(&name));
         let port = port.with_context(|| format!("port {name}"))?;
-        let (network, (tally, server, recent)) = (self.network_number(&spec), Default::default());
-        self.entries.push(Entry { spec, port, tally, server, recent, network });
+        let (tally, server, recent) = Default::default();
+        self.entries.push(Entry { spec, port, tally, server, recent });
         self.enforce_policy(&name, None);
         let entry = &mut self.entries[position];
         match start(&entry.port, &entry.spec, &entry.tally) {
@@ -143,9 +139,8 @@ impl Ports {
         let entry = self.entries.remove(position);
         self.neighbours.remove(&entry.spec.name);
         // A front end can keep the port's thread, and so the port, alive, while its network's number goes to another.
-        self.bridge.set_policy(entry.port.id(), &Policy { is_down: true, ..Policy::default() });
-        self.switch.settle();
-        self.bridge.forget(entry.port.id());
+        let policy = Policy { is_down: true, ..Policy::default() };
+        let _ = self.switch.configure(vec![(entry.port.clone(), PortConfig { policy, ..PortConfig::default() })]);
         // The port's number may be another's as soon as it is dropped, so no wire may still lead to it.
         partner.inspect(|partner| self.enforce_policy(partner, None));
         entry
@@ -160,7 +155,8 @@ impl Ports {
         let (position, name) = (self.position(&spec.name)?, spec.name.clone());
         let mut neighbours = self.neighbours.clone();
         neighbours.replace(&spec)?;
-        let (network, former_partner) = (self.network_number(&spec), self.partner_of(position));
+        let former_partner = self.partner_of(position);
+        let (new, old) = (self.config(&spec), self.config(&self.entries[position].spec));
         let entry = &mut self.entries[position];
         let is_reattached = spec.attachment != entry.spec.attachment;
         let (was_plugged, is_plugged) = (entry.spec.is_plugged(), spec.is_plugged());
@@ -171,7 +167,7 @@ impl Ports {
         {
             bail!("port {name} is connected, and that key cannot change under a guest; stop the guest first");
         }
-        entry.port.configure(spec.settings)?;
+        self.switch.configure(vec![(entry.port.clone(), new)])?.wait();
         if is_reattached || !is_plugged {
             entry.stop();
         }
@@ -179,13 +175,13 @@ impl Ports {
             let started = serve(&entry.port, &spec.attachment, &entry.tally).map(|server| entry.server = Some(server));
             if let Err(error) = started.and_then(|()| entry.check_device()) {
                 entry.stop();
-                entry.port.configure(entry.spec.settings)?;
+                self.switch.configure(vec![(entry.port.clone(), old)])?.wait();
                 entry.server =
                     was_plugged.then(|| serve(&entry.port, &entry.spec.attachment, &entry.tally)).transpose()?;
                 return Err(error);
             }
         }
-        (entry.spec, entry.network) = (spec, network);
+        entry.spec = spec;
         self.neighbours = neighbours;
         self.loose_ends.extend(former_partner.clone().filter(|partner| self.get(partner).is_ok()));
         self.enforce_policy(&name, former_partner);
@@ -216,13 +212,9 @@ impl Ports {
     }
 
     pub fn reserve_vlans(&mut self, vlans: NetworkVlans) {
-        if std::mem::replace(&mut self.reserved_vlans, vlans) != self.reserved_vlans {
-            let networks: BTreeMap<_, _> = self.iter().map(|entry| (entry.network, entry)).collect();
-            if networks.into_values().filter(|entry| self.set_reserved_vlans(entry)).count() > 0 {
-                self.switch.settle();
-                self.bridge.enforce_vlans();
-            }
-        }
+        self.switch
+            .reserve_vlans(vlans.iter().map(|(name, it)| (self.switch.network(name.as_deref()), it.clone())).collect());
+        self.reserved_vlans = vlans;
     }
 
     pub fn named_and_reserved_vlans(&self) -> NetworkVlans {
@@ -231,26 +223,10 @@ impl Ports {
         networks
     }
 
-    fn set_reserved_vlans(&self, Entry { spec, network, .. }: &Entry) -> bool {
-        self.bridge.reserve_vlans(*network, self.reserved_vlans.get(&spec.policy.network).unwrap_or(&VlanSet::EMPTY))
-    }
-
     /// Puts the ports in the order of these names.
     pub fn sort(&mut self, names: &[String]) {
         let places: HashMap<_, _> = names.iter().zip(0..).collect();
         self.entries.sort_by_cached_key(|entry| places.get(&entry.spec.name).copied().unwrap_or(usize::MAX));
-    }
-
-    /// The number that other ports have for the same network, or else the lowest that is free.
-    fn network_number(&self, spec: &PortSpec) -> u16 {
-        if spec.policy.network.is_none() {
-            return 0;
-        }
-        let alike = self.iter().find(|entry| entry.spec.policy.network == spec.policy.network);
-        alike.map(|entry| entry.network).unwrap_or_else(|| {
-            let taken: BTreeSet<_> = self.iter().map(|entry| entry.network).collect();
-            (1..u16::MAX).find(|number| !taken.contains(number)).unwrap_or(u16::MAX)
-        })
     }
 
     /// Returns once a port's policy is in force, and that of its present and its former partner.
@@ -258,33 +234,27 @@ impl Ports {
         let partner = self.position(name).ok().and_then(|position| self.partner_of(position));
         let names = [Some(name), partner.as_deref(), former_partner.as_deref()];
         let entries = names.into_iter().flatten().filter_map(|name| self.get(name).ok());
-        let changed: Vec<_> = entries.filter(|entry| self.set_policy(entry)).collect();
-        if !changed.is_empty() {
-            self.switch.settle();
-            changed.into_iter().for_each(|entry| self.bridge.forget(entry.port.id()));
-        }
+        let changes = entries.map(|entry| (entry.port.clone(), self.config(&entry.spec)));
+        let _ = self.switch.configure(changes.collect());
     }
 
-    /// Says whether it was another.
-    fn set_policy(&self, entry @ Entry { spec, network, port, .. }: &Entry) -> bool {
-        self.set_reserved_vlans(entry);
+    fn config(&self, spec: &PortSpec) -> PortConfig {
         let policy = &spec.policy;
         let wire_to = |partner| self.get(partner).map_or(Wire::Loose, |entry| Wire::To(entry.port.id()));
         let is_loose_end = self.loose_ends.contains(&spec.name) && !policy.is_placed();
         let wire = self.neighbours.partner(&spec.name).map(wire_to).or(is_loose_end.then_some(Wire::Loose));
-        // Each end of a wire counts as a network of its own, numbered after the others.
-        port.share_backlog_memory(wire.map_or(*network, |_| u16::MAX - port.id().0));
-        self.bridge.set_identity(port.id(), spec.identity());
         let policy = Policy {
-            network: *network,
+            network: self.switch.network(policy.network.as_deref()),
+            identity: spec.identity(),
             wire,
             is_down: policy.link != LinkState::Up,
             vlans: spec.vlans(),
             allowed_sources: policy.allowed_sources.clone(),
             is_isolated: policy.is_isolated,
-            side: spec.attachment.kind.side(),
+            role: spec.attachment.kind.side(),
         };
-        self.bridge.set_policy(port.id(), &policy)
+        let stages = self.get(&spec.name).map(|entry| vuswitch_stages::build(&entry.port, &spec.given.0));
+        PortConfig { settings: spec.settings, policy, stages: stages.unwrap_or_default() }
     }
 
     pub fn mark_drops(&mut self, mark: fn(&mut Recent, &PortReport)) {

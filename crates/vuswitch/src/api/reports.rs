@@ -15,15 +15,17 @@ pub fn ports(ports: &Ports) -> Vec<PortRow> {
 
 fn port(Entry { spec, port, tally, server, .. }: &Entry, report: PortReport) -> PortRow {
     let (state, fault) = match report.state {
-        PortState::Waiting => ("waiting", port.log().last_warning().filter(|_| !spec.attachment.kind.has_socket())),
+        PortState::Waiting => {
+            ("waiting", port.log().last_warning().map(|it| it.text).filter(|_| !spec.attachment.kind.has_socket()))
+        }
         PortState::Connected => ("connected", None),
         PortState::Up => ("up", None),
         PortState::Faulted(cause) => ("faulted", Some(cause)),
     };
     let workers: BTreeSet<_> =
         report.sources.iter().map(|&(_, worker, _)| worker).chain(spec.settings.worker).collect();
-    let mut both = report.received;
-    both.add(&report.sent);
+    let mut both = report.ingress;
+    both.add(&report.egress);
     PortRow {
         name: spec.name.clone(),
         socket: spec.attachment.target().to_string_lossy().into_owned(),
@@ -38,11 +40,11 @@ fn port(Entry { spec, port, tally, server, .. }: &Entry, report: PortReport) -> 
         },
         mode: server.as_ref().and_then(|server| server.mode()).map(str::to_owned),
         workers: workers.into_iter().collect(),
-        rx_frames: report.received.frames,
-        rx_bytes: report.received.bytes,
-        tx_frames: report.sent.frames,
-        tx_bytes: report.sent.bytes,
-        direct_frames: report.sources.iter().map(|(.., source)| source.direct_frames).sum(),
+        rx_frames: report.ingress.frames,
+        rx_bytes: report.ingress.bytes,
+        tx_frames: report.egress.frames,
+        tx_bytes: report.egress.bytes,
+        direct_frames: report.stats.iter().find(|stat| stat.name == "direct_frames").map_or(0, |stat| stat.value),
         backlog_frames: report.backlog_frames,
         drops: both.drops.iter().map(|(reason, frames)| (reason.name().to_owned(), frames)).collect(),
         swapped: tally.swapped().map(|(path, frames)| (path.to_owned(), frames)).collect(),

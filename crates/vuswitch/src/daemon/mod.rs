@@ -53,7 +53,7 @@ impl Daemon {
         let switch = SwitchCore::new(bridge.clone());
         switch.prepare_workers(confine_worker);
         let (roster, monitor, recorders) = Default::default();
-        Self { ports: Ports::new(switch.clone(), bridge.clone()), switch, bridge, options, roster, monitor, recorders }
+        Self { ports: Ports::new(switch.clone()), switch, bridge, options, roster, monitor, recorders }
     }
 
     fn handle(&mut self, request: Request, client: BorrowedFd<'_>, sockets: &Sockets) -> Result<Reply> {

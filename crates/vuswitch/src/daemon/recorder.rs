@@ -14,7 +14,8 @@ use pcap_file::pcapng::blocks::interface_description::{InterfaceDescriptionBlock
 use pcap_file::pcapng::blocks::interface_statistics::{InterfaceStatisticsBlock, InterfaceStatisticsOption};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
-use vuswitch_core::{Direction, PortHandle, PortId, Recording, Tap, Tick};
+use vuswitch_core::{PortHandle, PortId, Tick};
+use vuswitch_stages::capture::{CaptureReader, Direction};
 
 use crate::control::Answer;
 
@@ -36,11 +37,8 @@ impl Recorders {
         client.set_nonblocking(false)?;
         self.0.push((port.id(), client.clone()));
         std::thread::Builder::new().name("capture".to_owned()).spawn(move || {
-            let tap = Arc::new(Tap::default());
-            port.set_tap(&tap, true);
             // An error means that the client has left.
-            let _ = stream(&port, &tap, count.unwrap_or(u64::MAX), &client);
-            port.set_tap(&tap, false);
+            let _ = stream(&port, count.unwrap_or(u64::MAX), &client);
             let _ = client.shutdown(std::net::Shutdown::Both);
         })?;
         Ok(())
@@ -59,25 +57,26 @@ impl Recorders {
     }
 }
 
-fn stream(port: &PortHandle, tap: &Tap, mut wanted: u64, mut client: &UnixStream) -> Result<()> {
+fn stream(port: &PortHandle, mut wanted: u64, mut client: &UnixStream) -> Result<()> {
+    let mut reader = CaptureReader::start(port);
     client.write_all(Answer::Result(Value::Null).to_line().as_bytes())?;
     let mut out = PcapNgWriter::new(BufWriter::with_capacity(128 << 10, client))?;
     let options = vec![InterfaceDescriptionOption::IfName(port.log().name().into())];
     out.write_pcapng_block(InterfaceDescriptionBlock { linktype: DataLink::ETHERNET, snaplen: 0, options })?;
     let at_tick_zero = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(Tick::now() - Tick(0));
-    let (mut recording, mut lost, mut is_last_round) = (Recording::default(), 0, false);
+    let (mut lost, mut is_last_round) = (0, false);
     while wanted > 0 && !is_last_round {
         out.get_mut().flush()?;
         // A client says nothing more, so anything readable is its end.
         is_last_round = poll(&mut [PollFd::new(&client, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
-        tap.read(&mut recording, if is_last_round { Duration::ZERO } else { HANG_UP_CHECK });
+        let recording = reader.read(if is_last_round { Duration::ZERO } else { HANG_UP_CHECK });
         for (time, direction, frame) in recording.frames().take(wanted.try_into().unwrap_or(usize::MAX)) {
             out.write_pcapng_block(EnhancedPacketBlock {
                 interface_id: 0,
                 timestamp: at_tick_zero + (time - Tick(0)),
                 original_len: frame.len() as u32,
                 data: frame.into(),
-                options: vec![EnhancedPacketOption::Flags(if direction == Direction::In { 1 } else { 2 })],
+                options: vec![EnhancedPacketOption::Flags(if direction == Direction::Ingress { 1 } else { 2 })],
             })?;
             wanted -= 1;
         }

@@ -29,7 +29,7 @@ pub const KEYS: &[Key<PortSettings>] = &[
         "on|off",
         "On a wire, reads a TAP's frames straight into the guest. Default: off.",
         |port, text| {
-            port.is_direct = values::switch(text)?;
+            port.cuts_through = values::switch(text)?;
             Ok(())
         },
     )

@@ -70,11 +70,11 @@ pub struct Report {
 impl Report {
     pub(crate) fn of(port: &vuswitch_core::PortHandle) -> Self {
         let report = port.report();
-        let mut both = report.received;
-        both.add(&report.sent);
+        let mut both = report.ingress;
+        both.add(&report.egress);
         Self {
-            rx_frames: report.received.frames,
-            tx_frames: report.sent.frames,
+            rx_frames: report.ingress.frames,
+            tx_frames: report.egress.frames,
             drops: both.drops.iter().map(|(reason, frames)| (reason.name(), frames)).collect(),
             fault: if let PortState::Faulted(cause) = report.state { Some(cause) } else { None },
         }

@@ -2,13 +2,13 @@
 
 use arbitrary::Unstructured;
 
-use super::packet::{Packet, below, finished, naive_sum};
+use super::packet::{TestPacket, below, finished, naive_sum};
 use super::{BatchStore, Budget, Converter, Offload, Offloads, SharedBytes};
 
 /// Flags and segmentation type, header length, segment size, checksum start and checksum offset.
-type Header = [u16; 5];
+type VirtioHeaderFields = [u16; 5];
 
-fn offload(header: Header) -> Offload {
+fn offload(header: VirtioHeaderFields) -> Offload {
     Offload::read(header.map(u16::to_le_bytes).as_flattened().into())
 }
 
@@ -26,7 +26,7 @@ fn spans(pieces: &[Vec<u8>]) -> impl Iterator<Item = SharedBytes<'_>> {
     pieces.iter().map(|piece| piece[..].into())
 }
 
-pub fn check(header: Header, pieces: &[Vec<u8>]) -> Option<Offload> {
+pub fn check(header: VirtioHeaderFields, pieces: &[Vec<u8>]) -> Option<Offload> {
     let mut store = BatchStore::default();
     let batch = store.open(Budget::FULL);
     batch.push_pieces(offload(header), spans(pieces));
@@ -45,7 +45,7 @@ pub fn convert(frames: &[(Offload, Vec<Vec<u8>>)], accepts: Offloads) -> Vec<(Of
 }
 
 /// A true request for the packet, as it must reach a receiver, and what that receiver has to accept.
-fn request(choices: &mut Unstructured<'_>, packet: &Packet) -> (Header, Offloads) {
+fn request(choices: &mut Unstructured<'_>, packet: &TestPacket) -> (VirtioHeaderFields, Offloads) {
     let (start, offset) = (packet.checksum_start() as u16, packet.checksum_offset() as u16);
     let (kind, needs) = match (packet.is_tcp, packet.is_ipv4()) {
         _ if below(choices, 3) == 0 => return ([1, 0, 0, start, offset], Offloads::CHECKSUM),
@@ -62,10 +62,10 @@ fn request(choices: &mut Unstructured<'_>, packet: &Packet) -> (Header, Offloads
 /// Each frame of a batch must come out whole or finished, as its receiver can take it, and in order.
 pub fn convert_sound_frames(choices: &[u8]) {
     let choices = &mut Unstructured::new(choices);
-    let accepts = Offloads::from_bits(choices.arbitrary().unwrap());
+    let accepts = Offloads::from_bits_truncate(choices.arbitrary().unwrap());
     let (mut sent, mut expected) = (Vec::new(), Vec::new());
     for _ in 0..=below(choices, 4) {
-        let packet = Packet::choose(choices);
+        let packet = TestPacket::choose(choices);
         let (frame, (header, needs)) = (packet.unfinished(), request(choices, &packet));
         let pieces = cut(choices, &frame);
         if below(choices, 8) == 7 {
@@ -93,7 +93,7 @@ pub fn convert_sound_frames(choices: &[u8]) {
 /// A damaged frame or request is refused, or else gives a bounded number of frames with its own addresses and bytes.
 pub fn convert_a_lying_frame(choices: &[u8]) {
     let choices = &mut Unstructured::new(choices);
-    let packet = Packet::choose(choices);
+    let packet = TestPacket::choose(choices);
     let (mut frame, (mut header, _)) = (packet.unfinished(), request(choices, &packet));
     for _ in 0..=below(choices, 6) {
         let (field, at) = (below(choices, header.len()), below(choices, packet.headers_len().min(frame.len())));
@@ -107,7 +107,7 @@ pub fn convert_a_lying_frame(choices: &[u8]) {
     }
     let pieces = cut(choices, &frame);
     let Some(checked) = check(header, &pieces) else { return };
-    let delivered = convert(&[(checked, pieces)], Offloads::NONE);
+    let delivered = convert(&[(checked, pieces)], Offloads::empty());
     for (offload, bytes) in &delivered {
         assert_eq!((*offload, &bytes[..14]), (Offload::NONE, &frame[..14]));
     }

@@ -1,0 +1,30 @@
+//! The optional features of a port. Each is one module, and one entry of `FEATURES`.
+//!
+//! This crate is internal to vuswitch and makes no promise of stability.
+
+pub mod capture;
+mod feature;
+
+use std::collections::BTreeMap;
+
+use feature::{ListedFeature, listed};
+use vuswitch_core::{PortHandle, Stages};
+use vuswitch_keys::{KeyError, KeyInfo};
+
+/// In the order in which they see what a port sends. They see what it is sent in reverse.
+const FEATURES: &[ListedFeature] = &[listed::<capture::Capture>()];
+
+/// The keys of all features.
+pub fn keys() -> impl Iterator<Item = KeyInfo> {
+    FEATURES.iter().flat_map(|feature| (feature.keys)())
+}
+
+/// Checks the value of one of those keys.
+pub fn check(key: &str, value: &str) -> Result<(), KeyError> {
+    FEATURES.iter().try_for_each(|feature| (feature.check)(key, value))
+}
+
+/// The stages of a port with these keys, whose values have passed [`check`].
+pub fn build(port: &PortHandle, keys: &BTreeMap<String, String>) -> Stages {
+    FEATURES.iter().map(|feature| (feature.name, (feature.build)(port, keys))).collect()
+}

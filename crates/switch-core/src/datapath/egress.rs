@@ -1,0 +1,93 @@
+//! One receiver's part of a batch.
+
+use std::sync::Arc;
+
+use crate::frame::{Retagger, Retagging};
+use crate::offload::Converter;
+use crate::port::{DeliveryContext, PortReceiver, SharedPort};
+use crate::{BatchStore, DropReason, Forwarder, FrameGroup, PortId, Tick, WorkerId};
+
+/// A worker's scratch space for deliveries.
+#[derive(Default)]
+pub(crate) struct Egress {
+    worker: WorkerId,
+    retagger: Option<Box<Retagger>>,
+    converter: Converter,
+    store: BatchStore,
+    backlogged: Vec<u16>,
+    /// The queues whose backlogs have become this worker's to drain.
+    pub new_backlogs: Vec<(Arc<SharedPort>, u16)>,
+}
+
+impl Egress {
+    pub fn new(worker: WorkerId) -> Self {
+        Self { worker, ..Self::default() }
+    }
+
+    /// Returns the work done.
+    #[inline(always)]
+    pub(super) fn deliver(
+        &mut self,
+        sender: PortId,
+        to: &Arc<SharedPort>,
+        frames: FrameGroup<'_>,
+        retagging: Option<Retagging<'_>>,
+        forwarder: &dyn Forwarder,
+        now: Tick,
+    ) -> u64 {
+        let Some(how) = retagging else { return self.deliver_unchanged(sender, to, frames, forwarder, now) };
+        let mut retagger = self.retagger.take().unwrap_or_default();
+        let retagged = retagger.apply(frames, how);
+        if retagged.len() < frames.len() {
+            to.receiver().refuse(frames.len() - retagged.len(), DropReason::WrongVlan);
+        }
+        let cost = self.deliver_unchanged(sender, to, retagged, forwarder, now);
+        self.retagger = Some(retagger);
+        cost
+    }
+
+    #[inline]
+    fn deliver_unchanged(
+        &mut self,
+        sender: PortId,
+        to: &Arc<SharedPort>,
+        frames: FrameGroup<'_>,
+        forwarder: &dyn Forwarder,
+        now: Tick,
+    ) -> u64 {
+        let mut cost = 0;
+        let frames = to.egress(frames, &mut cost, now);
+        self.with_receiver(sender, to, forwarder, now, |receiver, converter, delivery| {
+            match to.may_receive(now) {
+                true => receiver.deliver(frames, to.mtu(), converter, delivery),
+                false => receiver.refuse(frames.len(), DropReason::ReceiverStopped),
+            }
+            cost + delivery.cost
+        })
+    }
+
+    /// Does `work` under the receiver's lock, and sees to the fault or the backlogs that it leaves.
+    #[inline]
+    pub(super) fn with_receiver<R>(
+        &mut self,
+        sender: PortId,
+        port: &Arc<SharedPort>,
+        forwarder: &dyn Forwarder,
+        now: Tick,
+        work: impl FnOnce(&mut PortReceiver, &mut Converter, &mut DeliveryContext<'_>) -> R,
+    ) -> R {
+        let Self { worker, store, backlogged, .. } = self;
+        let mut delivery = DeliveryContext { worker: *worker, sender, now, store, backlogged, cost: 0, fault: None };
+        let mut receiver = port.receiver();
+        let result = work(&mut receiver, &mut self.converter, &mut delivery);
+        if let Some(fault) = delivery.fault {
+            // Still under the lock, or the fault could land on the sink's successor.
+            port.fail(&fault, forwarder);
+        }
+        drop(receiver);
+        while let Some(queue) = self.backlogged.pop() {
+            self.new_backlogs.push((port.clone(), queue));
+        }
+        result
+    }
+}

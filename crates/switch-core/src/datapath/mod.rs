@@ -1,0 +1,15 @@
+//! What a worker does with frames.
+
+mod batch;
+mod cut_through;
+mod egress;
+mod input_queue;
+mod private_frames;
+mod remainder;
+mod stall_detector;
+mod turn;
+
+pub(crate) use batch::Datapath;
+pub(crate) use input_queue::{BatchOutcome, InputQueue, SendingQueue};
+pub(crate) use private_frames::PrivateFrames;
+pub(crate) use remainder::Remainder;

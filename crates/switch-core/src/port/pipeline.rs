@@ -1,0 +1,46 @@
+//! Runs a port's stages.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use crate::sync::lock;
+use crate::{Needs, Routes, StageContext, Stages};
+
+#[derive(Clone, Copy)]
+pub(super) enum StageHook<'a> {
+    Ingress,
+    Routed(&'a Routes),
+    Egress,
+}
+
+#[derive(Default)]
+pub(crate) struct Pipeline {
+    /// The most that any stage needs.
+    needs: AtomicU8,
+    stages: Mutex<Stages>,
+}
+
+impl Pipeline {
+    #[inline(always)]
+    pub fn needs(&self, least: Needs) -> bool {
+        self.needs.load(Relaxed) >= least as u8
+    }
+
+    pub fn change<R>(&self, change: impl FnOnce(&mut Stages) -> R) -> R {
+        let mut stages = lock(&self.stages);
+        let result = change(&mut stages);
+        self.needs.store(stages.iter().map(|(_, stage)| stage.needs() as u8).max().unwrap_or(0), Relaxed);
+        result
+    }
+
+    /// Calls the hook of each stage that is not idle, with the frames that those before it have kept.
+    pub(super) fn run(&self, hook: StageHook<'_>, context: &mut StageContext<'_>) {
+        let mut stages = lock(&self.stages);
+        let active = stages.iter_mut().map(|(_, stage)| stage).filter(|stage| stage.needs() != Needs::Nothing);
+        match hook {
+            StageHook::Ingress => active.for_each(|stage| stage.ingress(context.kept_frames(), context)),
+            StageHook::Routed(routes) => active.for_each(|stage| stage.routed(context.kept_frames(), routes, context)),
+            StageHook::Egress => active.rev().for_each(|stage| stage.egress(context.kept_frames(), context)),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What a switch says of its ports and workers.
+
+use std::time::Duration;
+
+use crate::{QueueReport, Stat, Traffic, WorkerId};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum PortState {
+    /// Nobody is connected.
+    #[default]
+    Waiting,
+    /// Somebody is, but no queue runs.
+    Connected,
+    Up,
+    /// Stopped for this cause, until its queues are stopped and started again.
+    Faulted(String),
+}
+
+/// A port's state, and its counters since it was added. They reflect every finished batch.
+#[derive(Clone, Debug, Default)]
+pub struct PortReport {
+    pub state: PortState,
+    /// What was taken from the port, and which of that went nowhere.
+    pub ingress: Traffic,
+    /// What was delivered to the port, and what could not be.
+    pub egress: Traffic,
+    /// The same two, when the present connection began.
+    pub before_connection: [Traffic; 2],
+    pub stats: Vec<Stat>,
+    pub backlog_frames: usize,
+    /// It has receive queues, and none of them has a buffer.
+    pub is_out_of_buffers: bool,
+    /// Its remote half does not answer.
+    pub is_stalled: bool,
+    /// The running sources: queue number, worker and counters.
+    pub sources: Vec<(u16, WorkerId, QueueReport)>,
+    pub sinks: Vec<(u16, QueueReport)>,
+}
+
+/// How a worker has spent its life.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkerReport {
+    pub id: WorkerId,
+    /// Where it ran last.
+    pub cpu: usize,
+    /// Whether it may run nowhere else.
+    pub is_bound: bool,
+    pub busy: Duration,
+    /// Polling queues that were empty.
+    pub polling: Duration,
+    pub asleep: Duration,
+}

@@ -1,0 +1,80 @@
+//! The seam for optional features of a port.
+
+use std::any::Any;
+
+use crate::stats::PortStats;
+use crate::{Fault, FrameGroup, FrameSet, PortLog, Routes, Tick};
+
+/// A port's stages by name, in the order of ingress. Egress passes them in reverse.
+pub type Stages = Vec<(&'static str, Box<dyn Stage>)>;
+
+/// Which of its port's frames a stage must see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Needs {
+    /// It is idle, and no hook is called.
+    Nothing,
+    /// Those that the switch routes, which include every flood.
+    RoutedFrames,
+    /// No frame to or from the port may follow a cached route, or cut through.
+    EveryFrame,
+}
+
+/// One optional step on a port's way in and out. Workers call the hooks, one at a time, so they must not wait.
+pub trait Stage: Any + Send {
+    /// Asked again each time that the stage is changed from outside.
+    fn needs(&self) -> Needs;
+
+    /// Sees what the port sends, before anything is learned from it.
+    fn ingress(&mut self, _frames: FrameGroup<'_>, _context: &mut StageContext<'_>) {}
+
+    /// Sees where those frames go, before any is delivered.
+    fn routed(&mut self, _frames: FrameGroup<'_>, _routes: &Routes, _context: &mut StageContext<'_>) {}
+
+    /// Sees what the port is sent, with the tags that it gets, and before offloads are converted for it.
+    fn egress(&mut self, _frames: FrameGroup<'_>, _context: &mut StageContext<'_>) {}
+
+    /// The state that must outlast an upgrade. Every later release must be able to `restore` it.
+    fn save(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn restore(&mut self, _saved: &[u8]) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Takes over from the stage of the same name, when any of the port's keys has changed.
+    fn inherit(&mut self, previous: Box<dyn Stage>) -> Result<(), Fault> {
+        previous.save().map_or(Ok(()), |saved| self.restore(&saved))
+    }
+}
+
+/// What a hook may know and do.
+pub struct StageContext<'a> {
+    pub now: Tick,
+    pub log: &'a PortLog,
+    /// Also has the frames that were dropped before this stage. Of the malformed ones, only the bytes may be used.
+    pub all_frames: FrameGroup<'a>,
+    pub(crate) stats: &'a PortStats,
+    pub(crate) kept: FrameSet,
+    pub(crate) cost: u64,
+}
+
+impl<'a> StageContext<'a> {
+    pub(crate) fn kept_frames(&self) -> FrameGroup<'a> {
+        self.all_frames.only(self.kept)
+    }
+
+    /// Takes frames out of the batch, and counts them among the port's drops.
+    pub fn drop(&mut self, frames: FrameSet, reason: &'static str) {
+        let dropped = self.kept & frames;
+        if !dropped.is_empty() {
+            self.stats.counter("drops", &[("reason", reason)]).add(dropped.len() as u64);
+            self.kept = self.kept - dropped;
+        }
+    }
+
+    /// Adds to what the batch costs its sender, in the time that it takes to copy one byte.
+    pub fn charge(&mut self, cost: u64) {
+        self.cost += cost;
+    }
+}
