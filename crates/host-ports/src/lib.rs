@@ -14,8 +14,6 @@ mod tap;
 mod watch;
 mod xdp;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use interface::InterfaceName;
 pub use nat::{Nat, PortForward};
 pub use stream::StreamProtocol;
@@ -29,9 +27,4 @@ const UNIT_REMEDY: &str = "under systemd, run `systemctl edit vuswitch`, add Res
 /// Queues are numbered as a guest's are: each pair's sink, and then its source.
 fn queue_numbers(pair: usize) -> [u16; 2] {
     [2 * pair as u16, 2 * pair as u16 + 1]
-}
-
-/// Locks a mutex whose data every holder leaves consistent.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

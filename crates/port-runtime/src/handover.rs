@@ -27,4 +27,8 @@ impl InheritedFds {
     pub fn claim(&mut self, SavedFd(number): SavedFd) -> io::Result<OwnedFd> {
         self.0.remove(&number).ok_or_else(|| io::Error::other(format!("descriptor {number} was not handed over")))
     }
+
+    pub fn claim_all(&mut self, saved: impl IntoIterator<Item = SavedFd>) -> io::Result<Vec<OwnedFd>> {
+        saved.into_iter().map(|fd| self.claim(fd)).collect()
+    }
 }

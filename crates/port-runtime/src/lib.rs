@@ -5,19 +5,25 @@
 //!
 //! This crate is internal to vuswitch and makes no promise of stability.
 
+mod child;
 pub mod eventfd;
 mod handover;
 mod link;
+mod messages;
 mod reserve;
 mod server;
 mod socket;
+mod sync;
 mod thread;
 
+pub use child::{ChildProcess, Reaping, kill_child, reap_in_background, unreaped_children};
 pub use handover::{FdExporter, InheritedFds, SavedFd};
 pub use link::{HostDevice, Link, OpenError, Progress, SocketProtocol};
+pub use messages::{MessageReader, Received, send_message};
 pub use reserve::{CountedMapping, Quota, Shortage, check_descriptor_reserve};
 pub use server::{Endpoint, PausedServer, PortServer, SavedServer};
 pub use socket::{SavedSocket, SocketError, SocketFile, connect_without_waiting};
+pub use sync::{lock, spawn_thread};
 
 /// The most queue pairs of one port.
 pub const MAX_QUEUE_PAIRS: usize = 64;

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::net::SocketAddrUnix;
@@ -16,6 +16,7 @@ use crate::eventfd;
 use crate::handover::{FdExporter, InheritedFds};
 use crate::link::{HostDevice, Link, OpenError, SocketProtocol};
 use crate::socket::{self, SavedSocket, SocketError, SocketFile};
+use crate::sync::lock;
 use crate::thread::{Backoff, LinkOrigin, PauseRequest, PortThread, SuspendedThread};
 
 /// Where a port's connections come from.
@@ -160,7 +161,7 @@ impl PortServer {
 
     /// See [`Link::mode`].
     pub fn mode(&self) -> Option<&'static str> {
-        *self.mode.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.mode)
     }
 
     /// Whether the switch listens, but its socket's file was removed or replaced.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -14,6 +14,7 @@ use vuswitch_core::{Fault, PortHandle};
 
 use crate::link::{HostDevice, Link, Progress, SocketProtocol};
 use crate::socket::connect_without_waiting;
+use crate::sync::{lock, spawn_thread};
 
 /// A front end may send a burst of messages, and then one in this time. Messages cost the workers a
 /// little, so a storm of them must not run at full speed.
@@ -96,7 +97,7 @@ fn contain<T>(step: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
 
 impl PortThread {
     pub fn spawn(self, origin: LinkOrigin) -> io::Result<()> {
-        std::thread::Builder::new().name("port".to_owned()).stack_size(256 << 10).spawn(|| self.run(origin)).map(drop)
+        spawn_thread("port", || self.run(origin)).map(drop)
     }
 
     fn run(mut self, mut origin: LinkOrigin) {
@@ -211,7 +212,7 @@ impl PortThread {
 
     fn set_link(&mut self, link: Option<Box<dyn Link>>) {
         self.link = link;
-        *self.mode.lock().unwrap_or_else(PoisonError::into_inner) = self.link.as_ref().and_then(|link| link.mode());
+        *lock(&self.mode) = self.link.as_ref().and_then(|link| link.mode());
     }
 
     fn pay(&mut self, time: Duration) -> Result<(), Stopped> {

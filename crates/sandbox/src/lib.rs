@@ -5,10 +5,9 @@
 mod calls;
 
 use std::io;
-use std::process::{Child, Command};
 
 use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetError, RulesetStatus, Scope};
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signal::{SigSet, Signal};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
@@ -44,16 +43,6 @@ pub fn confine_setter<T>(sockets: Sockets, start: impl FnOnce() -> io::Result<T>
         gaps.push(format!("seccomp is not available ({error}), so the setter may make any system call"));
     }
     Ok((started, gaps))
-}
-
-/// Starts a child with `SIGHUP` blocked, so that a reload sent to the switch's whole process group leaves it running.
-pub fn spawn_deaf_to_sighup(command: &mut Command) -> io::Result<Child> {
-    // The child inherits this thread's mask, and so is covered from its first instruction on.
-    let mask = SigSet::from(Signal::SIGHUP).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let child = command.spawn();
-    // It fails only for arguments that are not valid.
-    let _ = mask.thread_set_mask();
-    child
 }
 
 /// Call in a child of the switch, which inherits `SIGINT` and `SIGTERM` blocked. It is safe between `fork` and `exec`.

@@ -15,23 +15,23 @@ use std::time::Duration;
 use vuswitch_core::{SharedBytes, SharedBytesMut};
 use vuswitch_virtqueue::Backing;
 
-use crate::view::{AreaFile, View};
-use crate::{PAGE, uapi};
+use crate::uapi::{self, PAGE};
+use crate::view::{AreaFile, HelperView};
 
 const CLAIMED: u32 = 1 << 31;
 
-static VIEW: OnceLock<View> = OnceLock::new();
+static VIEW: OnceLock<HelperView> = OnceLock::new();
 /// By the helper's id. The NICs of one guest share its area.
 static AREAS: Mutex<BTreeMap<u64, Weak<Area>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
-struct Slot {
+struct AreaSlot {
     /// The number of leases, and `CLAIMED`.
     state: AtomicU32,
     identity: AtomicU32,
 }
 
-impl Slot {
+impl AreaSlot {
     fn lease(&self) {
         // Acquire: pairs with the end of a claim, which may have changed the identity.
         let mut state = self.state.fetch_add(1, Acquire);
@@ -57,8 +57,8 @@ impl Slot {
 
 pub struct Area {
     file: AreaFile,
-    view: &'static View,
-    slots: Box<[Slot]>,
+    view: &'static HelperView,
+    slots: Box<[AreaSlot]>,
 }
 
 impl Area {
@@ -73,12 +73,13 @@ impl Area {
             }
             let view = match VIEW.get() {
                 Some(view) => view,
-                None => View::new(&file).map(|view| VIEW.get_or_init(|| view))?,
+                None => HelperView::new(&file).map(|view| VIEW.get_or_init(|| view))?,
             };
             match view.attach(&file, info.slots as u32) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => drop(areas),
                 table => {
-                    let slots = table?.into_iter().map(|it| Slot { identity: it.into(), ..Slot::default() }).collect();
+                    let slots =
+                        table?.into_iter().map(|it| AreaSlot { identity: it.into(), ..AreaSlot::default() }).collect();
                     let area = Arc::new(Self { file, view, slots });
                     areas.insert(info.area_id, Arc::downgrade(&area));
                     return Ok(area);
@@ -87,11 +88,6 @@ impl Area {
             std::thread::sleep(Duration::from_millis(10));
         }
         Err(ErrorKind::TimedOut.into())
-    }
-
-    /// The page that a leased slot holds now.
-    pub fn page(&self, slot: u32) -> SharedBytesMut<'static> {
-        self.view.page(self.identity(slot))
     }
 
     pub fn identity(&self, slot: u32) -> u32 {
@@ -130,18 +126,19 @@ impl Drop for Area {
 
 /// The part of an area that one region of a guest's memory shows.
 #[derive(Clone)]
-pub struct Window {
-    pub area: Arc<Area>,
+pub struct AreaRegion {
+    area: Arc<Area>,
     /// Of the region's own mapping.
     addresses: Range<usize>,
     /// Where in the area the region starts.
     offset: usize,
 }
 
-impl Window {
+impl AreaRegion {
     pub fn open(file: AreaFile, backing: Backing<'_>) -> io::Result<Self> {
-        let (area, bytes, offset) =
-            (Area::attach(file)?, backing.mapping.bytes().as_readable(), backing.offset as usize);
+        let area = Area::attach(file)?;
+        let bytes = backing.mapping.bytes().as_readable();
+        let offset = backing.offset as usize;
         if offset + bytes.len() > area.slots.len() * PAGE {
             return Err(io::Error::other("the region is larger than its area"));
         }
@@ -149,52 +146,73 @@ impl Window {
     }
 }
 
-/// Some bytes of a leased page.
+/// Some bytes of a slot's page.
 #[derive(Clone, Copy)]
-pub struct Piece {
+pub struct PagePiece {
     pub slot: u32,
     pub start: usize,
     pub len: usize,
 }
 
-impl Piece {
-    pub fn room(self, area: &Area) -> SharedBytesMut<'static> {
-        area.page(self.slot).split_at(self.start).1.split_at(self.len).0
-    }
-}
-
-/// Leases on one window's slots, which end when this is cleared or dropped.
+/// Leases on the slots of one region, numbered as they were taken. They end when this is cleared or dropped, so whatever
+/// borrows from it is leased.
 pub struct Leases {
-    pub window: Window,
-    pub pieces: Vec<Piece>,
+    region: AreaRegion,
+    pieces: Vec<PagePiece>,
 }
 
 impl Leases {
-    pub fn new(window: Window) -> Self {
-        Self { window, pieces: Vec::new() }
+    pub fn new(region: AreaRegion) -> Self {
+        Self { region, pieces: Vec::new() }
     }
 
-    /// Leases the pages under `bytes` of the region's own mapping, and visits each part in the view.
-    /// `false`: the bytes lie elsewhere.
-    pub fn take(&mut self, bytes: SharedBytes<'_>, mut visit: impl FnMut(SharedBytesMut<'static>)) -> bool {
-        let (Window { area, addresses, offset }, address) = (&self.window, bytes.as_ptr().addr());
+    pub fn area(&self) -> &Area {
+        &self.region.area
+    }
+
+    pub fn pieces(&self) -> &[PagePiece] {
+        &self.pieces
+    }
+
+    /// The whole page that a lease's slot holds now.
+    pub fn page(&self, lease: usize) -> SharedBytesMut<'_> {
+        let area = self.area();
+        // SAFETY: the slot is leased and its area attached until `self` is borrowed mutably. Only the lease's holder
+        // can swap the page away, and then into another area that it holds.
+        unsafe { area.view.page(area.identity(self.pieces[lease].slot)) }
+    }
+
+    /// The part of that page that was asked for.
+    pub fn bytes(&self, lease: usize) -> SharedBytesMut<'_> {
+        let PagePiece { start, len, .. } = self.pieces[lease];
+        self.page(lease).split_at(start).1.split_at(len).0
+    }
+
+    /// Leases the pages under `bytes` of the region's own mapping, and returns the leases' numbers.
+    /// `None`: the bytes lie elsewhere.
+    pub fn take(&mut self, bytes: SharedBytes<'_>) -> Option<Range<usize>> {
+        let AreaRegion { area, addresses, offset } = &self.region;
+        let address = bytes.as_ptr().addr();
         if address < addresses.start || address + bytes.len() > addresses.end {
-            return false;
+            return None;
         }
+        let pieces = &mut self.pieces;
+        let first = pieces.len();
         let mut at = address - addresses.start + offset;
         let end = at + bytes.len();
         while at < end {
-            let piece = Piece { slot: (at / PAGE) as u32, start: at % PAGE, len: (PAGE - at % PAGE).min(end - at) };
+            let piece = PagePiece { slot: (at / PAGE) as u32, start: at % PAGE, len: (PAGE - at % PAGE).min(end - at) };
             area.slots[at / PAGE].lease();
-            self.pieces.push(piece);
-            visit(piece.room(area));
+            pieces.push(piece);
             at += piece.len;
         }
-        true
+        Some(first..pieces.len())
     }
 
     pub fn clear(&mut self) {
-        self.pieces.drain(..).for_each(|piece| self.window.area.slots[piece.slot as usize].end_lease());
+        for piece in self.pieces.drain(..) {
+            self.region.area.slots[piece.slot as usize].end_lease();
+        }
     }
 }
 
@@ -210,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_slot_that_two_users_lease_cannot_be_claimed() {
-        let slot = Slot::default();
+        let slot = AreaSlot::default();
         slot.lease();
         slot.lease();
         assert!(!slot.claim());
@@ -220,7 +238,7 @@ mod tests {
 
     #[test]
     fn a_slots_page_never_changes_under_another_threads_lease() {
-        let slot = Slot::default();
+        let slot = AreaSlot::default();
         let work = || {
             for _ in 0..20_000 {
                 slot.lease();

@@ -1,156 +1,159 @@
 //! One batch into a guest that has an area: lease, choose, clear, swap, and write the headers.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut};
+use vuswitch_core::{Frame, ScatterWriter, SharedBytes};
 use vuswitch_virtio_net::Placement;
 
-use crate::area::{Area, Piece};
-use crate::lender::Party;
-use crate::tally::{Counts, Outcome};
-use crate::{PAGE, uapi};
+use crate::area::{Area, PagePiece};
+use crate::tally::{BatchCounts, DeliveryPath};
+use crate::transmit::RemapGuest;
+use crate::uapi::{self, PAGE};
 
 /// A frame that starts later in its page than this is taken to share the page with something else.
 const MOST_HEADROOM: usize = 128;
 static ZEROES: [u8; PAGE] = [0; PAGE];
 
-/// A frame, and where its buffers lie.
-struct Arrival<'a> {
-    placement: Placement<'a>,
-    rooms: Range<usize>,
-    /// Among the receiver's leases. `None` if some of the buffers lie outside the area.
-    pieces: Option<Range<usize>>,
-}
-
 pub fn deliver<'a>(
     placements: impl Iterator<Item = Placement<'a>>,
-    mut receiver: Party,
+    mut receiver: RemapGuest,
     swap_from: usize,
-    counts: &mut Counts,
+    counts: &mut BatchCounts,
 ) {
+    let placements: Vec<_> = placements.collect();
     // Every lease is taken before the first claim, which a later lease would wait for.
-    let mut rooms = Vec::new();
-    let arrivals: Vec<_> = placements.map(|placement| lease(placement, &mut receiver, &mut rooms)).collect();
+    let buffers = placements.iter().flat_map(|placement| placement.rooms);
+    let taken: Vec<_> = buffers.map(|buffer| receiver.leases.take(buffer.as_readable())).collect();
 
     // The frames of one call come from one batch, and so from one sender.
-    let sender = arrivals.first().and_then(|arrival| arrival.placement.frame.lender()?.downcast_ref::<Party>());
-    let mut plan = sender.map(|sender| Plan::new(sender, &receiver));
-    for Arrival { placement, rooms: range, pieces } in arrivals {
+    let sender = placements.first().and_then(|placement| placement.frame.lender()?.downcast_ref::<RemapGuest>());
+    let mut plan = sender.map(|sender| SwapPlan::new(sender, &receiver));
+    let mut later = &taken[..];
+    let mut in_view = Vec::new();
+    for placement in placements {
+        let leases = later.split_off(..placement.rooms.len()).unwrap_or_default();
         let planned = match &mut plan {
-            _ if placement.frame.len() < swap_from => Err(Outcome::Small),
-            Some(plan) => plan.add(placement, pieces),
-            None => Err(Outcome::NotFromArea),
+            _ if placement.frame.len() < swap_from => Err(DeliveryPath::Small),
+            Some(plan) => plan.add(placement, all_of(leases)),
+            None => Err(DeliveryPath::NotFromArea),
         };
-        if let Err(reason) = planned {
-            let mut in_view: Placement<'_> = placement;
-            in_view.rooms = &rooms[range];
-            in_view.copy();
-            counts.add(reason);
+        let Err(reason) = planned else { continue };
+        in_view.clear();
+        for (&buffer, leases) in placement.rooms.iter().zip(leases) {
+            match leases.clone() {
+                Some(leases) => in_view.extend(leases.map(|lease| receiver.leases.bytes(lease))),
+                None => in_view.push(buffer),
+            }
         }
+        let mut relocated: Placement<'_> = placement;
+        relocated.rooms = &in_view;
+        relocated.copy();
+        counts.add(reason);
     }
     if let Some(plan) = plan.filter(|plan| !plan.pairs.is_empty()) {
         plan.carry_out(counts);
     }
 }
 
-fn lease<'a>(placement: Placement<'a>, receiver: &mut Party, rooms: &mut Vec<SharedBytesMut<'a>>) -> Arrival<'a> {
-    let (first_room, first_piece, mut is_in_area) = (rooms.len(), receiver.leases.pieces.len(), true);
-    for &room in placement.rooms {
-        if !receiver.leases.take(room.as_readable(), |part| rooms.push(part)) {
-            rooms.push(room);
-            is_in_area = false;
-        }
-    }
-    let pieces = is_in_area.then_some(first_piece..receiver.leases.pieces.len());
-    Arrival { placement, rooms: first_room..rooms.len(), pieces }
+/// The leases on all of a frame's buffers. `None` if some of them lie outside the area.
+fn all_of(leases: &[Option<Range<usize>>]) -> Option<Range<usize>> {
+    let all = leases.first()?.as_ref()?.start..leases.last()?.as_ref()?.end;
+    leases.iter().all(Option::is_some).then_some(all)
 }
 
 /// The swaps of one batch. Every slot in it is claimed until it is carried out.
-struct Plan<'a> {
-    parties: [&'a Party; 2],
-    /// The sender's leases that come after those of the last frame.
-    unvisited: &'a [Piece],
-    /// Each frame, with the sender's pieces of it.
-    frames: Vec<(Placement<'a>, &'a [Piece])>,
+struct SwapPlan<'a> {
+    sender: &'a RemapGuest,
+    receiver: &'a RemapGuest,
+    /// The first of the sender's leases that comes after those of the last frame.
+    unvisited: usize,
+    /// Each frame, with its part of `pairs`.
+    frames: Vec<(Placement<'a>, Range<usize>)>,
     pairs: Vec<uapi::Pair>,
+    /// For each pair, the sender's lease and the receiver's.
+    leases: Vec<(usize, usize)>,
 }
 
-impl<'a> Plan<'a> {
-    fn new(sender: &'a Party, receiver: &'a Party) -> Self {
-        Self { parties: [sender, receiver], unvisited: &sender.leases.pieces, frames: Vec::new(), pairs: Vec::new() }
+impl<'a> SwapPlan<'a> {
+    fn new(sender: &'a RemapGuest, receiver: &'a RemapGuest) -> Self {
+        Self { sender, receiver, unvisited: 0, frames: Vec::new(), pairs: Vec::new(), leases: Vec::new() }
     }
 
     fn areas(&self) -> [&'a Area; 2] {
-        self.parties.map(|party| &*party.leases.window.area)
+        [self.sender.leases.area(), self.receiver.leases.area()]
     }
 
     /// Adds a frame, or says why it must be copied.
-    fn add(&mut self, placement: Placement<'a>, buffers: Option<Range<usize>>) -> Result<(), Outcome> {
-        let [sender, receiver] = self.parties;
-        if sender.is_migrating || receiver.is_migrating {
-            return Err(Outcome::Migrating);
+    fn add(&mut self, placement: Placement<'a>, buffer_leases: Option<Range<usize>>) -> Result<(), DeliveryPath> {
+        let areas = self.areas();
+        if self.sender.is_migrating || self.receiver.is_migrating {
+            return Err(DeliveryPath::Migrating);
         }
         if !placement.frame.may_be_taken() {
-            return Err(Outcome::Flooded);
+            return Err(DeliveryPath::Flooded);
         }
-        if Arc::ptr_eq(&sender.leases.window.area, &receiver.leases.window.area) {
-            return Err(Outcome::SameArea);
+        if std::ptr::eq(areas[0], areas[1]) {
+            return Err(DeliveryPath::SameArea);
         }
-        let sent = self.pieces_of(placement.frame).ok_or(Outcome::NotFromArea)?;
-        let buffers = &receiver.leases.pieces[buffers.ok_or(Outcome::Layout)?];
+        let frame_leases = self.leases_of(placement.frame).ok_or(DeliveryPath::NotFromArea)?;
+        let buffer_leases = buffer_leases.ok_or(DeliveryPath::Layout)?;
+        let sent = &self.sender.leases.pieces()[frame_leases.clone()];
+        let buffers = &self.receiver.leases.pieces()[buffer_leases.clone()];
         if !are_alike(sent, buffers, placement.header_len) || self.pairs.len() + sent.len() > uapi::MAX_BATCH {
-            return Err(Outcome::Layout);
+            return Err(DeliveryPath::Layout);
         }
-        let areas = self.areas();
         let slots = sent.iter().zip(buffers).map(|(from, to)| [from.slot, to.slot]);
         let claims = slots.clone().flat_map(|slots| areas.into_iter().zip(slots));
         if let Some(claimed) = claims.clone().position(|(area, slot)| !area.claim(slot)) {
             claims.take(claimed).for_each(|(area, slot)| area.end_claim(slot));
-            return Err(Outcome::PageInUse);
+            return Err(DeliveryPath::PageInUse);
         }
+        self.frames.push((placement, self.pairs.len()..self.pairs.len() + sent.len()));
+        self.leases.extend(frame_leases.zip(buffer_leases));
         self.pairs.extend(slots.map(|slot| {
             let identity = [0, 1].map(|side| areas[side].identity(slot[side]));
             uapi::Pair { slot, identity, ..uapi::Pair::default() }
         }));
-        self.frames.push((placement, sent));
         Ok(())
     }
 
     /// The sender's leases under a frame, if all of it lies in the area.
-    fn pieces_of(&mut self, frame: Frame<'_>) -> Option<&'a [Piece]> {
-        let [area, _] = self.areas();
-        let place = |piece: &Piece| (piece.room(area).as_readable().as_ptr(), piece.len);
-        let origin = frame.origin().map(|span| (span.as_ptr(), span.len()));
+    fn leases_of(&mut self, frame: Frame<'_>) -> Option<Range<usize>> {
+        let leases = &self.sender.leases;
+        let count = leases.pieces().len();
+        let place = |bytes: SharedBytes<'_>| (bytes.as_ptr(), bytes.len());
+        let place_of = |lease| place(leases.bytes(lease).as_readable());
+        let origin = frame.origin().map(place);
         let first = origin.clone().next()?;
-        let start = self.unvisited.iter().position(|piece| place(piece) == first)?;
-        let (pieces, rest) = self.unvisited[start..].split_at_checked(origin.clone().count())?;
-        self.unvisited = rest;
-        pieces.iter().map(place).eq(origin).then_some(pieces)
+        let start = (self.unvisited..count).find(|&lease| place_of(lease) == first)?;
+        let end = Some(start + origin.clone().count()).filter(|&end| end <= count)?;
+        self.unvisited = end;
+        (start..end).map(place_of).eq(origin).then_some(start..end)
     }
 
-    fn carry_out(mut self, counts: &mut Counts) {
-        let ([from, to], [sender, receiver]) = (self.areas(), self.parties);
-        if sender.tenant.is_none() || sender.tenant != receiver.tenant {
-            for (piece, pair) in self.frames.iter().flat_map(|(_, pieces)| *pieces).zip(&self.pairs) {
-                let (before, rest) = from.page(piece.slot).split_at(piece.start);
-                for room in [before, rest.split_at(piece.len).1, to.page(pair.slot[1])] {
-                    room.fill(ZEROES[..].into());
+    fn carry_out(mut self, counts: &mut BatchCounts) {
+        let [from, to] = [&self.sender.leases, &self.receiver.leases];
+        let sent = from.pieces();
+        if self.sender.tenant.is_none() || self.sender.tenant != self.receiver.tenant {
+            for &(ours, theirs) in &self.leases {
+                let (before, rest) = from.page(ours).split_at(sent[ours].start);
+                for bytes in [before, rest.split_at(sent[ours].len).1, to.page(theirs)] {
+                    bytes.fill(ZEROES[..].into());
                 }
             }
         }
-        Area::swap([from, to], &mut self.pairs);
+        Area::swap(self.areas(), &mut self.pairs);
 
-        let mut later = &self.pairs[..];
-        for (placement, pieces) in self.frames {
-            let pairs;
-            (pairs, later) = later.split_at(pieces.len());
-            for (piece, pair) in pieces.iter().zip(pairs).filter(|(_, pair)| pair.result <= 0) {
-                Piece { slot: pair.slot[1], ..*piece }.room(to).fill(piece.room(from).as_readable());
+        for (placement, range) in self.frames {
+            let pairs = &self.pairs[range.clone()];
+            let leases = &self.leases[range];
+            for (&(ours, theirs), _) in leases.iter().zip(pairs).filter(|(_, pair)| pair.result <= 0) {
+                let destination = to.page(theirs).split_at(sent[ours].start).1.split_at(sent[ours].len).0;
+                destination.fill(from.bytes(ours).as_readable());
             }
             // The sender could rewrite its page until the swap, and what was checked is what must arrive.
-            let start = [to.page(pairs[0].slot[1]).split_at(pieces[0].start - placement.header_len).1];
-            let mut start = ScatterWriter::new(&start);
+            let first_buffer = [to.bytes(leases[0].1)];
+            let mut start = ScatterWriter::new(&first_buffer);
             start.write(placement.header()[..placement.header_len].into());
             start.write(placement.frame.head().into());
             counts.add(outcome(pairs));
@@ -159,11 +162,11 @@ impl<'a> Plan<'a> {
 }
 
 /// Whether a frame runs from near the start of a page through whole pages, and its buffers do the same.
-fn are_alike(sent: &[Piece], buffers: &[Piece], header_len: usize) -> bool {
+fn are_alike(sent: &[PagePiece], buffers: &[PagePiece], header_len: usize) -> bool {
     let (Some((first, rest)), Some((first_buffer, other_buffers))) = (sent.split_first(), buffers.split_first()) else {
         return false;
     };
-    let place = |piece: &Piece| (piece.start, piece.len);
+    let place = |piece: &PagePiece| (piece.start, piece.len);
     first.start <= MOST_HEADROOM
         && (first_buffer.start + header_len, first_buffer.len) == (first.start, header_len + first.len)
         && sent.windows(2).all(|two| two[0].start + two[0].len == PAGE && two[1].start == 0)
@@ -171,13 +174,13 @@ fn are_alike(sent: &[Piece], buffers: &[Piece], header_len: usize) -> bool {
 }
 
 /// A frame counts under the slowest way that any of its pages took.
-fn outcome(pairs: &[uapi::Pair]) -> Outcome {
+fn outcome(pairs: &[uapi::Pair]) -> DeliveryPath {
     if pairs.iter().any(|pair| pair.result <= 0) {
-        Outcome::Refused
+        DeliveryPath::Refused
     } else if pairs.iter().all(|pair| pair.result == uapi::SWAPPED_IN_PLACE) {
-        Outcome::InPlace
+        DeliveryPath::InPlace
     } else {
-        Outcome::Portable
+        DeliveryPath::Portable
     }
 }
 
@@ -187,7 +190,7 @@ mod tests {
 
     fn alike(sent: &[(usize, usize)], buffers: &[(usize, usize)]) -> bool {
         let pieces = |places: &[(usize, usize)]| -> Vec<_> {
-            places.iter().map(|&(start, len)| Piece { slot: 0, start, len }).collect()
+            places.iter().map(|&(start, len)| PagePiece { slot: 0, start, len }).collect()
         };
         are_alike(&pieces(sent), &pieces(buffers), 12)
     }

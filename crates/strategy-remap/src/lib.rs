@@ -9,9 +9,9 @@
 
 mod area;
 mod delivery;
-mod lender;
 mod mover;
 mod tally;
+mod transmit;
 mod uapi;
 mod view;
 
@@ -26,8 +26,6 @@ pub use tally::Tally;
 /// The shortest frame that is swapped, unless a port says otherwise.
 pub const DEFAULT_SWAP_FROM: u16 = 1024;
 
-const PAGE: usize = 4096;
-
 /// This process maps the guest, and bytes move by a swap of their pages.
 ///
 /// `swap_from` is the shortest frame that reaches the port that way. Pages pass uncleared between ports that name
@@ -37,5 +35,5 @@ pub fn strategy(port: &PortHandle, swap_from: u16, tenant: Option<&str>, tally: 
 }
 
 pub fn is_helper_loaded() -> bool {
-    view::Device::find().is_some()
+    view::HelperDevice::find().is_some()
 }

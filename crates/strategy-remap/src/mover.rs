@@ -2,15 +2,15 @@
 
 use std::sync::{Arc, Weak};
 
-use vuswitch_core::{PortHandle, PortLog, Source};
-use vuswitch_virtio_net::{ByteMover, Placement, QueueSetup};
+use vuswitch_core::{PortHandle, PortLog};
+use vuswitch_virtio_net::{ByteMover, Placement, QueueSetup, SourceHook};
 use vuswitch_virtqueue::{Backing, GuestMemory};
 
-use crate::area::{Leases, Window};
-use crate::lender::{Lender, Party};
-use crate::tally::{Counts, Outcome};
-use crate::view::Device;
-use crate::{Tally, delivery};
+use crate::area::{AreaRegion, Leases};
+use crate::delivery;
+use crate::tally::{BatchCounts, DeliveryPath, Tally};
+use crate::transmit::{LeasingHook, RemapGuest};
+use crate::view::HelperDevice;
 
 #[derive(Clone)]
 pub struct Swapper {
@@ -18,9 +18,9 @@ pub struct Swapper {
     tenant: Option<Arc<str>>,
     tally: Arc<Tally>,
     log: PortLog,
-    /// The memory that `window` was looked for in.
+    /// The memory that `region` was looked for in.
     memory: Weak<GuestMemory>,
-    window: Option<Window>,
+    region: Option<AreaRegion>,
     is_migrating: bool,
 }
 
@@ -32,17 +32,17 @@ impl Swapper {
             tally,
             log: port.log().clone(),
             memory: Weak::new(),
-            window: None,
+            region: None,
             is_migrating: false,
         }
     }
 
-    fn party(&self) -> Option<Party> {
-        let leases = Leases::new(self.window.clone()?);
-        Some(Party { leases, tenant: self.tenant.clone(), is_migrating: self.is_migrating })
+    fn guest(&self) -> Option<RemapGuest> {
+        let leases = Leases::new(self.region.clone()?);
+        Some(RemapGuest { leases, tenant: self.tenant.clone(), is_migrating: self.is_migrating })
     }
 
-    fn explain(&self, reason: Outcome, why: &str) {
+    fn explain(&self, reason: DeliveryPath, why: &str) {
         if self.tally.should_explain(reason) {
             self.log.info(format_args!("remap copies instead of swapping: {why}"));
         }
@@ -50,30 +50,33 @@ impl Swapper {
 }
 
 /// A guest's further areas are ordinary memory.
-fn first_area<'a>(mut memory: impl Iterator<Item = Backing<'a>>) -> Result<Window, String> {
-    let device = Device::find().ok_or("the kvm-helper module is not loaded")?;
+fn first_area<'a>(mut memory: impl Iterator<Item = Backing<'a>>) -> Result<AreaRegion, String> {
+    let device = HelperDevice::find().ok_or("the kvm-helper module is not loaded")?;
     let (file, backing) = memory
         .find_map(|backing| Some((device.area(backing.file)?, backing)))
         .ok_or("the guest has no swap area; give it an ivshmem-plain device backed by /dev/kvm-helper")?;
-    Window::open(file, backing).map_err(|error| format!("the guest's swap area cannot be attached: {error}"))
+    AreaRegion::open(file, backing).map_err(|error| format!("the guest's swap area cannot be attached: {error}"))
 }
 
 impl ByteMover for Swapper {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
-        let mut counts = Counts::default();
-        match self.party() {
+        let mut counts = BatchCounts::default();
+        match self.guest() {
             Some(receiver) => delivery::deliver(placements, receiver, self.swap_from, &mut counts),
             None => placements.for_each(|placement| {
                 placement.copy();
-                counts.add(Outcome::NoArea);
+                counts.add(DeliveryPath::NoArea);
             }),
         }
         self.tally.add(&counts);
-        if counts.has(Outcome::Layout) {
-            self.explain(Outcome::Layout, "a guest's driver does not keep each frame in area pages of its own");
+        if counts.has(DeliveryPath::Layout) {
+            self.explain(DeliveryPath::Layout, "a guest's driver does not keep each frame in area pages of its own");
         }
-        if counts.has(Outcome::NotFromArea) {
-            self.explain(Outcome::NotFromArea, "a frame was not sent from an area, or had to be converted or to wait");
+        if counts.has(DeliveryPath::NotFromArea) {
+            self.explain(
+                DeliveryPath::NotFromArea,
+                "a frame was not sent from an area, or had to be converted or to wait",
+            );
         }
     }
 
@@ -81,14 +84,11 @@ impl ByteMover for Swapper {
         self.is_migrating = queue.log.is_some();
         if self.memory.as_ptr() != Arc::as_ptr(&queue.memory) {
             self.memory = Arc::downgrade(&queue.memory);
-            self.window = first_area(memory).inspect_err(|why| self.explain(Outcome::NoArea, why)).ok();
+            self.region = first_area(memory).inspect_err(|why| self.explain(DeliveryPath::NoArea, why)).ok();
         }
     }
 
-    fn adopt(&self, source: Box<dyn Source>) -> Box<dyn Source> {
-        match self.party() {
-            Some(party) => Box::new(Lender { source, party }),
-            None => source,
-        }
+    fn source_hook(&self) -> Option<Box<dyn SourceHook>> {
+        Some(Box::new(LeasingHook { sender: self.guest()?, header_leases: Leases::new(self.region.clone()?) }))
     }
 }

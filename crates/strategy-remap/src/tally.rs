@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// The first two are swaps, by path. The rest are copies, by reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
+pub(crate) enum DeliveryPath {
     InPlace,
     Portable,
     Small,
@@ -19,7 +19,7 @@ pub(crate) enum Outcome {
 }
 
 const PATHS: usize = 2;
-const NAMES: [&str; Outcome::Refused as usize + 1] = [
+const NAMES: [&str; DeliveryPath::Refused as usize + 1] = [
     "in_place",
     "portable",
     "small",
@@ -35,14 +35,14 @@ const NAMES: [&str; Outcome::Refused as usize + 1] = [
 
 /// The outcomes of one batch.
 #[derive(Default)]
-pub(crate) struct Counts([u64; NAMES.len()]);
+pub(crate) struct BatchCounts([u64; NAMES.len()]);
 
-impl Counts {
-    pub fn add(&mut self, outcome: Outcome) {
+impl BatchCounts {
+    pub fn add(&mut self, outcome: DeliveryPath) {
         self.0[outcome as usize] += 1;
     }
 
-    pub fn has(&self, outcome: Outcome) -> bool {
+    pub fn has(&self, outcome: DeliveryPath) -> bool {
         self.0[outcome as usize] != 0
     }
 }
@@ -74,14 +74,14 @@ impl Tally {
         NAMES.into_iter().zip(self.frames.iter().map(|frames| frames.load(Relaxed)))
     }
 
-    pub(crate) fn add(&self, counts: &Counts) {
+    pub(crate) fn add(&self, counts: &BatchCounts) {
         for (total, frames) in self.frames.iter().zip(counts.0).filter(|&(_, frames)| frames != 0) {
             total.fetch_add(frames, Relaxed);
         }
     }
 
     /// True only the first time for each reason.
-    pub(crate) fn should_explain(&self, reason: Outcome) -> bool {
+    pub(crate) fn should_explain(&self, reason: DeliveryPath) -> bool {
         let explained = &self.explained[reason as usize];
         !explained.load(Relaxed) && !explained.swap(true, Relaxed)
     }

@@ -2,6 +2,7 @@
 
 use rustix::ioctl::{Opcode, opcode};
 
+pub const PAGE: usize = 4096;
 pub const VERSION: u32 = 1;
 pub const MAX_BATCH: usize = 512;
 pub const VIEW_PAGES: usize = 4_194_304;

@@ -8,13 +8,13 @@ use rustix::ioctl::Opcode;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use vuswitch_core::SharedBytesMut;
 
-use crate::{PAGE, uapi};
+use crate::uapi::{self, PAGE};
 
 /// The helper's character device.
 #[derive(Clone, Copy)]
-pub struct Device(Dev);
+pub struct HelperDevice(Dev);
 
-impl Device {
+impl HelperDevice {
     /// `None` unless the module is loaded.
     pub fn find() -> Option<Self> {
         let text = fs::read_to_string("/sys/class/misc/kvm-helper/dev").ok()?;
@@ -45,13 +45,13 @@ impl AreaFile {
     }
 }
 
-/// It is never unmapped. A page in it may be touched only while its area is attached.
-pub struct View {
+/// It is never unmapped.
+pub struct HelperView {
     file: OwnedFd,
     start: usize,
 }
 
-impl View {
+impl HelperView {
     pub fn new(any_area: &AreaFile) -> io::Result<Self> {
         // SAFETY: the request takes no argument, and returns a new descriptor.
         let file =
@@ -90,9 +90,12 @@ impl View {
         let _ = unsafe { ioctl(self.file.as_fd(), uapi::SWAP, &raw mut request) };
     }
 
-    pub fn page(&self, identity: u32) -> SharedBytesMut<'static> {
+    /// # Safety
+    /// The page must stay in an attached area for as long as the result is used.
+    pub unsafe fn page(&self, identity: u32) -> SharedBytesMut<'_> {
         let address = self.start + identity as usize % uapi::VIEW_PAGES * PAGE;
-        // SAFETY: the page is within the mapping, which is never unmapped, and no reference points into it.
+        // SAFETY: the page is within the mapping, which is never unmapped, and no reference points into it. The
+        // caller keeps it present.
         unsafe { SharedBytesMut::new(ptr::with_exposed_provenance_mut(address), PAGE) }
     }
 }

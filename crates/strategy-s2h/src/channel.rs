@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
 use vuswitch_core::{SharedBytesMut, Traffic};
+use vuswitch_port_runtime::eventfd;
 use vuswitch_virtqueue::Mapping;
 
 use crate::protocol::LARGEST_COUNT;
@@ -109,8 +109,7 @@ impl Channel {
         let file = memfd_create("vuswitch-channel", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, SIZE as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Self::open(vec![file, bell()?, bell()?, bell()?])
+        Self::open(vec![file, eventfd::create()?, eventfd::create()?, eventfd::create()?])
     }
 
     /// From what `descriptors` gave, in this process or another.

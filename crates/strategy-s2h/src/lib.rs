@@ -14,7 +14,7 @@ pub mod setter;
 mod switch;
 mod urgency;
 
-pub use switch::{InSetter, SetterLauncher, dying_setters, reap_setter};
+pub use switch::{InSetter, SetterLauncher};
 
 /// A setter maps the guest, and there bytes are copied, by `setter::CountingCopier`.
 pub fn strategy(setter: InSetter) -> Box<dyn vuswitch_vhost_port::GuestMapper> {

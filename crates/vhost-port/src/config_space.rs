@@ -3,12 +3,13 @@
 //! User-Mode Linux has no VMM. Its driver takes every feature that is offered, and it cannot be told from DPDK or
 //! Cloud Hypervisor before the offer is made. So a front end that asks for the configuration gets both from us.
 
+use std::io;
 use std::time::Duration;
 
 use vhost::vhost_user::message::VhostUserConfig;
 use vm_memory::ByteValued;
-use vuswitch_core::{Fault, InterruptLine, PortLog};
-use vuswitch_virtio_net::{QueuePosition, QueueSetup};
+use vuswitch_core::PortLog;
+use vuswitch_virtio_net::{ControlQueue, QueueSetup};
 
 use crate::error::MessageError;
 use crate::eventfd_thread::EventfdThread;
@@ -38,12 +39,11 @@ pub(crate) fn read(message: &VhostMessage, port_mtu: Option<u16>) -> Result<Vec<
 
 /// Answers commands until the result is dropped, or the ring is broken.
 pub(crate) fn serve_control_queue(
-    setup: QueueSetup,
-    position: &QueuePosition,
+    queue: Box<dyn ControlQueue>,
+    QueueSetup { kick, call, .. }: QueueSetup,
     log: PortLog,
-) -> Result<EventfdThread, Fault> {
-    let (kick, call): (_, Option<InterruptLine>) = (setup.kick.clone(), setup.call.clone());
-    let mut queue = Some(setup.into_control_queue(position)?);
+) -> io::Result<EventfdThread> {
+    let mut queue = Some(queue);
     let react = move |_| {
         let outcome = queue.as_mut().map_or(Ok(false), |queue| queue.answer_one());
         if let (true, Some(call)) = (queue.as_mut().is_some_and(|queue| queue.wants_interrupt()), &call) {
@@ -56,5 +56,5 @@ pub(crate) fn serve_control_queue(
             false
         })
     };
-    Ok(EventfdThread::start("control-queue", vec![kick], react)?)
+    EventfdThread::start("control-queue", vec![kick], react)
 }

@@ -12,10 +12,10 @@ use vuswitch_virtio_net::ByteMover;
 use crate::FeatureOffer;
 use crate::error::MessageError;
 use crate::memory::ReserveClass;
-use crate::message::{Received, VhostMessage, VhostSocket};
+use crate::message::{VhostMessage, VhostSocket};
 use crate::requests::RequestHandler;
 use crate::saved::SavedConnection;
-use vuswitch_port_runtime::{FdExporter, InheritedFds, Link, Progress};
+use vuswitch_port_runtime::{FdExporter, InheritedFds, Link, Progress, Received};
 use vuswitch_port_runtime::{Quota, Shortage};
 
 /// Maps a guest's memory and runs its rings. `M` is how frames get into its buffers.
@@ -88,7 +88,7 @@ impl<M: ByteMover + Clone> VhostConnection<M> {
 
 impl<M> AsFd for VhostConnection<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.socket.as_fd()
+        self.channel.as_fd()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::memory::{MAX_BYTES, MAX_REGIONS};
+use crate::{MAX_BYTES, MAX_REGIONS};
 use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 
 /// Each of these ends the connection.

@@ -13,6 +13,7 @@ mod eventfd_thread;
 mod mapper;
 mod memory;
 mod message;
+mod negotiated;
 mod offer;
 mod requests;
 mod rings;
@@ -22,3 +23,7 @@ mod sharing;
 pub use connection::VhostConnection;
 pub use mapper::{GuestMapper, InProcess, VhostUser};
 pub use offer::FeatureOffer;
+
+const MAX_REGIONS: usize = 509;
+/// Mapping costs address space, which all guests share.
+const MAX_BYTES: u64 = 8 << 40;

@@ -1,7 +1,7 @@
 //! The memory table of one connection, and its dirty log.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::{FileType, fstat};
 use vhost::vhost_user::message::VhostUserMemoryRegion;
@@ -9,11 +9,8 @@ use vuswitch_core::GuestId;
 use vuswitch_virtqueue::{Backing, DirtyLog, GuestMemory, GuestRegion, Mapping};
 
 use crate::error::MessageError;
+use crate::{MAX_BYTES, MAX_REGIONS};
 use vuswitch_port_runtime::{CountedMapping, Quota, Shortage};
-
-pub(crate) const MAX_REGIONS: usize = 509;
-/// Mapping costs address space, which all guests share.
-pub(crate) const MAX_BYTES: u64 = 8 << 40;
 
 /// A region as the front end describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,7 +158,7 @@ impl MemoryTable {
     fn make_room(&mut self, len: u64) -> Result<CountedMapping, Shortage> {
         // One at a time, or a request that is about to be refused would count against another.
         static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = vuswitch_port_runtime::lock(&TURN);
         let entry = CountedMapping::new(len);
         let (bytes, mappings) = (self.bytes() + len, self.slots.len() as u64 + 1);
         if self.reserve_class == ReserveClass::Inherited {

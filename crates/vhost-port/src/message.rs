@@ -3,19 +3,17 @@
 //! The `vhost` crate supplies the request codes and bodies. Its own reader spins on a socket that is
 //! not ready, rejects a body that comes in pieces, and hangs up on requests that QEMU's NIC sends.
 
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags, recvmsg, send};
 use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserHeaderFlag as Flag};
 use vm_memory::ByteValued;
 
 use crate::error::MessageError;
 use crate::saved::SavedChannel;
-use vuswitch_port_runtime::{FdExporter, InheritedFds};
+use vuswitch_port_runtime::{FdExporter, InheritedFds, MessageReader, Received, send_message};
 
 const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
@@ -55,103 +53,76 @@ impl VhostMessage {
     }
 }
 
-pub(crate) enum Received {
-    Message(VhostMessage),
-    NothingYet,
-    Closed,
+pub(crate) struct VhostSocket(MessageReader);
+
+/// The request, the flags and the size of the body.
+fn header(message: &[u8]) -> Option<[u32; 3]> {
+    message.as_chunks().0.first_chunk().map(|words| words.map(u32::from_ne_bytes))
 }
 
-/// A socket, and the part of a message that has come so far.
-pub(crate) struct VhostSocket {
-    pub socket: UnixStream,
-    bytes: Vec<u8>,
-    descriptors: Vec<OwnedFd>,
+fn length_of(message: &[u8]) -> Result<usize, MessageError> {
+    match header(message) {
+        Some([_, flags, _]) if flags & !Flag::NEED_REPLY.bits() != VERSION => Err(MessageError::BadFlags(flags)),
+        Some([_, _, size]) if size as usize > MAX_MSG_SIZE => Err(MessageError::TooLong(size)),
+        Some([_, _, size]) => Ok(HEADER_LEN + size as usize),
+        None => Ok(HEADER_LEN),
+    }
 }
 
 impl VhostSocket {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, bytes: Vec::new(), descriptors: Vec::new() }
+        Self(MessageReader::new(socket, MAX_ATTACHED_FD_ENTRIES))
     }
 
     /// The socket, and those that came with a part of a message.
     pub fn descriptor_count(&self) -> usize {
-        1 + self.descriptors.len()
+        1 + self.0.descriptors.len()
     }
 
     pub fn save(&self, exporter: &mut FdExporter) -> SavedChannel {
-        let descriptors = self.descriptors.iter().map(|fd| exporter.keep(fd)).collect();
-        SavedChannel { socket: exporter.keep(&self.socket), bytes: self.bytes.clone(), descriptors }
+        let descriptors = self.0.descriptors.iter().map(|fd| exporter.keep(fd)).collect();
+        SavedChannel { socket: exporter.keep(self), bytes: self.0.bytes.clone(), descriptors }
     }
 
     pub fn resume(saved: SavedChannel, inherited: &mut InheritedFds) -> io::Result<Self> {
-        let descriptors = saved.descriptors.into_iter().map(|fd| inherited.claim(fd)).collect::<io::Result<_>>()?;
-        Ok(Self { socket: inherited.claim(saved.socket)?.into(), bytes: saved.bytes, descriptors })
+        let mut socket = Self::new(inherited.claim(saved.socket)?.into());
+        socket.0.descriptors = inherited.claim_all(saved.descriptors)?;
+        socket.0.bytes = saved.bytes;
+        Ok(socket)
     }
 
-    /// Reads no further than the end of one message, so that descriptors stay with their own.
-    pub fn receive(&mut self) -> Result<Received, MessageError> {
-        loop {
-            let header = self.header()?;
-            let len = HEADER_LEN + header.map_or(0, |[_, _, size]| size as usize);
-            if let Some([request, flags, _]) = header.filter(|_| self.bytes.len() == len) {
-                let body = std::mem::take(&mut self.bytes).split_off(HEADER_LEN);
-                let (needs_reply, descriptors) =
-                    (flags & Flag::NEED_REPLY.bits() != 0, std::mem::take(&mut self.descriptors));
-                return Ok(Received::Message(VhostMessage { request, needs_reply, body, descriptors }));
-            }
-            match self.read_up_to(len)? {
-                None => return Ok(Received::NothingYet),
-                Some(0) if self.bytes.is_empty() => return Ok(Received::Closed),
-                Some(0) => return Err(MessageError::Truncated),
-                Some(_) => {}
-            }
+    pub fn receive(&mut self) -> Result<Received<VhostMessage>, MessageError> {
+        let received = self.0.receive(length_of);
+        if self.0.has_excess_descriptors {
+            return Err(MessageError::TooManyDescriptors);
         }
-    }
-
-    fn header(&self) -> Result<Option<[u32; 3]>, MessageError> {
-        let Some(words) = self.bytes.as_chunks().0.first_chunk::<3>() else { return Ok(None) };
-        match words.map(u32::from_ne_bytes) {
-            [_, flags, _] if flags & !Flag::NEED_REPLY.bits() != VERSION => Err(MessageError::BadFlags(flags)),
-            [_, _, size] if size as usize > MAX_MSG_SIZE => Err(MessageError::TooLong(size)),
-            header => Ok(Some(header)),
-        }
-    }
-
-    fn read_up_to(&mut self, len: usize) -> Result<Option<usize>, MessageError> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let have = self.bytes.len();
-        self.bytes.resize(len, 0);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let outcome = recvmsg(&self.socket, &mut [IoSliceMut::new(&mut self.bytes[have..])], &mut control, flags);
-        self.bytes.truncate(have + outcome.as_ref().map_or(0, |read| read.bytes));
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                self.descriptors.extend(descriptors);
+        match received? {
+            Received::Message(mut bytes) => {
+                let [request, flags, _] = header(&bytes).ok_or(MessageError::Truncated)?;
+                let needs_reply = flags & Flag::NEED_REPLY.bits() != 0;
+                let descriptors = std::mem::take(&mut self.0.descriptors);
+                let body = bytes.split_off(HEADER_LEN);
+                Ok(Received::Message(VhostMessage { request, needs_reply, body, descriptors }))
             }
-        }
-        match outcome {
-            Ok(read)
-                if read.flags.contains(ReturnFlags::CTRUNC) || self.descriptors.len() > MAX_ATTACHED_FD_ENTRIES =>
-            {
-                Err(MessageError::TooManyDescriptors)
-            }
-            Ok(read) => Ok(Some(read.bytes)),
-            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-            Err(Errno::CONNRESET) => Ok(Some(0)),
-            Err(error) => Err(io::Error::from(error).into()),
+            Received::NothingYet => Ok(Received::NothingYet),
+            Received::Closed if self.0.bytes.is_empty() => Ok(Received::Closed),
+            Received::Closed => Err(MessageError::Truncated),
         }
     }
 
     pub fn reply(&self, request: u32, body: &[u8]) -> Result<(), MessageError> {
         let header = [request, VERSION | Flag::REPLY.bits(), body.len() as u32].map(u32::to_ne_bytes);
-        let bytes = [header.as_flattened(), body].concat();
-        match send(self.socket.as_fd(), &bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-            Ok(sent) if sent == bytes.len() => Ok(()),
-            Ok(_) | Err(Errno::AGAIN) => Err(MessageError::RepliesUnread),
-            // The front end has left, as the next read shows.
-            Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+        match send_message(self, [header.as_flattened(), body], &[]) {
+            Err(Errno::AGAIN) => Err(MessageError::RepliesUnread),
+            // If the front end has left, the next read shows it.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
             Err(error) => Err(io::Error::from(error).into()),
         }
+    }
+}
+
+impl AsFd for VhostSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.socket.as_fd()
     }
 }

@@ -14,9 +14,9 @@ use vuswitch_core::{MacAddr, PortQueues};
 use vuswitch_virtio_net::{ByteMover, Features};
 use vuswitch_virtqueue::{MAX_RING_SIZE, RingBase, RingError};
 
+use crate::MAX_REGIONS;
 use crate::call::{CallFd, is_eventfd};
 use crate::error::MessageError;
-use crate::memory::MAX_REGIONS;
 use crate::message::VhostMessage;
 use crate::rings::Rings;
 use crate::{FeatureOffer, config_space};
@@ -63,7 +63,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
             Request::SET_LOG_BASE => return self.set_log(message),
             Request::GET_CONFIG => {
                 self.rings.state.has_read_config = true;
-                return config_space::read(message, self.rings.queues.port().settings().mtu).map(Some);
+                return config_space::read(message, self.rings.queues.core.port().settings().mtu).map(Some);
             }
 
             // Faults are reported in the log, and the log's eventfd is optional.
@@ -90,7 +90,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
             Request::NET_SET_MTU => {
                 let asked: u64 = message.parse()?;
                 let mtu = u16::try_from(asked).ok().filter(|&mtu| mtu >= SMALLEST_MTU);
-                self.rings.queues.announce_mtu(mtu.ok_or(MessageError::BadValue(asked))?)?;
+                self.rings.queues.core.announce_mtu(mtu.ok_or(MessageError::BadValue(asked))?)?;
             }
             _ => return Err(MessageError::Unsupported),
         }
@@ -141,16 +141,16 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
                 _ => self.rings.memory.remove(region),
             }
         }
-        self.rings.queues.identify_guest(self.rings.memory.guest_id());
+        self.rings.queues.core.identify_guest(self.rings.memory.guest_id());
         // QEMU reshapes a region by removing and adding it. A fault in between is over with the second step.
-        if self.rings.queues.is_faulted() {
+        if self.rings.queues.core.is_faulted() {
             self.rings.restart()
         } else {
             self.rings.refresh()
         }
         drop(old);
         if !self.rings.memory.is_all_in_ram() && !std::mem::replace(&mut self.has_warned_of_disk, true) {
-            self.rings.queues.log().warn(format_args!(
+            self.rings.queues.core.log().warn(format_args!(
                 "the guest's memory is backed by a disk file, where a page fault stalls everything that shares \
                  its worker; use a memfd, tmpfs or huge pages"
             ));
@@ -176,7 +176,10 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
         }
         if self.rings.state.rings[index].size != size {
             let was_running = self.rings.is_running(index);
-            self.rings.change(index, |ring, _| (ring.size, ring.is_started) = (size, ring.is_started && !was_running));
+            self.rings.change(index, |ring, _| {
+                ring.size = size;
+                ring.is_started &= !was_running;
+            });
         }
         Ok(())
     }
@@ -216,7 +219,10 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
         if !is_eventfd(&kick) {
             return Err(MessageError::NotAnEventfd);
         }
-        self.rings.change(index, |ring, handles| (ring.is_started, handles.kick) = (true, Some(kick)));
+        self.rings.change(index, |ring, handles| {
+            ring.is_started = true;
+            handles.kick = Some(kick);
+        });
         Ok(())
     }
 
@@ -229,7 +235,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
         };
         if self.rings.state.rings[index].is_enabled != is_enabled {
             // What the guest sent before it gave up a queue must not stay behind in it.
-            self.rings.queues.flush(index as u16);
+            self.rings.queues.core.flush(index as u16);
             self.rings.change(index, |ring, _| ring.is_enabled = is_enabled);
         }
         Ok(())
@@ -239,9 +245,10 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
     fn announce(&mut self, body: u64) -> Result<(), MessageError> {
         const REVERSE_REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 0x08, 0, 6, 4, 0, 3];
         const SHORTEST_FRAME: usize = 60;
-        let (mac, no_ip) = (&body.to_ne_bytes()[..6], &[0; 4][..]);
+        let mac = &body.to_ne_bytes()[..6];
+        let no_ip = &[0; 4][..];
         let mut frame = [&MacAddr::BROADCAST.0, mac, &REVERSE_REQUEST, mac, no_ip, mac, no_ip].concat();
         frame.resize(SHORTEST_FRAME, 0);
-        Ok(self.rings.queues.inject(frame)?)
+        Ok(self.rings.queues.core.inject(frame)?)
     }
 }

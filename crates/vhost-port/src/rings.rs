@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use vuswitch_core::{Fault, InterruptLine, PortQueues};
-use vuswitch_virtio_net::{ByteMover, Features, QueuePosition, QueueSetup};
+use vuswitch_virtio_net::{ByteMover, Features, NicQueues, QueueSetup};
 use vuswitch_virtqueue::{RingBase, RingLayout};
 
 use crate::call::{self, CallFd};
@@ -12,33 +12,10 @@ use crate::config_space::{CONTROL_QUEUE, serve_control_queue};
 use crate::error::MessageError;
 use crate::eventfd_thread::EventfdThread;
 use crate::memory::{LogFile, MemoryTable, ReserveClass};
+use crate::negotiated::{Negotiated, RingState};
 use crate::saved::SavedRings;
 use crate::sharing;
 use vuswitch_port_runtime::{FdExporter, InheritedFds, MAX_QUEUE_PAIRS};
-
-/// What a front end has said, apart from its memory table and descriptors.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Negotiated {
-    pub features: Features,
-    pub protocol_features: u64,
-    pub status: u64,
-    pub rings: Vec<RingState>,
-    /// `None` before the first message.
-    pub began_with_set_owner: Option<bool>,
-    /// Then the control queue is ours to serve too.
-    pub has_read_config: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct RingState {
-    pub size: u32,
-    /// Descriptors, driver area and device area, in the front end's address space.
-    pub addresses: Option<[u64; 3]>,
-    pub log_address: Option<u64>,
-    pub base: Option<RingBase>,
-    pub is_started: bool,
-    pub is_enabled: bool,
-}
 
 #[derive(Default)]
 pub(crate) struct RingHandles {
@@ -46,15 +23,11 @@ pub(crate) struct RingHandles {
     call: Option<CallFd>,
     /// In place of the core, for the control queue.
     server: Option<EventfdThread>,
-    /// While the core has the queue.
-    running: Option<QueuePosition>,
-    /// The core knows of the queue, or of its failure to start.
-    is_present: bool,
 }
 
 pub(crate) struct Rings<M> {
     /// First, so that the queues stop before anything that they use is closed on this thread.
-    pub queues: PortQueues,
+    pub queues: NicQueues<M>,
     pub state: Negotiated,
     pub memory: MemoryTable,
     pub log: Option<LogFile>,
@@ -62,21 +35,27 @@ pub(crate) struct Rings<M> {
     pub backend_channel: Option<OwnedFd>,
     handles: Vec<RingHandles>,
     call_relay: Option<EventfdThread>,
-    mover: M,
 }
 
 impl<M: ByteMover + Clone> Rings<M> {
     pub fn new(queues: PortQueues, mover: M) -> Self {
-        let (state, memory, log, handles) = Default::default();
-        Self { queues, state, memory, log, backend_channel: None, handles, call_relay: None, mover }
+        Self {
+            queues: NicQueues::new(queues, mover),
+            state: Negotiated::default(),
+            memory: MemoryTable::default(),
+            log: None,
+            backend_channel: None,
+            handles: Vec::new(),
+            call_relay: None,
+        }
     }
 
     pub fn save(&self, exporter: &mut FdExporter) -> SavedRings {
         let mut state = self.state.clone();
-        for (ring, handles) in state.rings.iter_mut().zip(&self.handles) {
+        for (number, (ring, handles)) in (0..).zip(state.rings.iter_mut().zip(&self.handles)) {
             // The control queue runs on while the workers are on hold, so only its ring will know its position.
             let base = if handles.server.is_some() { RingBase::Claimed } else { RingBase::Known };
-            ring.base = handles.running.as_ref().map(|position| base(position.get())).or(ring.base);
+            ring.base = self.queues.position(number).map(base).or(ring.base);
         }
         let eventfds = self.handles.iter().map(|it| {
             [it.kick.as_ref(), it.call.as_ref().map(|call| &call.descriptor)].map(|fd| Some(exporter.keep(fd?)))
@@ -85,7 +64,7 @@ impl<M: ByteMover + Clone> Rings<M> {
             state: state.into(),
             eventfds: eventfds.collect(),
             backend_channel: self.backend_channel.as_ref().map(|fd| exporter.keep(fd)),
-            mtu: self.queues.announced_mtu(),
+            mtu: self.queues.core.announced_mtu(),
             memory: self.memory.files().map(|(spec, file)| (spec.into(), exporter.keep(file))).collect(),
             log: self.log.as_ref().map(|it| (exporter.keep(&it.file), it.offset, it.size)),
         }
@@ -101,7 +80,7 @@ impl<M: ByteMover + Clone> Rings<M> {
             self.log = Some(self.memory.map_log(inherited.claim(file)?, offset, size)?);
         }
         self.memory.reserve_class = ReserveClass::HasRun;
-        self.queues.identify_guest(self.memory.guest_id());
+        self.queues.core.identify_guest(self.memory.guest_id());
         for eventfds in saved.eventfds {
             let [kick, call] = eventfds.map(|fd| fd.map(|fd| inherited.claim(fd)).transpose());
             let call = call?.map(CallFd::new).transpose()?;
@@ -111,7 +90,7 @@ impl<M: ByteMover + Clone> Rings<M> {
         self.backend_channel = saved.backend_channel.map(|fd| inherited.claim(fd)).transpose()?;
         self.state = saved.state.into();
         self.state.rings.resize_with(self.handles.len(), RingState::default);
-        self.queues.set_announced_mtu(saved.mtu);
+        self.queues.core.set_announced_mtu(saved.mtu);
         self.refresh();
         Ok(())
     }
@@ -154,7 +133,7 @@ impl<M: ByteMover + Clone> Rings<M> {
     }
 
     pub fn is_running(&self, index: usize) -> bool {
-        self.handles[index].running.is_some()
+        self.queues.position(index as u16).is_some()
     }
 
     /// Changes one ring while no worker has it, and then starts or stops it as its state demands.
@@ -195,18 +174,15 @@ impl<M: ByteMover + Clone> Rings<M> {
     }
 
     fn pause(&mut self, index: usize) {
-        if let Some(position) = self.handles[index].running.take() {
-            self.handles[index].server = None;
-            self.queues.pause(index as u16);
-            self.state.rings[index].base = Some(RingBase::Known(position.get()));
+        self.handles[index].server = None;
+        if let Some(position) = self.queues.pause(index as u16) {
+            self.state.rings[index].base = Some(RingBase::Known(position));
         }
     }
 
     fn stop(&mut self, index: usize) {
         self.pause(index);
-        if std::mem::take(&mut self.handles[index].is_present) {
-            self.queues.stop(index as u16);
-        }
+        self.queues.stop(index as u16);
     }
 
     fn resume(&mut self, index: usize) {
@@ -218,37 +194,28 @@ impl<M: ByteMover + Clone> Rings<M> {
         }
         // QEMU starts rings before it sends the log, and no write may go unlogged.
         if ring.log_address.is_some() && self.state.features.contains(Features::LOG_ALL) && self.log.is_none() {
-            return self.queues.log().info(format_args!("queue {index} waits for the dirty log (SET_LOG_BASE)"));
+            return self.queues.core.log().info(format_args!("queue {index} waits for the dirty log (SET_LOG_BASE)"));
         }
-        if !self.handles.iter().any(|ring| ring.is_present) {
+        if self.queues.are_all_stopped() {
             self.memory.heal();
         }
-        self.handles[index].is_present = true;
         // Addresses and sizes come from the guest, so a bad one is a fault that its reset clears.
         if let Err(cause) = self.start(index) {
-            self.queues.fail(&format!("queue {index}: {cause}").into());
+            self.queues.fail(index as u16, cause);
         }
     }
 
     fn start(&mut self, index: usize) -> Result<(), Fault> {
-        let (setup, position) = (self.setup(index)?, QueuePosition::default());
-        let others = (0..self.handles.len()).filter(|&other| self.is_running(other));
-        let layouts = others.filter_map(|other| self.layout(other).ok());
-        RingLayout::check_apart(layouts.chain([setup.layout]), setup.features.of_ring())?;
+        let setup = self.setup(index)?;
+        let log = self.queues.core.log().clone();
         if self.is_control_queue(index) {
-            self.handles[index].server = Some(serve_control_queue(setup, &position, self.queues.log().clone())?);
-        } else if index.is_multiple_of(2) {
-            self.mover.prepare(&setup, self.memory.backings());
-            self.queues.start_sink(index as u16, setup.into_sink(self.mover.clone(), &position)?);
+            let queue = self.queues.start_control(setup.clone())?;
+            self.handles[index].server = Some(serve_control_queue(queue, setup, log)?);
         } else {
-            self.mover.prepare(&setup, self.memory.backings());
-            let mut source = self.mover.adopt(setup.clone().into_source(&position)?);
-            if let (1, Ok(receive)) = (index, self.setup(0)) {
-                source = sharing::watch(source, [receive, setup], &self.memory, self.queues.log());
-            }
-            self.queues.start_source(index as u16, source);
+            let receive = if index == 1 { self.setup(0).ok() } else { None };
+            let check = receive.and_then(|receive| sharing::check([receive, setup.clone()], &self.memory, &log));
+            self.queues.start(setup, self.memory.backings(), check)?;
         }
-        self.handles[index].running = Some(position);
         self.memory.reserve_class = ReserveClass::HasRun;
         Ok(())
     }
@@ -266,7 +233,9 @@ impl<M: ByteMover + Clone> Rings<M> {
     }
 
     fn setup(&self, index: usize) -> Result<QueueSetup, Fault> {
-        let (ring, handles, layout) = (&self.state.rings[index], &self.handles[index], self.layout(index)?);
+        let ring = &self.state.rings[index];
+        let handles = &self.handles[index];
+        let layout = self.layout(index)?;
         let features = self.state.features;
         let log = self.log.as_ref().map(|it| it.log.clone()).filter(|_| features.contains(Features::LOG_ALL));
         Ok(QueueSetup {

@@ -5,7 +5,7 @@ use vuswitch_virtio_net::Features;
 use vuswitch_virtqueue::RingBase;
 
 use crate::memory::RegionSpec;
-use crate::rings::{Negotiated, RingState};
+use crate::negotiated::{Negotiated, RingState};
 use vuswitch_port_runtime::SavedFd;
 
 #[derive(Serialize, Deserialize)]

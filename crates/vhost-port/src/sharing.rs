@@ -6,25 +6,18 @@
 
 use std::io::IoSliceMut;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use rustix::fs::{fstat, fstatfs};
 use rustix::io::{ReadWriteFlags, preadv2};
-use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Batch, Fault, Interrupts, Notifications, PortLog, Source};
-use vuswitch_virtio_net::QueueSetup;
+use vuswitch_core::PortLog;
+use vuswitch_virtio_net::{QueueSetup, SourceHook};
 
 use crate::memory::{MemoryTable, RegionSpec};
 
-/// `pair` is the receive and the transmit ring, and `source` reads the second.
-pub(crate) fn watch(
-    source: Box<dyn Source>,
-    pair: [QueueSetup; 2],
-    memory: &MemoryTable,
-    log: &PortLog,
-) -> Box<dyn Source> {
+/// `pair` is the receive and the transmit ring. The result is for the second, and `None` if they are plainly shared.
+pub(crate) fn check(pair: [QueueSetup; 2], memory: &MemoryTable, log: &PortLog) -> Option<Box<SharingCheck>> {
     if !pair.iter().all(QueueSetup::looks_unused) {
-        return source;
+        return None;
     }
     // Kicks so far are the front end's. The worker looks at the ring before it waits, so a real one is not lost.
     vuswitch_port_runtime::eventfd::clear(&pair[1].kick);
@@ -32,7 +25,7 @@ pub(crate) fn watch(
     let ring = pair[1].layout.descriptors;
     let region = memory.files().find(|(region, _)| ring.wrapping_sub(region.guest_address) < region.len);
     let kicks_to_proof = if region.is_some_and(|(region, file)| is_blank_ram(region, file, ring)) { 1 } else { 2 };
-    Box::new(Watched { source, pair: Some(pair), kicks_to_proof, log: log.clone() })
+    Some(Box::new(SharingCheck { pair: Some(pair), kicks_to_proof, log: log.clone() }))
 }
 
 /// Whether a region is a running machine's memory, and yet shows nothing at its start or around a ring.
@@ -59,24 +52,15 @@ fn is_blank_ram(region: RegionSpec, file: &OwnedFd, ring: u64) -> bool {
     })
 }
 
-struct Watched {
-    source: Box<dyn Source>,
+pub(crate) struct SharingCheck {
     /// Until the matter is settled.
     pair: Option<[QueueSetup; 2]>,
     kicks_to_proof: u8,
     log: PortLog,
 }
 
-impl Notifications for Watched {
-    fn kick(&self) -> Arc<OwnedFd> {
-        self.source.kick()
-    }
-
-    fn arm(&mut self) -> bool {
-        self.source.arm()
-    }
-
-    fn disarm(&mut self) {
+impl SourceHook for SharingCheck {
+    fn kicked(&mut self) {
         self.pair.take_if(|pair| !pair.iter().all(QueueSetup::looks_unused));
         self.kicks_to_proof = self.kicks_to_proof.saturating_sub(1);
         if self.kicks_to_proof == 0 && self.pair.take().is_some() {
@@ -85,24 +69,5 @@ impl Notifications for Watched {
                  -object memory-backend-memfd,id=ram,size=...,share=on -machine memory-backend=ram"
             ));
         }
-        self.source.disarm();
-    }
-
-    fn notify(&mut self, interrupts: &mut Interrupts) {
-        self.source.notify(interrupts);
-    }
-}
-
-impl Source for Watched {
-    fn requests(&self) -> Offloads {
-        self.source.requests()
-    }
-
-    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        self.source.take(into)
-    }
-
-    fn give_back(&mut self) {
-        self.source.give_back();
     }
 }

@@ -6,6 +6,8 @@
 
 mod control;
 mod features;
+mod hook;
+mod nic;
 mod queue;
 mod receive;
 mod start;
@@ -13,5 +15,7 @@ mod transmit;
 
 pub use control::ControlQueue;
 pub use features::Features;
+pub use hook::SourceHook;
+pub use nic::NicQueues;
 pub use queue::{QueuePosition, QueueSetup};
 pub use receive::{ByteMover, Placement};

@@ -26,7 +26,7 @@ impl QueueSetup {
     }
 
     /// Starts a control queue.
-    pub fn into_control_queue(self, position: &QueuePosition) -> Result<Box<dyn ControlQueue>, RingError> {
+    pub(crate) fn into_control_queue(self, position: &QueuePosition) -> Result<Box<dyn ControlQueue>, RingError> {
         Ok(match self.is_packed() {
             true => Box::new(Virtqueue::<PackedRing>::open(self, position)?),
             false => Box::new(Virtqueue::<SplitRing>::open(self, position)?),

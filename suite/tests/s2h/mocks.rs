@@ -27,11 +27,11 @@ impl MockSetter {
     pub fn attach(switch: &TestSwitch, port: &str) -> Self {
         let mut inbox = greeted(dial(switch, port));
         inbox.receive::<Value>(Some(Instant::now() + PATIENCE)).unwrap();
-        Self { channel: Channel::open(std::mem::take(&mut inbox.descriptors)).unwrap(), inbox }
+        Self { channel: Channel::open(inbox.take_descriptors()).unwrap(), inbox }
     }
 
     pub fn say(&self, message: &Value) {
-        send(&self.inbox.socket, message, &[]).unwrap();
+        send(self.inbox.socket(), message, &[]).unwrap();
     }
 }
 
@@ -45,7 +45,7 @@ impl MockSwitch {
         let (inbox, channel) = (greeted(socket), Channel::create().unwrap());
         let settings = json!({ "mtu": null, "priority": "normal", "send_rate": null });
         let welcome = json!({ "type": "welcome", "offer": { "withheld": 0 }, "settings": settings });
-        send(&inbox.socket, &welcome, &channel.descriptors()).unwrap();
+        send(inbox.socket(), &welcome, &channel.descriptors()).unwrap();
         Self { inbox, channel }
     }
 
@@ -53,7 +53,9 @@ impl MockSwitch {
     pub fn answer(&mut self) -> bool {
         loop {
             match self.inbox.try_receive::<Value>() {
-                Ok(Some(it)) if it["type"] == "sync" => _ = send(&self.inbox.socket, &json!({ "type": "synced" }), &[]),
+                Ok(Some(it)) if it["type"] == "sync" => {
+                    _ = send(self.inbox.socket(), &json!({ "type": "synced" }), &[])
+                }
                 Ok(Some(_)) => {}
                 outcome => return !matches!(outcome, Err(ProtocolError::HungUp)),
             }

@@ -1,19 +1,15 @@
 //! The process that runs libslirp.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-use serde::{Deserialize, Serialize};
-use vuswitch_port_runtime::{FdExporter, InheritedFds, SavedFd};
-use vuswitch_sandbox::spawn_deaf_to_sighup;
+use vuswitch_port_runtime::{ChildProcess, Reaping};
 
-use super::PortForward;
+use super::forward::PortForward;
 
 const LONGEST_START: Duration = Duration::from_secs(20);
 const F_SETSIG: libc::c_int = 10;
@@ -23,67 +19,32 @@ const CAP_NET_BIND_SERVICE: libc::c_ulong = 10;
 const PROBE: &[u8; 46] = b"\0\0\0\x2a\xff\xff\xff\xff\xff\xff\x02\0\0\0\0\0\x08\x06\
                            \0\x01\x08\0\x06\x04\0\x01\x02\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x0a\0\x02\x02";
 
-pub(super) struct Child {
-    /// Not waited for until this is dropped, so the id stays its own.
-    pid: Pid,
-    /// The kernel kills the child when this pipe closes. A parent-death signal would not last through an upgrade.
-    lifeline: OwnedFd,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct SavedChild {
-    pid: i32,
-    lifeline: SavedFd,
-}
-
-impl Child {
-    /// Returns once the child answers on the socket, and so listens on its forwarded ports.
-    pub fn start(forwards: &[PortForward]) -> io::Result<(Self, UnixStream)> {
-        let ((mut socket, theirs), (their_lifeline, lifeline)) = (UnixStream::pair()?, io::pipe()?);
-        let (complaints, their_complaints) = io::pipe()?;
-        let usual = format!("qemu-system-{}", std::env::consts::ARCH);
-        let spawn = |program: &str| {
-            let mut qemu = command(program, forwards, theirs.as_raw_fd());
-            qemu.stdin(their_lifeline.try_clone()?).stdout(Stdio::null()).stderr(their_complaints.try_clone()?);
-            spawn_deaf_to_sighup(&mut qemu)
-        };
-        // The second is where Red Hat keeps it.
-        let process = spawn(&usual).or_else(|error| spawn("/usr/libexec/qemu-kvm").map_err(|_| error));
-        let process = process.map_err(|error| {
-            io::Error::other(format!("cannot run {usual}, which does the NAT: {error}; install QEMU, or mend PATH"))
-        })?;
-        let child = Self { pid: Pid::from_child(&process), lifeline: lifeline.into() };
-        drop((theirs, their_complaints));
-        match await_answer(&mut socket) {
-            // What it says from now on is about guests' packets, and goes nowhere.
-            Ok(()) => Ok((child, socket)),
-            Err(_) => {
-                drop(child);
-                Err(failure(complaints))
-            }
-        }
+/// Returns once the child answers on the socket, and so listens on its forwarded ports.
+pub(super) fn start(forwards: &[PortForward]) -> io::Result<(ChildProcess, UnixStream)> {
+    let (mut socket, theirs) = UnixStream::pair()?;
+    let (complaints, their_complaints) = io::pipe()?;
+    let usual = format!("qemu-system-{}", std::env::consts::ARCH);
+    let spawn = |program: &str| {
+        let mut qemu = command(program, forwards, theirs.as_raw_fd());
+        qemu.stderr(their_complaints.try_clone()?);
+        ChildProcess::spawn(qemu, "PATH", Reaping::InDrop)
+    };
+    // The second is where Red Hat keeps it.
+    let child = spawn(&usual).or_else(|error| spawn("/usr/libexec/qemu-kvm").map_err(|_| error));
+    let child = child.map_err(|error| {
+        io::Error::other(format!("cannot run {usual}, which does the NAT: {error}; install QEMU, or mend PATH"))
+    })?;
+    drop((theirs, their_complaints));
+    if await_answer(&mut socket).is_err() {
+        drop(child);
+        return Err(failure(complaints));
     }
-
-    pub fn save(&self, exporter: &mut FdExporter) -> SavedChild {
-        SavedChild { pid: self.pid.as_raw_pid(), lifeline: exporter.keep(&self.lifeline) }
-    }
-
-    pub fn resume(saved: SavedChild, inherited: &mut InheritedFds) -> io::Result<Self> {
-        let pid = Pid::from_raw(saved.pid.max(0)).ok_or(ErrorKind::InvalidData)?;
-        Ok(Self { pid, lifeline: inherited.claim(saved.lifeline)? })
-    }
-}
-
-impl Drop for Child {
-    fn drop(&mut self) {
-        let _ = kill_process(self.pid, Signal::KILL);
-        while waitpid(Some(self.pid), WaitOptions::empty()).is_err_and(|error| error == Errno::INTR) {}
-    }
+    // What it says from now on is about guests' packets, and goes nowhere.
+    Ok((child, socket))
 }
 
 fn command(program: &str, forwards: &[PortForward], socket: RawFd) -> Command {
     let mut qemu = Command::new(program);
-    qemu.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH"));
     qemu.args(["-name", "vuswitch-nat", "-machine", "none", "-nodefaults", "-no-user-config", "-display", "none"]);
     // It runs no code, but insists on a buffer for some. A service may not have memory that is writable and executable.
     qemu.args(["-accel", "tcg,tb-size=1,split-wx=on"]);
@@ -96,7 +57,7 @@ fn command(program: &str, forwards: &[PortForward], socket: RawFd) -> Command {
     qemu
 }
 
-/// Runs in the child, whose standard input is the lifeline.
+/// Runs in the child, and has the kernel kill it when its standard input, the lifeline, closes.
 fn prepare(socket: RawFd) -> io::Result<()> {
     let fcntl = |fd, command, argument: libc::c_int| {
         // SAFETY: each command below takes a number, and touches no memory.
@@ -110,7 +71,8 @@ fn prepare(socket: RawFd) -> io::Result<()> {
     // It parses what guests send, so it gets no privilege that the switch has for other ports. Dropping from the
     // bounding set matters only to root, and is refused to others.
     for capability in (0..64).filter(|&capability| capability != CAP_NET_BIND_SERVICE) {
-        let (lower, none) = (libc::PR_CAP_AMBIENT_LOWER as libc::c_ulong, 0 as libc::c_ulong);
+        let lower = libc::PR_CAP_AMBIENT_LOWER as libc::c_ulong;
+        let none: libc::c_ulong = 0;
         // SAFETY: both calls take numbers, and touch no memory.
         unsafe {
             libc::prctl(libc::PR_CAP_AMBIENT, lower, capability, none, none);

@@ -9,10 +9,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::{Fault, PortHandle};
-use vuswitch_port_runtime::{FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress};
+use vuswitch_port_runtime::{
+    ChildProcess, FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress, Reaping, SavedFd,
+};
 
 use crate::stream::StreamLink;
-use child::{Child, SavedChild};
 pub use forward::PortForward;
 
 /// A `nat` port.
@@ -23,19 +24,25 @@ pub struct Nat {
 
 struct NatLink {
     stream: StreamLink,
-    child: Child,
+    child: ChildProcess,
 }
 
 /// Later versions must read this form.
 #[derive(Serialize, Deserialize)]
-struct Saved {
+struct SavedNat {
     stream: Value,
     child: SavedChild,
 }
 
+#[derive(Serialize, Deserialize)]
+struct SavedChild {
+    pid: i32,
+    lifeline: SavedFd,
+}
+
 impl HostDevice for Nat {
     fn open(&mut self, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
-        let (child, socket) = Child::start(&self.forwards)?;
+        let (child, socket) = child::start(&self.forwards)?;
         Ok(Box::new(NatLink { stream: StreamLink::new(socket.into(), port.connect())?, child }))
     }
 
@@ -45,8 +52,8 @@ impl HostDevice for Nat {
         inherited: &mut InheritedFds,
         port: &PortHandle,
     ) -> Result<Box<dyn Link>, OpenError> {
-        let Saved { stream, child } = serde_json::from_value(saved).map_err(io::Error::from)?;
-        let child = Child::resume(child, inherited)?;
+        let SavedNat { stream, child } = serde_json::from_value(saved).map_err(io::Error::from)?;
+        let child = ChildProcess::resume(child.pid, child.lifeline, inherited, Reaping::InDrop)?;
         Ok(Box::new(NatLink { stream: StreamLink::resume(stream, inherited, port.connect())?, child }))
     }
 }
@@ -66,6 +73,7 @@ impl Link for NatLink {
     }
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
-        Ok(serde_json::to_value(Saved { stream: self.stream.save(exporter)?, child: self.child.save(exporter) })?)
+        let (pid, lifeline) = self.child.save(exporter);
+        Ok(serde_json::to_value(SavedNat { stream: self.stream.save(exporter)?, child: SavedChild { pid, lifeline } })?)
     }
 }

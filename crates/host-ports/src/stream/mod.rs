@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vuswitch_core::{Fault, PortQueues};
 use vuswitch_port_runtime::{
-    FdExporter, InheritedFds, Link, Progress, SavedFd, SocketProtocol, check_descriptor_reserve,
+    FdExporter, InheritedFds, Link, Progress, SavedFd, SocketProtocol, check_descriptor_reserve, lock,
 };
 
+use crate::queue_numbers;
 use crate::watch::{Watch, readiness};
-use crate::{lock, queue_numbers};
-use queues::{Inbox, StreamSink, StreamSource};
+use queues::{ReceiveBuffer, SharedStream, StreamSink, StreamSource};
 
 /// Serves whoever connects to a `stream:` port.
 pub struct StreamProtocol;
@@ -33,25 +33,14 @@ impl SocketProtocol for StreamProtocol {
     }
 }
 
-/// What the link shares with its source and its sink.
-struct Connection {
-    socket: OwnedFd,
-    watch: Watch,
-    inbox: Mutex<Inbox>,
-    /// What counts as delivered, but has not fitted into the socket yet.
-    outbox: Mutex<Vec<u8>>,
-    /// Why the source reads no more: the peer left, or a fault.
-    ending: Mutex<Option<Result<(), Fault>>>,
-}
-
 pub(crate) struct StreamLink {
     _queues: PortQueues,
-    connection: Arc<Connection>,
+    connection: Arc<SharedStream>,
 }
 
 /// Later versions must read this form.
 #[derive(Serialize, Deserialize)]
-struct Saved {
+struct SavedStream {
     socket: SavedFd,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
@@ -63,13 +52,15 @@ impl StreamLink {
     }
 
     pub fn resume(saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Self> {
-        let Saved { socket, inbox, outbox } = serde_json::from_value(saved)?;
+        let SavedStream { socket, inbox, outbox } = serde_json::from_value(saved)?;
         Self::start(inherited.claim(socket)?, inbox, outbox, queues)
     }
 
     fn start(socket: OwnedFd, inbox: Vec<u8>, outbox: Vec<u8>, mut queues: PortQueues) -> io::Result<Self> {
-        let (inbox, outbox) = (Mutex::new(Inbox::holding(inbox)), Mutex::new(outbox));
-        let connection = Arc::new(Connection { socket, watch: Watch::new()?, inbox, outbox, ending: Mutex::default() });
+        let inbox = Mutex::new(ReceiveBuffer::holding(inbox));
+        let outbox = Mutex::new(outbox);
+        let connection =
+            Arc::new(SharedStream { socket, watch: Watch::new()?, inbox, outbox, ending: Mutex::default() });
         connection.flush(&mut lock(&connection.outbox));
         let [sink, source] = queue_numbers(0);
         queues.start_sink(sink, Box::new(StreamSink::new(connection.clone())?));
@@ -99,8 +90,9 @@ impl Link for StreamLink {
     }
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
-        let Connection { socket, inbox, outbox, .. } = &*self.connection;
-        let (inbox, outbox) = (lock(inbox).unread().to_vec(), lock(outbox).clone());
-        Ok(serde_json::to_value(Saved { socket: exporter.keep(socket), inbox, outbox })?)
+        let SharedStream { socket, inbox, outbox, .. } = &*self.connection;
+        let inbox = lock(inbox).unread().to_vec();
+        let outbox = lock(outbox).clone();
+        Ok(serde_json::to_value(SavedStream { socket: exporter.keep(socket), inbox, outbox })?)
     }
 }

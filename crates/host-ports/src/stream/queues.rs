@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::EventFlags;
@@ -10,11 +10,10 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Sink, Source};
+use vuswitch_port_runtime::lock;
 
-use super::Connection;
 use crate::arena::Arena;
-use crate::lock;
-use crate::watch::{Kick, wake_by_kick};
+use crate::watch::{Kick, Watch, wake_by_kick};
 
 const PREFIX: usize = 4;
 /// What QEMU allows. Any longer length means that the peer speaks something else.
@@ -22,13 +21,24 @@ const LONGEST: usize = 4096 + 65_536;
 /// Shorter frames are padded as on a wire, since some emulated NICs ignore them.
 const SHORTEST: usize = 60;
 
+/// What the link shares with its source and its sink.
+pub(super) struct SharedStream {
+    pub socket: OwnedFd,
+    pub watch: Watch,
+    pub inbox: Mutex<ReceiveBuffer>,
+    /// What counts as delivered, but has not fitted into the socket yet.
+    pub outbox: Mutex<Vec<u8>>,
+    /// Why the source reads no more: the peer left, or a fault.
+    pub ending: Mutex<Option<Result<(), Fault>>>,
+}
+
 /// Bytes that have come, but have not been taken as frames.
-pub(super) struct Inbox {
+pub(super) struct ReceiveBuffer {
     bytes: Vec<u8>,
     taken: usize,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     pub fn holding(mut bytes: Vec<u8>) -> Self {
         bytes.reserve(2 * LONGEST);
         Self { bytes, taken: 0 }
@@ -72,14 +82,14 @@ impl Inbox {
 }
 
 pub(super) struct StreamSource {
-    connection: Arc<Connection>,
+    connection: Arc<SharedStream>,
     kick: Kick,
     arena: Arena,
     has_ended: bool,
 }
 
 impl StreamSource {
-    pub fn new(connection: Arc<Connection>) -> io::Result<Self> {
+    pub fn new(connection: Arc<SharedStream>) -> io::Result<Self> {
         Ok(Self { connection, kick: Kick::when_readable()?, arena: Arena::default(), has_ended: false })
     }
 }
@@ -94,7 +104,8 @@ impl Source for StreamSource {
         let mut inbox = lock(&connection.inbox);
         arena.fill(into, 0, |room| {
             inbox.next(&connection.socket, room).unwrap_or_else(|ending| {
-                (*has_ended, *lock(&connection.ending)) = (true, Some(ending));
+                *has_ended = true;
+                *lock(&connection.ending) = Some(ending);
                 connection.watch.raise_alarm();
                 None
             })
@@ -122,7 +133,7 @@ impl Notifications for StreamSource {
     fn notify(&mut self, _: &mut Interrupts) {}
 }
 
-impl Connection {
+impl SharedStream {
     /// Sends what fits, and has the port's thread see to the rest. `false`: the peer reads no more.
     pub(super) fn flush(&self, outbox: &mut Vec<u8>) -> bool {
         if outbox.is_empty() {
@@ -144,12 +155,12 @@ impl Connection {
 }
 
 pub(super) struct StreamSink {
-    connection: Arc<Connection>,
+    connection: Arc<SharedStream>,
     kick: Kick,
 }
 
 impl StreamSink {
-    pub fn new(connection: Arc<Connection>) -> io::Result<Self> {
+    pub fn new(connection: Arc<SharedStream>) -> io::Result<Self> {
         Ok(Self { connection, kick: Kick::when_writable()? })
     }
 }
@@ -176,7 +187,10 @@ impl Sink for StreamSink {
             frame.write_to((&mut outbox[start..]).into());
         }
         match self.connection.flush(&mut outbox) {
-            true => (done.frames, done.bytes) = (group.len(), group.bytes()),
+            true => {
+                done.frames = group.len();
+                done.bytes = group.bytes();
+            }
             false => done.refused = group.len(),
         }
         Ok(())

@@ -8,7 +8,7 @@ mod ring;
 mod socket;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,38 +19,21 @@ use vuswitch_core::{Fault, PortHandle, PortQueues};
 use vuswitch_port_runtime::{FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress, SavedFd};
 
 use crate::netlink::Changes;
+use crate::queue_numbers;
 use crate::watch::Watch;
-use crate::{InterfaceName, queue_numbers};
+pub use open::Xdp;
+use open::XdpAttachment;
 use queues::{XdpSink, XdpSource};
-use socket::{SavedSocket, Socket};
+use socket::{SavedXdpSocket, XdpSocket};
 
 /// How long the port's thread leaves a busy driver alone, before it offers the frames that wait again.
 const RESEND_TIME: Duration = Duration::from_micros(200);
-
-/// An `xdp:` port.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Xdp {
-    pub name: InterfaceName,
-    /// Take the interface even if the host uses it, or it may hide VLAN tags.
-    pub is_forced: bool,
-}
-
-/// What the port holds of its interface.
-struct Hold {
-    index: u32,
-    mtu: u32,
-    /// The program's link, and a socket that keeps the interface promiscuous.
-    anchors: [OwnedFd; 2],
-    sockets: Vec<Arc<Socket>>,
-    /// The program puts back a VLAN tag that arrives beside its frame.
-    restores_tags: bool,
-}
 
 struct XdpLink {
     queues: PortQueues,
     device: Xdp,
     port: PortHandle,
-    hold: Hold,
+    attachment: XdpAttachment,
     has_carrier: bool,
     watch: Arc<Watch>,
     changes: Changes,
@@ -58,35 +41,35 @@ struct XdpLink {
 
 /// Later versions must read this form.
 #[derive(Serialize, Deserialize)]
-struct Saved {
+struct SavedXdp {
     index: u32,
     mtu: u32,
     anchors: [SavedFd; 2],
-    sockets: Vec<SavedSocket>,
+    sockets: Vec<SavedXdpSocket>,
     #[serde(default)]
     restores_tags: bool,
 }
 
 impl Xdp {
-    fn link(&self, hold: Hold, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
+    fn link(&self, attachment: XdpAttachment, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
         let (watch, changes, mut queues) = (Arc::new(Watch::new()?), Changes::subscribe()?, port.connect());
         watch.add(&changes, EventFlags::IN)?;
         // The interface may have changed before the subscription.
         watch.raise_alarm();
-        queues.set_announced_mtu(hold.mtu.try_into().ok());
-        for (pair, socket) in hold.sockets.iter().enumerate() {
+        queues.set_announced_mtu(attachment.mtu.try_into().ok());
+        for (pair, socket) in attachment.sockets.iter().enumerate() {
             let [sink, source] = queue_numbers(pair);
             queues.start_sink(sink, Box::new(XdpSink::new(socket.clone(), watch.clone())?));
             queues.start_source(source, Box::new(XdpSource::new(socket.clone())?));
         }
         let (device, port) = (self.clone(), port.clone());
-        Ok(Box::new(XdpLink { queues, device, port, hold, has_carrier: true, watch, changes }))
+        Ok(Box::new(XdpLink { queues, device, port, attachment, has_carrier: true, watch, changes }))
     }
 }
 
 impl HostDevice for Xdp {
     fn open(&mut self, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
-        self.link(self.take_hold()?, port)
+        self.link(self.attach()?, port)
     }
 
     fn resume(
@@ -95,13 +78,14 @@ impl HostDevice for Xdp {
         inherited: &mut InheritedFds,
         port: &PortHandle,
     ) -> Result<Box<dyn Link>, OpenError> {
-        let Saved { index, mtu, anchors: [program, promiscuity], sockets, restores_tags } =
+        let SavedXdp { index, mtu, anchors: [program, promiscuity], sockets, restores_tags } =
             serde_json::from_value(saved).map_err(io::Error::from)?;
         let anchors = [inherited.claim(program)?, inherited.claim(promiscuity)?];
-        let sockets = sockets.into_iter().map(|socket| Socket::resume(socket, inherited).map(Arc::new));
-        let mut hold = Hold { index, mtu, anchors, sockets: sockets.collect::<io::Result<_>>()?, restores_tags };
-        hold.restores_tags = restores_tags || self.begin_restoring_tags(&hold).is_ok();
-        self.link(hold, port)
+        let sockets = sockets.into_iter().map(|socket| XdpSocket::resume(socket, inherited).map(Arc::new));
+        let mut attachment =
+            XdpAttachment { index, mtu, anchors, sockets: sockets.collect::<io::Result<_>>()?, restores_tags };
+        attachment.restores_tags = restores_tags || self.begin_restoring_tags(&attachment).is_ok();
+        self.link(attachment, port)
     }
 }
 
@@ -116,10 +100,12 @@ impl Link for XdpLink {
         self.watch.clear();
         self.changes.clear();
         let (name, now) = (&self.device.name, self.device.usable_interface()?);
-        if (now.index, now.mtu, name.receive_queues()?) != (self.hold.index, self.hold.mtu, self.hold.sockets.len()) {
+        if (now.index, now.mtu, name.receive_queues()?)
+            != (self.attachment.index, self.attachment.mtu, self.attachment.sockets.len())
+        {
             return Err(format!("the interface {name} has changed, so the switch attaches to it again").into());
         }
-        if !self.hold.restores_tags {
+        if !self.attachment.restores_tags {
             self.device.check_tags_are_inline(&now)?;
         }
         // No reason to let go: many NICs lose their carrier for a while whenever a program is attached.
@@ -131,7 +117,7 @@ impl Link for XdpLink {
             }
             _ => {}
         }
-        if self.hold.sockets.iter().filter(|socket| !socket.send()).count() > 0 {
+        if self.attachment.sockets.iter().filter(|socket| !socket.send()).count() > 0 {
             std::thread::sleep(RESEND_TIME);
             self.watch.raise_alarm();
         }
@@ -139,18 +125,18 @@ impl Link for XdpLink {
     }
 
     fn refresh_counters(&self) {
-        self.queues.count_host_drops(self.hold.sockets.iter().map(|socket| socket.new_drops()).sum());
+        self.queues.count_host_drops(self.attachment.sockets.iter().map(|socket| socket.new_drops()).sum());
     }
 
     fn mode(&self) -> Option<&'static str> {
-        Some(if self.hold.sockets.iter().all(|socket| socket.is_zero_copy) { "zero-copy" } else { "copy" })
+        Some(if self.attachment.sockets.iter().all(|socket| socket.is_zero_copy) { "zero-copy" } else { "copy" })
     }
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
-        let Hold { index, mtu, ref anchors, ref sockets, restores_tags } = self.hold;
+        let XdpAttachment { index, mtu, ref anchors, ref sockets, restores_tags } = self.attachment;
         let anchors = anchors.each_ref().map(|anchor| exporter.keep(anchor));
         let sockets = sockets.iter().map(|socket| socket.save(exporter)).collect();
-        Ok(serde_json::to_value(Saved { index, mtu, anchors, sockets, restores_tags })?)
+        Ok(serde_json::to_value(SavedXdp { index, mtu, anchors, sockets, restores_tags })?)
     }
 }
 

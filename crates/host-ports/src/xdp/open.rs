@@ -9,9 +9,8 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use vuswitch_port_runtime::{MAX_QUEUE_PAIRS, OpenError};
 
-use super::program::{Attached, Program};
-use super::socket::Socket;
-use super::{Hold, Xdp};
+use super::program::{AttachedProgram, XdpProgram};
+use super::socket::XdpSocket;
 use crate::interface::last_errno;
 use crate::netlink::Interface;
 use crate::{InterfaceName, UNIT_REMEDY};
@@ -22,6 +21,25 @@ const CHUNK_LENS: [u32; 2] = [2048, 4096];
 const OVERHEAD: u32 = 256 + 14 + 8;
 /// The kernel frees a queue some time after its last socket has closed.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
+
+/// An `xdp:` port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Xdp {
+    pub name: InterfaceName,
+    /// Take the interface even if the host uses it, or it may hide VLAN tags.
+    pub is_forced: bool,
+}
+
+/// What the port holds of its interface.
+pub(super) struct XdpAttachment {
+    pub index: u32,
+    pub mtu: u32,
+    /// The program's link, and a socket that keeps the interface promiscuous.
+    pub anchors: [OwnedFd; 2],
+    pub sockets: Vec<Arc<XdpSocket>>,
+    /// The program puts back a VLAN tag that arrives beside its frame.
+    pub restores_tags: bool,
+}
 
 impl Xdp {
     fn interface(&self) -> Result<Interface, OpenError> {
@@ -75,16 +93,16 @@ impl Xdp {
     }
 
     /// Replaces the program that an earlier version attached to a veth.
-    pub(super) fn begin_restoring_tags(&self, hold: &Hold) -> io::Result<()> {
+    pub(super) fn begin_restoring_tags(&self, attachment: &XdpAttachment) -> io::Result<()> {
         if self.name.look_up()?.is_none_or(|interface| interface.kind != VETH) {
             return Err(ErrorKind::Unsupported.into());
         }
-        let program = Program::restoring_tags(hold.index, hold.sockets.len())?;
-        (0..).zip(&hold.sockets).try_for_each(|(queue, socket)| program.redirect(queue, &socket.fd))?;
-        Ok(program.take_over(&hold.anchors[0])?)
+        let program = XdpProgram::restoring_tags(attachment.index, attachment.sockets.len())?;
+        (0..).zip(&attachment.sockets).try_for_each(|(queue, socket)| program.redirect(queue, &socket.fd))?;
+        Ok(program.take_over(&attachment.anchors[0])?)
     }
 
-    pub(super) fn take_hold(&self) -> Result<Hold, OpenError> {
+    pub(super) fn attach(&self) -> Result<XdpAttachment, OpenError> {
         if let Some(objection) = self.objection(self.interface()?)? {
             return Err(OpenError::Refused(objection));
         }
@@ -110,8 +128,8 @@ impl Xdp {
         }
         let explain = |error| self.explain(error);
         let promiscuity = promiscuity(index).map_err(explain)?;
-        let Attached { program, link, is_in_driver, restores_tags } =
-            Attached::to(index, queues, is_veth).map_err(explain)?;
+        let AttachedProgram { program, link, is_in_driver, restores_tags } =
+            AttachedProgram::to(index, queues, is_veth).map_err(explain)?;
         if is_veth && !restores_tags {
             self.check_tags_are_inline(&interface)?;
         }
@@ -120,7 +138,7 @@ impl Xdp {
             program.redirect(queue, &socket.fd).map(|()| Arc::new(socket))
         };
         let sockets = (0..queues as u32).map(socket).collect::<Result<_, _>>().map_err(explain)?;
-        Ok(Hold { index, mtu, anchors: [link, promiscuity], sockets, restores_tags })
+        Ok(XdpAttachment { index, mtu, anchors: [link, promiscuity], sockets, restores_tags })
     }
 
     fn explain(&self, error: Errno) -> io::Error {
@@ -139,10 +157,11 @@ impl Xdp {
     }
 }
 
-fn bind_once_free(interface: u32, queue: u32, chunk_len: u32, must_copy: bool) -> Result<Socket, Errno> {
+fn bind_once_free(interface: u32, queue: u32, chunk_len: u32, must_copy: bool) -> Result<XdpSocket, Errno> {
     let start = Instant::now();
     loop {
-        match Socket::bind(interface, queue, chunk_len, must_copy) {
+        let outcome = XdpSocket::bind(interface, queue, chunk_len, must_copy);
+        match outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
             Err(Errno::BUSY) if start.elapsed() < RELEASE_TIME => std::thread::sleep(Duration::from_millis(20)),
             outcome => return outcome,
         }

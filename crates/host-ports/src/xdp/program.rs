@@ -21,14 +21,14 @@ const FLAG_IN_DRIVER: u32 = 1 << 2;
 const DEVICE_BOUND: u32 = 1 << 6;
 
 /// A loaded program, and its map of sockets. Frames of a queue without a socket go on to the host.
-pub(super) struct Program {
+pub(super) struct XdpProgram {
     program: OwnedFd,
     sockets: OwnedFd,
 }
 
 /// A program on an interface.
-pub(super) struct Attached {
-    pub program: Program,
+pub(super) struct AttachedProgram {
+    pub program: XdpProgram,
     /// The kernel detaches the program when this closes, however the switch ends.
     pub link: OwnedFd,
     /// Only then can a socket work without a copy.
@@ -36,16 +36,16 @@ pub(super) struct Attached {
     pub restores_tags: bool,
 }
 
-impl Attached {
+impl AttachedProgram {
     /// `knows_tags`: its driver tells a program of a VLAN tag that is kept beside the frame, if the kernel can ask.
     pub fn to(interface: u32, queues: usize, knows_tags: bool) -> Result<Self, Errno> {
         if knows_tags
-            && let Ok(program) = Program::restoring_tags(interface, queues)
+            && let Ok(program) = XdpProgram::restoring_tags(interface, queues)
             && let Ok(link) = program.link(interface, FLAG_IN_DRIVER)
         {
             return Ok(Self { program, link, is_in_driver: true, restores_tags: true });
         }
-        let program = Program::load(&[], 0, queues)?;
+        let program = XdpProgram::load(&[], 0, queues)?;
         let (link, is_in_driver) = match program.link(interface, FLAG_IN_DRIVER) {
             Ok(link) => (link, true),
             Err(error @ (Errno::BUSY | Errno::EXIST | Errno::PERM)) => return Err(error),
@@ -55,7 +55,7 @@ impl Attached {
     }
 }
 
-impl Program {
+impl XdpProgram {
     /// One that first puts such a tag back into its frame. It needs Linux 6.8.
     pub fn restoring_tags(interface: u32, queues: usize) -> Result<Self, Errno> {
         let read_tag = btf::function_id("bpf_xdp_metadata_rx_vlan_tag").ok_or(Errno::OPNOTSUPP)?;

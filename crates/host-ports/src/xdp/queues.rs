@@ -7,18 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, SharedBytes, SharedBytesMut, Sink, Source};
 
-use super::ring::Descriptor;
-use super::socket::{RECEIVE_CHUNKS, Socket};
+use super::ring::XdpDescriptor;
+use super::socket::{RECEIVE_CHUNKS, XdpSocket};
 use crate::watch::{Kick, Watch, wake_by_kick};
 
 pub(super) struct XdpSource {
-    socket: Arc<Socket>,
+    socket: Arc<XdpSocket>,
     kick: Kick,
     taken: u32,
 }
 
 impl XdpSource {
-    pub fn new(socket: Arc<Socket>) -> io::Result<Self> {
+    pub fn new(socket: Arc<XdpSocket>) -> io::Result<Self> {
         Ok(Self { socket, kick: Kick::when_readable()?, taken: 0 })
     }
 }
@@ -30,11 +30,11 @@ impl Source for XdpSource {
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
         let (socket, mut filler) = (&*self.socket, into.filler());
-        for Descriptor { address, len, .. } in socket.received.peek().take(filler.frames_left()) {
+        for XdpDescriptor { address, len, .. } in socket.received.peek().take(filler.frames_left()) {
             if !filler.has_bytes_left() {
                 break;
             }
-            let frame = socket.memory.room().part(address as usize, len as usize).unwrap_or(SharedBytesMut::EMPTY);
+            let frame = socket.memory.bytes().part(address as usize, len as usize).unwrap_or(SharedBytesMut::EMPTY);
             filler.push(SharedBytes::EMPTY, frame.as_readable());
             self.taken += 1;
         }
@@ -46,7 +46,7 @@ impl Source for XdpSource {
 
     fn give_back(&mut self) {
         let (socket, taken) = (&*self.socket, std::mem::take(&mut self.taken));
-        let start_of_chunk = |frame: Descriptor| frame.address & !u64::from(socket.chunk_len - 1);
+        let start_of_chunk = |frame: XdpDescriptor| frame.address & !u64::from(socket.chunk_len - 1);
         socket.fill.produce(socket.received.peek().take(taken as usize).map(start_of_chunk));
         socket.received.consume(taken);
         socket.wake_receiver();
@@ -54,13 +54,13 @@ impl Source for XdpSource {
 }
 
 pub(super) struct XdpSink {
-    socket: Arc<Socket>,
+    socket: Arc<XdpSocket>,
     kick: Kick,
     watch: Arc<Watch>,
 }
 
 impl XdpSink {
-    pub fn new(socket: Arc<Socket>, watch: Arc<Watch>) -> io::Result<Self> {
+    pub fn new(socket: Arc<XdpSocket>, watch: Arc<Watch>) -> io::Result<Self> {
         Ok(Self { socket, kick: Kick::when_writable()?, watch })
     }
 }
@@ -87,9 +87,9 @@ impl Sink for XdpSink {
         });
         socket.sending.produce(fitting.map_while(|frame| {
             let address = free_chunk()?;
-            frame.write_to(socket.memory.room().part(address as usize, frame.len())?);
+            frame.write_to(socket.memory.bytes().part(address as usize, frame.len())?);
             (done.frames, done.bytes) = (done.frames + 1, done.bytes + frame.len());
-            Some(Descriptor { address, len: frame.len() as u32, options: 0 })
+            Some(XdpDescriptor { address, len: frame.len() as u32, options: 0 })
         }));
         socket.completed.consume(reused);
         socket.fresh.store(fresh, Relaxed);

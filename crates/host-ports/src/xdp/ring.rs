@@ -2,81 +2,54 @@
 //!
 //! A ring's whole state is its two indices, so that a ring can be mapped again after an upgrade.
 
+use std::io;
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::net::xdp::{XdpRingFlags, XdpRingOffset};
-use vuswitch_core::SharedBytesMut;
+use vuswitch_virtqueue::Mapping;
 use zerocopy::FromBytes;
-
-pub(super) struct Mapping {
-    start: *mut u8,
-    len: usize,
-}
-
-// SAFETY: it is only an address, and is reached through rooms, atomics and volatile accesses.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
-
-impl Mapping {
-    pub fn new(file: impl AsFd, offset: u64, len: usize) -> Result<Self, Errno> {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        Ok(Self { start: unsafe { mmap(std::ptr::null_mut(), len, access, flags, file, offset) }?.cast(), len })
-    }
-
-    #[inline]
-    pub fn room(&self) -> SharedBytesMut<'_> {
-        // SAFETY: the mapping lasts as long as `self`, and no reference points at frames in it.
-        unsafe { SharedBytesMut::new(self.start, self.len) }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: it is our mapping, and whatever borrowed from it is gone.
-        let _ = unsafe { munmap(self.start.cast(), self.len) };
-    }
-}
 
 /// `xdp_desc`.
 #[derive(Clone, Copy, FromBytes)]
 #[repr(C)]
-pub(super) struct Descriptor {
+pub(super) struct XdpDescriptor {
     pub address: u64,
     pub len: u32,
     pub options: u32,
 }
 
 /// One of which we are either the only producer or the only consumer.
-pub(super) struct Ring<T> {
+pub(super) struct XdpRing<T> {
     mapping: Mapping,
     offsets: XdpRingOffset,
     size: u32,
     entries: PhantomData<T>,
 }
 
-impl<T: Copy + FromBytes> Ring<T> {
+impl<T: Copy + FromBytes> XdpRing<T> {
     /// `offsets` are the kernel's, and `size` is the power of two that the ring was made with.
-    pub fn map(socket: impl AsFd, which: u64, offsets: XdpRingOffset, size: u32) -> Result<Self, Errno> {
-        let mapping = Mapping::new(socket, which, offsets.desc as usize + size as usize * size_of::<T>())?;
+    pub fn map(socket: impl AsFd, which: u64, offsets: XdpRingOffset, size: u32) -> io::Result<Self> {
+        let mapping = Mapping::new(socket.as_fd(), which, offsets.desc + u64::from(size) * size_of::<T>() as u64)?;
         Ok(Self { mapping, offsets, size, entries: PhantomData })
+    }
+
+    #[inline]
+    fn start(&self) -> *mut u8 {
+        self.mapping.bytes().as_readable().as_ptr().cast_mut()
     }
 
     #[inline]
     fn word(&self, offset: u64) -> &AtomicU32 {
         // SAFETY: the kernel's offsets name aligned words before the entries, and so within the mapping.
-        unsafe { AtomicU32::from_ptr(self.mapping.start.add(offset as usize).cast()) }
+        unsafe { AtomicU32::from_ptr(self.start().add(offset as usize).cast()) }
     }
 
     #[inline]
     fn entry(&self, position: u32) -> *mut T {
-        let entries = self.mapping.start.wrapping_add(self.offsets.desc as usize).cast::<T>();
+        let entries = self.start().wrapping_add(self.offsets.desc as usize).cast::<T>();
         entries.wrapping_add((position & (self.size - 1)) as usize)
     }
 

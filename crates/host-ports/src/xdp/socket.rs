@@ -5,32 +5,32 @@
 //! all of its chunks, so none ever overflows.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::io::Errno;
 use rustix::net::xdp::*;
 use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, bind, recv, send, socket_with, sockopt,
 };
 use serde::{Deserialize, Serialize};
 use vuswitch_port_runtime::{FdExporter, InheritedFds, SavedFd};
+use vuswitch_virtqueue::Mapping;
 
-use super::ring::{Descriptor, Mapping, Ring};
+use super::ring::{XdpDescriptor, XdpRing};
 
 pub(super) const RECEIVE_CHUNKS: u32 = 1024;
 pub(super) const SEND_CHUNKS: u32 = 512;
 
-pub(super) struct Socket {
+pub(super) struct XdpSocket {
     pub fd: OwnedFd,
     file: OwnedFd,
     pub memory: Mapping,
     pub chunk_len: u32,
-    pub fill: Ring<u64>,
-    pub received: Ring<Descriptor>,
-    pub sending: Ring<Descriptor>,
-    pub completed: Ring<u64>,
+    pub fill: XdpRing<u64>,
+    pub received: XdpRing<XdpDescriptor>,
+    pub sending: XdpRing<XdpDescriptor>,
+    pub completed: XdpRing<u64>,
     /// How many chunks have never been sent. Only the sink changes it.
     pub fresh: AtomicU32,
     pub is_zero_copy: bool,
@@ -40,7 +40,7 @@ pub(super) struct Socket {
 
 /// Later versions must read this form, and keep the rings' sizes.
 #[derive(Serialize, Deserialize)]
-pub(super) struct SavedSocket {
+pub(super) struct SavedXdpSocket {
     socket: SavedFd,
     memory: SavedFd,
     chunk_len: u32,
@@ -49,19 +49,21 @@ pub(super) struct SavedSocket {
     drops_counted: u64,
 }
 
-fn memory_len(chunk_len: u32) -> usize {
-    (RECEIVE_CHUNKS + SEND_CHUNKS) as usize * chunk_len as usize
+fn memory_len(chunk_len: u32) -> u64 {
+    u64::from(RECEIVE_CHUNKS + SEND_CHUNKS) * u64::from(chunk_len)
 }
 
-impl Socket {
+impl XdpSocket {
     /// Without `must_copy`, the kernel chooses zero-copy where the driver has it.
-    pub fn bind(interface: u32, queue: u32, chunk_len: u32, must_copy: bool) -> Result<Self, Errno> {
+    pub fn bind(interface: u32, queue: u32, chunk_len: u32, must_copy: bool) -> io::Result<Self> {
         let fd = socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-        let (file, len) = (memfd_create("vuswitch-xdp", MemfdFlags::CLOEXEC)?, memory_len(chunk_len));
-        ftruncate(&file, len as u64)?;
-        let memory = Mapping::new(&file, 0, len)?;
-        let (addr, flags) = (memory.room().as_readable().as_ptr().addr() as u64, XdpUmemRegFlags::empty());
-        let umem = XdpUmemReg { addr, len: len as u64, chunk_size: chunk_len, headroom: 0, flags, tx_metadata_len: 0 };
+        let file = memfd_create("vuswitch-xdp", MemfdFlags::CLOEXEC)?;
+        let len = memory_len(chunk_len);
+        ftruncate(&file, len)?;
+        let memory = Mapping::new(file.as_fd(), 0, len)?;
+        let addr = memory.bytes().as_readable().as_ptr().addr() as u64;
+        let flags = XdpUmemRegFlags::empty();
+        let umem = XdpUmemReg { addr, len, chunk_size: chunk_len, headroom: 0, flags, tx_metadata_len: 0 };
         sockopt::set_xdp_umem_reg(&fd, umem)?;
         sockopt::set_xdp_umem_fill_ring_size(&fd, RECEIVE_CHUNKS)?;
         sockopt::set_xdp_rx_ring_size(&fd, RECEIVE_CHUNKS)?;
@@ -76,13 +78,13 @@ impl Socket {
         Ok(socket)
     }
 
-    fn map(fd: OwnedFd, file: OwnedFd, memory: Mapping, chunk_len: u32, fresh: u32) -> Result<Self, Errno> {
+    fn map(fd: OwnedFd, file: OwnedFd, memory: Mapping, chunk_len: u32, fresh: u32) -> io::Result<Self> {
         let offsets = sockopt::xdp_mmap_offsets(&fd)?;
         Ok(Self {
-            fill: Ring::map(&fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RECEIVE_CHUNKS)?,
-            received: Ring::map(&fd, XDP_PGOFF_RX_RING, offsets.rx, RECEIVE_CHUNKS)?,
-            sending: Ring::map(&fd, XDP_PGOFF_TX_RING, offsets.tx, SEND_CHUNKS)?,
-            completed: Ring::map(&fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, SEND_CHUNKS)?,
+            fill: XdpRing::map(&fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RECEIVE_CHUNKS)?,
+            received: XdpRing::map(&fd, XDP_PGOFF_RX_RING, offsets.rx, RECEIVE_CHUNKS)?,
+            sending: XdpRing::map(&fd, XDP_PGOFF_TX_RING, offsets.tx, SEND_CHUNKS)?,
+            completed: XdpRing::map(&fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, SEND_CHUNKS)?,
             is_zero_copy: is_zero_copy(&fd),
             fresh: fresh.into(),
             drops_counted: AtomicU64::new(0),
@@ -93,9 +95,9 @@ impl Socket {
         })
     }
 
-    pub fn save(&self, exporter: &mut FdExporter) -> SavedSocket {
+    pub fn save(&self, exporter: &mut FdExporter) -> SavedXdpSocket {
         let (socket, memory) = (exporter.keep(&self.fd), exporter.keep(&self.file));
-        SavedSocket {
+        SavedXdpSocket {
             socket,
             memory,
             chunk_len: self.chunk_len,
@@ -105,9 +107,9 @@ impl Socket {
     }
 
     /// Older kernels refuse to map the rings of a socket that is bound.
-    pub fn resume(saved: SavedSocket, inherited: &mut InheritedFds) -> io::Result<Self> {
+    pub fn resume(saved: SavedXdpSocket, inherited: &mut InheritedFds) -> io::Result<Self> {
         let (fd, file) = (inherited.claim(saved.socket)?, inherited.claim(saved.memory)?);
-        let memory = Mapping::new(&file, 0, memory_len(saved.chunk_len))?;
+        let memory = Mapping::new(file.as_fd(), 0, memory_len(saved.chunk_len))?;
         let socket = Self::map(fd, file, memory, saved.chunk_len, saved.fresh)?;
         socket.drops_counted.store(saved.drops_counted, Relaxed);
         Ok(socket)
@@ -133,7 +135,9 @@ impl Socket {
         // The outcome shows in the ring, and a device that is gone shows to the port's thread.
         let call = || _ = send(&self.fd, &[], SendFlags::DONTWAIT);
         if self.is_zero_copy {
-            self.sending.needs_wakeup().then(call);
+            if self.sending.needs_wakeup() {
+                call();
+            }
             return true;
         }
         // In copy mode the call itself sends, a few frames at a time.

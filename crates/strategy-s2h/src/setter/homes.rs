@@ -55,7 +55,7 @@ pub fn run_child(is_real_time: bool) -> io::Result<()> {
             Err(ProtocolError::HungUp) => return Ok(()),
             Err(error) => return Err(io::Error::other(error)),
         };
-        let mut sockets = parent.descriptors.drain(..).map(UnixStream::from);
+        let mut sockets = parent.take_descriptors().into_iter().map(UnixStream::from);
         let (Some(session), Some(guest)) = (sockets.next(), sockets.next()) else { continue };
         let Ok(station) = Station::new(&setter, number) else { continue };
         let gaps = std::mem::take(&mut gaps);

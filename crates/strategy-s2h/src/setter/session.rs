@@ -40,7 +40,7 @@ impl<'s> Session<'s> {
         let ToSetter::Welcome { offer, settings } = inbox.receive(None)? else {
             return Err(ProtocolError::Garbled("the session does not start with a welcome".to_owned()));
         };
-        let channel = Channel::open(std::mem::take(&mut inbox.descriptors))?;
+        let channel = Channel::open(inbox.take_descriptors())?;
         let gate = &station.gate;
         gate.line.hang_up();
         let turn = lock(&station.turn);
@@ -51,7 +51,7 @@ impl<'s> Session<'s> {
         let mut session = Self { station, inbox, channel, queues: station.uplink.connect(), _turn: turn };
         session.configure(settings)?;
         gate.set_channel(Some(&session.channel));
-        gate.line.connect(Some(session.inbox.socket.clone()));
+        gate.line.connect(Some(session.inbox.socket().clone()));
         let uplink = Uplink { gate: gate.clone(), bell: session.channel.room_bell(Way::Up).clone() };
         session.queues.start_sink(SINK, Box::new(uplink));
         gate.set_open(true);

@@ -5,17 +5,14 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use rustix::process::{Pid, Signal, kill_process};
-use vuswitch_port_runtime::{FdExporter, InheritedFds};
-use vuswitch_sandbox::spawn_deaf_to_sighup;
+use vuswitch_port_runtime::{ChildProcess, FdExporter, InheritedFds, Reaping};
 
-use super::reaper::reap_setter;
 use super::saved::SavedSeat;
 use super::tenancy::Tenancy;
 use crate::lock;
@@ -35,9 +32,7 @@ pub(super) struct Seat {
 }
 
 pub(super) struct Process {
-    /// Not waited for until this is dropped, so the id stays its own.
-    pub pid: Pid,
-    socket: UnixStream,
+    pub child: ChildProcess,
     next_number: AtomicU32,
     pub tenancy: Option<Arc<Tenancy>>,
 }
@@ -58,7 +53,7 @@ impl SetterLauncher {
         let (ours, theirs) = UnixStream::pair()?;
         let seat = |process: Arc<Process>| {
             let number = process.next_number.fetch_add(1, Relaxed);
-            send(&process.socket, &Serve { number }, &[theirs.as_fd(), connection.as_fd()])?;
+            send(&process.child.lifeline, &Serve { number }, &[theirs.as_fd(), connection.as_fd()])?;
             Ok::<_, io::Error>(Seat { process, number })
         };
         let Some(tenant) = tenant else { return Ok((ours, seat(self.start(None, is_real_time)?)?)) };
@@ -79,46 +74,36 @@ impl SetterLauncher {
         tenant: Option<&str>,
         inherited: &mut InheritedFds,
     ) -> io::Result<Seat> {
-        let pid = Pid::from_raw(saved.pid.max(0)).ok_or(io::ErrorKind::InvalidData)?;
         let mut tenants = lock(&self.tenants);
-        let process = match tenant.and_then(|tenant| tenants.get(tenant)?.upgrade()).filter(|it| it.pid == pid) {
-            Some(process) => process,
-            None => Arc::new(Process {
-                socket: inherited.claim(saved.socket)?.into(),
-                pid,
-                next_number: saved.next_number.into(),
-                tenancy: saved.epoch.map(|epoch| Arc::new(Tenancy::after(epoch))),
-            }),
-        };
+        let process =
+            match tenant.and_then(|tenant| tenants.get(tenant)?.upgrade()).filter(|it| it.child.pid() == saved.pid) {
+                Some(process) => process,
+                None => Arc::new(Process {
+                    child: ChildProcess::resume(saved.pid, saved.socket, inherited, Reaping::InBackground)?,
+                    next_number: saved.next_number.into(),
+                    tenancy: saved.epoch.map(|epoch| Arc::new(Tenancy::after(epoch))),
+                }),
+            };
         tenants.extend(tenant.map(|tenant| (tenant.to_owned(), Arc::downgrade(&process))));
         Ok(Seat { process, number: saved.number })
     }
 
     fn start(&self, tenancy: Option<Arc<Tenancy>>, is_real_time: bool) -> io::Result<Arc<Process>> {
-        let (socket, theirs) = UnixStream::pair()?;
         let mut command = (self.command)(is_real_time);
-        // It gets no way to write to the switch's log, and none of the secrets that an environment may hold.
-        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "VUSWITCH_IO_URING"));
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        let child = spawn_deaf_to_sighup(&mut command).map_err(|error| {
+        // It gets no way to write to the switch's log.
+        command.stderr(Stdio::null());
+        let child = ChildProcess::spawn(command, "VUSWITCH_IO_URING", Reaping::InBackground).map_err(|error| {
             io::Error::other(format!("cannot start its setter: {error}; check `ulimit -u`, and that /proc is mounted"))
         })?;
-        Ok(Arc::new(Process { pid: Pid::from_child(&child), socket, next_number: AtomicU32::new(0), tenancy }))
+        Ok(Arc::new(Process { child, next_number: AtomicU32::new(0), tenancy }))
     }
 }
 
 impl Seat {
     pub fn save(&self, exporter: &mut FdExporter) -> SavedSeat {
-        let Process { pid, socket, next_number, tenancy } = &*self.process;
-        let (pid, next_number, epoch) =
-            (pid.as_raw_pid(), next_number.load(Relaxed), tenancy.as_ref().map(|it| it.epoch()));
-        SavedSeat { pid, socket: exporter.keep(socket), number: self.number, next_number, epoch }
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = kill_process(self.pid, Signal::KILL);
-        reap_setter(self.pid.as_raw_pid());
+        let Process { child, next_number, tenancy } = &*self.process;
+        let (pid, socket) = child.save(exporter);
+        let epoch = tenancy.as_ref().map(|tenancy| tenancy.epoch());
+        SavedSeat { pid, socket, number: self.number, next_number: next_number.load(Relaxed), epoch }
     }
 }

@@ -50,10 +50,10 @@ impl SetterLink {
         let (channel, port) = (Channel::create()?, queues.port().clone());
         let settings = port.settings();
         let welcome = ToSetter::Welcome { offer: offer.into(), settings: (&settings).into() };
-        send(&inbox.socket, &welcome, &channel.descriptors())?;
+        send(inbox.socket(), &welcome, &channel.descriptors())?;
 
         let member = join_tenancy(seat.as_ref(), &mut queues, &channel);
-        let session = Arc::new(Session::new(inbox.socket.clone(), member, port.local_report()));
+        let session = Arc::new(Session::new(inbox.socket().clone(), member, port.local_report()));
         port.set_remote_half(Some(session.clone()));
         // A change before the delegate was in place reached nobody.
         let latest = port.settings();
@@ -71,12 +71,11 @@ impl SetterLink {
         seat: Option<Seat>,
     ) -> io::Result<Self> {
         let mut inbox = Inbox::new(inherited.claim(saved.socket)?.into(), Descriptors::Refuse);
-        inbox.bytes = saved.bytes;
-        let channel =
-            Channel::open(saved.channel.into_iter().map(|fd| inherited.claim(fd)).collect::<io::Result<_>>()?)?;
+        inbox.0.bytes = saved.bytes;
+        let channel = Channel::open(inherited.claim_all(saved.channel)?)?;
         channel.last_ticket.store(saved.last_ticket, Relaxed);
         let member = join_tenancy(seat.as_ref(), &mut queues, &channel);
-        let session = Arc::new(Session::resume(inbox.socket.clone(), member, &saved.books));
+        let session = Arc::new(Session::resume(inbox.socket().clone(), member, &saved.books));
         queues.port().set_remote_half(Some(session.clone()));
         session.apply(&queues.port().settings());
         queues.set_announced_mtu(saved.mtu);
@@ -97,7 +96,7 @@ impl SetterLink {
                 self.queues.set_announced_mtu(mtu);
                 self.drain();
                 // A failure hangs up, as the next read shows.
-                let _ = send(&self.inbox.socket, &ToSetter::Synced, &[]);
+                let _ = send(self.inbox.socket(), &ToSetter::Synced, &[]);
             }
             ToSwitch::Report { report } => self.session.record(&report),
             ToSwitch::Log { is_warning: true, text } => self.queues.log().warn(format_args!("{}", plain(&text))),
@@ -175,7 +174,7 @@ impl SetterLink {
             (Some(seat), ProtocolError::HungUp) => {
                 format!(
                     "its setter, process {}, died; a new one starts when the front end reconnects",
-                    seat.process.pid
+                    seat.process.child.pid()
                 )
             }
             (None, ProtocolError::HungUp) => "its setter hung up".to_owned(),
@@ -193,7 +192,7 @@ fn join_tenancy(seat: Option<&Seat>, queues: &mut PortQueues, channel: &Arc<Chan
 
 impl AsFd for SetterLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inbox.socket.as_fd()
+        self.inbox.socket().as_fd()
     }
 }
 
@@ -205,8 +204,8 @@ impl Link for SetterLink {
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
         Ok(serde_json::to_value(SavedLink {
-            socket: exporter.keep(&self.inbox.socket),
-            bytes: self.inbox.bytes.clone(),
+            socket: exporter.keep(self.inbox.socket()),
+            bytes: self.inbox.0.bytes.clone(),
             channel: self.channel.descriptors().map(|fd| exporter.keep(fd)),
             last_ticket: self.channel.last_ticket.load(Relaxed),
             is_sending: self.presence != Presence::Absent,
@@ -229,7 +228,7 @@ impl Link for SetterLink {
 impl Drop for SetterLink {
     fn drop(&mut self) {
         if !self.has_last_report {
-            let _ = send(&self.inbox.socket, &ToSetter::Bye, &[]);
+            let _ = send(self.inbox.socket(), &ToSetter::Bye, &[]);
             let _ = self.listen_until(|_| false);
         }
         self.set_presence(Presence::Absent);

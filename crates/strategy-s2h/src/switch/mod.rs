@@ -2,7 +2,6 @@
 
 mod child;
 mod link;
-mod reaper;
 mod saved;
 mod session;
 mod tenancy;
@@ -17,7 +16,6 @@ use vuswitch_vhost_port::{FeatureOffer, GuestMapper};
 
 pub use child::SetterLauncher;
 use link::SetterLink;
-pub use reaper::{dying_setters, reap_setter};
 use saved::SavedLink;
 
 /// A setter maps the guest. This says where it runs.

@@ -156,7 +156,7 @@ pub fn hostile_setter(SetterFixture(ports): &SetterFixture, choices: &[u8]) {
             (inbox.try_receive(), inbox.try_receive()),
             (Ok(Some(Hello { .. })), Ok(Some(ToSetter::Welcome { .. })))
         ));
-        let channel = Channel::open(std::mem::take(&mut inbox.descriptors)).expect("the channel is sound");
+        let channel = Channel::open(inbox.take_descriptors()).expect("the channel is sound");
         (inbox, link, Producer::new(channel.clone(), Way::Up), channel)
     });
     let mut step = |choices: &mut Unstructured<'_>| -> Result<bool> {
@@ -164,7 +164,7 @@ pub fn hostile_setter(SetterFixture(ports): &SetterFixture, choices: &[u8]) {
         match choices.int_in_range(0..=2)? {
             0 => {
                 let samples = &TO_SWITCH[..TO_SWITCH.len() - usize::from(choices.ratio(7, 8)?)];
-                let is_sent = (&*inbox.socket).write_all(&message(choices, samples)?).is_ok();
+                let is_sent = (&**inbox.socket()).write_all(&message(choices, samples)?).is_ok();
                 return Ok(is_sent && matches!(link.advance(), Ok(Progress::Open)));
             }
             1 => scribble(choices, channel)?,

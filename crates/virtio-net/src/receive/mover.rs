@@ -1,19 +1,20 @@
-//! The part of delivery that a strategy decides.
+//! A strategy's second question: how do bytes move?
 
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut, Source};
+use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut};
 use vuswitch_virtqueue::Backing;
 
-use crate::QueueSetup;
+use crate::hook::SourceHook;
+use crate::queue::QueueSetup;
 
 pub(super) const HEADER_LEN: usize = Offload::LEN + 2;
 
-/// How frames get into a guest's buffers: the part of delivery that a strategy decides.
+/// How frames get into a guest's buffers: copied, or swapped.
 pub trait ByteMover: Send + 'static {
     /// Whether the kernel may write frames to the guest's buffers in place of `fill`.
     const ALLOWS_DIRECT_RECEIVE: bool = false;
 
-    /// Puts each frame, behind its header, in its rooms.
+    /// Puts each frame, behind its header, in its destination.
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>);
 
     /// Called before each queue starts, and so before the mover is cloned for it.
@@ -22,9 +23,9 @@ pub trait ByteMover: Send + 'static {
     /// Called on a receive queue's own mover, before a worker gets it.
     fn start(&mut self) {}
 
-    /// Lets the mover stand between the core and a transmit queue of the same guest.
-    fn adopt(&self, source: Box<dyn Source>) -> Box<dyn Source> {
-        source
+    /// What the mover adds to a transmit queue of the same guest, which is about to start.
+    fn source_hook(&self) -> Option<Box<dyn SourceHook>> {
+        None
     }
 }
 
@@ -66,7 +67,7 @@ impl Placement<'_> {
     }
 }
 
-/// It takes a landing's parts, which fit in registers. A whole one would be stored for each frame.
+/// It takes a placement's parts, which fit in registers. A whole one would be stored for each frame.
 #[inline(never)]
 fn scatter(frame: Frame<'_>, rooms: &[SharedBytesMut<'_>], header_len: usize, buffers: u16) {
     let mut into = ScatterWriter::new(rooms);

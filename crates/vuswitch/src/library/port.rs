@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use vuswitch_core::{PortQueues, PortState};
+use vuswitch_core::PortState;
 use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 use vuswitch_strategy_copy::Copier;
 use vuswitch_vhost_port::FeatureOffer;
-use vuswitch_virtio_net::{Features, QueuePosition, QueueSetup};
-use vuswitch_virtqueue::{DirtyLog, RingBase, RingLayout};
+use vuswitch_virtio_net::{Features, NicQueues, QueueSetup, SourceHook};
+use vuswitch_virtqueue::{DirtyLog, RingBase};
 
 use super::invalid;
 use crate::{Memory, Queue};
@@ -32,25 +32,11 @@ pub fn features() -> u64 {
 /// once no worker touches the guest's memory.
 #[must_use = "dropping a port removes it"]
 pub struct Port {
-    queues: PortQueues,
+    queues: NicQueues<Copier>,
     memory: Memory,
     log: Option<Arc<DirtyLog>>,
-    started: BTreeMap<u16, Started>,
+    started: BTreeMap<u16, (Queue, Features)>,
     is_paused: bool,
-}
-
-struct Started {
-    queue: Queue,
-    features: Features,
-    /// While a worker has the queue.
-    running: Option<QueuePosition>,
-}
-
-impl Started {
-    fn position(&self) -> u16 {
-        let known = self.running.as_ref().map(QueuePosition::get).or(self.queue.position);
-        known.unwrap_or(self.features.fresh_position())
-    }
 }
 
 /// A port's counters since it was added. They reflect every finished batch.
@@ -83,14 +69,20 @@ impl Report {
 
 impl Port {
     pub(crate) fn new(port: &vuswitch_core::PortHandle, memory: Memory) -> Self {
-        let mut port = Self { queues: port.connect(), memory, log: None, started: BTreeMap::new(), is_paused: false };
+        let mut port = Self {
+            queues: NicQueues::new(port.connect(), Copier),
+            memory,
+            log: None,
+            started: BTreeMap::new(),
+            is_paused: false,
+        };
         port.identify_guest();
         port
     }
 
     /// Ports with the same memory are one guest's, and share their addresses. No file has this device number.
     fn identify_guest(&mut self) {
-        self.queues.identify_guest(self.memory.0.host_address().map(|address| [u64::MAX, 0, address as u64]));
+        self.queues.core.identify_guest(self.memory.0.host_address().map(|address| [u64::MAX, 0, address as u64]));
     }
 
     /// Starts a queue, in place of any that has its index. `features` are those that the driver accepted.
@@ -104,14 +96,15 @@ impl Port {
             return Err(invalid(format!("there is no queue {index}; a port has at most {MAX_QUEUE_PAIRS} pairs")));
         }
         self.queues.pause(index);
-        self.started.insert(index, Started { queue, features: Features(features), running: None });
+        self.started.insert(index, (queue, Features(features)));
         if self.is_paused { Ok(()) } else { self.run(index) }
     }
 
     /// Stops a queue, and returns its position if it had been started.
     pub fn stop_queue(&mut self, index: u16) -> Option<u16> {
-        self.queues.stop(index);
-        self.started.remove(&index).map(|started| started.position())
+        let position = self.queues.stop(index).or(self.position(index));
+        self.started.remove(&index);
+        position
     }
 
     /// Stops every queue, for a reset of the device. The port forgets its addresses and its fault.
@@ -124,9 +117,8 @@ impl Port {
     /// Leaves the guest's memory alone until [`resume`](Self::resume). Frames for the guest wait for up to 100 ms.
     pub fn pause(&mut self) {
         self.is_paused = true;
-        for (&index, started) in &mut self.started {
-            self.queues.pause(index);
-            (started.queue.position, started.running) = (Some(started.position()), None);
+        for (&index, (queue, _)) in &mut self.started {
+            queue.position = self.queues.pause(index).or(queue.position);
         }
     }
 
@@ -136,14 +128,15 @@ impl Port {
     /// If a ring is not valid in the port's present memory. That stops the port.
     pub fn resume(&mut self) -> io::Result<()> {
         self.is_paused = false;
-        let waiting: Vec<_> = self.started.iter().filter(|(_, it)| it.running.is_none()).map(|(&it, _)| it).collect();
+        let waiting: Vec<_> = self.started.keys().copied().filter(|&it| self.queues.position(it).is_none()).collect();
         waiting.into_iter().try_for_each(|index| self.run(index))
     }
 
     /// Where a started queue stands. No buffer is in flight in a paused port, so this is both its next available
     /// and its next used index. A packed ring's has the wrap counter in bit 15.
     pub fn position(&self, index: u16) -> Option<u16> {
-        self.started.get(&index).map(Started::position)
+        let (queue, features) = self.started.get(&index)?;
+        Some(self.queues.position(index).or(queue.position).unwrap_or(features.fresh_position()))
     }
 
     /// Replaces the guest's memory, and lets go of the old one. No frame is lost.
@@ -176,7 +169,7 @@ impl Port {
 
     /// The port's counters and fault.
     pub fn report(&self) -> Report {
-        Report::of(self.queues.port())
+        Report::of(self.queues.core.port())
     }
 
     fn while_paused(&mut self, change: impl FnOnce(&mut Self)) -> io::Result<()> {
@@ -187,29 +180,19 @@ impl Port {
     }
 
     fn run(&mut self, index: u16) -> io::Result<()> {
-        let Started { queue, features, .. } = &self.started[&index];
+        let (queue, features) = &self.started[&index];
         let setup = QueueSetup {
             number: index,
             features: *features,
             memory: self.memory.0.clone(),
             layout: queue.layout,
-            base: RingBase::Known(self.started[&index].position()),
+            base: RingBase::Known(queue.position.unwrap_or(features.fresh_position())),
             kick: queue.kick.clone(),
             call: queue.call.clone(),
             log: self.log.clone().map(|log| (log, queue.layout.device)),
         };
-        let position = QueuePosition::default();
-        let outcome = RingLayout::check_apart(self.started.values().map(|it| it.queue.layout), features.of_ring());
-        let outcome = outcome.and_then(|()| match index.is_multiple_of(2) {
-            true => setup.into_sink(Copier, &position).map(|sink| self.queues.start_sink(index, sink)),
-            false => setup.into_source(&position).map(|source| self.queues.start_source(index, source)),
-        });
-        if let Err(error) = outcome {
-            self.queues.fail(&error.in_queue(index));
-            return Err(invalid(error.in_queue(index)));
-        }
-        self.started.entry(index).and_modify(|started| started.running = Some(position));
-        Ok(())
+        let outcome = self.queues.start::<dyn SourceHook>(setup, std::iter::empty(), None);
+        outcome.map_err(|error| invalid(self.queues.fail(index, error)))
     }
 }
 

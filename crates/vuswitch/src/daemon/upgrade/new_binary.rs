@@ -74,7 +74,7 @@ pub fn take_over(
     let mut client = UnixStream::from(inherited.claim(saved.client)?);
     drop((inherited, holder));
     daemon.ports.mark_drops(Recent::start_over);
-    saved.dying_setters.into_iter().for_each(vuswitch_strategy_s2h::reap_setter);
+    saved.dying_setters.into_iter().for_each(vuswitch_port_runtime::reap_in_background);
     let version = env!("CARGO_PKG_VERSION");
     info!("version {version} has taken over, after a pause of {pause:.1?}");
     let answer = Answer::Result(json!({ "version": version, "pause_seconds": pause.as_secs_f64() }));

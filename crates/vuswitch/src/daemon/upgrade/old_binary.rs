@@ -78,7 +78,7 @@ pub fn hand_over(
             client: exporter.keep(client),
             descriptors: exporter.0,
             holder: holder.as_ref().map(|holder| holder.pid.as_raw_pid()),
-            dying_setters: vuswitch_strategy_s2h::dying_setters(),
+            dying_setters: vuswitch_port_runtime::unreaped_children(),
             held_at: held_at.0,
         };
         saved.descriptors.sort_unstable();

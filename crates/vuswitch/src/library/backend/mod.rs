@@ -4,20 +4,20 @@ mod vring;
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use vhost_user_backend::VhostUserBackend;
-use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{GuestAddressSpace, GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::epoll::EventSet;
+use vuswitch_port_runtime::lock;
 use vuswitch_virtio_net::Features;
 use vuswitch_virtqueue::{MAX_RING_SIZE, Mapping};
 
 use super::invalid;
-use crate::{Memory, Port, Report, Switch};
+use crate::{Memory, Report, Switch};
 pub use vring::Vring;
-
-type SharedMemory = GuestMemoryAtomic<GuestMemoryMmap>;
+use vring::{BackendState, SharedMemory};
 
 /// A port of a [`Switch`], as a `VhostUserBackend`. The switch's workers run its rings, so the daemon starts no
 /// threads for them. Clones are the same port.
@@ -38,13 +38,8 @@ type SharedMemory = GuestMemoryAtomic<GuestMemoryMmap>;
 /// ```
 #[derive(Clone)]
 pub struct Backend {
-    device: Arc<Mutex<Device>>,
+    device: Arc<Mutex<BackendState>>,
     pairs: usize,
-}
-
-struct Device {
-    port: Port,
-    features: u64,
 }
 
 impl Backend {
@@ -57,16 +52,12 @@ impl Backend {
             return Err(invalid(format!("a port cannot have {pairs} queue pairs; use 1 to 64")));
         }
         let port = switch.add_port(name, Memory::of([]))?;
-        Ok(Self { device: Arc::new(Mutex::new(Device { port, features: 0 })), pairs })
+        Ok(Self { device: Arc::new(Mutex::new(BackendState { port, features: 0 })), pairs })
     }
 
     /// The port's counters and fault.
     pub fn report(&self) -> Report {
-        self.device().port.report()
-    }
-
-    fn device(&self) -> MutexGuard<'_, Device> {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.device).port.report()
     }
 }
 
@@ -88,7 +79,7 @@ impl VhostUserBackend for Backend {
     }
 
     fn acked_features(&self, features: u64) {
-        self.device().features = features;
+        lock(&self.device).features = features;
     }
 
     fn protocol_features(&self) -> Protocol {
@@ -104,11 +95,11 @@ impl VhostUserBackend for Backend {
             let file = region.file_offset().ok_or_else(|| invalid("a memory region has no file"))?;
             Ok((region.start_addr().0, Mapping::new(file.file().as_fd(), file.start(), region.len())?))
         });
-        self.device().port.set_memory(Memory::of(mappings.collect::<io::Result<Vec<_>>>()?))
+        lock(&self.device).port.set_memory(Memory::of(mappings.collect::<io::Result<Vec<_>>>()?))
     }
 
     fn queues_per_thread(&self) -> Vec<u64> {
-        vring::expect_rings_of(self);
+        vring::expect_rings_of(&self.device);
         Vec::new()
     }
 

@@ -3,40 +3,49 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError, RwLockReadGuard, RwLockWriteGuard, Weak};
+use std::sync::{Arc, Mutex, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use vhost_user_backend::{VringRwLock, VringState, VringStateGuard, VringStateMutGuard, VringT};
 use virtio_queue::{Error, QueueT};
+use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+use vuswitch_port_runtime::lock;
 
-use super::{Backend, Device, SharedMemory};
-use crate::Queue;
+use crate::{Port, Queue};
+
+pub(super) type SharedMemory = GuestMemoryAtomic<GuestMemoryMmap>;
+
+/// What a backend shares with its rings.
+pub(super) struct BackendState {
+    pub port: Port,
+    pub features: u64,
+}
 
 thread_local! {
     /// The backend whose rings the daemon is about to make, and the next one's index. A ring's constructor is told
     /// neither, but the daemon calls it for each in order, on the thread that has just asked `queues_per_thread`.
-    static EXPECTED: RefCell<(Weak<Mutex<Device>>, u16)> = const { RefCell::new((Weak::new(), 0)) };
+    static EXPECTED: RefCell<(Weak<Mutex<BackendState>>, u16)> = const { RefCell::new((Weak::new(), 0)) };
 }
 
-pub(super) fn expect_rings_of(backend: &Backend) {
-    EXPECTED.set((Arc::downgrade(&backend.device), 0));
+pub(super) fn expect_rings_of(device: &Arc<Mutex<BackendState>>) {
+    EXPECTED.set((Arc::downgrade(device), 0));
 }
 
-/// The ring type of a [`Backend`]. Only the daemon has a use for it.
+/// The ring type of a [`Backend`](crate::Backend). Only the daemon has a use for it.
 #[derive(Clone)]
 pub struct Vring {
     state: VringRwLock<SharedMemory>,
-    seat: Arc<Seat>,
+    slot: Arc<QueueSlot>,
 }
 
 /// A ring's place in its port, which it leaves when its daemon ends.
-struct Seat {
-    device: Arc<Mutex<Device>>,
+struct QueueSlot {
+    device: Arc<Mutex<BackendState>>,
     index: u16,
 }
 
-impl Drop for Seat {
+impl Drop for QueueSlot {
     fn drop(&mut self) {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner).port.stop_queue(self.index);
+        lock(&self.device).port.stop_queue(self.index);
     }
 }
 
@@ -44,8 +53,9 @@ impl Vring {
     /// Changes the ring's state, and then starts or stops its queue as that demands.
     fn change<R>(&self, change: impl FnOnce(&VringRwLock<SharedMemory>) -> R) -> R {
         let result = change(&self.state);
-        let (mut state, index) = (self.state.get_mut(), self.seat.index);
-        let Device { port, features } = &mut *self.seat.device.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.get_mut();
+        let index = self.slot.index;
+        let BackendState { port, features } = &mut *lock(&self.slot.device);
         let kick = state.get_kick().as_ref().filter(|_| state.is_enabled() && state.get_queue().ready());
         let queue = kick.map(|kick| {
             let queue = Queue::from_virtio_queue(state.get_queue(), kick)?;
@@ -55,8 +65,12 @@ impl Vring {
             // A bad ring stops the port, which logs it.
             Some(Ok(queue)) => _ = port.start_queue(index, *features, queue),
             stopped => {
-                stopped.and_then(Result::err).inspect(|error| tracing::warn!("queue {index} cannot start: {error}"));
-                port.stop_queue(index).inspect(|&position| state.get_queue_mut().set_next_avail(position));
+                if let Some(Err(error)) = stopped {
+                    tracing::warn!("queue {index} cannot start: {error}");
+                }
+                if let Some(position) = port.stop_queue(index) {
+                    state.get_queue_mut().set_next_avail(position);
+                }
             }
         }
         result
@@ -74,10 +88,10 @@ impl<'a> VringStateMutGuard<'a, SharedMemory> for Vring {
 /// The rings and the kicks are the workers' alone, so whatever would touch them fails.
 impl VringT<SharedMemory> for Vring {
     fn new(memory: SharedMemory, max_size: u16) -> Result<Self, Error> {
-        let seat = EXPECTED.with_borrow_mut(|(device, next)| {
-            Some(Seat { device: device.upgrade()?, index: std::mem::replace(next, *next + 1) })
+        let slot = EXPECTED.with_borrow_mut(|(device, next)| {
+            Some(QueueSlot { device: device.upgrade()?, index: std::mem::replace(next, *next + 1) })
         });
-        Ok(Self { state: VringRwLock::new(memory, max_size)?, seat: Arc::new(seat.ok_or(Error::QueueNotReady)?) })
+        Ok(Self { state: VringRwLock::new(memory, max_size)?, slot: Arc::new(slot.ok_or(Error::QueueNotReady)?) })
     }
 
     fn get_ref(&self) -> RwLockReadGuard<'_, VringState<SharedMemory>> {
