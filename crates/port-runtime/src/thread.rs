@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SocketAddrUnix;
-use vuswitch_core::{Fault, PortHandle};
+use vuswitch_core::{Fault, PortHandle, WarningKind};
 
 use crate::link::{HostDevice, Link, Progress, SocketProtocol};
 use crate::socket::connect_without_waiting;
@@ -204,7 +204,9 @@ impl PortThread {
             Ok(Progress::Open) => return self.pay(MESSAGE_TIME),
             Ok(Progress::Closed) => log.info(format_args!("disconnected")),
             Err(cause) if is_device => log.warn(format_args!("{cause}")),
-            Err(cause) => log.warn(format_args!("stopped: {cause}; the connection is closed")),
+            Err(cause) => {
+                log.warn_of(WarningKind::of(&cause), format_args!("stopped: {cause}; the connection is closed"))
+            }
         }
         self.set_link(None);
         Ok(())

@@ -6,7 +6,7 @@ use vuswitch_core::{Frame, ScatterWriter, SharedBytes};
 use vuswitch_virtio_net::Placement;
 
 use crate::area::{Area, PagePiece};
-use crate::tally::{BatchCounts, DeliveryPath};
+use crate::counters::{BatchCounts, DeliveryPath};
 use crate::transmit::RemapGuest;
 use crate::uapi::{self, PAGE};
 

@@ -8,20 +8,17 @@
 //! This crate is internal to vuswitch and makes no promise of stability.
 
 mod area;
+mod counters;
 mod delivery;
 mod mover;
-mod tally;
 mod transmit;
 mod uapi;
 mod view;
-
-use std::sync::Arc;
 
 use vuswitch_core::PortHandle;
 use vuswitch_vhost_port::{GuestMapper, InProcess};
 
 use mover::Swapper;
-pub use tally::Tally;
 
 /// The shortest frame that is swapped, unless a port says otherwise.
 pub const DEFAULT_SWAP_FROM: u16 = 1024;
@@ -30,8 +27,8 @@ pub const DEFAULT_SWAP_FROM: u16 = 1024;
 ///
 /// `swap_from` is the shortest frame that reaches the port that way. Pages pass uncleared between ports that name
 /// the same `tenant`.
-pub fn strategy(port: &PortHandle, swap_from: u16, tenant: Option<&str>, tally: Arc<Tally>) -> Box<dyn GuestMapper> {
-    Box::new(InProcess(Swapper::new(port, swap_from, tenant, tally)))
+pub fn strategy(port: &PortHandle, swap_from: u16, tenant: Option<&str>) -> Box<dyn GuestMapper> {
+    Box::new(InProcess(Swapper::new(port, swap_from, tenant)))
 }
 
 pub fn is_helper_loaded() -> bool {

@@ -7,8 +7,8 @@ use vuswitch_virtio_net::{ByteMover, Placement, QueueSetup, SourceHook};
 use vuswitch_virtqueue::{Backing, GuestMemory};
 
 use crate::area::{AreaRegion, Leases};
+use crate::counters::{BatchCounts, DeliveryPath, RemapCounters};
 use crate::delivery;
-use crate::tally::{BatchCounts, DeliveryPath, Tally};
 use crate::transmit::{LeasingHook, RemapGuest};
 use crate::view::HelperDevice;
 
@@ -16,7 +16,7 @@ use crate::view::HelperDevice;
 pub struct Swapper {
     swap_from: usize,
     tenant: Option<Arc<str>>,
-    tally: Arc<Tally>,
+    counters: Arc<RemapCounters>,
     log: PortLog,
     /// The memory that `region` was looked for in.
     memory: Weak<GuestMemory>,
@@ -25,11 +25,11 @@ pub struct Swapper {
 }
 
 impl Swapper {
-    pub fn new(port: &PortHandle, swap_from: u16, tenant: Option<&str>, tally: Arc<Tally>) -> Self {
+    pub fn new(port: &PortHandle, swap_from: u16, tenant: Option<&str>) -> Self {
         Self {
             swap_from: swap_from.into(),
             tenant: tenant.map(Arc::from),
-            tally,
+            counters: Arc::new(RemapCounters::of(port)),
             log: port.log().clone(),
             memory: Weak::new(),
             region: None,
@@ -43,7 +43,7 @@ impl Swapper {
     }
 
     fn explain(&self, reason: DeliveryPath, why: &str) {
-        if self.tally.should_explain(reason) {
+        if self.counters.should_explain(reason) {
             self.log.info(format_args!("remap copies instead of swapping: {why}"));
         }
     }
@@ -68,7 +68,7 @@ impl ByteMover for Swapper {
                 counts.add(DeliveryPath::NoArea);
             }),
         }
-        self.tally.add(&counts);
+        self.counters.add(&counts);
         if counts.has(DeliveryPath::Layout) {
             self.explain(DeliveryPath::Layout, "a guest's driver does not keep each frame in area pages of its own");
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::sync::lock;
-use crate::{PortState, Tick};
+use crate::{Fault, PortState, Tick};
 
 const BURST: u32 = 30;
 const REFILL: Duration = Duration::from_secs(2);
@@ -22,7 +22,9 @@ pub enum PortEvent {
     Warning(String),
 }
 
-#[derive(Clone, Debug)]
+/// It can also be a [`Fault`], whose kind then reaches the log.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
 pub struct Warning {
     pub kind: WarningKind,
     pub text: String,
@@ -32,6 +34,12 @@ pub struct Warning {
 pub enum WarningKind {
     MemoryNotShared,
     Other,
+}
+
+impl WarningKind {
+    pub fn of(fault: &Fault) -> Self {
+        fault.downcast_ref::<Warning>().map_or(Self::Other, |warning| warning.kind)
+    }
 }
 
 /// Writes lines that name their port. Notes and warnings have separate allowances.

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{PortReport, PortSettings, Source};
+use crate::{PortReport, PortSettings};
 
 /// The far half of a port, as the forwarding switch sees it.
 pub trait RemoteHalf: Send + Sync {
@@ -21,10 +21,7 @@ pub trait RemoteHalf: Send + Sync {
 
 /// Sees what a connection does with its queues, in the switch beside the guest.
 pub trait QueueObserver: Send {
-    /// The source to run in place of this one.
-    fn wrap(&self, source: Box<dyn Source>) -> Box<dyn Source>;
-
-    /// Whether a wrapped source may have frames that it does not show.
+    /// Whether a source may have frames that it does not show.
     fn is_holding_back(&self) -> bool;
 
     /// A queue started or stopped, or the front end named an MTU. The front end waits meanwhile.

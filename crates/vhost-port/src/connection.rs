@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
 use vhost::vhost_user::message::FrontendReq as Request;
-use vuswitch_core::{Fault, PortQueues};
+use vuswitch_core::{Fault, PortQueues, Warning, WarningKind};
 use vuswitch_virtio_net::ByteMover;
 
 use crate::FeatureOffer;
@@ -78,11 +78,15 @@ impl<M: ByteMover + Clone> VhostConnection<M> {
             }
             _ => {}
         }
-        outcome.map(drop).map_err(|error| match request {
-            _ if matches!(error, MessageError::Shortage(_)) => error.into(),
-            Ok(request) => format!("bad {request:?} message: {error}").into(),
-            Err(_) => format!("bad message {}: {error}", message.request).into(),
-        })
+        let Err(error) = outcome else { return Ok(()) };
+        let text = match request {
+            _ if matches!(error, MessageError::Shortage(_)) => error.to_string(),
+            Ok(request) => format!("bad {request:?} message: {error}"),
+            Err(_) => format!("bad message {}: {error}", message.request),
+        };
+        let kind =
+            if matches!(error, MessageError::NoMemory) { WarningKind::MemoryNotShared } else { WarningKind::Other };
+        Err(Warning { kind, text }.into())
     }
 }
 

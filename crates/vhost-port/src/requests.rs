@@ -249,6 +249,6 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
         let no_ip = &[0; 4][..];
         let mut frame = [&MacAddr::BROADCAST.0, mac, &REVERSE_REQUEST, mac, no_ip, mac, no_ip].concat();
         frame.resize(SHORTEST_FRAME, 0);
-        Ok(self.rings.queues.core.inject(frame)?)
+        Ok(self.rings.queues.inject(frame)?)
     }
 }

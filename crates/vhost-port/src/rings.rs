@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use vuswitch_core::{Fault, InterruptLine, PortQueues};
+use vuswitch_core::{Fault, InterruptLine, PortQueues, Warning, WarningKind};
 use vuswitch_virtio_net::{ByteMover, Features, NicQueues, QueueSetup};
 use vuswitch_virtqueue::{RingBase, RingLayout};
 
@@ -224,9 +224,10 @@ impl<M: ByteMover + Clone> Rings<M> {
         let ring = &self.state.rings[index];
         let [descriptors, driver, device] = ring.addresses.ok_or("the ring has no address")?.map(|address| {
             self.memory.guest_address(address).ok_or_else(|| {
-                format!(
+                let text = format!(
                     "the ring at address {address:#x} is outside the guest's shared memory; all of it needs share=on"
-                )
+                );
+                Warning { kind: WarningKind::MemoryNotShared, text }
             })
         });
         Ok(RingLayout { size: ring.size, descriptors: descriptors?, driver: driver?, device: device? })

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{fstat, fstatfs};
 use rustix::io::{ReadWriteFlags, preadv2};
-use vuswitch_core::PortLog;
+use vuswitch_core::{PortLog, WarningKind};
 use vuswitch_virtio_net::{QueueSetup, SourceHook};
 
 use crate::memory::{MemoryTable, RegionSpec};
@@ -64,10 +64,13 @@ impl SourceHook for SharingCheck {
         self.pair.take_if(|pair| !pair.iter().all(QueueSetup::looks_unused));
         self.kicks_to_proof = self.kicks_to_proof.saturating_sub(1);
         if self.kicks_to_proof == 0 && self.pair.take().is_some() {
-            self.log.warn(format_args!(
-                "the guest kicks, but its rings stay empty, so its memory is not shared; restart QEMU with \
+            self.log.warn_of(
+                WarningKind::MemoryNotShared,
+                format_args!(
+                    "the guest kicks, but its rings stay empty, so its memory is not shared; restart QEMU with \
                  -object memory-backend-memfd,id=ram,size=...,share=on -machine memory-backend=ram"
-            ));
+                ),
+            );
         }
     }
 }

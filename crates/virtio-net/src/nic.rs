@@ -1,9 +1,9 @@
 //! The running queues of one NIC, whoever tells us of them: a vhost-user front end, or a VMM in this process.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::io;
 
-use vuswitch_core::{Fault, PortQueues};
+use vuswitch_core::{Fault, PortQueues, Warning, WarningKind};
 use vuswitch_virtqueue::{Backing, RingError, RingLayout};
 
 use crate::control::ControlQueue;
@@ -65,11 +65,16 @@ impl<M: ByteMover + Clone> NicQueues<M> {
     }
 
     /// Stops the port because a queue could not start, until all its queues have been stopped.
-    pub fn fail(&mut self, number: u16, cause: impl Display) -> Fault {
-        let fault = format!("queue {number}: {cause}").into();
+    pub fn fail(&mut self, number: u16, cause: Fault) -> Fault {
+        let fault = Warning { kind: WarningKind::of(&cause), text: format!("queue {number}: {cause}") }.into();
         self.queues.insert(number, None);
         self.core.fail(&fault);
         fault
+    }
+
+    /// Sends one frame as if the guest had.
+    pub fn inject(&mut self, frame: Vec<u8>) -> io::Result<()> {
+        self.core.inject(frame, |source| with_hook(source, self.mover.source_hook()))
     }
 
     /// `None`: the queue does not run.

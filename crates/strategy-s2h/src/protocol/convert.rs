@@ -1,9 +1,15 @@
 //! Converts between the switch's own types and the protocol's, which must never change.
 
-use vuswitch_core::{DropReason, PortSettings, PortState, Presence, Priority, Rate, Traffic};
+use vuswitch_core::{DropReason, PortSettings, PortState, Presence, Priority, Rate, Traffic, Warning, WarningKind};
 use vuswitch_virtio_net::Features;
 
-use super::{Counts, LARGEST_COUNT, Offer, PresenceName, PriorityName, SendRate, Settings, StateName};
+use super::{Counts, LARGEST_COUNT, Offer, PresenceName, PriorityName, SendRate, Settings, StateName, plain};
+
+/// The protocol has only text, in which each warning of memory that is not shared names QEMU's remedy.
+pub(crate) fn warning(text: &str) -> Warning {
+    let kind = if text.contains("share=on") { WarningKind::MemoryNotShared } else { WarningKind::Other };
+    Warning { kind, text: plain(text) }
+}
 
 /// Implements `From` both ways, for enums whose variants correspond.
 macro_rules! corresponding {

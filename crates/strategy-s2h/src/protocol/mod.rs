@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use convert::warning;
 pub use socket::{Descriptors, Inbox, ProtocolError, send};
 
 pub const VERSION: u32 = 1;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use vuswitch_strategy_copy::Copier;
-use vuswitch_virtio_net::{ByteMover, Placement};
+use vuswitch_virtio_net::{ByteMover, Placement, SourceHook};
 
-use super::gate::Gate;
+use super::gate::{Gate, Gatekeeper};
 
 #[derive(Clone)]
 pub(super) struct CountingCopier(pub Arc<Gate>);
@@ -18,5 +18,9 @@ impl ByteMover for CountingCopier {
             bytes += placement.frame.len();
         }));
         self.0.count_delivered(frames, bytes);
+    }
+
+    fn source_hook(&self) -> Option<Box<dyn SourceHook>> {
+        Some(Box::new(Gatekeeper(self.0.clone())))
     }
 }

@@ -9,6 +9,7 @@ use vuswitch_core::{
     BATCH, Batch, Delivered, Fault, FrameGroup, FrameSet, Interrupts, Notifications, QueueObserver, Routes, Sink,
     Source, Tick,
 };
+use vuswitch_virtio_net::SourceHook;
 
 use super::line::Line;
 use super::routes::RouteCache;
@@ -141,10 +142,6 @@ impl Gate {
 pub(super) struct Gatekeeper(pub Arc<Gate>);
 
 impl QueueObserver for Gatekeeper {
-    fn wrap(&self, source: Box<dyn Source>) -> Box<dyn Source> {
-        Box::new(Gated { source, gate: self.0.clone() })
-    }
-
     fn is_holding_back(&self) -> bool {
         self.0.has_refused.swap(false, Relaxed)
     }
@@ -206,45 +203,21 @@ impl Sink for Uplink {
     }
 }
 
-struct Gated {
-    source: Box<dyn Source>,
-    gate: Arc<Gate>,
-}
-
-impl Notifications for Gated {
-    fn kick(&self) -> Arc<OwnedFd> {
-        self.source.kick()
-    }
-
-    fn arm(&mut self) -> bool {
-        self.source.arm() || self.gate.sleep(self.source.kick())
-    }
-
-    fn disarm(&mut self) {
-        self.source.disarm();
-    }
-
-    fn notify(&mut self, interrupts: &mut Interrupts) {
-        interrupts.core_sharing.class = Some(self.gate.board.class());
-        self.source.notify(interrupts);
-    }
-}
-
-impl Source for Gated {
-    fn requests(&self) -> Offloads {
-        self.source.requests()
-    }
-
-    fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        let Admission::Open { frames, bytes } = self.gate.admit(&mut lock(&self.gate.path)) else {
-            self.gate.has_refused.store(true, Relaxed);
+impl SourceHook for Gatekeeper {
+    fn take<'m>(&'m mut self, source: &'m mut dyn Source, into: &mut Batch<'m>) -> Result<(), Fault> {
+        let Admission::Open { frames, bytes } = self.0.admit(&mut lock(&self.0.path)) else {
+            self.0.has_refused.store(true, Relaxed);
             return Ok(());
         };
         into.narrow(frames, bytes);
-        self.source.take(into)
+        source.take(into)
     }
 
-    fn give_back(&mut self) {
-        self.source.give_back();
+    fn before_notify(&mut self, interrupts: &mut Interrupts) {
+        interrupts.core_sharing.class = Some(self.0.board.class());
+    }
+
+    fn may_sleep(&mut self, source: &dyn Source) -> bool {
+        self.0.sleep(source.kick())
     }
 }

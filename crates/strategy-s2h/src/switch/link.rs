@@ -17,7 +17,7 @@ use super::saved::SavedLink;
 use super::session::{PATIENCE, Session};
 use super::tenancy::Member;
 use crate::channel::{Channel, Way};
-use crate::protocol::{Descriptors, Inbox, ProtocolError, ToSetter, ToSwitch, plain, send};
+use crate::protocol::{Descriptors, Inbox, ProtocolError, ToSetter, ToSwitch, plain, send, warning};
 use crate::queues::{End, RingSink, RingSource};
 use crate::ring::Consumer;
 use crate::urgency;
@@ -99,12 +99,15 @@ impl SetterLink {
                 let _ = send(self.inbox.socket(), &ToSetter::Synced, &[]);
             }
             ToSwitch::Report { report } => self.session.record(&report),
-            ToSwitch::Log { is_warning: true, text } => self.queues.log().warn(format_args!("{}", plain(&text))),
+            ToSwitch::Log { is_warning: true, text } => {
+                let warning = warning(&text);
+                self.queues.log().warn_of(warning.kind, format_args!("{warning}"));
+            }
             ToSwitch::Log { is_warning: false, text } => self.queues.log().info(format_args!("{}", plain(&text))),
             ToSwitch::Closed { report, cause } => {
                 self.session.record(&report);
                 self.has_last_report = true;
-                return cause.map_or(Ok(Progress::Closed), |cause| Err(plain(&cause).into()));
+                return cause.map_or(Ok(Progress::Closed), |cause| Err(warning(&cause).into()));
             }
         }
         Ok(Progress::Open)

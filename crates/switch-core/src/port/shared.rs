@@ -184,7 +184,7 @@ impl SharedPort {
     pub fn fail(&self, cause: &Fault, forwarder: &dyn Forwarder) {
         let mut state = lock(&self.state);
         if !self.is_faulted() {
-            self.log.warn(format_args!("stopped: {cause}"));
+            self.log.warn_of(crate::WarningKind::of(cause), format_args!("stopped: {cause}"));
             self.enter(&mut state, PortState::Faulted(cause.to_string()));
             forwarder.set_presence(self.id, Presence::Absent);
         }

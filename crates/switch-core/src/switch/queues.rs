@@ -69,11 +69,6 @@ impl PortQueues {
         self.pause(queue);
         self.present.insert(queue);
         self.update_presence();
-        self.run_source(queue, source);
-    }
-
-    fn run_source(&self, queue: u16, source: Box<dyn Source>) {
-        let source = self.observer.iter().fold(source, |source, observer| observer.wrap(source));
         self.port.switch().start_source((self.port.id(), queue), source);
     }
 
@@ -125,11 +120,11 @@ impl PortQueues {
         }
     }
 
-    /// Sends one frame as if it came from the port.
-    pub fn inject(&mut self, frame: Vec<u8>) -> io::Result<()> {
+    /// Sends one frame as if it came from the port, through a source that `hook` may add to.
+    pub fn inject(&mut self, frame: Vec<u8>, hook: impl FnOnce(Box<dyn Source>) -> Box<dyn Source>) -> io::Result<()> {
         let silent = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let source = Box::new(PrivateFrames::new(vec![frame], silent));
-        self.run_source(INJECTED, source);
+        self.port.switch().start_source((self.port.id(), INJECTED), hook(source));
         self.flush(INJECTED);
         self.pause(INJECTED);
         self.port.switch().stop_source((self.port.id(), INJECTED));

@@ -1,21 +1,19 @@
 //! Gives a port its socket and its strategy, or its device. This is the one place that names them all.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, bail};
 use vuswitch_core::PortHandle;
 use vuswitch_host_ports::{StreamProtocol, TapDevice};
 use vuswitch_port_runtime::{Endpoint, HostDevice, InheritedFds, OpenError, PortServer, SavedServer, SocketProtocol};
-use vuswitch_strategy_remap::{DEFAULT_SWAP_FROM, Tally};
+use vuswitch_strategy_remap::DEFAULT_SWAP_FROM;
 use vuswitch_vhost_port::{InProcess, VhostUser};
 
 use super::ports::PATIENCE;
 use crate::keys::{Attachment, Kind, SocketRole, StrategyName};
 
-pub fn serve(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> Result<PortServer> {
+pub fn serve(port: &PortHandle, attachment: &Attachment) -> Result<PortServer> {
     let server = match device(attachment) {
         Some(device) => PortServer::open(port.clone(), device),
-        None => PortServer::start(port.clone(), endpoint(attachment)?, protocol(port, attachment, tally)),
+        None => PortServer::start(port.clone(), endpoint(attachment)?, protocol(port, attachment)),
     };
     let server = server.context("cannot start its thread")?;
     // After any other failure the port waits for its device, so that the switch's other ports can run.
@@ -32,14 +30,13 @@ pub fn serve(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> 
 pub fn resume(
     port: &PortHandle,
     attachment: &Attachment,
-    tally: &Arc<Tally>,
     saved: SavedServer,
     inherited: &mut InheritedFds,
 ) -> Result<PortServer> {
     let path = attachment.socket_path();
     Ok(match device(attachment) {
         Some(device) => PortServer::reopen(port.clone(), device, saved, inherited)?,
-        None => PortServer::resume(port.clone(), path, protocol(port, attachment, tally), saved, inherited)?,
+        None => PortServer::resume(port.clone(), path, protocol(port, attachment), saved, inherited)?,
     })
 }
 
@@ -60,7 +57,7 @@ pub fn endpoint(attachment: &Attachment) -> Result<Endpoint> {
     })
 }
 
-fn protocol(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> Box<dyn SocketProtocol> {
+fn protocol(port: &PortHandle, attachment: &Attachment) -> Box<dyn SocketProtocol> {
     if attachment.kind == Kind::Stream {
         return Box::new(StreamProtocol);
     }
@@ -68,7 +65,7 @@ fn protocol(port: &PortHandle, attachment: &Attachment, tally: &Arc<Tally>) -> B
         StrategyName::Copy => vuswitch_strategy_copy::strategy(),
         StrategyName::Remap => {
             let swap_from = attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM);
-            vuswitch_strategy_remap::strategy(port, swap_from, attachment.tenant.as_deref(), tally.clone())
+            vuswitch_strategy_remap::strategy(port, swap_from, attachment.tenant.as_deref())
         }
         StrategyName::S2h => crate::setter::strategy(attachment),
         StrategyName::Custom(_) => Box::new(InProcess(crate::custom::Custom::get().expect("it was named").mover())),

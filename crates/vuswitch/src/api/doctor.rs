@@ -97,8 +97,8 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
         return warning.map(|warning| ("device_unusable", warning)).into_iter().collect();
     }
     let is_mute = report.ingress.frames == report.before_connection[0].frames;
-    // Only the side that maps the memory can see this, and under s2h its log line is all that we get.
-    let unshared = warning.as_ref().filter(|warning| warning.contains("share=on") && is_mute);
+    let kind = entry.port.log().last_warning().map(|it| it.kind);
+    let unshared = warning.as_ref().filter(|_| kind == Some(vuswitch_core::WarningKind::MemoryNotShared) && is_mute);
     let problem = match (&report.state, unshared) {
         (_, Some(warning)) => ("memory_not_shared", warning.clone()),
         _ if report.is_stalled => {

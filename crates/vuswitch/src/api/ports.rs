@@ -1,7 +1,6 @@
 //! The daemon's ports, by name.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -9,7 +8,6 @@ use tracing::warn;
 use vuswitch_core::bridge::{Policy, VlanSet, Wire};
 use vuswitch_core::{PortConfig, PortHandle, PortReport, PortState, SwitchCore};
 use vuswitch_port_runtime::PortServer;
-use vuswitch_strategy_remap::Tally;
 
 use super::attach::serve;
 use super::doctor::Recent;
@@ -24,7 +22,6 @@ const DEVICE_PATIENCE: Duration = Duration::from_millis(100);
 pub struct Entry {
     pub spec: PortSpec,
     pub port: PortHandle,
-    pub tally: Arc<Tally>,
     /// `None` while it is unplugged.
     pub server: Option<PortServer>,
     pub recent: Recent,
@@ -81,9 +78,8 @@ impl Ports {
 
     pub fn add(&mut self, spec: PortSpec) -> Result<()> {
         let count = self.entries.len() + 1;
-        let start = |port: &PortHandle, spec: &PortSpec, tally: &Arc<Tally>| {
-            spec.is_plugged().then(|| serve(port, &spec.attachment, tally)).transpose()
-        };
+        let start =
+            |port: &PortHandle, spec: &PortSpec| spec.is_plugged().then(|| serve(port, &spec.attachment)).transpose();
         self.add_with(spec, start).map_err(|error| match descriptor_shortage(count) {
             Some(shortage) => error.context(shortage),
             None => error,
@@ -100,17 +96,17 @@ impl Ports {
     pub fn add_with(
         &mut self,
         spec: PortSpec,
-        start: impl FnOnce(&PortHandle, &PortSpec, &Arc<Tally>) -> Result<Option<PortServer>>,
+        start: impl FnOnce(&PortHandle, &PortSpec) -> Result<Option<PortServer>>,
     ) -> Result<()> {
         let (name, position) = (spec.name.clone(), self.entries.len());
         self.neighbours.insert(&spec).with_context(|| format!("port {name}"))?;
         let port = self.switch.add_port(&name, spec.settings).inspect_err(|_| self.neighbours.remove(&name));
         let port = port.with_context(|| format!("port {name}"))?;
-        let (tally, server, recent) = Default::default();
-        self.entries.push(Entry { spec, port, tally, server, recent });
+        let (server, recent) = Default::default();
+        self.entries.push(Entry { spec, port, server, recent });
         self.enforce_policy(&name, None);
         let entry = &mut self.entries[position];
-        match start(&entry.port, &entry.spec, &entry.tally) {
+        match start(&entry.port, &entry.spec) {
             Ok(server) => entry.server = server,
             Err(error) => {
                 self.take(position);
@@ -172,12 +168,11 @@ impl Ports {
             entry.stop();
         }
         if is_plugged && entry.server.is_none() {
-            let started = serve(&entry.port, &spec.attachment, &entry.tally).map(|server| entry.server = Some(server));
+            let started = serve(&entry.port, &spec.attachment).map(|server| entry.server = Some(server));
             if let Err(error) = started.and_then(|()| entry.check_device()) {
                 entry.stop();
                 self.switch.configure(vec![(entry.port.clone(), old)])?.wait();
-                entry.server =
-                    was_plugged.then(|| serve(&entry.port, &entry.spec.attachment, &entry.tally)).transpose()?;
+                entry.server = was_plugged.then(|| serve(&entry.port, &entry.spec.attachment)).transpose()?;
                 return Err(error);
             }
         }

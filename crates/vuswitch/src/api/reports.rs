@@ -13,7 +13,11 @@ pub fn ports(ports: &Ports) -> Vec<PortRow> {
     ports.reports().map(|(entry, report)| port(entry, report)).collect()
 }
 
-fn port(Entry { spec, port, tally, server, .. }: &Entry, report: PortReport) -> PortRow {
+pub fn by_label(stats: &[vuswitch_core::Stat], name: &str) -> impl Iterator<Item = (String, u64)> {
+    stats.iter().filter(move |stat| stat.name == name).map(|stat| (stat.labels[0].1.clone(), stat.value))
+}
+
+fn port(Entry { spec, port, server, .. }: &Entry, report: PortReport) -> PortRow {
     let (state, fault) = match report.state {
         PortState::Waiting => {
             ("waiting", port.log().last_warning().map(|it| it.text).filter(|_| !spec.attachment.kind.has_socket()))
@@ -47,8 +51,8 @@ fn port(Entry { spec, port, tally, server, .. }: &Entry, report: PortReport) -> 
         direct_frames: report.stats.iter().find(|stat| stat.name == "direct_frames").map_or(0, |stat| stat.value),
         backlog_frames: report.backlog_frames,
         drops: both.drops.iter().map(|(reason, frames)| (reason.name().to_owned(), frames)).collect(),
-        swapped: tally.swapped().map(|(path, frames)| (path.to_owned(), frames)).collect(),
-        copied: tally.copied().map(|(reason, frames)| (reason.to_owned(), frames)).collect(),
+        swapped: by_label(&report.stats, "swapped").collect(),
+        copied: by_label(&report.stats, "copied").collect(),
     }
 }
 

@@ -44,7 +44,13 @@ pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
         (frames, lost, corrupt) =
             (frames + report.frames, lost + report.lost, corrupt + report.corrupt + report.foreign);
     }
-    let swapped: u64 = daemon.ports.iter().flat_map(|entry| entry.tally.swapped()).map(|(_, frames)| frames).sum();
+    let swapped: u64 = daemon
+        .ports
+        .iter()
+        .flat_map(|entry| entry.port.report().stats)
+        .filter(|it| it.name == "swapped")
+        .map(|it| it.value)
+        .sum();
     if json {
         print(&json!({ "frames": frames, "lost": lost, "corrupt": corrupt, "swapped": swapped }).to_string())?;
     }

@@ -192,7 +192,7 @@ impl Port {
             log: self.log.clone().map(|log| (log, queue.layout.device)),
         };
         let outcome = self.queues.start::<dyn SourceHook>(setup, std::iter::empty(), None);
-        outcome.map_err(|error| invalid(self.queues.fail(index, error)))
+        outcome.map_err(|error| invalid(self.queues.fail(index, error.into())))
     }
 }
 

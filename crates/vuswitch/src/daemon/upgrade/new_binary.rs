@@ -137,10 +137,14 @@ fn restore_port(
     context.default_strategy = StrategyName::parse(&saved.strategy, &context.custom_strategies)?;
     let spec = PortSpec::from_stored(&saved.port, &context)?;
     let name = spec.name.clone();
-    daemon.ports.add_with(spec, |port, spec, tally| {
+    daemon.ports.add_with(spec, |port, spec| {
         port.import_counters(&(&saved.received).into(), &(&saved.sent).into());
-        saved.remapped.iter().for_each(|(name, &frames)| tally.import(name, frames));
-        spec.is_plugged().then(|| attach::resume(port, &spec.attachment, tally, saved.server, inherited)).transpose()
+        for (name, &frames) in &saved.remapped {
+            let (stat, label) =
+                if name == "in_place" || name == "portable" { ("swapped", "path") } else { ("copied", "reason") };
+            port.counter(stat, &[(label, name)]).add(frames);
+        }
+        spec.is_plugged().then(|| attach::resume(port, &spec.attachment, saved.server, inherited)).transpose()
     })?;
     let port = &daemon.ports.get(&name)?.port;
     port.import_backlogs(backlog);

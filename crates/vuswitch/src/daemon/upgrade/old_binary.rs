@@ -121,7 +121,8 @@ fn save_port(
     server: Option<&PausedServer<'_>>,
     exporter: &mut FdExporter,
 ) -> Result<SavedPort> {
-    let Entry { spec, port, tally, .. } = entry;
+    let Entry { spec, port, .. } = entry;
+    let stats = port.local_report().stats;
     let (report, server) = (port.local_report(), server.map(|server| server.save(exporter, PATIENCE)).transpose());
     Ok(SavedPort {
         port: spec.to_stored(),
@@ -129,7 +130,7 @@ fn save_port(
         server: server.with_context(|| format!("cannot save port {}", spec.name))?.unwrap_or_default(),
         received: report.ingress.into(),
         sent: report.egress.into(),
-        remapped: tally.swapped().chain(tally.copied()).map(|(name, frames)| (name.to_owned(), frames)).collect(),
+        remapped: ["swapped", "copied"].iter().flat_map(|name| crate::api::reports::by_label(&stats, name)).collect(),
         addresses: Vec::new(),
         usage: Some(daemon.bridge.usage(port.id()).into()),
         losses: daemon.bridge.losses(port.id()).into_iter().map(|it| (it.mac.0, it.serial, it.at)).collect(),

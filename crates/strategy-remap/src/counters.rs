@@ -1,6 +1,8 @@
 //! How the frames that a port received got there.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use vuswitch_core::{PortHandle, StatCounter};
 
 /// The first two are swaps, by path. The rest are copies, by reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,41 +49,29 @@ impl BatchCounts {
     }
 }
 
-/// A port's totals, over all its connections.
-#[derive(Default)]
-pub struct Tally {
-    frames: [AtomicU64; NAMES.len()],
+/// A port's stats `swapped{path}` and `copied{reason}`.
+pub(crate) struct RemapCounters {
+    frames: [StatCounter; NAMES.len()],
     explained: [AtomicBool; NAMES.len()],
 }
 
-impl Tally {
-    /// Each path that was taken, with its number of frames.
-    pub fn swapped(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.named().take(PATHS).filter(|&(_, frames)| frames != 0)
+impl RemapCounters {
+    pub fn of(port: &PortHandle) -> Self {
+        let frames = std::array::from_fn(|index| match index {
+            ..PATHS => port.counter("swapped", &[("path", NAMES[index])]),
+            _ => port.counter("copied", &[("reason", NAMES[index])]),
+        });
+        Self { frames, explained: Default::default() }
     }
 
-    /// Each reason for a copy that occurred, with its number of frames.
-    pub fn copied(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.named().skip(PATHS).filter(|&(_, frames)| frames != 0)
-    }
-
-    /// Adds frames that were counted before an upgrade, under their path or reason.
-    pub fn import(&self, name: &str, frames: u64) {
-        NAMES.iter().position(|&known| known == name).map(|index| self.frames[index].fetch_add(frames, Relaxed));
-    }
-
-    fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        NAMES.into_iter().zip(self.frames.iter().map(|frames| frames.load(Relaxed)))
-    }
-
-    pub(crate) fn add(&self, counts: &BatchCounts) {
+    pub fn add(&self, counts: &BatchCounts) {
         for (total, frames) in self.frames.iter().zip(counts.0).filter(|&(_, frames)| frames != 0) {
-            total.fetch_add(frames, Relaxed);
+            total.add(frames);
         }
     }
 
     /// True only the first time for each reason.
-    pub(crate) fn should_explain(&self, reason: DeliveryPath) -> bool {
+    pub fn should_explain(&self, reason: DeliveryPath) -> bool {
         let explained = &self.explained[reason as usize];
         !explained.load(Relaxed) && !explained.swap(true, Relaxed)
     }
