@@ -6,12 +6,12 @@
 //! This crate is internal to vuswitch and makes no promise of stability.
 
 mod arena;
+mod events;
 mod interface;
 mod nat;
 mod netlink;
 mod stream;
 mod tap;
-mod watch;
 mod xdp;
 
 pub use interface::InterfaceName;

@@ -134,9 +134,9 @@ pub(crate) fn socket() -> io::Result<OwnedFd> {
 }
 
 /// Readable after any interface has changed.
-pub(crate) struct Changes(OwnedFd);
+pub(crate) struct InterfaceChanges(OwnedFd);
 
-impl Changes {
+impl InterfaceChanges {
     pub fn subscribe() -> io::Result<Self> {
         let socket = socket()?;
         bind(&socket, &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32))?;
@@ -148,7 +148,7 @@ impl Changes {
     }
 }
 
-impl AsFd for Changes {
+impl AsFd for InterfaceChanges {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

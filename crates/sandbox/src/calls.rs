@@ -6,7 +6,7 @@ use libc::*;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
 use seccompiler::{BpfProgram, Error, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule};
 
-use crate::Sockets;
+use crate::SetterSockets;
 
 /// The type byte of kvm-helper's ioctls, in place.
 const KVM_HELPER: u64 = 0xb9 << 8;
@@ -117,7 +117,7 @@ pub fn of_worker() -> Result<BpfProgram, Error> {
     Calls::of_poll_loop()?.with(HOST_PORTS).with_if(SYS_ioctl, 1, MaskedEq(0xff00), KVM_HELPER)?.and_no_others()
 }
 
-pub fn of_setter(sockets: Sockets) -> Result<[BpfProgram; 2], Error> {
+pub fn of_setter(sockets: SetterSockets) -> Result<[BpfProgram; 2], Error> {
     let mut calls = Calls::of_poll_loop()?
         .with(SETTER)
         .with_if(SYS_clone, 0, MaskedEq(CLONE_THREAD as u64), CLONE_THREAD as u64)?
@@ -126,7 +126,7 @@ pub fn of_setter(sockets: Sockets) -> Result<[BpfProgram; 2], Error> {
         .with_if(SYS_prctl, 0, Eq, PR_SET_NAME as u64)?
         .with_if(SYS_fcntl, 1, Eq, F_DUPFD_CLOEXEC as u64)?
         .with_if(SYS_fcntl, 1, Eq, F_GET_SEALS as u64)?;
-    if sockets == Sockets::Own {
+    if sockets == SetterSockets::Own {
         calls = calls.with(&[SYS_accept4, SYS_connect]).with_if(SYS_socket, 0, Eq, AF_UNIX as u64)?;
     }
     // A filter cannot see the flags of `clone3`. On this error, the C library uses `clone`.

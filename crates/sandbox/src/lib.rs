@@ -13,7 +13,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 /// Whether a setter gets its sockets handed to it, or must connect and accept by itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sockets {
+pub enum SetterSockets {
     Given,
     Own,
 }
@@ -29,7 +29,10 @@ pub fn confine_worker() -> Result<(), String> {
 ///
 /// The process must have one thread. Besides what `start` made, it returns a sentence for each
 /// mechanism that the kernel lacks.
-pub fn confine_setter<T>(sockets: Sockets, start: impl FnOnce() -> io::Result<T>) -> io::Result<(T, Vec<String>)> {
+pub fn confine_setter<T>(
+    sockets: SetterSockets,
+    start: impl FnOnce() -> io::Result<T>,
+) -> io::Result<(T, Vec<String>)> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;

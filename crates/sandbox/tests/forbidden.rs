@@ -10,7 +10,7 @@ use std::thread;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use rustix::process::{Pid, getppid, test_kill_process};
-use vuswitch_sandbox::{Sockets, confine_setter, confine_worker};
+use vuswitch_sandbox::{SetterSockets, confine_setter, confine_worker};
 
 type ForbiddenCall = (&'static str, fn() -> io::Result<()>);
 
@@ -58,7 +58,7 @@ fn every_thread_of_a_setter_is_confined() {
         assert_eq!(open_a_file().unwrap_err().raw_os_error(), Some(libc::EACCES), "Landlock holds without seccomp");
         Ok(thread::spawn(move || wait.recv().map(|()| expect_all_to_fail())))
     };
-    let (earlier, gaps) = confine_setter(Sockets::Given, start).unwrap();
+    let (earlier, gaps) = confine_setter(SetterSockets::Given, start).unwrap();
     assert_eq!(gaps, [""; 0]);
     expect_all_to_fail();
     go.send(()).unwrap();

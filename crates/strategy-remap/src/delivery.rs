@@ -22,7 +22,7 @@ pub fn deliver<'a>(
 ) {
     let placements: Vec<_> = placements.collect();
     // Every lease is taken before the first claim, which a later lease would wait for.
-    let buffers = placements.iter().flat_map(|placement| placement.rooms);
+    let buffers = placements.iter().flat_map(|placement| placement.destinations);
     let taken: Vec<_> = buffers.map(|buffer| receiver.leases.take(buffer.as_readable())).collect();
 
     // The frames of one call come from one batch, and so from one sender.
@@ -31,7 +31,7 @@ pub fn deliver<'a>(
     let mut later = &taken[..];
     let mut in_view = Vec::new();
     for placement in placements {
-        let leases = later.split_off(..placement.rooms.len()).unwrap_or_default();
+        let leases = later.split_off(..placement.destinations.len()).unwrap_or_default();
         let planned = match &mut plan {
             _ if placement.frame.len() < swap_from => Err(DeliveryPath::Small),
             Some(plan) => plan.add(placement, all_of(leases)),
@@ -39,14 +39,14 @@ pub fn deliver<'a>(
         };
         let Err(reason) = planned else { continue };
         in_view.clear();
-        for (&buffer, leases) in placement.rooms.iter().zip(leases) {
+        for (&buffer, leases) in placement.destinations.iter().zip(leases) {
             match leases.clone() {
                 Some(leases) => in_view.extend(leases.map(|lease| receiver.leases.bytes(lease))),
                 None => in_view.push(buffer),
             }
         }
         let mut relocated: Placement<'_> = placement;
-        relocated.rooms = &in_view;
+        relocated.destinations = &in_view;
         relocated.copy();
         counts.add(reason);
     }

@@ -21,17 +21,16 @@ const ARENAS: [usize; 4] = [32 << 10, 352 << 10, 992 << 10, 996 << 10];
 pub const SIZE: usize = ARENAS[3];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
-    /// Frames from the setter to the switch.
-    Up,
-    Down,
+pub enum RingId {
+    ToSwitch,
+    ToSetter,
     /// Routes from the switch, for a tenant's setter.
     Grants,
 }
 
 /// The words that one end of a ring writes.
 #[repr(C, align(128))]
-pub struct Side {
+pub struct RingEnd {
     /// How many records it has produced or consumed.
     pub position: AtomicU32,
     /// 0 while it polls; else a new number each time that it wants a signal.
@@ -41,37 +40,37 @@ pub struct Side {
 }
 
 #[repr(C)]
-pub struct Ring {
-    pub producer: Side,
-    pub consumer: Side,
+pub struct SharedRing {
+    pub producer: RingEnd,
+    pub consumer: RingEnd,
     pub descriptors: [AtomicU64; SLOTS],
 }
 
 #[repr(C)]
-struct Header {
-    rings: [Ring; 3],
+struct ChannelHeader {
+    rings: [SharedRing; 3],
     epoch: AtomicU32,
     urgent_until: AtomicU64,
-    counters: Counters,
+    counters: SharedCounters,
 }
 
 /// What a setter has done with its guest's frames. It is all that a setter leaves behind if it is killed.
 #[repr(C, align(128))]
-pub(crate) struct Counters {
+pub(crate) struct SharedCounters {
     /// 0 if the setter keeps none of them.
     pub are_kept: AtomicU64,
-    pub delivered: Counter,
-    pub routed_from_guest: Counter,
-    pub routed_to_guest: Counter,
+    pub delivered: SharedCounter,
+    pub routed_from_guest: SharedCounter,
+    pub routed_to_guest: SharedCounter,
 }
 
 #[repr(C)]
-pub(crate) struct Counter {
+pub(crate) struct SharedCounter {
     frames: AtomicU64,
     bytes: AtomicU64,
 }
 
-impl Counter {
+impl SharedCounter {
     /// Only for the setter's one worker.
     #[inline]
     pub fn add(&self, frames: usize, bytes: usize) {
@@ -85,9 +84,10 @@ impl Counter {
     }
 }
 
-const _: () = assert!(size_of::<Header>() <= ARENAS[0] && std::mem::offset_of!(Header, counters) == 25_472);
+const _: () =
+    assert!(size_of::<ChannelHeader>() <= ARENAS[0] && std::mem::offset_of!(ChannelHeader, counters) == 25_472);
 
-impl Ring {
+impl SharedRing {
     /// How many records are unconsumed, if both ends are honest.
     pub fn waiting(&self) -> usize {
         // Acquire: whoever finds the ring empty reports its frames as forwarded, so must see that they were.
@@ -100,7 +100,7 @@ pub struct Channel {
     mapping: Mapping,
     file: OwnedFd,
     /// The setter's, the switch's for frames, and the switch's for room.
-    interrupts: [Arc<OwnedFd>; 3],
+    eventfds: [Arc<OwnedFd>; 3],
     pub(crate) last_ticket: AtomicU32,
 }
 
@@ -114,7 +114,7 @@ impl Channel {
 
     /// From what `descriptors` gave, in this process or another.
     pub fn open(descriptors: Vec<OwnedFd>) -> io::Result<Arc<Self>> {
-        let [file, interrupts @ ..]: [OwnedFd; 4] =
+        let [file, eventfds @ ..]: [OwnedFd; 4] =
             descriptors.try_into().map_err(|_| io::Error::other("a channel has four descriptors"))?;
         let mapping = Mapping::new(file.as_fd(), 0, SIZE as u64)?;
         let cannot_shrink = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
@@ -123,28 +123,28 @@ impl Channel {
         if !cannot_shrink || !is_plain || rustix::fs::fstat(&file)?.st_size as usize != SIZE {
             return Err(io::Error::other("a channel's memory must be a sealed memfd of the agreed size"));
         }
-        Ok(Arc::new(Self { mapping, file, interrupts: interrupts.map(Arc::new), last_ticket: AtomicU32::new(0) }))
+        Ok(Arc::new(Self { mapping, file, eventfds: eventfds.map(Arc::new), last_ticket: AtomicU32::new(0) }))
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 4] {
-        [self.file.as_fd(), self.interrupts[0].as_fd(), self.interrupts[1].as_fd(), self.interrupts[2].as_fd()]
+        [self.file.as_fd(), self.eventfds[0].as_fd(), self.eventfds[1].as_fd(), self.eventfds[2].as_fd()]
     }
 
     #[inline]
-    fn header(&self) -> &Header {
+    fn header(&self) -> &ChannelHeader {
         // SAFETY: the mapping is page-aligned, longer than a header, cannot shrink, and lives as long as
         // `self`. A header is all atomics, so any bytes and any other writer are valid.
         unsafe { &*self.mapping.bytes().as_readable().as_ptr().cast() }
     }
 
     #[inline]
-    pub fn ring(&self, way: Way) -> &Ring {
-        &self.header().rings[way as usize]
+    pub fn ring(&self, ring_id: RingId) -> &SharedRing {
+        &self.header().rings[ring_id as usize]
     }
 
     #[inline]
-    pub fn arena(&self, way: Way) -> SharedBytesMut<'_> {
-        self.mapping.bytes().split_at(ARENAS[way as usize + 1]).0.split_at(ARENAS[way as usize]).1
+    pub fn arena(&self, ring_id: RingId) -> SharedBytesMut<'_> {
+        self.mapping.bytes().split_at(ARENAS[ring_id as usize + 1]).0.split_at(ARENAS[ring_id as usize]).1
     }
 
     /// The switch changes it to revoke every route.
@@ -160,18 +160,18 @@ impl Channel {
     }
 
     #[inline]
-    pub(crate) fn counters(&self) -> &Counters {
+    pub(crate) fn counters(&self) -> &SharedCounters {
         &self.header().counters
     }
 
     /// Wakes a ring's consumer.
-    pub fn frames_bell(&self, way: Way) -> &Arc<OwnedFd> {
-        &self.interrupts[usize::from(way == Way::Up)]
+    pub fn frames_eventfd(&self, ring_id: RingId) -> &Arc<OwnedFd> {
+        &self.eventfds[usize::from(ring_id == RingId::ToSwitch)]
     }
 
     /// Wakes a ring's producer.
-    pub fn room_bell(&self, way: Way) -> &Arc<OwnedFd> {
-        &self.interrupts[if way == Way::Up { 0 } else { 2 }]
+    pub fn room_eventfd(&self, ring_id: RingId) -> &Arc<OwnedFd> {
+        &self.eventfds[if ring_id == RingId::ToSwitch { 0 } else { 2 }]
     }
 
     /// Never 0, and not one that the other side has answered lately.

@@ -8,60 +8,60 @@ use std::sync::atomic::fence;
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Priority, Sink, Source};
 
-use crate::channel::{Channel, Side, Way};
-use crate::ring::{Consumer, Corrupt, Producer};
+use crate::channel::{Channel, RingEnd, RingId};
+use crate::ring::{Consumer, CorruptRing, Producer};
 use crate::urgency;
 
 /// With this many frames waiting, a sleeper is woken at once, and not at the end of the round.
 const ENOUGH_FRAMES: usize = 32;
 
 /// What a source needs from the side that it runs on.
-pub trait End: Send {
+pub trait ChannelSide: Send {
     /// Says on what terms this side shares its core. Called after each batch.
     fn share_core(&self, channel: &Channel, interrupts: &mut Interrupts);
 
     /// Called before each batch, and before sleep.
-    fn attend(&mut self) {}
+    fn before_poll(&mut self) {}
 
-    fn corrupted(&self, _cause: Corrupt) {}
+    fn corrupted(&self, _cause: CorruptRing) {}
 }
 
 /// Asks the other end for a signal. The fence pairs with the one before that end's `notify`.
-fn ask_for_signal(channel: &Channel, side: &Side) {
-    side.ticket.store(channel.new_ticket(), Relaxed);
+fn ask_for_signal(channel: &Channel, end: &RingEnd) {
+    end.ticket.store(channel.new_ticket(), Relaxed);
     fence(SeqCst);
 }
 
 /// The other end's ticket, unless it polls or `answered` is that ticket.
 #[inline]
-fn unanswered(side: &Side, answered: u32) -> Option<u32> {
-    Some(side.ticket.load(Relaxed)).filter(|&ticket| ticket != 0 && ticket != answered)
+fn unanswered(end: &RingEnd, answered: u32) -> Option<u32> {
+    Some(end.ticket.load(Relaxed)).filter(|&ticket| ticket != 0 && ticket != answered)
 }
 
 pub struct RingSource<E> {
     consumer: Consumer,
-    end: E,
+    owner: E,
     answered: u32,
 }
 
-impl<E: End> RingSource<E> {
-    pub fn new(channel: Arc<Channel>, way: Way, end: E) -> Self {
-        Self { consumer: Consumer::new(channel, way), end, answered: 0 }
+impl<E: ChannelSide> RingSource<E> {
+    pub fn new(channel: Arc<Channel>, ring_id: RingId, owner: E) -> Self {
+        Self { consumer: Consumer::new(channel, ring_id), owner, answered: 0 }
     }
 
-    fn side(&self) -> &Side {
-        &self.consumer.channel.ring(self.consumer.way).consumer
+    fn end(&self) -> &RingEnd {
+        &self.consumer.channel.ring(self.consumer.ring_id).consumer
     }
 }
 
-impl<E: End> Notifications for RingSource<E> {
+impl<E: ChannelSide> Notifications for RingSource<E> {
     fn kick(&self) -> Arc<OwnedFd> {
-        self.consumer.channel.frames_bell(self.consumer.way).clone()
+        self.consumer.channel.frames_eventfd(self.consumer.ring_id).clone()
     }
 
     fn arm(&mut self) -> bool {
-        ask_for_signal(&self.consumer.channel, self.side());
-        self.end.attend();
+        ask_for_signal(&self.consumer.channel, self.end());
+        self.owner.before_poll();
         let is_empty = self.consumer.is_empty();
         if !is_empty {
             self.disarm();
@@ -70,26 +70,26 @@ impl<E: End> Notifications for RingSource<E> {
     }
 
     fn disarm(&mut self) {
-        self.side().ticket.store(0, Relaxed);
+        self.end().ticket.store(0, Relaxed);
     }
 
     fn notify(&mut self, interrupts: &mut Interrupts) {
-        let Consumer { channel, way, .. } = &self.consumer;
-        self.end.share_core(channel, interrupts);
-        if let Some(ticket) = unanswered(&channel.ring(*way).producer, self.answered) {
+        let Consumer { channel, ring_id, .. } = &self.consumer;
+        self.owner.share_core(channel, interrupts);
+        if let Some(ticket) = unanswered(&channel.ring(*ring_id).producer, self.answered) {
             self.answered = ticket;
-            interrupts.defer(channel.room_bell(*way));
+            interrupts.defer(channel.room_eventfd(*ring_id));
         }
     }
 }
 
-impl<E: End> Source for RingSource<E> {
+impl<E: ChannelSide> Source for RingSource<E> {
     fn requests(&self) -> Offloads {
         Offloads::all()
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        self.end.attend();
+        self.owner.before_poll();
         let mut filler = into.filler();
         let outcome = self.consumer.consume(|header, frame| {
             let has_room = filler.frames_left() > 0 && filler.has_bytes_left();
@@ -98,7 +98,7 @@ impl<E: End> Source for RingSource<E> {
             }
             has_room
         });
-        Ok(outcome.inspect_err(|&cause| self.end.corrupted(cause))?)
+        Ok(outcome.inspect_err(|&cause| self.owner.corrupted(cause))?)
     }
 
     fn give_back(&mut self) {
@@ -114,29 +114,31 @@ pub struct RingSink {
 }
 
 impl RingSink {
-    pub fn new(channel: Arc<Channel>, way: Way) -> Self {
-        channel.ring(way).producer.has_backlog.store(0, Release);
-        Self { producer: Producer::new(channel, way), answered: 0, deferred: 0 }
+    pub fn new(channel: Arc<Channel>, ring_id: RingId) -> Self {
+        channel.ring(ring_id).producer.has_backlog.store(0, Release);
+        Self { producer: Producer::new(channel, ring_id), answered: 0, deferred: 0 }
     }
 
-    fn side(&self) -> &Side {
-        &self.producer.channel.ring(self.producer.way).producer
+    fn end(&self) -> &RingEnd {
+        &self.producer.channel.ring(self.producer.ring_id).producer
     }
 
     pub(crate) fn notify_as(&mut self, class: Priority, interrupts: &mut Interrupts) {
-        let Producer { channel, way, .. } = &self.producer;
+        let Producer { channel, ring_id, .. } = &self.producer;
         interrupts.core_sharing.class = Some(class);
         if self.producer.is_half_full() {
             interrupts.core_sharing.is_urgent = true;
         }
-        let Some(ticket) = unanswered(&channel.ring(*way).consumer, self.answered) else { return };
+        let Some(ticket) = unanswered(&channel.ring(*ring_id).consumer, self.answered) else { return };
         match self.producer.waiting() {
             0 => {}
             ENOUGH_FRAMES.. => {
                 self.answered = ticket;
-                interrupts.add(channel.frames_bell(*way));
+                interrupts.add(channel.frames_eventfd(*ring_id));
             }
-            _ if std::mem::replace(&mut self.deferred, ticket) != ticket => interrupts.defer(channel.frames_bell(*way)),
+            _ if std::mem::replace(&mut self.deferred, ticket) != ticket => {
+                interrupts.defer(channel.frames_eventfd(*ring_id))
+            }
             _ => {}
         }
     }
@@ -144,11 +146,11 @@ impl RingSink {
 
 impl Notifications for RingSink {
     fn kick(&self) -> Arc<OwnedFd> {
-        self.producer.channel.room_bell(self.producer.way).clone()
+        self.producer.channel.room_eventfd(self.producer.ring_id).clone()
     }
 
     fn arm(&mut self) -> bool {
-        ask_for_signal(&self.producer.channel, self.side());
+        ask_for_signal(&self.producer.channel, self.end());
         let is_stuck = self.producer.look() == Ok(false) && self.producer.waiting() > 0;
         if !is_stuck {
             self.disarm();
@@ -157,12 +159,12 @@ impl Notifications for RingSink {
     }
 
     fn disarm(&mut self) {
-        self.side().ticket.store(0, Relaxed);
+        self.end().ticket.store(0, Relaxed);
     }
 
     /// The switch's class is the highest, because every frame waits for it.
     fn notify(&mut self, interrupts: &mut Interrupts) {
-        urgency::tell(&self.producer.channel);
+        urgency::publish(&self.producer.channel);
         self.notify_as(Priority::High, interrupts);
     }
 }
@@ -174,21 +176,21 @@ impl Sink for RingSink {
 
     fn backlog_ended(&mut self) {
         // Release: whoever sees this also sees the position after the backlog's last frame.
-        self.side().has_backlog.store(0, Release);
+        self.end().has_backlog.store(0, Release);
     }
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         let (mut frames, mut bytes) = (0, 0);
         self.producer.produce(|writer| {
             for frame in group {
-                let Some(room) = writer.add(frame.len(), frame.offload()) else { break };
-                frame.write_to(room);
+                let Some(destination) = writer.add(frame.len(), frame.offload()) else { break };
+                frame.write_to(destination);
                 (frames, bytes) = (frames + 1, bytes + frame.len());
             }
         })?;
         (done.frames, done.bytes) = (frames, bytes);
         if frames < group.len() {
-            self.side().has_backlog.store(1, Relaxed);
+            self.end().has_backlog.store(1, Relaxed);
         }
         Ok(())
     }

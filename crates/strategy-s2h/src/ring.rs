@@ -9,14 +9,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use vuswitch_core::offload::Offload;
 use vuswitch_core::{MAX_FRAME, SharedBytes, SharedBytesMut};
 
-use crate::channel::{Channel, Ring, SLOTS, Way};
+use crate::channel::{Channel, RingId, SLOTS, SharedRing};
 
 /// Records start on cache lines. An offload header has the line before its frame.
 const LINE: usize = 64;
 const HAS_HEADER: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Corrupt {
+pub enum CorruptRing {
     #[error("the other side wrote an impossible position into a ring that switch and setter share")]
     Position,
     #[error("the other side named a frame outside the memory that switch and setter share")]
@@ -25,7 +25,7 @@ pub enum Corrupt {
 
 pub struct Producer {
     pub(crate) channel: Arc<Channel>,
-    pub(crate) way: Way,
+    pub(crate) ring_id: RingId,
     produced: u32,
     consumed: u32,
     /// Where the next record goes.
@@ -36,11 +36,11 @@ pub struct Producer {
 
 impl Producer {
     /// Carries on where the last producer stopped, once its records are consumed.
-    pub fn new(channel: Arc<Channel>, way: Way) -> Self {
-        let ring = channel.ring(way);
+    pub fn new(channel: Arc<Channel>, ring_id: RingId) -> Self {
+        let ring = channel.ring(ring_id);
         let produced = ring.producer.position.load(Relaxed);
         let consumed = produced.wrapping_sub(ring.waiting() as u32);
-        Self { channel, way, produced, consumed, head: 0, starts: Box::new([0; SLOTS]) }
+        Self { channel, ring_id, produced, consumed, head: 0, starts: Box::new([0; SLOTS]) }
     }
 
     /// The records that were unconsumed at the last look.
@@ -51,12 +51,12 @@ impl Producer {
 
     /// Looks how far the consumer is, and says whether it moved.
     #[inline]
-    pub fn look(&mut self) -> Result<bool, Corrupt> {
+    pub fn look(&mut self) -> Result<bool, CorruptRing> {
         // Acquire: pairs with `Consumer::release`, before the records are overwritten.
-        let consumed = self.channel.ring(self.way).consumer.position.load(Acquire);
+        let consumed = self.channel.ring(self.ring_id).consumer.position.load(Acquire);
         let progress = consumed.wrapping_sub(self.consumed) as usize;
         if progress > self.waiting() {
-            return Err(Corrupt::Position);
+            return Err(CorruptRing::Position);
         }
         self.consumed = consumed;
         if consumed == self.produced {
@@ -68,7 +68,8 @@ impl Producer {
     /// Where the free bytes after `head` end, and how many more there are at the arena's start.
     #[inline]
     fn free(&self) -> (usize, usize) {
-        let (size, tail) = (self.channel.arena(self.way).len(), self.starts[self.consumed as usize % SLOTS] as usize);
+        let (size, tail) =
+            (self.channel.arena(self.ring_id).len(), self.starts[self.consumed as usize % SLOTS] as usize);
         match self.waiting() {
             0 => (size, 0),
             _ if self.head > tail => (size, tail),
@@ -85,17 +86,17 @@ impl Producer {
 
     pub fn is_half_full(&self) -> bool {
         let (end, at_start) = self.free();
-        self.waiting() >= SLOTS / 2 || end - self.head + at_start <= self.channel.arena(self.way).len() / 2
+        self.waiting() >= SLOTS / 2 || end - self.head + at_start <= self.channel.arena(self.ring_id).len() / 2
     }
 
     /// Publishes the records that `write` adds.
     #[inline(always)]
-    pub fn produce(&mut self, write: impl FnOnce(&mut Writer<'_>)) -> Result<(), Corrupt> {
+    pub fn produce(&mut self, write: impl FnOnce(&mut RecordWriter<'_>)) -> Result<(), CorruptRing> {
         self.look()?;
         let (end, at_start) = self.free();
-        let mut writer = Writer {
-            ring: self.channel.ring(self.way),
-            arena: self.channel.arena(self.way),
+        let mut writer = RecordWriter {
+            ring: self.channel.ring(self.ring_id),
+            arena: self.channel.arena(self.ring_id),
             starts: &mut self.starts,
             produced: self.produced,
             last: self.consumed.wrapping_add(SLOTS as u32),
@@ -113,8 +114,8 @@ impl Producer {
     }
 }
 
-pub struct Writer<'a> {
-    ring: &'a Ring,
+pub struct RecordWriter<'a> {
+    ring: &'a SharedRing,
     arena: SharedBytesMut<'a>,
     starts: &'a mut [u32; SLOTS],
     produced: u32,
@@ -124,7 +125,7 @@ pub struct Writer<'a> {
     at_start: usize,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> RecordWriter<'a> {
     /// Adds a record, whose bytes the caller must fill in. `None`: the ring is full.
     #[inline(always)]
     pub fn add(&mut self, len: usize, offload: &Offload) -> Option<SharedBytesMut<'a>> {
@@ -154,18 +155,18 @@ impl<'a> Writer<'a> {
 
 pub struct Consumer {
     pub(crate) channel: Arc<Channel>,
-    pub(crate) way: Way,
+    pub(crate) ring_id: RingId,
     taken: u32,
 }
 
 impl Consumer {
     /// Carries on where the last consumer stopped.
-    pub fn new(channel: Arc<Channel>, way: Way) -> Self {
-        Self { taken: channel.ring(way).consumer.position.load(Relaxed), channel, way }
+    pub fn new(channel: Arc<Channel>, ring_id: RingId) -> Self {
+        Self { taken: channel.ring(ring_id).consumer.position.load(Relaxed), channel, ring_id }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.channel.ring(self.way).producer.position.load(Relaxed) == self.taken
+        self.channel.ring(self.ring_id).producer.position.load(Relaxed) == self.taken
     }
 
     /// Shows `take` each waiting record's offload header, if it has one, and its bytes, until it refuses one.
@@ -173,11 +174,11 @@ impl Consumer {
     pub fn consume<'m>(
         &'m mut self,
         mut take: impl FnMut(SharedBytes<'m>, SharedBytes<'m>) -> bool,
-    ) -> Result<(), Corrupt> {
-        let (ring, arena) = (self.channel.ring(self.way), self.channel.arena(self.way));
+    ) -> Result<(), CorruptRing> {
+        let (ring, arena) = (self.channel.ring(self.ring_id), self.channel.arena(self.ring_id));
         let (produced, mut taken) = (ring.producer.position.load(Acquire), self.taken);
         if produced.wrapping_sub(taken) as usize > SLOTS {
-            return Err(Corrupt::Position);
+            return Err(CorruptRing::Position);
         }
         let mut outcome = Ok(());
         while taken != produced {
@@ -186,7 +187,7 @@ impl Consumer {
             let Some(record) =
                 arena.part(descriptor as u32 as usize, lead + ((descriptor & !HAS_HEADER) >> 32) as usize)
             else {
-                outcome = Err(Corrupt::Descriptor);
+                outcome = Err(CorruptRing::Descriptor);
                 break;
             };
             let (header, bytes) = record.as_readable().split_at(lead);
@@ -202,6 +203,6 @@ impl Consumer {
     /// Lets the producer overwrite what was consumed.
     #[inline]
     pub fn release(&self) {
-        self.channel.ring(self.way).consumer.position.store(self.taken, Release);
+        self.channel.ring(self.ring_id).consumer.position.store(self.taken, Release);
     }
 }

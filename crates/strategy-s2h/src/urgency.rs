@@ -8,19 +8,19 @@ use vuswitch_core::{Interrupts, Tick};
 use crate::channel::Channel;
 
 /// How long a guest counts as busy after it has sent.
-const AFTERGLOW: Duration = Duration::from_millis(5);
+const BUSY_TIME: Duration = Duration::from_millis(5);
 
 /// In a switch: until when some guest is busy. Its setters share the host's cores, so all its ports share this.
 static UNTIL: AtomicU64 = AtomicU64::new(0);
 
 /// For the switch, when a high-priority port has sent.
-pub fn raise() {
-    UNTIL.store((Tick::now() + AFTERGLOW).0, Relaxed);
+pub fn mark_busy() {
+    UNTIL.store((Tick::now() + BUSY_TIME).0, Relaxed);
 }
 
 /// For the switch, after each batch to or from a setter.
 #[inline]
-pub fn tell(channel: &Channel) {
+pub fn publish(channel: &Channel) {
     let until = UNTIL.load(Relaxed);
     if channel.urgent_until().load(Relaxed) != until {
         channel.urgent_until().store(until, Relaxed);
@@ -29,7 +29,7 @@ pub fn tell(channel: &Channel) {
 
 /// For a setter, after each batch to or from the switch.
 #[inline]
-pub fn heed(channel: &Channel, interrupts: &mut Interrupts) {
+pub fn obey(channel: &Channel, interrupts: &mut Interrupts) {
     let until = &mut interrupts.core_sharing.gives_way_until;
     *until = Tick(channel.urgent_until().load(Relaxed)).max(*until);
 }

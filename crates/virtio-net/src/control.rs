@@ -48,8 +48,8 @@ fn answer_next<R: DeviceRing>(Virtqueue { ring, setup, used, .. }: &mut Virtqueu
         descriptors: 0,
     };
     let mut command = [0; 4];
-    let command_room = [SharedBytesMut::from(&mut command[..])];
-    let mut command_copy = ScatterWriter::new(&command_room);
+    let command_bytes = [SharedBytesMut::from(&mut command[..])];
+    let mut command_copy = ScatterWriter::new(&command_bytes);
     // The answer goes in the buffer's last byte.
     let mut last_byte = None;
     walk.buffer(ring, &mut chain, first, |address, piece| {
@@ -61,8 +61,8 @@ fn answer_next<R: DeviceRing>(Virtqueue { ring, setup, used, .. }: &mut Virtqueu
         [CLASS_MQ, MQ_VQ_PAIRS_SET, 1, 0] | [CLASS_ANNOUNCE, ANNOUNCE_ACK, ..] => OK,
         _ => ERR,
     };
-    if let Some((address, room)) = last_byte {
-        room.update([answer]);
+    if let Some((address, destination)) = last_byte {
+        destination.update([answer]);
         if let Some((log, _)) = &setup.log {
             log.mark(address, 1);
         }

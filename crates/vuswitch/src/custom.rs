@@ -108,7 +108,7 @@ impl ByteMover for CustomMover {
         let strategy = self.strategy.as_mut().expect("a queue starts its mover");
         let mut transfers = ArrayVec::<Transfer<'a>, BATCH>::new();
         for placement in placements {
-            let mut rooms = ScatterWriter::new(placement.rooms);
+            let mut rooms = ScatterWriter::new(placement.destinations);
             rooms.write(placement.header()[..placement.header_len].into());
             rooms.write(placement.frame.head().into());
             for piece in placement.frame.pieces().skip(1) {

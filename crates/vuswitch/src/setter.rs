@@ -22,7 +22,7 @@ Example:
   vuswitch setter --switch /run/vuswitch/a.sock --socket vm.sock    # as the VM's user; QEMU connects to vm.sock";
 
 #[derive(Args)]
-pub struct Options {
+pub struct SetterOptions {
     /// The socket of a port that has setter=external
     #[arg(long, value_name = "PATH", required_unless_present = "child")]
     switch: Option<PathBuf>,
@@ -42,7 +42,7 @@ pub struct Options {
     child: bool,
 }
 
-pub fn run(options: Options) -> Result<()> {
+pub fn run(options: SetterOptions) -> Result<()> {
     let (Some(switch), Some(socket)) = (options.switch, options.socket) else {
         vuswitch_sandbox::unblock_stop_signals()?;
         return run_child(options.fifo).context("the setter failed");
@@ -53,16 +53,16 @@ pub fn run(options: Options) -> Result<()> {
 }
 
 pub fn strategy(attachment: &Attachment) -> Box<dyn GuestMapper> {
-    static CHILDREN: LazyLock<SetterLauncher> = LazyLock::new(|| SetterLauncher::new(child_command));
-    let home = match attachment.setter {
+    static LAUNCHER: LazyLock<SetterLauncher> = LazyLock::new(|| SetterLauncher::new(child_command));
+    let setter = match attachment.setter {
         SetterHome::External => InSetter::External,
-        home => InSetter::Child {
-            children: CHILDREN.clone(),
+        setter => InSetter::Child {
+            launcher: LAUNCHER.clone(),
             tenant: attachment.tenant.clone(),
-            is_real_time: home == SetterHome::Fifo,
+            is_real_time: setter == SetterHome::Fifo,
         },
     };
-    vuswitch_strategy_s2h::strategy(home)
+    vuswitch_strategy_s2h::strategy(setter)
 }
 
 /// The running binary, even if its file has been replaced.

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use vuswitch_strategy_s2h::protocol::{Descriptors, Inbox, ToSetter, ToSwitch};
+use vuswitch_strategy_s2h::protocol::{DescriptorPolicy, ProtocolReader, ToSetter, ToSwitch};
 use vuswitch_suite::{Rig, TestCase, tests};
 
 use crate::recordings::{assert_includes, recorded_bytes};
@@ -18,14 +18,14 @@ pub fn all() -> Vec<TestCase> {
 
 /// Reads each message as a `T`, which must write all of it again. Returns the types that occurred.
 fn replay<T: Serialize + DeserializeOwned>(name: &str) -> Vec<String> {
-    let inbox = || {
+    let reader = || {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         theirs.write_all(&recorded_bytes(name)).unwrap();
-        let mut inbox = Inbox::new(ours, Descriptors::Refuse);
-        inbox.greet(None).expect("the version is still spoken");
-        (inbox, theirs)
+        let mut reader = ProtocolReader::new(ours, DescriptorPolicy::Refuse);
+        reader.greet(None).expect("the version is still spoken");
+        (reader, theirs)
     };
-    let ((mut typed, _peer), (mut plain, _other_peer)) = (inbox(), inbox());
+    let ((mut typed, _peer), (mut plain, _other_peer)) = (reader(), reader());
     let mut types = BTreeSet::new();
     while let Some(old) = plain.try_receive::<Value>().unwrap() {
         let new: T = typed.try_receive().unwrap_or_else(|error| panic!("{old}: {error}")).unwrap();

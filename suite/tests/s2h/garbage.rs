@@ -7,7 +7,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use vuswitch::Setter;
 use vuswitch_guest_driver::Guest;
-use vuswitch_strategy_s2h::channel::{Channel, SIZE, Way};
+use vuswitch_strategy_s2h::channel::{Channel, RingId, SIZE};
 use vuswitch_strategy_s2h::protocol::send;
 use vuswitch_suite::{PATIENCE, eventually};
 
@@ -15,12 +15,12 @@ use crate::mocks::{MockSetter, MockSwitch};
 use crate::support::*;
 use crate::switch;
 
-fn ring(channel: &Channel, way: Way) {
-    rustix::io::write(channel.frames_bell(way), &1u64.to_ne_bytes()).unwrap();
+fn ring(channel: &Channel, way: RingId) {
+    rustix::io::write(channel.frames_eventfd(way), &1u64.to_ne_bytes()).unwrap();
 }
 
 /// Each spoils the ring that the mock writes, or the one that it reads.
-const SPOILERS: [fn(&Channel, Way, Way); 4] = [
+const SPOILERS: [fn(&Channel, RingId, RingId); 4] = [
     |channel, written, _| channel.ring(written).producer.position.store(1 << 20, SeqCst),
     |channel, written, _| {
         channel.ring(written).descriptors[0].store(u64::MAX, SeqCst);
@@ -42,10 +42,10 @@ fn garbage_from_a_setter_stops_its_own_port_and_no_other() {
         let mut setter = MockSetter::attach(&switch, "a");
         setter.say(&json!({ "type": "presence", "presence": "receiving" }));
         setter.say(&json!({ "type": "sync", "mtu": null }));
-        assert_eq!(setter.inbox.receive::<Value>(Some(Instant::now() + PATIENCE)).unwrap()["type"], "synced");
+        assert_eq!(setter.reader.receive::<Value>(Some(Instant::now() + PATIENCE)).unwrap()["type"], "synced");
         assert!(rustix::fs::ftruncate(setter.channel.descriptors()[0], 0).is_err());
-        spoil(&setter.channel, Way::Up, Way::Down);
-        ring(&setter.channel, Way::Up);
+        spoil(&setter.channel, RingId::ToSwitch, RingId::ToSetter);
+        ring(&setter.channel, RingId::ToSwitch);
         y.expect(&x.say(BROADCAST, 60));
         eventually("the port stops", || switch.log_lines(&["port a: stopped:", "switch and setter"]).len() > earlier);
         converse(&mut x, &mut y);
@@ -61,7 +61,7 @@ fn a_setters_words_stay_plain_text_and_cannot_fill_the_log() {
     for _ in 0..10 {
         (0..50).for_each(|_| setter.say(&json!({ "type": "log", "is_warning": false, "text": "x\nforged\u{1b}[2J" })));
         setter.say(&json!({ "type": "sync", "mtu": null }));
-        setter.inbox.receive::<Value>(Some(Instant::now() + PATIENCE)).unwrap();
+        setter.reader.receive::<Value>(Some(Instant::now() + PATIENCE)).unwrap();
     }
     setter.say(&json!({ "type": "nonsense" }));
     switch.wait_for_log(&["port a:", "garbled"]);
@@ -90,8 +90,8 @@ fn a_setter_leaves_a_switch_that_writes_garbage_and_keeps_its_guest() {
         let guest: &mut Guest = guest.get_or_insert_with(|| starting.take().unwrap().join().unwrap());
         mock.expect_a_frame_from(guest);
 
-        spoil(&mock.channel, Way::Down, Way::Up);
-        ring(&mock.channel, Way::Down);
+        spoil(&mock.channel, RingId::ToSetter, RingId::ToSwitch);
+        ring(&mock.channel, RingId::ToSetter);
         guest.say(BROADCAST, 60);
         eventually("the setter hangs up", || !mock.answer());
     }

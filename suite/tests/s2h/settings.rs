@@ -70,7 +70,7 @@ fn a_new_priority_reaches_a_running_setter() {
     let switch = switch(&["a,setter=external"]);
     let mut setter = crate::mocks::MockSetter::attach(&switch, "a");
     set(&switch, "a", "priority=high");
-    eventually("the setter is told", || match setter.inbox.try_receive().unwrap() {
+    eventually("the setter is told", || match setter.reader.try_receive().unwrap() {
         Some(ToSetter::Configure { settings }) => serde_json::to_value(settings).unwrap()["priority"] == "high",
         _ => false,
     });

@@ -15,8 +15,8 @@ use vuswitch_port_runtime::{
     FdExporter, InheritedFds, Link, Progress, SavedFd, SocketProtocol, check_descriptor_reserve, lock,
 };
 
+use crate::events::{LinkEvents, readiness};
 use crate::queue_numbers;
-use crate::watch::{Watch, readiness};
 use queues::{ReceiveBuffer, SharedStream, StreamSink, StreamSource};
 
 /// Serves whoever connects to a `stream:` port.
@@ -60,7 +60,7 @@ impl StreamLink {
         let inbox = Mutex::new(ReceiveBuffer::holding(inbox));
         let outbox = Mutex::new(outbox);
         let connection =
-            Arc::new(SharedStream { socket, watch: Watch::new()?, inbox, outbox, ending: Mutex::default() });
+            Arc::new(SharedStream { socket, events: LinkEvents::new()?, inbox, outbox, ending: Mutex::default() });
         connection.flush(&mut lock(&connection.outbox));
         let [sink, source] = queue_numbers(0);
         queues.start_sink(sink, Box::new(StreamSink::new(connection.clone())?));
@@ -71,14 +71,14 @@ impl StreamLink {
 
 impl AsFd for StreamLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.connection.watch.as_fd()
+        self.connection.events.as_fd()
     }
 }
 
 impl Link for StreamLink {
     fn advance(&mut self) -> Result<Progress, Fault> {
         let connection = &self.connection;
-        connection.watch.clear();
+        connection.events.clear();
         connection.flush(&mut lock(&connection.outbox));
         lock(&connection.ending).take().map_or(Ok(Progress::Open), |ending| ending.map(|()| Progress::Closed))
     }

@@ -13,7 +13,7 @@ use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notificatio
 use vuswitch_port_runtime::lock;
 
 use crate::arena::Arena;
-use crate::watch::{Kick, Watch, wake_by_kick};
+use crate::events::{EpollKick, LinkEvents, wake_by_kick};
 
 const PREFIX: usize = 4;
 /// What QEMU allows. Any longer length means that the peer speaks something else.
@@ -24,7 +24,7 @@ const SHORTEST: usize = 60;
 /// What the link shares with its source and its sink.
 pub(super) struct SharedStream {
     pub socket: OwnedFd,
-    pub watch: Watch,
+    pub events: LinkEvents,
     pub inbox: Mutex<ReceiveBuffer>,
     /// What counts as delivered, but has not fitted into the socket yet.
     pub outbox: Mutex<Vec<u8>>,
@@ -62,11 +62,11 @@ impl ReceiveBuffer {
     }
 
     /// Copies as much of the next frame as fits. The error is how the stream has ended.
-    fn next(&mut self, socket: &OwnedFd, room: &mut [u8]) -> Result<Option<usize>, Result<(), Fault>> {
+    fn next(&mut self, socket: &OwnedFd, destination: &mut [u8]) -> Result<Option<usize>, Result<(), Fault>> {
         loop {
             if let Some(frame) = self.first().map_err(Err)? {
-                let len = frame.len().min(room.len());
-                room[..len].copy_from_slice(&frame[..len]);
+                let len = frame.len().min(destination.len());
+                destination[..len].copy_from_slice(&frame[..len]);
                 self.taken += PREFIX + frame.len();
                 return Ok(Some(len));
             }
@@ -83,14 +83,14 @@ impl ReceiveBuffer {
 
 pub(super) struct StreamSource {
     connection: Arc<SharedStream>,
-    kick: Kick,
+    kick: EpollKick,
     arena: Arena,
     has_ended: bool,
 }
 
 impl StreamSource {
     pub fn new(connection: Arc<SharedStream>) -> io::Result<Self> {
-        Ok(Self { connection, kick: Kick::when_readable()?, arena: Arena::default(), has_ended: false })
+        Ok(Self { connection, kick: EpollKick::when_readable()?, arena: Arena::default(), has_ended: false })
     }
 }
 
@@ -102,11 +102,11 @@ impl Source for StreamSource {
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
         let Self { connection, arena, has_ended: has_ended @ false, .. } = self else { return Ok(()) };
         let mut inbox = lock(&connection.inbox);
-        arena.fill(into, 0, |room| {
-            inbox.next(&connection.socket, room).unwrap_or_else(|ending| {
+        arena.fill(into, 0, |destination| {
+            inbox.next(&connection.socket, destination).unwrap_or_else(|ending| {
                 *has_ended = true;
                 *lock(&connection.ending) = Some(ending);
-                connection.watch.raise_alarm();
+                connection.events.raise_alarm();
                 None
             })
         });
@@ -137,7 +137,7 @@ impl SharedStream {
     /// Sends what fits, and has the port's thread see to the rest. `false`: the peer reads no more.
     pub(super) fn flush(&self, outbox: &mut Vec<u8>) -> bool {
         if outbox.is_empty() {
-            self.watch.remove(&self.socket);
+            self.events.remove(&self.socket);
             return true;
         }
         let (sent, is_open) = match send(&self.socket, outbox, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
@@ -148,7 +148,7 @@ impl SharedStream {
         outbox.drain(..sent);
         if !outbox.is_empty() {
             // If the kernel refuses the watch, the rest goes out ahead of the next frame.
-            let _ = self.watch.add(&self.socket, EventFlags::OUT);
+            let _ = self.events.add(&self.socket, EventFlags::OUT);
         }
         is_open
     }
@@ -156,12 +156,12 @@ impl SharedStream {
 
 pub(super) struct StreamSink {
     connection: Arc<SharedStream>,
-    kick: Kick,
+    kick: EpollKick,
 }
 
 impl StreamSink {
     pub fn new(connection: Arc<SharedStream>) -> io::Result<Self> {
-        Ok(Self { connection, kick: Kick::when_writable()? })
+        Ok(Self { connection, kick: EpollKick::when_writable()? })
     }
 }
 

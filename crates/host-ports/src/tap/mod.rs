@@ -19,8 +19,8 @@ use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Fault, PortHandle, PortQueues};
 use vuswitch_port_runtime::{FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress, SavedFd};
 
-use crate::netlink::{Changes, Interface};
-use crate::watch::{Watch, readiness};
+use crate::events::{LinkEvents, readiness};
+use crate::netlink::{Interface, InterfaceChanges};
 use crate::{InterfaceName, queue_numbers};
 use queues::{TapSink, TapSource};
 
@@ -40,8 +40,8 @@ struct TapLink {
     files: Vec<Arc<OwnedFd>>,
     offloads: Offloads,
     is_borrowed: bool,
-    watch: Arc<Watch>,
-    changes: Changes,
+    events: Arc<LinkEvents>,
+    changes: InterfaceChanges,
     /// The device's index and its `tx_dropped`, when its drops were last counted.
     counted: Cell<Option<(u32, u64)>>,
     is_shared: Cell<bool>,
@@ -49,7 +49,7 @@ struct TapLink {
 
 /// Later versions must read this form.
 #[derive(Serialize, Deserialize)]
-struct Saved {
+struct SavedTap {
     files: Vec<SavedFd>,
     is_borrowed: bool,
     #[serde(default)]
@@ -68,8 +68,8 @@ impl TapDevice {
         port: &PortHandle,
     ) -> Result<Box<dyn Link>, OpenError> {
         let offloads = open::configure(files.first().ok_or(io::Error::from(io::ErrorKind::InvalidData))?)?;
-        let (watch, changes) = (Arc::new(Watch::new()?), Changes::subscribe()?);
-        watch.add(&changes, EventFlags::IN)?;
+        let (events, changes) = (Arc::new(LinkEvents::new()?), InterfaceChanges::subscribe()?);
+        events.add(&changes, EventFlags::IN)?;
         let (name, port, files) = (self.name.clone(), port.clone(), files.into_iter().map(Arc::new).collect());
         let is_borrowed = self.is_borrowed;
         let mut link = TapLink {
@@ -79,7 +79,7 @@ impl TapDevice {
             files,
             offloads,
             is_borrowed,
-            watch,
+            events,
             changes,
             counted: counted.into(),
             is_shared: false.into(),
@@ -120,7 +120,7 @@ impl HostDevice for TapDevice {
         inherited: &mut InheritedFds,
         port: &PortHandle,
     ) -> Result<Box<dyn Link>, OpenError> {
-        let Saved { files, is_borrowed, counted } = serde_json::from_value(saved).map_err(io::Error::from)?;
+        let SavedTap { files, is_borrowed, counted } = serde_json::from_value(saved).map_err(io::Error::from)?;
         self.is_borrowed = is_borrowed;
         self.link(files.into_iter().map(|file| inherited.claim(file)).collect::<io::Result<_>>()?, counted, port)
     }
@@ -175,12 +175,12 @@ impl TapLink {
         if self.counted.get().is_none() {
             self.counted.set(self.device().map(|device| (device.index, device.tx_dropped)));
         }
-        self.watch.remove(&self.files[0]);
+        self.events.remove(&self.files[0]);
         let queues = self.queues.insert(self.port.connect());
         for (pair, file) in self.files.iter().enumerate() {
             let [sink, source] = queue_numbers(pair);
-            queues.start_sink(sink, Box::new(TapSink::new(file.clone(), self.offloads, self.watch.clone())?));
-            queues.start_source(source, Box::new(TapSource::new(file.clone(), self.watch.clone(), queues.port())?));
+            queues.start_sink(sink, Box::new(TapSink::new(file.clone(), self.offloads, self.events.clone())?));
+            queues.start_source(source, Box::new(TapSource::new(file.clone(), self.events.clone(), queues.port())?));
         }
         Ok(())
     }
@@ -192,19 +192,19 @@ impl TapLink {
         self.queues = None;
         self.counted.set(None);
         // Deletion wakes only those who wait to read.
-        self.watch.add(&self.files[0], EventFlags::IN | EventFlags::OUT)
+        self.events.add(&self.files[0], EventFlags::IN | EventFlags::OUT)
     }
 }
 
 impl AsFd for TapLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watch.as_fd()
+        self.events.as_fd()
     }
 }
 
 impl Link for TapLink {
     fn advance(&mut self) -> Result<Progress, Fault> {
-        self.watch.clear();
+        self.events.clear();
         self.changes.clear();
         match (self.is_up()?, &self.queues) {
             (true, None) => {
@@ -226,7 +226,7 @@ impl Link for TapLink {
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
         let files = self.files.iter().map(|file| exporter.keep(file)).collect();
-        Ok(serde_json::to_value(Saved { files, is_borrowed: self.is_borrowed, counted: self.counted.get() })?)
+        Ok(serde_json::to_value(SavedTap { files, is_borrowed: self.is_borrowed, counted: self.counted.get() })?)
     }
 }
 

@@ -14,8 +14,8 @@ use vuswitch_core::{
 
 use super::direct::DirectReceive;
 use crate::arena::Arena;
+use crate::events::{EpollKick, LinkEvents, wake_by_kick};
 use crate::interface::last_errno;
-use crate::watch::{Kick, Watch, wake_by_kick};
 
 /// What one system call takes.
 const MOST_PIECES: usize = 1024;
@@ -32,23 +32,23 @@ pub(super) struct TapSource {
     arena: Arena,
     direct: DirectReceive,
     file: Arc<OwnedFd>,
-    kick: Kick,
-    watch: Arc<Watch>,
+    kick: EpollKick,
+    events: Arc<LinkEvents>,
     is_deleted: bool,
 }
 
 impl TapSource {
-    pub fn new(file: Arc<OwnedFd>, watch: Arc<Watch>, port: &PortHandle) -> io::Result<Self> {
+    pub fn new(file: Arc<OwnedFd>, events: Arc<LinkEvents>, port: &PortHandle) -> io::Result<Self> {
         let direct = DirectReceive::new(port.counter("direct_frames", &[]));
-        Ok(Self { arena: Arena::default(), direct, file, kick: Kick::when_readable()?, watch, is_deleted: false })
+        Ok(Self { arena: Arena::default(), direct, file, kick: EpollKick::when_readable()?, events, is_deleted: false })
     }
 }
 
 /// The length of what was read, if anything was.
 #[inline]
-fn length(outcome: Result<usize, Errno>, is_deleted: &mut bool, watch: &Watch) -> Option<usize> {
+fn length(outcome: Result<usize, Errno>, is_deleted: &mut bool, events: &LinkEvents) -> Option<usize> {
     if outcome == Err(Errno::BADFD) && !std::mem::replace(is_deleted, true) {
-        watch.raise_alarm();
+        events.raise_alarm();
     }
     outcome.ok()
 }
@@ -59,9 +59,9 @@ impl Source for TapSource {
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        let Self { arena, direct, file, watch, is_deleted, .. } = self;
+        let Self { arena, direct, file, events, is_deleted, .. } = self;
         if !direct.take_misfit(into) {
-            arena.fill(into, Offload::LEN, |room| length(rustix::io::read(&*file, room), is_deleted, watch));
+            arena.fill(into, Offload::LEN, |room| length(rustix::io::read(&*file, room), is_deleted, events));
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ impl CutThrough for TapSource {
             pieces.extend(rooms.iter().chain([&spare]).take(MOST_PIECES - 1).map(|room| piece(room.as_readable())));
             // SAFETY: every piece comes from a `SharedBytesMut`, which stays writable during this call.
             let len = unsafe { libc::readv(self.file.as_raw_fd(), pieces.as_ptr(), pieces.len() as libc::c_int) };
-            let len = length(usize::try_from(len).map_err(|_| last_errno()), &mut self.is_deleted, &self.watch)?;
+            let len = length(usize::try_from(len).map_err(|_| last_errno()), &mut self.is_deleted, &self.events)?;
             Some((Offload::read(header[..].into()), len.saturating_sub(Offload::LEN)))
         };
         self.direct.fill(read, buffers, limits, budget, done)
@@ -97,14 +97,14 @@ impl CutThrough for TapSource {
 
 pub(super) struct TapSink {
     file: Arc<OwnedFd>,
-    kick: Kick,
-    watch: Arc<Watch>,
+    kick: EpollKick,
+    events: Arc<LinkEvents>,
     accepts: Offloads,
 }
 
 impl TapSink {
-    pub fn new(file: Arc<OwnedFd>, accepts: Offloads, watch: Arc<Watch>) -> io::Result<Self> {
-        Ok(Self { file, kick: Kick::when_writable()?, watch, accepts })
+    pub fn new(file: Arc<OwnedFd>, accepts: Offloads, events: Arc<LinkEvents>) -> io::Result<Self> {
+        Ok(Self { file, kick: EpollKick::when_writable()?, events, accepts })
     }
 
     #[inline]
@@ -143,7 +143,7 @@ impl Sink for TapSink {
                 // The device is down, or deleted.
                 Err(Errno::IO | Errno::BADFD) => {
                     done.refused = group.len() - done.frames;
-                    self.watch.raise_alarm();
+                    self.events.raise_alarm();
                     break;
                 }
                 Err(_) => done.refused += 1,

@@ -18,9 +18,9 @@ use serde_json::Value;
 use vuswitch_core::{Fault, PortHandle, PortQueues};
 use vuswitch_port_runtime::{FdExporter, HostDevice, InheritedFds, Link, OpenError, Progress, SavedFd};
 
-use crate::netlink::Changes;
+use crate::events::LinkEvents;
+use crate::netlink::InterfaceChanges;
 use crate::queue_numbers;
-use crate::watch::Watch;
 pub use open::Xdp;
 use open::XdpAttachment;
 use queues::{XdpSink, XdpSource};
@@ -35,8 +35,8 @@ struct XdpLink {
     port: PortHandle,
     attachment: XdpAttachment,
     has_carrier: bool,
-    watch: Arc<Watch>,
-    changes: Changes,
+    events: Arc<LinkEvents>,
+    changes: InterfaceChanges,
 }
 
 /// Later versions must read this form.
@@ -52,18 +52,19 @@ struct SavedXdp {
 
 impl Xdp {
     fn link(&self, attachment: XdpAttachment, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
-        let (watch, changes, mut queues) = (Arc::new(Watch::new()?), Changes::subscribe()?, port.connect());
-        watch.add(&changes, EventFlags::IN)?;
+        let (events, changes, mut queues) =
+            (Arc::new(LinkEvents::new()?), InterfaceChanges::subscribe()?, port.connect());
+        events.add(&changes, EventFlags::IN)?;
         // The interface may have changed before the subscription.
-        watch.raise_alarm();
+        events.raise_alarm();
         queues.set_announced_mtu(attachment.mtu.try_into().ok());
         for (pair, socket) in attachment.sockets.iter().enumerate() {
             let [sink, source] = queue_numbers(pair);
-            queues.start_sink(sink, Box::new(XdpSink::new(socket.clone(), watch.clone())?));
+            queues.start_sink(sink, Box::new(XdpSink::new(socket.clone(), events.clone())?));
             queues.start_source(source, Box::new(XdpSource::new(socket.clone())?));
         }
         let (device, port) = (self.clone(), port.clone());
-        Ok(Box::new(XdpLink { queues, device, port, attachment, has_carrier: true, watch, changes }))
+        Ok(Box::new(XdpLink { queues, device, port, attachment, has_carrier: true, events, changes }))
     }
 }
 
@@ -91,13 +92,13 @@ impl HostDevice for Xdp {
 
 impl AsFd for XdpLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watch.as_fd()
+        self.events.as_fd()
     }
 }
 
 impl Link for XdpLink {
     fn advance(&mut self) -> Result<Progress, Fault> {
-        self.watch.clear();
+        self.events.clear();
         self.changes.clear();
         let (name, now) = (&self.device.name, self.device.usable_interface()?);
         if (now.index, now.mtu, name.receive_queues()?)
@@ -119,7 +120,7 @@ impl Link for XdpLink {
         }
         if self.attachment.sockets.iter().filter(|socket| !socket.send()).count() > 0 {
             std::thread::sleep(RESEND_TIME);
-            self.watch.raise_alarm();
+            self.events.raise_alarm();
         }
         Ok(Progress::Open)
     }

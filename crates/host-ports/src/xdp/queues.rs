@@ -9,17 +9,17 @@ use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, SharedBytes, SharedByte
 
 use super::ring::XdpDescriptor;
 use super::socket::{RECEIVE_CHUNKS, XdpSocket};
-use crate::watch::{Kick, Watch, wake_by_kick};
+use crate::events::{EpollKick, LinkEvents, wake_by_kick};
 
 pub(super) struct XdpSource {
     socket: Arc<XdpSocket>,
-    kick: Kick,
+    kick: EpollKick,
     taken: u32,
 }
 
 impl XdpSource {
     pub fn new(socket: Arc<XdpSocket>) -> io::Result<Self> {
-        Ok(Self { socket, kick: Kick::when_readable()?, taken: 0 })
+        Ok(Self { socket, kick: EpollKick::when_readable()?, taken: 0 })
     }
 }
 
@@ -55,13 +55,13 @@ impl Source for XdpSource {
 
 pub(super) struct XdpSink {
     socket: Arc<XdpSocket>,
-    kick: Kick,
-    watch: Arc<Watch>,
+    kick: EpollKick,
+    events: Arc<LinkEvents>,
 }
 
 impl XdpSink {
-    pub fn new(socket: Arc<XdpSocket>, watch: Arc<Watch>) -> io::Result<Self> {
-        Ok(Self { socket, kick: Kick::when_writable()?, watch })
+    pub fn new(socket: Arc<XdpSocket>, events: Arc<LinkEvents>) -> io::Result<Self> {
+        Ok(Self { socket, kick: EpollKick::when_writable()?, events })
     }
 }
 
@@ -94,7 +94,7 @@ impl Sink for XdpSink {
         socket.completed.consume(reused);
         socket.fresh.store(fresh, Relaxed);
         if !socket.send() {
-            self.watch.raise_alarm();
+            self.events.raise_alarm();
         }
         Ok(())
     }

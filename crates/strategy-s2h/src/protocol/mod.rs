@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use convert::warning;
-pub use socket::{Descriptors, Inbox, ProtocolError, send};
+pub use socket::{DescriptorPolicy, ProtocolError, ProtocolReader, send};
 
 pub const VERSION: u32 = 1;
 const LONGEST_TEXT: usize = 1000;
@@ -57,7 +57,7 @@ pub enum ToSwitch {
         mtu: Option<u16>,
     },
     Report {
-        report: Report,
+        report: GuestReport,
     },
     Log {
         is_warning: bool,
@@ -65,7 +65,7 @@ pub enum ToSwitch {
     },
     /// The last message. `cause` is what the front end did wrong.
     Closed {
-        report: Report,
+        report: GuestReport,
         cause: Option<String>,
     },
 }
@@ -85,7 +85,7 @@ pub struct Settings {
 
 /// The guest's side of a port, since the session began.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Report {
+pub struct GuestReport {
     pub state: StateName,
     /// The front end has hung up, and the setter is still busy with its last messages.
     pub is_leaving: bool,

@@ -45,18 +45,18 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, descriptors: &[Borrowed
 
 /// What becomes of descriptors that come with a message.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Descriptors {
+pub enum DescriptorPolicy {
     Keep,
     /// They never enter this process.
     Refuse,
 }
 
 /// The reading side of a socket.
-pub struct Inbox(pub(crate) MessageReader);
+pub struct ProtocolReader(pub(crate) MessageReader);
 
-impl Inbox {
-    pub fn new(socket: UnixStream, policy: Descriptors) -> Self {
-        Self(MessageReader::new(socket, if policy == Descriptors::Keep { MOST_DESCRIPTORS } else { 0 }))
+impl ProtocolReader {
+    pub fn new(socket: UnixStream, policy: DescriptorPolicy) -> Self {
+        Self(MessageReader::new(socket, if policy == DescriptorPolicy::Keep { MOST_DESCRIPTORS } else { 0 }))
     }
 
     pub fn socket(&self) -> &Arc<UnixStream> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use vuswitch_strategy_copy::Copier;
 use vuswitch_virtio_net::{ByteMover, Placement, SourceHook};
 
-use super::gate::{Gate, Gatekeeper};
+use super::backpressure::{Backpressure, BackpressureHook};
 
 #[derive(Clone)]
-pub(super) struct CountingCopier(pub Arc<Gate>);
+pub(super) struct CountingCopier(pub Arc<Backpressure>);
 
 impl ByteMover for CountingCopier {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
@@ -21,6 +21,6 @@ impl ByteMover for CountingCopier {
     }
 
     fn source_hook(&self) -> Option<Box<dyn SourceHook>> {
-        Some(Box::new(Gatekeeper(self.0.clone())))
+        Some(Box::new(BackpressureHook(self.0.clone())))
     }
 }

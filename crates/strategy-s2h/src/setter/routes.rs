@@ -9,17 +9,17 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use vuswitch_core::{FrameGroup, FrameSet, PortId, Routes, Tick};
+use vuswitch_port_runtime::lock;
 
-use super::wire::Board;
-use crate::channel::{Channel, Way};
+use super::shared::SetterShared;
+use crate::channel::{Channel, RingId};
 use crate::grant::{Flow, Grant, LEASE, flow_of};
-use crate::lock;
 use crate::ring::Consumer;
 
 const MOST_ROUTES: usize = 1024;
 const LONGEST_HOLD: Duration = Duration::from_millis(1);
 /// The least time from one hold to the next, so that holds cost a guest little.
-const RESPITE: Duration = Duration::from_millis(5);
+const HOLD_INTERVAL: Duration = Duration::from_millis(5);
 
 struct Route {
     to: PortId,
@@ -27,14 +27,14 @@ struct Route {
     has_started: bool,
 }
 
-enum Hold {
+enum RouteHold {
     /// Earlier frames are on their way to the switch.
-    Up,
+    UntilAtSwitch,
     /// They are before these positions in the peers' rings.
-    Down(Vec<u32>),
+    UntilAtPeers(Vec<u32>),
 }
 
-pub(super) struct RouteCache {
+pub(super) struct RouteTable {
     grants: Consumer,
     epoch: u32,
     routes: BTreeMap<Flow, Route>,
@@ -42,30 +42,40 @@ pub(super) struct RouteCache {
     peers: BTreeMap<PortId, Arc<Channel>>,
     has_started_routes: bool,
     has_new_routes: bool,
-    hold: Option<(Hold, Tick)>,
+    hold: Option<(RouteHold, Tick)>,
     next_hold: Tick,
 }
 
-impl RouteCache {
+impl RouteTable {
     pub fn new(channel: Arc<Channel>) -> Self {
-        let (epoch, routes, peers, has_started_routes, has_new_routes, hold, next_hold) = Default::default();
-        let grants = Consumer::new(channel, Way::Grants);
-        Self { grants, epoch, routes, peers, has_started_routes, has_new_routes, hold, next_hold }
+        Self {
+            grants: Consumer::new(channel, RingId::Grants),
+            epoch: 0,
+            routes: BTreeMap::new(),
+            peers: BTreeMap::new(),
+            has_started_routes: false,
+            has_new_routes: false,
+            hold: None,
+            next_hold: Tick::default(),
+        }
     }
 
     /// Sends the frames that have a route, and returns their set.
     #[inline]
     pub fn route(&mut self, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) -> FrameSet {
-        self.heed_revocation();
-        let (mut rest, mut routed) = (frames, FrameSet::EMPTY);
+        self.check_epoch();
+        let mut rest = frames;
+        let mut routed = FrameSet::EMPTY;
         while let Some(first) = rest.first().filter(|_| self.has_started_routes) {
-            let (before, flow) = (rest.set(), flow_of(first));
+            let before = rest.set();
+            let flow = flow_of(first);
             rest = rest.without_first();
             let Some(flow) = flow else {
                 // Later frames must not overtake a broadcast either.
                 if first.start().is_for_a_group() {
                     self.routes.values_mut().for_each(|route| route.has_started = false);
-                    (self.has_started_routes, self.has_new_routes) = (false, true);
+                    self.has_started_routes = false;
+                    self.has_new_routes = true;
                 }
                 continue;
             };
@@ -92,42 +102,47 @@ impl RouteCache {
 
     /// Takes in new routes, and says whether the guest must not be read now, for one of them to start.
     #[inline]
-    pub fn must_wait(&mut self, is_ring_empty: bool, board: &Board) -> bool {
-        (self.has_new_routes || !self.grants.is_empty()) && self.start_routes(is_ring_empty, board, Tick::now())
+    pub fn must_wait(&mut self, is_ring_empty: bool, shared: &SetterShared) -> bool {
+        (self.has_new_routes || !self.grants.is_empty()) && self.start_routes(is_ring_empty, shared, Tick::now())
     }
 
-    fn start_routes(&mut self, is_ring_empty: bool, board: &Board, now: Tick) -> bool {
-        self.heed_revocation();
-        if !matches!(self.hold, Some((Hold::Down(_), _))) {
-            self.read_grants(board, now);
+    fn start_routes(&mut self, is_ring_empty: bool, shared: &SetterShared, now: Tick) -> bool {
+        self.check_epoch();
+        if !matches!(self.hold, Some((RouteHold::UntilAtPeers(_), _))) {
+            self.read_grants(shared, now);
         }
         if !self.has_new_routes || now < self.next_hold {
             return false;
         }
-        let (hold, since) = self.hold.get_or_insert((Hold::Up, now));
-        let rings = || self.peers.values().map(|channel| channel.ring(Way::Down));
+        let (hold, since) = self.hold.get_or_insert((RouteHold::UntilAtSwitch, now));
+        let rings = || self.peers.values().map(|channel| channel.ring(RingId::ToSetter));
         // What is in the switch's backlog has no position yet.
-        if matches!(hold, Hold::Up) && is_ring_empty && rings().all(|it| it.producer.has_backlog.load(Acquire) == 0) {
-            *hold = Hold::Down(rings().map(|ring| ring.producer.position.load(Acquire)).collect());
+        if matches!(hold, RouteHold::UntilAtSwitch)
+            && is_ring_empty
+            && rings().all(|it| it.producer.has_backlog.load(Acquire) == 0)
+        {
+            *hold = RouteHold::UntilAtPeers(rings().map(|ring| ring.producer.position.load(Acquire)).collect());
         }
-        let has_passed = |(ring, &mark): (&crate::channel::Ring, &u32)| {
+        let has_passed = |(ring, &mark): (&crate::channel::SharedRing, &u32)| {
             ring.consumer.position.load(Acquire).wrapping_sub(mark) as i32 >= 0
         };
-        if matches!(hold, Hold::Down(marks) if rings().zip(&*marks).all(has_passed)) {
+        if matches!(hold, RouteHold::UntilAtPeers(marks) if rings().zip(&*marks).all(has_passed)) {
             self.routes.values_mut().for_each(|route| route.has_started = true);
-            (self.has_started_routes, self.has_new_routes) = (true, false);
+            self.has_started_routes = true;
+            self.has_new_routes = false;
         } else if now - *since < LONGEST_HOLD {
             return true;
         }
-        (self.hold, self.next_hold) = (None, now + RESPITE);
+        self.hold = None;
+        self.next_hold = now + HOLD_INTERVAL;
         false
     }
 
-    fn read_grants(&mut self, board: &Board, now: Tick) {
+    fn read_grants(&mut self, shared: &SetterShared, now: Tick) {
         if self.routes.len() >= MOST_ROUTES {
             self.routes.retain(|_, route| route.until > now);
         }
-        let peers = lock(&board.peers);
+        let peers = lock(&shared.peers);
         // A switch that garbles this ring only grants nothing.
         let _ = self.grants.consume(|_, record| {
             let grant = record.read().map(Grant::from_bytes).filter(|it| it.epoch == self.epoch && it.until > now);
@@ -146,10 +161,14 @@ impl RouteCache {
     }
 
     #[inline]
-    fn heed_revocation(&mut self) {
+    fn check_epoch(&mut self) {
         let epoch = self.grants.channel.epoch().load(Acquire);
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
-            (self.routes, self.peers, self.has_started_routes, self.has_new_routes, self.hold) = Default::default();
+            self.routes.clear();
+            self.peers.clear();
+            self.has_started_routes = false;
+            self.has_new_routes = false;
+            self.hold = None;
         }
     }
 }

@@ -12,13 +12,13 @@ use vuswitch_core::{DropReason, Fault, Interrupts, PortQueues, Presence, Priorit
 use vuswitch_port_runtime::{FdExporter, InheritedFds, Link, Progress};
 use vuswitch_vhost_port::FeatureOffer;
 
-use super::child::Seat;
+use super::child::ChildSlot;
+use super::remote::{ANSWER_TIMEOUT, RemoteSetter};
 use super::saved::SavedLink;
-use super::session::{PATIENCE, Session};
-use super::tenancy::Member;
-use crate::channel::{Channel, Way};
-use crate::protocol::{Descriptors, Inbox, ProtocolError, ToSetter, ToSwitch, plain, send, warning};
-use crate::queues::{End, RingSink, RingSource};
+use super::tenancy::TenancyMember;
+use crate::channel::{Channel, RingId};
+use crate::protocol::{DescriptorPolicy, ProtocolError, ProtocolReader, ToSetter, ToSwitch, plain, send, warning};
+use crate::queues::{ChannelSide, RingSink, RingSource};
 use crate::ring::Consumer;
 use crate::urgency;
 
@@ -26,16 +26,16 @@ use crate::urgency;
 const SINK: u16 = 0;
 const SOURCE: u16 = 1;
 /// A child may be slow to start on a busy host.
-const CHILD_PATIENCE: Duration = Duration::from_secs(20);
+const CHILD_START_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct SetterLink {
     queues: PortQueues,
-    inbox: Inbox,
-    session: Arc<Session>,
+    reader: ProtocolReader,
+    remote: Arc<RemoteSetter>,
     channel: Arc<Channel>,
     presence: Presence,
     has_last_report: bool,
-    seat: Option<Seat>,
+    slot: Option<ChildSlot>,
 }
 
 impl SetterLink {
@@ -43,44 +43,44 @@ impl SetterLink {
         socket: UnixStream,
         mut queues: PortQueues,
         offer: FeatureOffer,
-        seat: Option<Seat>,
+        slot: Option<ChildSlot>,
     ) -> Result<Self, ProtocolError> {
-        let mut inbox = Inbox::new(socket, Descriptors::Refuse);
-        inbox.greet(Some(Instant::now() + if seat.is_some() { CHILD_PATIENCE } else { PATIENCE }))?;
+        let mut reader = ProtocolReader::new(socket, DescriptorPolicy::Refuse);
+        reader.greet(Some(Instant::now() + if slot.is_some() { CHILD_START_TIMEOUT } else { ANSWER_TIMEOUT }))?;
         let (channel, port) = (Channel::create()?, queues.port().clone());
         let settings = port.settings();
         let welcome = ToSetter::Welcome { offer: offer.into(), settings: (&settings).into() };
-        send(inbox.socket(), &welcome, &channel.descriptors())?;
+        send(reader.socket(), &welcome, &channel.descriptors())?;
 
-        let member = join_tenancy(seat.as_ref(), &mut queues, &channel);
-        let session = Arc::new(Session::new(inbox.socket().clone(), member, port.local_report()));
-        port.set_remote_half(Some(session.clone()));
-        // A change before the delegate was in place reached nobody.
+        let member = join_tenancy(slot.as_ref(), &mut queues, &channel);
+        let remote = Arc::new(RemoteSetter::new(reader.socket().clone(), member, port.local_report()));
+        port.set_remote_half(Some(remote.clone()));
+        // A change before the remote half was in place reached nobody.
         let latest = port.settings();
-        session.apply(&latest);
+        remote.apply(&latest);
         if latest != settings {
-            session.ask(&ToSetter::Configure { settings: (&latest).into() });
+            remote.ask(&ToSetter::Configure { settings: (&latest).into() });
         }
-        Ok(Self { queues, inbox, session, channel, presence: Presence::Absent, has_last_report: false, seat })
+        Ok(Self { queues, reader, remote, channel, presence: Presence::Absent, has_last_report: false, slot })
     }
 
     pub fn resume(
         saved: SavedLink,
         inherited: &mut InheritedFds,
         mut queues: PortQueues,
-        seat: Option<Seat>,
+        slot: Option<ChildSlot>,
     ) -> io::Result<Self> {
-        let mut inbox = Inbox::new(inherited.claim(saved.socket)?.into(), Descriptors::Refuse);
-        inbox.0.bytes = saved.bytes;
+        let mut reader = ProtocolReader::new(inherited.claim(saved.socket)?.into(), DescriptorPolicy::Refuse);
+        reader.0.bytes = saved.bytes;
         let channel = Channel::open(inherited.claim_all(saved.channel)?)?;
         channel.last_ticket.store(saved.last_ticket, Relaxed);
-        let member = join_tenancy(seat.as_ref(), &mut queues, &channel);
-        let session = Arc::new(Session::resume(inbox.socket().clone(), member, &saved.books));
-        queues.port().set_remote_half(Some(session.clone()));
-        session.apply(&queues.port().settings());
+        let member = join_tenancy(slot.as_ref(), &mut queues, &channel);
+        let remote = Arc::new(RemoteSetter::resume(reader.socket().clone(), member, &saved.counters));
+        queues.port().set_remote_half(Some(remote.clone()));
+        remote.apply(&queues.port().settings());
         queues.set_announced_mtu(saved.mtu);
         let mut link =
-            Self { queues, inbox, session, channel, presence: Presence::Absent, has_last_report: false, seat };
+            Self { queues, reader, remote, channel, presence: Presence::Absent, has_last_report: false, slot };
         link.set_presence(match (saved.is_sending, saved.is_receiving) {
             (_, true) => Presence::Receiving,
             (true, false) => Presence::Sending,
@@ -96,16 +96,16 @@ impl SetterLink {
                 self.queues.set_announced_mtu(mtu);
                 self.drain();
                 // A failure hangs up, as the next read shows.
-                let _ = send(self.inbox.socket(), &ToSetter::Synced, &[]);
+                let _ = send(self.reader.socket(), &ToSetter::Synced, &[]);
             }
-            ToSwitch::Report { report } => self.session.record(&report),
+            ToSwitch::Report { report } => self.remote.record(&report),
             ToSwitch::Log { is_warning: true, text } => {
                 let warning = warning(&text);
                 self.queues.log().warn_of(warning.kind, format_args!("{warning}"));
             }
             ToSwitch::Log { is_warning: false, text } => self.queues.log().info(format_args!("{}", plain(&text))),
             ToSwitch::Closed { report, cause } => {
-                self.session.record(&report);
+                self.remote.record(&report);
                 self.has_last_report = true;
                 return cause.map_or(Ok(Progress::Closed), |cause| Err(warning(&cause).into()));
             }
@@ -119,7 +119,9 @@ impl SetterLink {
             self.start_source();
         }
         match (before == Presence::Receiving, presence == Presence::Receiving) {
-            (false, true) => self.queues.start_sink(SINK, Box::new(RingSink::new(self.channel.clone(), Way::Down))),
+            (false, true) => {
+                self.queues.start_sink(SINK, Box::new(RingSink::new(self.channel.clone(), RingId::ToSetter)))
+            }
             (true, false) => self.queues.stop(SINK),
             _ => {}
         }
@@ -129,7 +131,7 @@ impl SetterLink {
     }
 
     fn start_source(&mut self) {
-        let source = RingSource::new(self.channel.clone(), Way::Up, SwitchEnd(self.session.clone()));
+        let source = RingSource::new(self.channel.clone(), RingId::ToSwitch, SwitchSide(self.remote.clone()));
         self.queues.start_source(SOURCE, Box::new(source));
     }
 
@@ -137,18 +139,18 @@ impl SetterLink {
     fn stop_source(&mut self) {
         self.queues.flush(SOURCE);
         self.queues.stop(SOURCE);
-        let (mut rest, mut frames) = (Consumer::new(self.channel.clone(), Way::Up), 0);
+        let (mut rest, mut frames) = (Consumer::new(self.channel.clone(), RingId::ToSwitch), 0);
         let _ = rest.consume(|_, _| {
             frames += 1;
             true
         });
         rest.release();
-        self.session.ledger().abandoned.add(DropReason::NoDestination, frames);
+        self.remote.counters().abandoned.add(DropReason::NoDestination, frames);
     }
 
     fn drain(&mut self) {
         match self.presence {
-            _ if self.channel.ring(Way::Up).waiting() == 0 => {}
+            _ if self.channel.ring(RingId::ToSwitch).waiting() == 0 => {}
             // A front end may announce a guest whose rings do not run yet.
             Presence::Absent => {
                 self.start_source();
@@ -158,11 +160,11 @@ impl SetterLink {
         }
     }
 
-    /// Handles messages until `is_done`, the end of the session, or the end of our patience.
-    fn listen_until(&mut self, is_done: impl Fn(&Session) -> bool) -> Result<Progress, Fault> {
-        let deadline = Instant::now() + PATIENCE;
-        while !is_done(&self.session) {
-            match self.inbox.receive(Some(deadline)) {
+    /// Handles messages until `is_done`, the end of the session, or the timeout.
+    fn listen_until(&mut self, is_done: impl Fn(&RemoteSetter) -> bool) -> Result<Progress, Fault> {
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
+        while !is_done(&self.remote) {
+            match self.reader.receive(Some(deadline)) {
                 Err(ProtocolError::Silent) => break,
                 Err(error) => return Err(self.explain(error)),
                 Ok(message) if matches!(message, ToSwitch::Closed { .. }) => return self.handle(message),
@@ -173,11 +175,11 @@ impl SetterLink {
     }
 
     fn explain(&self, error: ProtocolError) -> Fault {
-        match (&self.seat, error) {
-            (Some(seat), ProtocolError::HungUp) => {
+        match (&self.slot, error) {
+            (Some(slot), ProtocolError::HungUp) => {
                 format!(
                     "its setter, process {}, died; a new one starts when the front end reconnects",
-                    seat.process.child.pid()
+                    slot.process.child.pid()
                 )
             }
             (None, ProtocolError::HungUp) => "its setter hung up".to_owned(),
@@ -187,43 +189,47 @@ impl SetterLink {
     }
 }
 
-fn join_tenancy(seat: Option<&Seat>, queues: &mut PortQueues, channel: &Arc<Channel>) -> Option<Arc<Member>> {
-    let member = Member::join(seat?.process.tenancy.clone()?, queues.port().id(), seat?.number, channel);
+fn join_tenancy(
+    slot: Option<&ChildSlot>,
+    queues: &mut PortQueues,
+    channel: &Arc<Channel>,
+) -> Option<Arc<TenancyMember>> {
+    let member = TenancyMember::join(slot?.process.tenancy.clone()?, queues.port().id(), slot?.number, channel);
     queues.set_route_cache(member.clone());
     Some(member)
 }
 
 impl AsFd for SetterLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inbox.socket().as_fd()
+        self.reader.socket().as_fd()
     }
 }
 
 impl Link for SetterLink {
     fn advance(&mut self) -> Result<Progress, Fault> {
-        let message = self.inbox.try_receive().map_err(|error| self.explain(error))?;
+        let message = self.reader.try_receive().map_err(|error| self.explain(error))?;
         message.map_or(Ok(Progress::Open), |message| self.handle(message))
     }
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
         Ok(serde_json::to_value(SavedLink {
-            socket: exporter.keep(self.inbox.socket()),
-            bytes: self.inbox.0.bytes.clone(),
+            socket: exporter.keep(self.reader.socket()),
+            bytes: self.reader.0.bytes.clone(),
             channel: self.channel.descriptors().map(|fd| exporter.keep(fd)),
             last_ticket: self.channel.last_ticket.load(Relaxed),
             is_sending: self.presence != Presence::Absent,
             is_receiving: self.presence == Presence::Receiving,
             mtu: self.queues.announced_mtu(),
-            books: self.session.save(),
-            seat: self.seat.as_ref().map(|seat| seat.save(exporter)),
+            counters: self.remote.save(),
+            slot: self.slot.as_ref().map(|slot| slot.save(exporter)),
         })?)
     }
 
     fn confirm(&mut self) -> Result<Progress, Fault> {
-        self.session.ask(&ToSetter::Query);
-        self.listen_until(|session| {
-            let ledger = session.ledger();
-            ledger.is_answered() && !ledger.is_leaving
+        self.remote.ask(&ToSetter::Query);
+        self.listen_until(|remote| {
+            let counters = remote.counters();
+            counters.is_answered() && !counters.is_leaving
         })
     }
 }
@@ -231,29 +237,33 @@ impl Link for SetterLink {
 impl Drop for SetterLink {
     fn drop(&mut self) {
         if !self.has_last_report {
-            let _ = send(self.inbox.socket(), &ToSetter::Bye, &[]);
+            let _ = send(self.reader.socket(), &ToSetter::Bye, &[]);
             let _ = self.listen_until(|_| false);
         }
         self.set_presence(Presence::Absent);
-        self.session.member.iter().for_each(|member| member.leave());
+        if let Some(member) = &self.remote.member {
+            member.leave();
+        }
         let port = self.queues.port();
-        self.session.close(&port.local_report(), &self.channel);
+        self.remote.close(&port.local_report(), &self.channel);
         port.set_remote_half(None);
     }
 }
 
-struct SwitchEnd(Arc<Session>);
+struct SwitchSide(Arc<RemoteSetter>);
 
-impl End for SwitchEnd {
+impl ChannelSide for SwitchSide {
     fn share_core(&self, channel: &Channel, interrupts: &mut Interrupts) {
         interrupts.core_sharing.class = Some(Priority::High);
-        if self.0.is_urgent.load(Relaxed) {
-            urgency::raise();
+        if self.0.is_high_priority.load(Relaxed) {
+            urgency::mark_busy();
         }
-        urgency::tell(channel);
+        urgency::publish(channel);
     }
 
-    fn attend(&mut self) {
-        self.0.member.iter().for_each(|member| member.note_epoch());
+    fn before_poll(&mut self) {
+        if let Some(member) = &self.0.member {
+            member.note_epoch();
+        }
     }
 }

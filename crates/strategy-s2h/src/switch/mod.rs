@@ -2,8 +2,8 @@
 
 mod child;
 mod link;
+mod remote;
 mod saved;
-mod session;
 mod tenancy;
 
 use std::io;
@@ -22,7 +22,7 @@ use saved::SavedLink;
 #[derive(Clone)]
 pub enum InSetter {
     /// In a child of this process, which gets each connection. Ports of one tenant share it.
-    Child { children: SetterLauncher, tenant: Option<String>, is_real_time: bool },
+    Child { launcher: SetterLauncher, tenant: Option<String>, is_real_time: bool },
     /// Elsewhere: what connects to the port is the setter.
     External,
 }
@@ -30,14 +30,14 @@ pub enum InSetter {
 impl GuestMapper for InSetter {
     fn attach(&mut self, connection: UnixStream, queues: PortQueues, offer: FeatureOffer) -> io::Result<Box<dyn Link>> {
         check_descriptor_reserve().map_err(io::Error::other)?;
-        let (socket, seat) = match &*self {
+        let (socket, slot) = match &*self {
             Self::External => (connection, None),
-            Self::Child { children, tenant, is_real_time } => {
-                let (socket, seat) = children.serve(connection, tenant.as_deref(), *is_real_time)?;
-                (socket, Some(seat))
+            Self::Child { launcher, tenant, is_real_time } => {
+                let (socket, slot) = launcher.serve(connection, tenant.as_deref(), *is_real_time)?;
+                (socket, Some(slot))
             }
         };
-        Ok(Box::new(SetterLink::open(socket, queues, offer, seat).map_err(io::Error::other)?))
+        Ok(Box::new(SetterLink::open(socket, queues, offer, slot).map_err(io::Error::other)?))
     }
 
     fn resume(
@@ -48,12 +48,12 @@ impl GuestMapper for InSetter {
         _: FeatureOffer,
     ) -> io::Result<Box<dyn Link>> {
         let mut saved: SavedLink = serde_json::from_value(saved)?;
-        let seat = match (&*self, saved.seat.take()) {
-            (Self::Child { children, tenant, .. }, Some(seat)) => {
-                Some(children.resume(seat, tenant.as_deref(), inherited)?)
+        let slot = match (&*self, saved.slot.take()) {
+            (Self::Child { launcher, tenant, .. }, Some(slot)) => {
+                Some(launcher.resume(slot, tenant.as_deref(), inherited)?)
             }
             _ => None,
         };
-        Ok(Box::new(SetterLink::resume(saved, inherited, queues, seat)?))
+        Ok(Box::new(SetterLink::resume(saved, inherited, queues, slot)?))
     }
 }

@@ -16,22 +16,24 @@ pub(super) struct SavedLink {
     pub is_sending: bool,
     pub is_receiving: bool,
     pub mtu: Option<u16>,
-    pub books: SavedBooks,
-    pub seat: Option<SavedSeat>,
+    #[serde(rename = "books")]
+    pub counters: SavedCounters,
+    #[serde(rename = "seat")]
+    pub slot: Option<SavedSlot>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct SavedBooks {
-    /// Received and sent, before the session.
+pub(super) struct SavedCounters {
+    /// Ingress and egress, before the session.
     pub before: [Counts; 2],
-    /// Received and sent, by the setter's last word.
+    /// Ingress and egress, by the setter's last report.
     pub reported: [Counts; 2],
     pub abandoned: Counts,
     pub unanswered: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct SavedSeat {
+pub(super) struct SavedSlot {
     pub pid: i32,
     pub socket: SavedFd,
     pub number: u32,

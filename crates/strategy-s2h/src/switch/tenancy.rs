@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 
 use vuswitch_core::offload::Offload;
 use vuswitch_core::{FrameGroup, PortId, RouteCache, Routes, Tick};
+use vuswitch_port_runtime::lock;
 
-use crate::channel::{Channel, Way};
+use crate::channel::{Channel, RingId};
 use crate::grant::{Grant, LEASE, flow_of};
-use crate::lock;
 use crate::ring::Producer;
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl Tenancy {
 }
 
 /// One port's part in a tenancy.
-pub(super) struct Member {
+pub(super) struct TenancyMember {
     pub tenancy: Arc<Tenancy>,
     port: PortId,
     /// The switch must see every frame of a port that has a rate limit.
@@ -51,11 +51,11 @@ pub(super) struct Member {
     grants: Mutex<Producer>,
 }
 
-impl Member {
+impl TenancyMember {
     pub fn join(tenancy: Arc<Tenancy>, port: PortId, number: u32, channel: &Arc<Channel>) -> Arc<Self> {
         lock(&tenancy.members).push((port, number, channel.clone()));
         tenancy.revoke();
-        let grants = Mutex::new(Producer::new(channel.clone(), Way::Grants));
+        let grants = Mutex::new(Producer::new(channel.clone(), RingId::Grants));
         Arc::new(Self { tenancy, port, is_limited: false.into(), epoch: 0.into(), grants })
     }
 
@@ -69,7 +69,7 @@ impl Member {
     }
 }
 
-impl RouteCache for Member {
+impl RouteCache for TenancyMember {
     fn revoke(&self) {
         self.tenancy.revoke();
     }

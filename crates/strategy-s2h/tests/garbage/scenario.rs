@@ -10,8 +10,8 @@ use vuswitch_core::offload::Offload;
 use vuswitch_core::{MAX_FRAME, PortHandle, PortSettings, PortState, SharedBytes, SharedBytesMut, SwitchCore};
 use vuswitch_port_runtime::Progress;
 use vuswitch_strategy_s2h::InSetter;
-use vuswitch_strategy_s2h::channel::{Channel, SIZE, SLOTS, Way};
-use vuswitch_strategy_s2h::protocol::{Descriptors, Hello, Inbox, ToSetter, VERSION, send};
+use vuswitch_strategy_s2h::channel::{Channel, RingId, SIZE, SLOTS};
+use vuswitch_strategy_s2h::protocol::{DescriptorPolicy, Hello, ProtocolReader, ToSetter, VERSION, send};
 use vuswitch_strategy_s2h::ring::{Consumer, Producer};
 use vuswitch_vhost_port::{FeatureOffer, GuestMapper};
 
@@ -45,8 +45,8 @@ fn message(choices: &mut Unstructured<'_>, samples: &[&str]) -> Result<Vec<u8>> 
 
 /// Overwrites a word, most often one that an end is about to read.
 fn scribble(choices: &mut Unstructured<'_>, channel: &Channel) -> Result<()> {
-    let ring = channel.ring(*choices.choose(&[Way::Up, Way::Down])?);
-    let place = |pointer: *const u8| pointer.addr() - std::ptr::from_ref(channel.ring(Way::Up)).addr();
+    let ring = channel.ring(*choices.choose(&[RingId::ToSwitch, RingId::ToSetter])?);
+    let place = |pointer: *const u8| pointer.addr() - std::ptr::from_ref(channel.ring(RingId::ToSwitch)).addr();
     let (at, len) = match choices.int_in_range(0..=3)? {
         0 => (place(ring.producer.position.as_ptr().cast()), choices.int_in_range(1..=12)?),
         1 => (place(ring.consumer.position.as_ptr().cast()), choices.int_in_range(1..=8)?),
@@ -67,7 +67,7 @@ fn read(span: SharedBytes<'_>) -> Vec<u8> {
 pub fn ring(choices: &[u8], may_lie: bool) {
     let channel = Channel::create().expect("a channel can be made");
     let (mut producer, mut consumer) =
-        (Producer::new(channel.clone(), Way::Up), Consumer::new(channel.clone(), Way::Up));
+        (Producer::new(channel.clone(), RingId::ToSwitch), Consumer::new(channel.clone(), RingId::ToSwitch));
     let (mut model, mut is_honest, mut mark) = (VecDeque::new(), true, 0u8);
     let mut step = |choices: &mut Unstructured<'_>| -> Result<()> {
         let count = choices.int_in_range(1..=64)?;
@@ -101,7 +101,7 @@ pub fn ring(choices: &[u8], may_lie: bool) {
             }
             14 => {
                 (producer, consumer) =
-                    (Producer::new(channel.clone(), Way::Up), Consumer::new(channel.clone(), Way::Up))
+                    (Producer::new(channel.clone(), RingId::ToSwitch), Consumer::new(channel.clone(), RingId::ToSwitch))
             }
             _ if may_lie => {
                 is_honest = false;
@@ -117,15 +117,15 @@ pub fn ring(choices: &[u8], may_lie: bool) {
 
 pub fn messages_to_a_setter(choices: &[u8]) {
     let (mut switch, socket) = UnixStream::pair().expect("there are descriptors");
-    let (mut inbox, mut choices) = (Inbox::new(socket, Descriptors::Keep), Unstructured::new(choices));
+    let (mut reader, mut choices) = (ProtocolReader::new(socket, DescriptorPolicy::Keep), Unstructured::new(choices));
     while let (false, Ok(bytes)) = (choices.is_empty(), message(&mut choices, &TO_SETTER)) {
         let is_intact =
             TO_SETTER.iter().any(|text| bytes == [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat());
         let (first, last) = bytes.split_at(choices.choose_index(bytes.len()).unwrap_or(0));
         switch.write_all(first).expect("the socket has room");
-        let early = inbox.try_receive::<ToSetter>();
+        let early = reader.try_receive::<ToSetter>();
         switch.write_all(last).expect("the socket has room");
-        let late = inbox.try_receive::<ToSetter>();
+        let late = reader.try_receive::<ToSetter>();
         if !is_intact {
             return;
         }
@@ -151,20 +151,20 @@ pub fn hostile_setter(SetterFixture(ports): &SetterFixture, choices: &[u8]) {
         send(&ours, &Hello { version: VERSION }, &[]).expect("the socket has room");
         let link =
             InSetter::External.attach(theirs, port.connect(), FeatureOffer::default()).expect("the setter attaches");
-        let mut inbox = Inbox::new(ours, Descriptors::Keep);
+        let mut reader = ProtocolReader::new(ours, DescriptorPolicy::Keep);
         assert!(matches!(
-            (inbox.try_receive(), inbox.try_receive()),
+            (reader.try_receive(), reader.try_receive()),
             (Ok(Some(Hello { .. })), Ok(Some(ToSetter::Welcome { .. })))
         ));
-        let channel = Channel::open(inbox.take_descriptors()).expect("the channel is sound");
-        (inbox, link, Producer::new(channel.clone(), Way::Up), channel)
+        let channel = Channel::open(reader.take_descriptors()).expect("the channel is sound");
+        (reader, link, Producer::new(channel.clone(), RingId::ToSwitch), channel)
     });
     let mut step = |choices: &mut Unstructured<'_>| -> Result<bool> {
-        let (inbox, link, producer, channel) = &mut setters[choices.choose_index(2)?];
+        let (reader, link, producer, channel) = &mut setters[choices.choose_index(2)?];
         match choices.int_in_range(0..=2)? {
             0 => {
                 let samples = &TO_SWITCH[..TO_SWITCH.len() - usize::from(choices.ratio(7, 8)?)];
-                let is_sent = (&**inbox.socket()).write_all(&message(choices, samples)?).is_ok();
+                let is_sent = (&**reader.socket()).write_all(&message(choices, samples)?).is_ok();
                 return Ok(is_sent && matches!(link.advance(), Ok(Progress::Open)));
             }
             1 => scribble(choices, channel)?,
@@ -174,7 +174,7 @@ pub fn hostile_setter(SetterFixture(ports): &SetterFixture, choices: &[u8]) {
                 let _ = producer.produce(|writer| _ = writer.add(len, &offload).map(|room| room.fill(head.into())));
             }
         }
-        rustix::io::write(channel.frames_bell(Way::Up), &1u64.to_ne_bytes()).expect("the bell has room");
+        rustix::io::write(channel.frames_eventfd(RingId::ToSwitch), &1u64.to_ne_bytes()).expect("the bell has room");
         Ok(true)
     };
     let mut choices = Unstructured::new(choices);

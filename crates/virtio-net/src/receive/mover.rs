@@ -34,7 +34,7 @@ pub trait ByteMover: Send + 'static {
 pub struct Placement<'a> {
     pub frame: Frame<'a>,
     /// Together exactly as long as header and frame.
-    pub rooms: &'a [SharedBytesMut<'a>],
+    pub destinations: &'a [SharedBytesMut<'a>],
     pub header_len: usize,
     pub(super) buffers: u16,
 }
@@ -55,22 +55,22 @@ impl Placement<'_> {
     /// Copies header and frame.
     #[inline(always)]
     pub fn copy(self) {
-        match self.rooms {
-            [room] if self.header_len == HEADER_LEN && room.len() >= HEADER_LEN => {
+        match self.destinations {
+            [destination] if self.header_len == HEADER_LEN && destination.len() >= HEADER_LEN => {
                 let (start, end) = self.header_words();
-                room.update(start);
-                room.split_at(start.len()).1.update(end);
-                self.frame.write_to(room.split_at(HEADER_LEN).1);
+                destination.update(start);
+                destination.split_at(start.len()).1.update(end);
+                self.frame.write_to(destination.split_at(HEADER_LEN).1);
             }
-            rooms => scatter(self.frame, rooms, self.header_len, self.buffers),
+            destinations => scatter(self.frame, destinations, self.header_len, self.buffers),
         }
     }
 }
 
 /// It takes a placement's parts, which fit in registers. A whole one would be stored for each frame.
 #[inline(never)]
-fn scatter(frame: Frame<'_>, rooms: &[SharedBytesMut<'_>], header_len: usize, buffers: u16) {
-    let mut into = ScatterWriter::new(rooms);
-    into.write(Placement { frame, rooms, header_len, buffers }.header()[..header_len].into());
+fn scatter(frame: Frame<'_>, destinations: &[SharedBytesMut<'_>], header_len: usize, buffers: u16) {
+    let mut into = ScatterWriter::new(destinations);
+    into.write(Placement { frame, destinations, header_len, buffers }.header()[..header_len].into());
     frame.scatter(&mut into);
 }

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 use vuswitch_core::{Fault, PostedBuffers, ScatterWriter, SharedBytesMut, WrittenFrame};
-use vuswitch_virtqueue::{ChainWalk, DescriptorChain, DeviceRing, RingError, UsedElement, WRITE};
+use vuswitch_virtqueue::{ChainWalk, DeviceRing, RingError, UsedElement, WRITE};
 
 use super::mover::HEADER_LEN;
 use super::{ByteMover, ReceiveQueue};
@@ -11,12 +11,6 @@ use crate::queue::Virtqueue;
 
 /// The most pieces that one frame is read into. A system call takes 1,024.
 const MOST_ROOMS: usize = 256;
-
-#[derive(Default)]
-pub(super) struct Scratch {
-    /// Each buffer that is on loan, its length, and the ring's cursor behind it.
-    buffers: Vec<(DescriptorChain, usize, u16)>,
-}
 
 impl<R: DeviceRing, M: ByteMover> PostedBuffers for ReceiveQueue<R, M> {
     fn lend(
@@ -30,13 +24,13 @@ impl<R: DeviceRing, M: ByteMover> PostedBuffers for ReceiveQueue<R, M> {
         let (allows_indirect, wanted) = (features.contains(Features::INDIRECT_DESC), header_len + wanted);
         let mut walk = ChainWalk { memory: &mut memory, allows_indirect, direction: WRITE, wanted, descriptors: 0 };
         let mut rooms = Rooms { header_left: header_len, header: Default::default(), frame: Default::default() };
-        lent.buffers.clear();
+        lent.clear();
         let mut collect = || -> Result<(), RingError> {
             let mut slots = 0;
             while let Some((mut chain, first)) = ring.pop()? {
                 let before = walk.wanted;
                 walk.buffer(ring, &mut chain, first, |_, room| rooms.add(room))?;
-                lent.buffers.push((chain, before - walk.wanted, ring.cursor()));
+                lent.push((chain, before - walk.wanted, ring.cursor()));
                 slots += u32::from(chain.slots);
                 let may_merge = features.contains(Features::MRG_RXBUF) && slots < ring.size().into();
                 if walk.wanted == 0 || !may_merge || walk.descriptors >= MOST_ROOMS {
@@ -52,7 +46,7 @@ impl<R: DeviceRing, M: ByteMover> PostedBuffers for ReceiveQueue<R, M> {
             && let Some((offload, len)) = fill(&rooms.frame)
         {
             let (mut left, mut count) = (header_len + len, 0u16);
-            for &(chain, capacity, cursor) in &lent.buffers {
+            for &(chain, capacity, cursor) in &*lent {
                 let written = capacity.min(left);
                 (left, count, end) = (left - written, count + 1, cursor);
                 used.push(UsedElement::new(chain, written, left > 0));

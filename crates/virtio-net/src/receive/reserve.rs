@@ -19,17 +19,17 @@ enum BufferSearch {
 pub(super) struct ReservedBuffers<'m> {
     /// The frames that have a place.
     pub set: FrameSet,
-    /// For each of them in order: its room, or an empty one if its place is in `spread`.
+    /// For each of them in order: its destination, or an empty one if its place is in `spread`.
     pub whole: ArrayVec<SharedBytesMut<'m>, BATCH>,
     pub spread: ScatteredBuffers<'m>,
 }
 
 #[derive(Default)]
 pub(super) struct ScatteredBuffers<'m> {
-    /// For each of these frames in order: which of `rooms` are its, and how many buffers they make.
+    /// For each of these frames in order: which of `destinations` are its, and how many buffers they make.
     pub places: Vec<(Range<usize>, u16)>,
-    pub rooms: Vec<SharedBytesMut<'m>>,
-    /// Each room's guest address, while the guest migrates.
+    pub destinations: Vec<SharedBytesMut<'m>>,
+    /// Each destination's guest address, while the guest migrates.
     pub addresses: Vec<u64>,
 }
 
@@ -66,18 +66,18 @@ impl<R: DeviceRing> Reserver<'_, R> {
                 return Ok(());
             };
             let (spread, start) = (&mut reservation.spread, self.ring.cursor());
-            let (first_room, first_used) = (spread.rooms.len(), self.used.len());
+            let (first_destination, first_used) = (spread.destinations.len(), self.used.len());
             let search = self.search(self.header_len + frame.len(), memory, spread, done);
             if let Ok(BufferSearch::Found { buffers }) = search {
                 reservation.whole.push(SharedBytesMut::EMPTY);
                 spread.places.reserve(rest.len());
-                spread.places.push((first_room..spread.rooms.len(), buffers));
+                spread.places.push((first_destination..spread.destinations.len(), buffers));
                 reservation.set |= rest.set() - rest.without_first().set();
             } else {
                 self.ring.rewind(start);
                 self.used.truncate(first_used);
-                spread.rooms.truncate(first_room);
-                spread.addresses.truncate(first_room);
+                spread.destinations.truncate(first_destination);
+                spread.addresses.truncate(first_destination);
                 let BufferSearch::NeverFits = search? else { return Ok(()) };
                 done.too_big += 1;
             }
@@ -95,11 +95,11 @@ impl<R: DeviceRing> Reserver<'_, R> {
     ) -> Result<FrameGroup<'g>, RingError> {
         let header_len = self.header_len;
         pop_plain::<R, IS_TRACKED>(self.ring, memory, WRITE, rest.len(), self.used, |buffer| {
-            let room = buffer.part(0, header_len + rest.first()?.len())?;
-            prefetch_buffer(room, header_len);
-            whole.try_push(room).ok()?;
+            let destination = buffer.part(0, header_len + rest.first()?.len())?;
+            prefetch_buffer(destination, header_len);
+            whole.try_push(destination).ok()?;
             rest = rest.without_first();
-            Some(room.len())
+            Some(destination.len())
         })?;
         Ok(rest)
     }
@@ -116,16 +116,16 @@ impl<R: DeviceRing> Reserver<'_, R> {
         let allows_indirect = self.features.contains(Features::INDIRECT_DESC);
         let mut walk = ChainWalk { memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
         let (mut buffers, mut slots) = (0, 0);
-        spread.rooms.reserve(BATCH.saturating_sub(spread.rooms.len()));
+        spread.destinations.reserve(BATCH.saturating_sub(spread.destinations.len()));
         let search = loop {
             let before = walk.wanted;
             let Some((mut chain, first)) = self.ring.pop()? else {
                 *self.starved = Some((self.ring.cursor(), needed - before));
                 break BufferSearch::Starved;
             };
-            walk.buffer(self.ring, &mut chain, first, |address, room| {
-                room.prefetch();
-                spread.rooms.push(room);
+            walk.buffer(self.ring, &mut chain, first, |address, destination| {
+                destination.prefetch();
+                spread.destinations.push(destination);
                 spread.addresses.extend(self.is_logging.then_some(address));
             })?;
             self.used.push(UsedElement::new(chain, before - walk.wanted, walk.wanted > 0));

@@ -113,8 +113,8 @@ impl CheckedMover {
 impl ByteMover for CheckedMover {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         for placement in placements {
-            placement.rooms.iter().for_each(|room| self.assert_inside(room.as_readable()));
-            let room: usize = placement.rooms.iter().map(|room| room.len()).sum();
+            placement.destinations.iter().for_each(|room| self.assert_inside(room.as_readable()));
+            let room: usize = placement.destinations.iter().map(|room| room.len()).sum();
             assert_eq!(room, placement.header_len + placement.frame.len());
             placement.copy();
         }

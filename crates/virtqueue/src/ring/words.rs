@@ -28,7 +28,9 @@ unsafe impl<T: Word> Send for Words<T> {}
 
 impl<T: Word> Words<T> {
     pub fn new(memory: &Arc<GuestMemory>, address: u64, count: usize) -> Result<Self, RingError> {
-        let start = memory.bytes(address, count * size_of::<T>()).map(|room| room.as_readable().as_ptr().cast::<T>());
+        let start = memory
+            .bytes(address, count * size_of::<T>())
+            .map(|destination| destination.as_readable().as_ptr().cast::<T>());
         let start = start.filter(|start| start.is_aligned()).and_then(|start| NonNull::new(start.cast_mut()));
         let start = start.ok_or(RingError::BadRingAddress(address))?;
         Ok(Self { words: NonNull::slice_from_raw_parts(start, count), _memory: memory.clone() })

@@ -107,7 +107,7 @@ pub enum Command {
     CanTakeOver,
     /// Serve one guest of an s2h port, as another user than the switch
     #[command(after_help = crate::setter::EXAMPLE)]
-    Setter(crate::setter::Options),
+    Setter(crate::setter::SetterOptions),
     /// Watch rates, drops and worker load
     #[command(after_help = top::EXAMPLES)]
     Top,

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use vuswitch_strategy_s2h::setter::Embedded;
+use vuswitch_strategy_s2h::setter::EmbeddedSetter;
 
 /// The back end of one virtio-net device, which exchanges its frames with a switch in another process.
 ///
@@ -21,7 +21,7 @@ use vuswitch_strategy_s2h::setter::Embedded;
 /// ```
 #[must_use = "dropping a setter stops it"]
 pub struct Setter {
-    _threads: Embedded,
+    _threads: EmbeddedSetter,
 }
 
 impl Setter {
@@ -35,7 +35,7 @@ impl Setter {
     /// If the path is too long for a socket, or the process is out of threads or descriptors.
     pub fn start(port: impl AsRef<Path>) -> io::Result<(Self, UnixStream)> {
         let (front_end, back_end) = UnixStream::pair()?;
-        Ok((Self { _threads: Embedded::start(port.as_ref(), back_end)? }, front_end))
+        Ok((Self { _threads: EmbeddedSetter::start(port.as_ref(), back_end)? }, front_end))
     }
 }
 

@@ -6,21 +6,21 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use vuswitch_core::Presence;
+use vuswitch_port_runtime::lock;
 
-use crate::lock;
 use crate::protocol::{ToSwitch, plain, send};
 
 /// How long a front end waits for a switch that does not answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(super) struct Line {
-    state: Mutex<State>,
+pub(super) struct ControlLink {
+    state: Mutex<ControlState>,
     has_answer: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct ControlState {
     socket: Option<Arc<UnixStream>>,
     presence: Option<Presence>,
     mtu: Option<u16>,
@@ -28,32 +28,36 @@ struct State {
     is_slow: bool,
 }
 
-impl State {
+impl ControlState {
     /// A failure hangs up, which ends the session.
-    fn tell(&self, message: &ToSwitch) -> bool {
+    fn send_message(&self, message: &ToSwitch) -> bool {
         self.socket.as_ref().is_some_and(|socket| send(socket, message, &[]).is_ok())
     }
 
     fn ask_for_sync(&mut self) {
-        self.unanswered += u32::from(self.tell(&ToSwitch::Sync { mtu: self.mtu }));
+        self.unanswered += u32::from(self.send_message(&ToSwitch::Sync { mtu: self.mtu }));
     }
 }
 
-impl Line {
+impl ControlLink {
     pub fn connect(&self, socket: Option<Arc<UnixStream>>) {
         let mut state = lock(&self.state);
-        (state.socket, state.unanswered, state.is_slow) = (socket, 0, false);
+        state.socket = socket;
+        state.unanswered = 0;
+        state.is_slow = false;
         state.ask_for_sync();
-        state.tell(&ToSwitch::Presence { presence: state.presence.unwrap_or(Presence::Absent).into() });
+        state.send_message(&ToSwitch::Presence { presence: state.presence.unwrap_or(Presence::Absent).into() });
         self.has_answer.notify_all();
     }
 
     pub fn hang_up(&self) {
-        lock(&self.state).socket.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        if let Some(socket) = &lock(&self.state).socket {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 
-    pub fn tell(&self, message: &ToSwitch) {
-        lock(&self.state).tell(message);
+    pub fn send_message(&self, message: &ToSwitch) {
+        lock(&self.state).send_message(message);
     }
 
     pub fn log(&self, is_warning: bool, text: &str) {
@@ -62,13 +66,13 @@ impl Line {
         } else {
             tracing::info!("{text}")
         }
-        self.tell(&ToSwitch::Log { is_warning, text: plain(text) });
+        self.send_message(&ToSwitch::Log { is_warning, text: plain(text) });
     }
 
     pub fn set_presence(&self, presence: Presence) {
         let mut state = lock(&self.state);
         if state.presence.replace(presence) != Some(presence) {
-            state.tell(&ToSwitch::Presence { presence: presence.into() });
+            state.send_message(&ToSwitch::Presence { presence: presence.into() });
         }
     }
 
@@ -79,8 +83,8 @@ impl Line {
         if has_new_mtu || !state.is_slow {
             state.ask_for_sync();
         }
-        let is_open = |state: &mut State| state.unanswered > 0 && !state.is_slow;
-        if let Ok((mut state, wait)) = self.has_answer.wait_timeout_while(state, PATIENCE, is_open) {
+        let is_open = |state: &mut ControlState| state.unanswered > 0 && !state.is_slow;
+        if let Ok((mut state, wait)) = self.has_answer.wait_timeout_while(state, SYNC_TIMEOUT, is_open) {
             state.is_slow |= wait.timed_out();
         }
     }

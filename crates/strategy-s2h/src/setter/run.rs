@@ -8,26 +8,24 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
-use vuswitch_port_runtime::{Endpoint, PortServer};
-use vuswitch_sandbox::{Sockets, confine_setter};
+use rustix::net::SocketAddrUnix;
+use vuswitch_port_runtime::{Endpoint, PortServer, connect_without_waiting, lock, spawn_thread};
+use vuswitch_sandbox::{SetterSockets, confine_setter};
 
-use super::Setter;
-use super::session::{Session, Tie};
-use super::station::{Host, Station};
-use crate::protocol::{Descriptors, Inbox, ProtocolError, Serve, ToSwitch, plain};
-use crate::{lock, spawn};
+use super::port::{ExternalSetterProtocol, SetterCore, SetterPort};
+use super::session::{GuestLifetime, SwitchSession};
+use crate::protocol::{DescriptorPolicy, ProtocolError, ProtocolReader, Serve, ToSwitch, plain};
 
-const REDIAL_TIMES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
+const RETRY_TIMES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
 
 /// Makes this process a setter. It returns what the setter must do without, for the log.
-fn become_setter(sockets: Sockets, is_real_time: bool) -> io::Result<(Setter, Vec<String>)> {
+fn become_setter(sockets: SetterSockets, is_real_time: bool) -> io::Result<(SetterCore, Vec<String>)> {
     let _ = rustix::thread::set_name(c"vuswitch-setter");
     vuswitch_virtqueue::survive_shrinking_memory();
     // The worker inherits the policy. It needs a privilege that the sandbox takes.
     let refusal = is_real_time.then(|| set_policy(libc::SCHED_FIFO, 1).err()).flatten();
     let (setter, mut gaps) = confine_setter(sockets, || {
-        let setter = Setter::start()?;
+        let setter = SetterCore::start()?;
         if is_real_time && refusal.is_none() {
             set_policy(libc::SCHED_OTHER, 0)?;
         }
@@ -47,8 +45,8 @@ fn set_policy(policy: libc::c_int, priority: libc::c_int) -> io::Result<()> {
 
 /// Serves the guests that the parent hands over through standard input, until the parent is gone.
 pub fn run_child(is_real_time: bool) -> io::Result<()> {
-    let mut parent = Inbox::new(io::stdin().as_fd().try_clone_to_owned()?.into(), Descriptors::Keep);
-    let (setter, mut gaps) = become_setter(Sockets::Given, is_real_time)?;
+    let mut parent = ProtocolReader::new(io::stdin().as_fd().try_clone_to_owned()?.into(), DescriptorPolicy::Keep);
+    let (setter, mut gaps) = become_setter(SetterSockets::Given, is_real_time)?;
     loop {
         let number = match parent.receive(None) {
             Ok(Serve { number }) => number,
@@ -57,27 +55,28 @@ pub fn run_child(is_real_time: bool) -> io::Result<()> {
         };
         let mut sockets = parent.take_descriptors().into_iter().map(UnixStream::from);
         let (Some(session), Some(guest)) = (sockets.next(), sockets.next()) else { continue };
-        let Ok(station) = Station::new(&setter, number) else { continue };
+        let Ok(port) = SetterPort::new(&setter, number) else { continue };
         let gaps = std::mem::take(&mut gaps);
         // Whatever fails closes the session's socket, which the parent reports.
-        let _ = spawn("session", move || drop(attend_parent(&station, session, guest, &gaps)));
+        let _ = spawn_thread("session", move || drop(serve_guest(&port, session, guest, &gaps)));
     }
 }
 
-fn attend_parent(
-    station: &Arc<Station>,
+fn serve_guest(
+    port: &Arc<SetterPort>,
     socket: UnixStream,
     guest: UnixStream,
     gaps: &[String],
 ) -> Result<(), ProtocolError> {
-    let session = Session::open(station, socket)?;
-    gaps.iter().for_each(|gap| station.gate.line.log(true, gap));
-    let (serve, for_guest) = (station.hand(guest)?, station.clone());
-    spawn("guest", move || {
+    let session = SwitchSession::open(port, socket)?;
+    gaps.iter().for_each(|gap| port.backpressure.control.log(true, gap));
+    let serve = port.accept(guest)?;
+    let for_guest = port.clone();
+    spawn_thread("guest", move || {
         let cause = serve().err().map(|cause| plain(&cause.to_string()));
-        for_guest.gate.line.tell(&ToSwitch::Closed { report: for_guest.report(), cause });
+        for_guest.backpressure.control.send_message(&ToSwitch::Closed { report: for_guest.report(), cause });
     })?;
-    session.run(Tie::Bound)
+    session.run(GuestLifetime::SameAsSession)
 }
 
 /// Serves the front ends of `endpoint` for ever, through whichever switch listens at `switch`.
@@ -88,46 +87,51 @@ pub fn run_external<T>(
     is_real_time: bool,
     started: impl FnOnce() -> io::Result<T>,
 ) -> io::Result<()> {
-    let dialler = Dialler::new(switch)?;
-    let (setter, gaps) = become_setter(Sockets::Own, is_real_time)?;
+    let connector = SwitchConnector::new(switch)?;
+    let (setter, gaps) = become_setter(SetterSockets::Own, is_real_time)?;
     let _kept = started()?;
-    let station = Station::new(&setter, 0)?;
+    let port = SetterPort::new(&setter, 0)?;
     let (_alive, stop) = mpsc::channel();
-    let (mut endpoint, mut server) = (Some(endpoint), None);
-    dialler.run(&station, &stop, || {
-        gaps.iter().for_each(|gap| station.gate.line.log(true, gap));
+    let mut endpoint = Some(endpoint);
+    let mut server = None;
+    connector.run(&port, &stop, || {
+        gaps.iter().for_each(|gap| port.backpressure.control.log(true, gap));
         // Only now, because the switch says which features to offer.
         if let Some(endpoint) = endpoint.take() {
-            server = Some(PortServer::start(station.guest.clone(), endpoint, Box::new(Host(station.clone())))?);
+            server =
+                Some(PortServer::start(port.guest.clone(), endpoint, Box::new(ExternalSetterProtocol(port.clone())))?);
         }
         Ok(())
     })
 }
 
 /// A setter in threads of this process. Dropping it waits until it has let go of the guest's memory.
-pub struct Embedded {
-    station: Arc<Station>,
-    dialler: Arc<Dialler>,
+pub struct EmbeddedSetter {
+    port: Arc<SetterPort>,
+    connector: Arc<SwitchConnector>,
     stop: Option<mpsc::Sender<()>>,
     /// Hangs up when the guest's connection has ended.
     served: Mutex<mpsc::Receiver<()>>,
 }
 
-impl Embedded {
+impl EmbeddedSetter {
     pub fn start(switch: &Path, connection: UnixStream) -> io::Result<Self> {
-        let (dialler, station) = (Arc::new(Dialler::new(switch)?), Station::new(&Setter::start()?, 0)?);
-        let ((stop, stopped), (serving, served)) = (mpsc::channel(), mpsc::channel::<()>());
+        let connector = Arc::new(SwitchConnector::new(switch)?);
+        let port = SetterPort::new(&SetterCore::start()?, 0)?;
+        let (stop, stopped) = mpsc::channel();
+        let (serving, served) = mpsc::channel::<()>();
         let (welcome, welcomed) = mpsc::channel();
-        let (serve, log) = (station.hand(connection)?, station.guest.log().clone());
-        spawn("setter-guest", move || {
+        let serve = port.accept(connection)?;
+        let log = port.guest.log().clone();
+        spawn_thread("setter-guest", move || {
             if let Ok(Err(cause)) = welcomed.recv().map(|()| serve()) {
                 log.warn(format_args!("stopped: {cause}; the connection is closed"));
             }
             drop(serving);
         })?;
-        let this = Self { station: station.clone(), dialler: dialler.clone(), stop: Some(stop), served: served.into() };
-        spawn("setter", move || {
-            let _ = dialler.run(&station, &stopped, || {
+        let this = Self { port: port.clone(), connector: connector.clone(), stop: Some(stop), served: served.into() };
+        spawn_thread("setter", move || {
+            let _ = connector.run(&port, &stopped, || {
                 let _ = welcome.send(());
                 Ok(())
             });
@@ -136,23 +140,23 @@ impl Embedded {
     }
 }
 
-impl Drop for Embedded {
+impl Drop for EmbeddedSetter {
     fn drop(&mut self) {
-        self.station.dismiss();
+        self.port.disconnect();
         self.stop = None;
-        self.dialler.interrupt();
+        self.connector.interrupt();
         let _ = lock(&self.served).recv();
     }
 }
 
 /// Finds a switch, again and again.
-struct Dialler {
+struct SwitchConnector {
     path: PathBuf,
     address: SocketAddrUnix,
     socket: Mutex<Option<UnixStream>>,
 }
 
-impl Dialler {
+impl SwitchConnector {
     fn new(path: &Path) -> io::Result<Self> {
         let address = SocketAddrUnix::new(path)
             .map_err(|error| io::Error::new(error.kind(), format!("{path:?} cannot be a socket's path: {error}")))?;
@@ -162,35 +166,37 @@ impl Dialler {
     /// Runs until `stop` hangs up, or `attached` fails. Nothing is sent on `stop`.
     fn run(
         &self,
-        station: &Station,
+        port: &SetterPort,
         stop: &mpsc::Receiver<()>,
         mut attached: impl FnMut() -> io::Result<()>,
     ) -> io::Result<()> {
-        let (mut delay, mut last_complaint) = (Duration::ZERO, String::new());
+        let mut delay = Duration::ZERO;
+        let mut last_failure = String::new();
         while stop.recv_timeout(delay) != Err(mpsc::RecvTimeoutError::Disconnected) {
-            let complaint = match self.dial(stop).map_err(Into::into).and_then(|it| Session::open(station, it)) {
+            let failure = match self.connect(stop).map_err(Into::into).and_then(|it| SwitchSession::open(port, it)) {
                 Ok(session) => {
                     tracing::info!("attached to the switch at {:?}", self.path);
                     attached()?;
-                    (delay, last_complaint) = Default::default();
-                    session.run(Tie::Free).map_or_else(|error| error.to_string(), |()| "it closed the port".to_owned())
+                    delay = Duration::ZERO;
+                    last_failure.clear();
+                    session
+                        .run(GuestLifetime::Independent)
+                        .map_or_else(|error| error.to_string(), |()| "it closed the port".to_owned())
                 }
                 Err(error) => format!("{error}; it needs a port there with setter=external, open to this user"),
             };
             *lock(&self.socket) = None;
-            if complaint != last_complaint {
-                tracing::warn!("waiting for the switch at {:?}: {complaint}", self.path);
-                last_complaint = complaint;
+            if failure != last_failure {
+                tracing::warn!("waiting for the switch at {:?}: {failure}", self.path);
+                last_failure = failure;
             }
-            delay = (delay * 3 / 2).clamp(REDIAL_TIMES.0, REDIAL_TIMES.1);
+            delay = (delay * 3 / 2).clamp(RETRY_TIMES.0, RETRY_TIMES.1);
         }
         Ok(())
     }
 
-    fn dial(&self, stop: &mpsc::Receiver<()>) -> io::Result<UnixStream> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = UnixStream::from(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
-        connect(&socket, &self.address)?;
+    fn connect(&self, stop: &mpsc::Receiver<()>) -> io::Result<UnixStream> {
+        let socket = connect_without_waiting(&self.address)?;
         *lock(&self.socket) = Some(socket.try_clone()?);
         // Or `interrupt` came too early to see the socket.
         match stop.try_recv() {
@@ -200,6 +206,8 @@ impl Dialler {
     }
 
     fn interrupt(&self) {
-        lock(&self.socket).iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        if let Some(socket) = &*lock(&self.socket) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 }

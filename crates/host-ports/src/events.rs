@@ -14,12 +14,12 @@ const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// A queue's kick. It watches the queue's descriptor only while it is armed: a watch costs the kernel a wake-up for
 /// every frame, and a worker watches nothing but readability.
-pub struct Kick {
+pub struct EpollKick {
     epoll: Arc<OwnedFd>,
     events: EventFlags,
 }
 
-impl Kick {
+impl EpollKick {
     pub fn when_readable() -> io::Result<Self> {
         Self::on(EventFlags::IN)
     }
@@ -48,7 +48,7 @@ impl Kick {
     }
 }
 
-/// Implements `Wake` for a queue that has a `kick`, for the descriptor at this path of fields.
+/// Implements `Notifications` for a queue that has a `kick`, for the descriptor at this path of fields.
 macro_rules! wake_by_kick {
     ($queue:ty, $($field:ident).+ $(, unless $is_over:ident)?) => {
         impl vuswitch_core::Notifications for $queue {
@@ -71,12 +71,12 @@ macro_rules! wake_by_kick {
 pub(crate) use wake_by_kick;
 
 /// What a port's thread waits for: an alarm that workers raise, and the edges of other descriptors.
-pub struct Watch {
+pub struct LinkEvents {
     epoll: OwnedFd,
     alarm: OwnedFd,
 }
 
-impl Watch {
+impl LinkEvents {
     pub fn new() -> io::Result<Self> {
         let alarm = eventfd::create()?;
         let watch = Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, alarm };
@@ -106,7 +106,7 @@ impl Watch {
     }
 }
 
-impl AsFd for Watch {
+impl AsFd for LinkEvents {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
