@@ -70,18 +70,18 @@ macro_rules! wake_by_kick {
 }
 pub(crate) use wake_by_kick;
 
-/// What a port's thread waits for: an alarm that workers raise, and the edges of other descriptors.
+/// What a port's thread waits for: a wake-up from a worker, and the edges of other descriptors.
 pub struct LinkEvents {
     epoll: OwnedFd,
-    alarm: OwnedFd,
+    wakeup: OwnedFd,
 }
 
 impl LinkEvents {
     pub fn new() -> io::Result<Self> {
-        let alarm = eventfd::create()?;
-        let watch = Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, alarm };
-        watch.add(&watch.alarm, EventFlags::IN)?;
-        Ok(watch)
+        let wakeup = eventfd::create()?;
+        let events = Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, wakeup };
+        events.add(&events.wakeup, EventFlags::IN)?;
+        Ok(events)
     }
 
     pub fn add(&self, fd: impl AsFd, events: EventFlags) -> io::Result<()> {
@@ -96,8 +96,8 @@ impl LinkEvents {
         let _ = epoll::delete(&self.epoll, fd);
     }
 
-    pub fn raise_alarm(&self) {
-        eventfd::signal(&self.alarm);
+    pub fn wake(&self) {
+        eventfd::signal(&self.wakeup);
     }
 
     /// Forgets the edges so far. Look at their causes afterwards.

@@ -57,7 +57,8 @@ impl InterfaceName {
     }
 
     pub(crate) fn bring_up(&self) -> io::Result<()> {
-        let (socket, mut request) = (netlink::socket()?, self.request());
+        let socket = netlink::socket()?;
+        let mut request = self.request();
         // SAFETY: both requests take an `ifreq`, of which they use the name and the flags.
         unsafe {
             ioctl(&socket, libc::SIOCGIFFLAGS as _, &raw mut request as _)?;
@@ -82,7 +83,8 @@ impl InterfaceName {
 
     /// For a command whose structure is at most nine words, itself first. One that the driver lacks gives zeroes.
     fn ethtool(&self, command: u32) -> io::Result<[u32; 9]> {
-        let (mut words, mut request) = ([command, 0, 0, 0, 0, 0, 0, 0, 0], self.request());
+        let mut words = [command, 0, 0, 0, 0, 0, 0, 0, 0];
+        let mut request = self.request();
         request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
         // SAFETY: the request takes an `ifreq` whose data points to the command's structure, which outlives the call.
         let _ = unsafe { ioctl(netlink::socket()?, libc::SIOCETHTOOL as _, &raw mut request as _) };

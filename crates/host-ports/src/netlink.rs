@@ -83,10 +83,12 @@ impl Interface {
 
 fn ask(index: u32, flags: libc::c_int) -> io::Result<Vec<Interface>> {
     let socket = socket()?;
-    let (len, message_flags) = (size_of::<LinkMessage>() as u32, (libc::NLM_F_REQUEST | flags) as u16);
+    let len = size_of::<LinkMessage>() as u32;
+    let message_flags = (libc::NLM_F_REQUEST | flags) as u16;
     let request = LinkMessage { len, kind: libc::RTM_GETLINK, message_flags, index, ..Default::default() };
     send(&socket, request.as_bytes(), SendFlags::empty())?;
-    let (mut answer, mut found) = (vec![0; 32 << 10], Vec::new());
+    let mut answer = vec![0; 32 << 10];
+    let mut found = Vec::new();
     loop {
         let (len, _) = rustix::io::retry_on_intr(|| recv(&socket, &mut answer[..], RecvFlags::empty()))?;
         let mut rest = &answer[..len];

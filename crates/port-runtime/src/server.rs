@@ -180,9 +180,9 @@ impl PortServer {
     }
 
     /// Disconnects, and waits until the port is let go. `false`: a front end still holds the thread up.
-    pub fn stop(mut self, patience: Duration) -> bool {
+    pub fn stop(mut self, timeout: Duration) -> bool {
         self.close();
-        self.ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Disconnected)
+        self.ended.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Disconnected)
     }
 
     fn close(&mut self) {
@@ -217,20 +217,20 @@ impl Drop for PausedServer<'_> {
 
 impl PausedServer<'_> {
     /// Says whether it has a link. `None`: a front end or setter holds the thread up.
-    pub fn wait(&self, patience: Duration) -> Option<bool> {
-        self.call(patience, |link| link.is_some())
+    pub fn wait(&self, timeout: Duration) -> Option<bool> {
+        self.call(timeout, |link| link.is_some())
     }
 
     /// Ends the thread until this is dropped, so that an `exec` need not. Call it last, and only without a link.
-    pub fn suspend(&mut self, patience: Duration) {
+    pub fn suspend(&mut self, timeout: Duration) {
         let (suspender, thread) = mpsc::sync_channel(0);
         let _ = self.requests.send(PauseRequest::Suspend(suspender));
-        self.suspended = thread.recv_timeout(patience).ok();
+        self.suspended = thread.recv_timeout(timeout).ok();
     }
 
     /// See [`Link::refresh_counters`].
-    pub fn refresh_counters(&self, patience: Duration) {
-        self.call(patience, |link| {
+    pub fn refresh_counters(&self, timeout: Duration) {
+        self.call(timeout, |link| {
             if let Some(link) = link {
                 link.refresh_counters();
             }
@@ -238,20 +238,20 @@ impl PausedServer<'_> {
     }
 
     /// If it has a link, call while the workers are on hold.
-    pub fn save(&self, exporter: &mut FdExporter, patience: Duration) -> io::Result<SavedServer> {
+    pub fn save(&self, exporter: &mut FdExporter, timeout: Duration) -> io::Result<SavedServer> {
         let save = |link: Option<&dyn Link>| {
             let mut kept = FdExporter::default();
             (link.map(|link| link.save(&mut kept)), kept)
         };
-        let (link, kept) = self.call(patience, save).ok_or(io::ErrorKind::TimedOut)?;
+        let (link, kept) = self.call(timeout, save).ok_or(io::ErrorKind::TimedOut)?;
         exporter.0.extend(kept.0);
         let socket = self.server.socket.as_ref().map(|(listener, file)| file.save(listener, exporter));
         Ok(SavedServer { socket, link: link.transpose()? })
     }
 
-    fn call<R: Send + 'static>(&self, patience: Duration, task: fn(Option<&dyn Link>) -> R) -> Option<R> {
+    fn call<R: Send + 'static>(&self, timeout: Duration, task: fn(Option<&dyn Link>) -> R) -> Option<R> {
         let (reply, result) = mpsc::channel();
         self.requests.send(PauseRequest::Run(Box::new(move |link| drop(reply.send(task(link)))))).ok()?;
-        result.recv_timeout(patience).ok()
+        result.recv_timeout(timeout).ok()
     }
 }

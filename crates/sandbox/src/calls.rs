@@ -6,7 +6,12 @@ use libc::*;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
 use seccompiler::{BpfProgram, Error, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule};
 
-use crate::SetterSockets;
+/// Whether a setter gets its sockets handed to it, or must connect and accept by itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SetterSockets {
+    Given,
+    Own,
+}
 
 /// The type byte of kvm-helper's ioctls, in place.
 const KVM_HELPER: u64 = 0xb9 << 8;
@@ -78,9 +83,9 @@ const SETTER: &[c_long] = &[
 ];
 
 #[derive(Default)]
-struct Calls(BTreeMap<c_long, Vec<SeccompRule>>);
+struct AllowedCalls(BTreeMap<c_long, Vec<SeccompRule>>);
 
-impl Calls {
+impl AllowedCalls {
     fn of_poll_loop() -> Result<Self, Error> {
         let not_executable = || MaskedEq(PROT_EXEC as u64);
         Self::default()
@@ -114,11 +119,11 @@ impl Calls {
 }
 
 pub fn of_worker() -> Result<BpfProgram, Error> {
-    Calls::of_poll_loop()?.with(HOST_PORTS).with_if(SYS_ioctl, 1, MaskedEq(0xff00), KVM_HELPER)?.and_no_others()
+    AllowedCalls::of_poll_loop()?.with(HOST_PORTS).with_if(SYS_ioctl, 1, MaskedEq(0xff00), KVM_HELPER)?.and_no_others()
 }
 
 pub fn of_setter(sockets: SetterSockets) -> Result<[BpfProgram; 2], Error> {
-    let mut calls = Calls::of_poll_loop()?
+    let mut calls = AllowedCalls::of_poll_loop()?
         .with(SETTER)
         .with_if(SYS_clone, 0, MaskedEq(CLONE_THREAD as u64), CLONE_THREAD as u64)?
         // Its own limits.
@@ -130,6 +135,6 @@ pub fn of_setter(sockets: SetterSockets) -> Result<[BpfProgram; 2], Error> {
         calls = calls.with(&[SYS_accept4, SYS_connect]).with_if(SYS_socket, 0, Eq, AF_UNIX as u64)?;
     }
     // A filter cannot see the flags of `clone3`. On this error, the C library uses `clone`.
-    let no_clone3 = Calls::default().with(&[SYS_clone3]);
+    let no_clone3 = AllowedCalls::default().with(&[SYS_clone3]);
     Ok([no_clone3.compile(SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow)?, calls.and_no_others()?])
 }

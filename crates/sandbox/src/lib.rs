@@ -11,12 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-/// Whether a setter gets its sockets handed to it, or must connect and accept by itself.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SetterSockets {
-    Given,
-    Own,
-}
+pub use calls::SetterSockets;
 
 /// Limits the calling thread to what a worker needs.
 pub fn confine_worker() -> Result<(), String> {

@@ -180,15 +180,18 @@ impl Sink for RingSink {
     }
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
-        let (mut frames, mut bytes) = (0, 0);
+        let mut frames = 0;
+        let mut bytes = 0;
         self.producer.produce(|writer| {
             for frame in group {
                 let Some(destination) = writer.add(frame.len(), frame.offload()) else { break };
                 frame.write_to(destination);
-                (frames, bytes) = (frames + 1, bytes + frame.len());
+                frames += 1;
+                bytes += frame.len();
             }
         })?;
-        (done.frames, done.bytes) = (frames, bytes);
+        done.frames = frames;
+        done.bytes = bytes;
         if frames < group.len() {
             self.end().has_backlog.store(1, Relaxed);
         }

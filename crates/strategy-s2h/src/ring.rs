@@ -68,8 +68,8 @@ impl Producer {
     /// Where the free bytes after `head` end, and how many more there are at the arena's start.
     #[inline]
     fn free(&self) -> (usize, usize) {
-        let (size, tail) =
-            (self.channel.arena(self.ring_id).len(), self.starts[self.consumed as usize % SLOTS] as usize);
+        let size = self.channel.arena(self.ring_id).len();
+        let tail = self.starts[self.consumed as usize % SLOTS] as usize;
         match self.waiting() {
             0 => (size, 0),
             _ if self.head > tail => (size, tail),
@@ -108,7 +108,8 @@ impl Producer {
         if writer.produced != self.produced {
             // Release: pairs with `Consumer::consume`, before the records are read.
             writer.ring.producer.position.store(writer.produced, Release);
-            (self.produced, self.head) = (writer.produced, writer.head);
+            self.produced = writer.produced;
+            self.head = writer.head;
         }
         Ok(())
     }
@@ -138,7 +139,9 @@ impl<'a> RecordWriter<'a> {
             if size > self.at_start {
                 return None;
             }
-            (self.head, self.end, self.at_start) = (0, self.at_start, 0);
+            self.head = 0;
+            self.end = self.at_start;
+            self.at_start = 0;
         }
         let (header, bytes) = self.arena.part(self.head, lead + len)?.split_at(lead);
         if offload.is_requested() {
@@ -148,7 +151,8 @@ impl<'a> RecordWriter<'a> {
         let slot = self.produced as usize % SLOTS;
         self.ring.descriptors[slot].store(self.head as u64 | (len as u64) << 32 | flag, Relaxed);
         self.starts[slot] = self.head as u32;
-        (self.produced, self.head) = (self.produced.wrapping_add(1), self.head + size);
+        self.produced = self.produced.wrapping_add(1);
+        self.head += size;
         Some(bytes)
     }
 }
@@ -175,8 +179,10 @@ impl Consumer {
         &'m mut self,
         mut take: impl FnMut(SharedBytes<'m>, SharedBytes<'m>) -> bool,
     ) -> Result<(), CorruptRing> {
-        let (ring, arena) = (self.channel.ring(self.ring_id), self.channel.arena(self.ring_id));
-        let (produced, mut taken) = (ring.producer.position.load(Acquire), self.taken);
+        let ring = self.channel.ring(self.ring_id);
+        let arena = self.channel.arena(self.ring_id);
+        let produced = ring.producer.position.load(Acquire);
+        let mut taken = self.taken;
         if produced.wrapping_sub(taken) as usize > SLOTS {
             return Err(CorruptRing::Position);
         }

@@ -46,7 +46,9 @@ pub(crate) fn serve_control_queue(
     let mut queue = Some(queue);
     let react = move |_| {
         let outcome = queue.as_mut().map_or(Ok(false), |queue| queue.answer_one());
-        if let (true, Some(call)) = (queue.as_mut().is_some_and(|queue| queue.wants_interrupt()), &call) {
+        if queue.as_mut().is_some_and(|queue| queue.wants_interrupt())
+            && let Some(call) = &call
+        {
             call.signal();
         }
         std::thread::sleep(COMMAND_TIME);

@@ -160,7 +160,8 @@ impl MemoryTable {
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = vuswitch_port_runtime::lock(&TURN);
         let entry = CountedMapping::new(len);
-        let (bytes, mappings) = (self.bytes() + len, self.slots.len() as u64 + 1);
+        let bytes = self.bytes() + len;
+        let mappings = self.slots.len() as u64 + 1;
         if self.reserve_class == ReserveClass::Inherited {
             self.address_space.grant(bytes);
             self.mappings.grant(mappings);

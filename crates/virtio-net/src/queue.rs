@@ -112,7 +112,9 @@ impl<R: DeviceRing> Virtqueue<R> {
 
     #[inline]
     pub fn notify(&mut self, interrupts: &mut Interrupts) {
-        if let (true, Some(call)) = (self.ring.wants_interrupt(), &self.setup.call) {
+        if self.ring.wants_interrupt()
+            && let Some(call) = &self.setup.call
+        {
             interrupts.add_line(call);
         }
     }

@@ -117,7 +117,8 @@ fn take_chained<'m, R: DeviceRing>(
 ) -> Result<DescriptorChain, RingError> {
     let mut header = [0; Offload::LEN];
     let header_bytes = [SharedBytesMut::from(&mut header[..if format.has_offloads { Offload::LEN } else { 0 }])];
-    let (mut header_copy, mut header_left) = (ScatterWriter::new(&header_bytes), format.header_len);
+    let mut header_copy = ScatterWriter::new(&header_bytes);
+    let mut header_left = format.header_len;
     // One byte too many is enough for the core to count the frame as oversize.
     let wanted = format.header_len + MAX_FRAME + 1;
     let mut walk = ChainWalk { memory, allows_indirect: format.allows_indirect, direction: 0, wanted, descriptors: 0 };

@@ -26,12 +26,16 @@ pub fn pop_plain<'m, R: DeviceRing, const IS_TRACKED: bool>(
     mut accept: impl FnMut(SharedBytesMut<'m>) -> Option<usize>,
 ) -> Result<(), RingError> {
     ring.look_for(limit)?;
-    let (mut end, limit) = (used.len(), limit.min(ring.known()));
+    let mut end = used.len();
+    let limit = limit.min(ring.known());
     used.resize(end + limit, UsedElement::default());
     // The inner loop calls nothing, so it has the registers to itself. It is left to change the memory region, and
     // only so often, because the guest can rewrite the address meanwhile.
     for _ in 0..limit {
-        let (region, peek, mut count, mut elsewhere) = (*memory, ring.peek(), 0, None);
+        let region = *memory;
+        let peek = ring.peek();
+        let mut count = 0;
+        let mut elsewhere = None;
         for entry in &mut used[end..] {
             let Some((id, Descriptor { address, len, flags, .. })) = peek(count) else { break };
             if flags & (NEXT | INDIRECT | WRITE) != direction {
@@ -163,7 +167,8 @@ impl<'m> ChainWalk<'_, 'm> {
         visit: &mut impl FnMut(u64, SharedBytesMut<'m>),
     ) -> Result<(), RingError> {
         let outside = RingError::OutsideMemory { address: descriptor.address, len: descriptor.len };
-        let (mut address, mut left) = (descriptor.address, descriptor.len as usize);
+        let mut address = descriptor.address;
+        let mut left = descriptor.len as usize;
         loop {
             self.descriptors += 1;
             if self.descriptors > MOST_DESCRIPTORS_A_FRAME {

@@ -22,11 +22,11 @@ const PROBE: &[u8; 46] = b"\0\0\0\x2a\xff\xff\xff\xff\xff\xff\x02\0\0\0\0\0\x08\
 /// Returns once the child answers on the socket, and so listens on its forwarded ports.
 pub(super) fn start(forwards: &[PortForward]) -> io::Result<(ChildProcess, UnixStream)> {
     let (mut socket, theirs) = UnixStream::pair()?;
-    let (complaints, their_complaints) = io::pipe()?;
+    let (stderr, their_stderr) = io::pipe()?;
     let usual = format!("qemu-system-{}", std::env::consts::ARCH);
     let spawn = |program: &str| {
         let mut qemu = command(program, forwards, theirs.as_raw_fd());
-        qemu.stderr(their_complaints.try_clone()?);
+        qemu.stderr(their_stderr.try_clone()?);
         ChildProcess::spawn(qemu, "PATH", Reaping::InDrop)
     };
     // The second is where Red Hat keeps it.
@@ -34,10 +34,10 @@ pub(super) fn start(forwards: &[PortForward]) -> io::Result<(ChildProcess, UnixS
     let child = child.map_err(|error| {
         io::Error::other(format!("cannot run {usual}, which does the NAT: {error}; install QEMU, or mend PATH"))
     })?;
-    drop((theirs, their_complaints));
+    drop((theirs, their_stderr));
     if await_answer(&mut socket).is_err() {
         drop(child);
-        return Err(failure(complaints));
+        return Err(failure(stderr));
     }
     // What it says from now on is about guests' packets, and goes nowhere.
     Ok((child, socket))
@@ -90,13 +90,13 @@ fn await_answer(socket: &mut UnixStream) -> io::Result<()> {
     io::copy(&mut socket.take(u32::from_be_bytes(len).into()), &mut io::sink()).map(drop)
 }
 
-fn failure(complaints: io::PipeReader) -> io::Error {
-    let mut said = Vec::new();
+fn failure(stderr: io::PipeReader) -> io::Error {
+    let mut output = Vec::new();
     // Whatever the program started may still have the pipe.
-    let _ = rustix::fs::fcntl_setfl(&complaints, rustix::fs::OFlags::NONBLOCK);
-    let _ = complaints.take(64 << 10).read_to_end(&mut said);
-    let said = String::from_utf8_lossy(&said);
-    let last = said.lines().last().unwrap_or_default();
+    let _ = rustix::fs::fcntl_setfl(&stderr, rustix::fs::OFlags::NONBLOCK);
+    let _ = stderr.take(64 << 10).read_to_end(&mut output);
+    let output = String::from_utf8_lossy(&output);
+    let last = output.lines().last().unwrap_or_default();
     io::Error::other(match last.split_once("forwarding rule ") {
         Some((_, rule)) => format!(
             "cannot listen for the forward {}; choose a free port from 1024 up, on an address of this host",

@@ -19,7 +19,8 @@ pub struct PortForward {
 impl PortForward {
     /// Whether the two would listen on the same port.
     pub fn collides_with(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.host.ip(), other.host.ip());
+        let ours = self.host.ip();
+        let theirs = other.host.ip();
         let share_an_address = ours == theirs || ours.is_unspecified() || theirs.is_unspecified();
         (self.is_udp, self.host.port()) == (other.is_udp, other.host.port()) && share_an_address
     }
@@ -39,7 +40,8 @@ impl FromStr for PortForward {
             let address = fields.next_if(|field| field.contains('.')).map_or(Some(default), |it| it.parse().ok())?;
             Some(SocketAddrV4::new(address, fields.next()?.parse::<NonZeroU16>().ok()?.get()))
         };
-        let (host, guest) = (end(Ipv4Addr::LOCALHOST).ok_or(FORM)?, end(FIRST_GUEST).ok_or(FORM)?);
+        let host = end(Ipv4Addr::LOCALHOST).ok_or(FORM)?;
+        let guest = end(FIRST_GUEST).ok_or(FORM)?;
         if fields.next().is_some() {
             return Err(FORM);
         }

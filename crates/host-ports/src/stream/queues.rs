@@ -106,7 +106,7 @@ impl Source for StreamSource {
             inbox.next(&connection.socket, destination).unwrap_or_else(|ending| {
                 *has_ended = true;
                 *lock(&connection.ending) = Some(ending);
-                connection.events.raise_alarm();
+                connection.events.wake();
                 None
             })
         });

@@ -68,9 +68,12 @@ impl TapDevice {
         port: &PortHandle,
     ) -> Result<Box<dyn Link>, OpenError> {
         let offloads = open::configure(files.first().ok_or(io::Error::from(io::ErrorKind::InvalidData))?)?;
-        let (events, changes) = (Arc::new(LinkEvents::new()?), InterfaceChanges::subscribe()?);
+        let events = Arc::new(LinkEvents::new()?);
+        let changes = InterfaceChanges::subscribe()?;
         events.add(&changes, EventFlags::IN)?;
-        let (name, port, files) = (self.name.clone(), port.clone(), files.into_iter().map(Arc::new).collect());
+        let name = self.name.clone();
+        let port = port.clone();
+        let files = files.into_iter().map(Arc::new).collect();
         let is_borrowed = self.is_borrowed;
         let mut link = TapLink {
             queues: None,
@@ -94,7 +97,8 @@ impl TapDevice {
 
 impl HostDevice for TapDevice {
     fn open(&mut self, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
-        let (name, device) = (&self.name, self.name.look_up()?);
+        let name = &self.name;
+        let device = self.name.look_up()?;
         let exists = device.is_some();
         // The kernel would let us join a `multi_queue` device, and give each of us some of its flows.
         if device.is_some_and(|device| device.tap_queues > 0) {
@@ -122,7 +126,7 @@ impl HostDevice for TapDevice {
     ) -> Result<Box<dyn Link>, OpenError> {
         let SavedTap { files, is_borrowed, counted } = serde_json::from_value(saved).map_err(io::Error::from)?;
         self.is_borrowed = is_borrowed;
-        self.link(files.into_iter().map(|file| inherited.claim(file)).collect::<io::Result<_>>()?, counted, port)
+        self.link(inherited.claim_all(files)?, counted, port)
     }
 }
 
@@ -188,7 +192,9 @@ impl TapLink {
     fn await_up(&mut self) -> io::Result<()> {
         let name = &self.name;
         self.port.log().warn(format_args!("the device {name} is down; run `ip link set {name} up`"));
-        self.device().inspect(|device| self.count_drops(device));
+        if let Some(device) = self.device() {
+            self.count_drops(&device);
+        }
         self.queues = None;
         self.counted.set(None);
         // Deletion wakes only those who wait to read.
@@ -232,7 +238,9 @@ impl Link for TapLink {
 
 impl Drop for TapLink {
     fn drop(&mut self) {
-        self.device().inspect(|device| self.count_drops(device));
+        if let Some(device) = self.device() {
+            self.count_drops(&device);
+        }
         // A device that outlives the port keeps its offloads, which its next user may not expect.
         let _ = open::set_offloads(&self.files[0], 0);
     }

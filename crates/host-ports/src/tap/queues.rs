@@ -48,7 +48,7 @@ impl TapSource {
 #[inline]
 fn length(outcome: Result<usize, Errno>, is_deleted: &mut bool, events: &LinkEvents) -> Option<usize> {
     if outcome == Err(Errno::BADFD) && !std::mem::replace(is_deleted, true) {
-        events.raise_alarm();
+        events.wake();
     }
     outcome.ok()
 }
@@ -143,7 +143,7 @@ impl Sink for TapSink {
                 // The device is down, or deleted.
                 Err(Errno::IO | Errno::BADFD) => {
                     done.refused = group.len() - done.frames;
-                    self.events.raise_alarm();
+                    self.events.wake();
                     break;
                 }
                 Err(_) => done.refused += 1,

@@ -9,11 +9,13 @@ pub(super) fn function_id(name: &str) -> Option<u32> {
     let btf = std::fs::read("/sys/kernel/btf/vmlinux").ok()?;
     let ([_, header_len, types_at, types_len, strings_at], _) = <[u32; 5]>::read_from_prefix(&btf).ok()?;
     let section = |at: u32| btf.get(header_len as usize + at as usize..);
-    let (mut types, strings) = (section(types_at)?.get(..types_len as usize)?, section(strings_at)?);
+    let mut types = section(types_at)?.get(..types_len as usize)?;
+    let strings = section(strings_at)?;
     let name = [name.as_bytes(), &[0]].concat();
     for id in 1.. {
         let ([name_at, info, _], rest) = <[u32; 3]>::read_from_prefix(types).ok()?;
-        let (kind, members) = (info >> 24 & 0x1f, info as usize & 0xffff);
+        let kind = info >> 24 & 0x1f;
+        let members = info as usize & 0xffff;
         if kind == FUNCTION && strings.get(name_at as usize..)?.starts_with(&name) {
             return Some(id);
         }

@@ -44,7 +44,8 @@ struct XdpLink {
 struct SavedXdp {
     index: u32,
     mtu: u32,
-    anchors: [SavedFd; 2],
+    #[serde(rename = "anchors")]
+    held_open: [SavedFd; 2],
     sockets: Vec<SavedXdpSocket>,
     #[serde(default)]
     restores_tags: bool,
@@ -52,18 +53,20 @@ struct SavedXdp {
 
 impl Xdp {
     fn link(&self, attachment: XdpAttachment, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
-        let (events, changes, mut queues) =
-            (Arc::new(LinkEvents::new()?), InterfaceChanges::subscribe()?, port.connect());
+        let events = Arc::new(LinkEvents::new()?);
+        let changes = InterfaceChanges::subscribe()?;
+        let mut queues = port.connect();
         events.add(&changes, EventFlags::IN)?;
         // The interface may have changed before the subscription.
-        events.raise_alarm();
+        events.wake();
         queues.set_announced_mtu(attachment.mtu.try_into().ok());
         for (pair, socket) in attachment.sockets.iter().enumerate() {
             let [sink, source] = queue_numbers(pair);
             queues.start_sink(sink, Box::new(XdpSink::new(socket.clone(), events.clone())?));
             queues.start_source(source, Box::new(XdpSource::new(socket.clone())?));
         }
-        let (device, port) = (self.clone(), port.clone());
+        let device = self.clone();
+        let port = port.clone();
         Ok(Box::new(XdpLink { queues, device, port, attachment, has_carrier: true, events, changes }))
     }
 }
@@ -79,12 +82,12 @@ impl HostDevice for Xdp {
         inherited: &mut InheritedFds,
         port: &PortHandle,
     ) -> Result<Box<dyn Link>, OpenError> {
-        let SavedXdp { index, mtu, anchors: [program, promiscuity], sockets, restores_tags } =
+        let SavedXdp { index, mtu, held_open: [program, promiscuity], sockets, restores_tags } =
             serde_json::from_value(saved).map_err(io::Error::from)?;
-        let anchors = [inherited.claim(program)?, inherited.claim(promiscuity)?];
+        let held_open = [inherited.claim(program)?, inherited.claim(promiscuity)?];
         let sockets = sockets.into_iter().map(|socket| XdpSocket::resume(socket, inherited).map(Arc::new));
         let mut attachment =
-            XdpAttachment { index, mtu, anchors, sockets: sockets.collect::<io::Result<_>>()?, restores_tags };
+            XdpAttachment { index, mtu, held_open, sockets: sockets.collect::<io::Result<_>>()?, restores_tags };
         attachment.restores_tags = restores_tags || self.begin_restoring_tags(&attachment).is_ok();
         self.link(attachment, port)
     }
@@ -100,7 +103,8 @@ impl Link for XdpLink {
     fn advance(&mut self) -> Result<Progress, Fault> {
         self.events.clear();
         self.changes.clear();
-        let (name, now) = (&self.device.name, self.device.usable_interface()?);
+        let name = &self.device.name;
+        let now = self.device.usable_interface()?;
         if (now.index, now.mtu, name.receive_queues()?)
             != (self.attachment.index, self.attachment.mtu, self.attachment.sockets.len())
         {
@@ -120,7 +124,7 @@ impl Link for XdpLink {
         }
         if self.attachment.sockets.iter().filter(|socket| !socket.send()).count() > 0 {
             std::thread::sleep(RESEND_TIME);
-            self.events.raise_alarm();
+            self.events.wake();
         }
         Ok(Progress::Open)
     }
@@ -134,10 +138,10 @@ impl Link for XdpLink {
     }
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
-        let XdpAttachment { index, mtu, ref anchors, ref sockets, restores_tags } = self.attachment;
-        let anchors = anchors.each_ref().map(|anchor| exporter.keep(anchor));
+        let XdpAttachment { index, mtu, ref held_open, ref sockets, restores_tags } = self.attachment;
+        let held_open = held_open.each_ref().map(|fd| exporter.keep(fd));
         let sockets = sockets.iter().map(|socket| socket.save(exporter)).collect();
-        Ok(serde_json::to_value(SavedXdp { index, mtu, anchors, sockets, restores_tags })?)
+        Ok(serde_json::to_value(SavedXdp { index, mtu, held_open, sockets, restores_tags })?)
     }
 }
 

@@ -35,7 +35,7 @@ pub(super) struct XdpAttachment {
     pub index: u32,
     pub mtu: u32,
     /// The program's link, and a socket that keeps the interface promiscuous.
-    pub anchors: [OwnedFd; 2],
+    pub held_open: [OwnedFd; 2],
     pub sockets: Vec<Arc<XdpSocket>>,
     /// The program puts back a VLAN tag that arrives beside its frame.
     pub restores_tags: bool,
@@ -48,7 +48,8 @@ impl Xdp {
     }
 
     pub(super) fn usable_interface(&self) -> Result<Interface, OpenError> {
-        let (name, interface) = (&self.name, self.interface()?);
+        let name = &self.name;
+        let interface = self.interface()?;
         let down = || OpenError::Absent(format!("the interface {name} is down; run `ip link set {name} up`"));
         Some(interface).filter(|it| it.is_up).ok_or_else(down)
     }
@@ -99,14 +100,15 @@ impl Xdp {
         }
         let program = XdpProgram::restoring_tags(attachment.index, attachment.sockets.len())?;
         (0..).zip(&attachment.sockets).try_for_each(|(queue, socket)| program.redirect(queue, &socket.fd))?;
-        Ok(program.take_over(&attachment.anchors[0])?)
+        Ok(program.take_over(&attachment.held_open[0])?)
     }
 
     pub(super) fn attach(&self) -> Result<XdpAttachment, OpenError> {
         if let Some(objection) = self.objection(self.interface()?)? {
             return Err(OpenError::Refused(objection));
         }
-        let (name, interface) = (&self.name, self.usable_interface()?);
+        let name = &self.name;
+        let interface = self.usable_interface()?;
         let Interface { index, mtu, .. } = interface;
         let chunk_len = CHUNK_LENS.into_iter().find(|len| mtu <= len - OVERHEAD).ok_or_else(|| {
             let most = CHUNK_LENS[1] - OVERHEAD;
@@ -114,7 +116,8 @@ impl Xdp {
                 "{name} has an MTU of {mtu}, above xdp's {most}; run `ip link set {name} mtu 1500`"
             ))
         })?;
-        let (queues, most) = (name.receive_queues()?, MAX_QUEUE_PAIRS);
+        let queues = name.receive_queues()?;
+        let most = MAX_QUEUE_PAIRS;
         if queues > most {
             let remedy = format!("run `ethtool -L {name} combined {most}`");
             return Err(
@@ -138,7 +141,7 @@ impl Xdp {
             program.redirect(queue, &socket.fd).map(|()| Arc::new(socket))
         };
         let sockets = (0..queues as u32).map(socket).collect::<Result<_, _>>().map_err(explain)?;
-        Ok(XdpAttachment { index, mtu, anchors: [link, promiscuity], sockets, restores_tags })
+        Ok(XdpAttachment { index, mtu, held_open: [link, promiscuity], sockets, restores_tags })
     }
 
     fn explain(&self, error: Errno) -> io::Error {
@@ -171,9 +174,11 @@ fn bind_once_free(interface: u32, queue: u32, chunk_len: u32, must_copy: bool) -
 /// A socket that receives nothing, but has the NIC accept frames for every address for as long as it is open.
 fn promiscuity(interface: u32) -> Result<OwnedFd, Errno> {
     let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-    let (mr_ifindex, mr_type) = (interface as i32, libc::PACKET_MR_PROMISC as u16);
+    let mr_ifindex = interface as i32;
+    let mr_type = libc::PACKET_MR_PROMISC as u16;
     let request = libc::packet_mreq { mr_ifindex, mr_type, mr_alen: 0, mr_address: [0; 8] };
-    let (value, len) = ((&raw const request).cast(), size_of_val(&request) as libc::socklen_t);
+    let value = (&raw const request).cast();
+    let len = size_of_val(&request) as libc::socklen_t;
     // SAFETY: the option reads a `packet_mreq`.
     match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, value, len) } {
         0 => Ok(socket),

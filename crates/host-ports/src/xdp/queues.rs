@@ -29,7 +29,8 @@ impl Source for XdpSource {
     }
 
     fn take<'m>(&'m mut self, into: &mut Batch<'m>) -> Result<(), Fault> {
-        let (socket, mut filler) = (&*self.socket, into.filler());
+        let socket = &*self.socket;
+        let mut filler = into.filler();
         for XdpDescriptor { address, len, .. } in socket.received.peek().take(filler.frames_left()) {
             if !filler.has_bytes_left() {
                 break;
@@ -45,7 +46,8 @@ impl Source for XdpSource {
     }
 
     fn give_back(&mut self) {
-        let (socket, taken) = (&*self.socket, std::mem::take(&mut self.taken));
+        let socket = &*self.socket;
+        let taken = std::mem::take(&mut self.taken);
         let start_of_chunk = |frame: XdpDescriptor| frame.address & !u64::from(socket.chunk_len - 1);
         socket.fill.produce(socket.received.peek().take(taken as usize).map(start_of_chunk));
         socket.received.consume(taken);
@@ -72,7 +74,9 @@ impl Sink for XdpSink {
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         let socket = &*self.socket;
-        let (mut completed, mut reused, mut fresh) = (socket.completed.peek(), 0, socket.fresh.load(Relaxed));
+        let mut completed = socket.completed.peek();
+        let mut reused = 0;
+        let mut fresh = socket.fresh.load(Relaxed);
         // Used chunks first: they are in the cache.
         let mut free_chunk = || {
             completed.next().inspect(|_| reused += 1).or_else(|| {
@@ -88,13 +92,14 @@ impl Sink for XdpSink {
         socket.sending.produce(fitting.map_while(|frame| {
             let address = free_chunk()?;
             frame.write_to(socket.memory.bytes().part(address as usize, frame.len())?);
-            (done.frames, done.bytes) = (done.frames + 1, done.bytes + frame.len());
+            done.frames += 1;
+            done.bytes += frame.len();
             Some(XdpDescriptor { address, len: frame.len() as u32, options: 0 })
         }));
         socket.completed.consume(reused);
         socket.fresh.store(fresh, Relaxed);
         if !socket.send() {
-            self.events.raise_alarm();
+            self.events.wake();
         }
         Ok(())
     }

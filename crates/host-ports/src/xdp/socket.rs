@@ -96,7 +96,8 @@ impl XdpSocket {
     }
 
     pub fn save(&self, exporter: &mut FdExporter) -> SavedXdpSocket {
-        let (socket, memory) = (exporter.keep(&self.fd), exporter.keep(&self.file));
+        let socket = exporter.keep(&self.fd);
+        let memory = exporter.keep(&self.file);
         SavedXdpSocket {
             socket,
             memory,
@@ -108,7 +109,8 @@ impl XdpSocket {
 
     /// Older kernels refuse to map the rings of a socket that is bound.
     pub fn resume(saved: SavedXdpSocket, inherited: &mut InheritedFds) -> io::Result<Self> {
-        let (fd, file) = (inherited.claim(saved.socket)?, inherited.claim(saved.memory)?);
+        let fd = inherited.claim(saved.socket)?;
+        let file = inherited.claim(saved.memory)?;
         let memory = Mapping::new(file.as_fd(), 0, memory_len(saved.chunk_len))?;
         let socket = Self::map(fd, file, memory, saved.chunk_len, saved.fresh)?;
         socket.drops_counted.store(saved.drops_counted, Relaxed);

@@ -12,7 +12,8 @@ pub(super) struct CountingCopier(pub Arc<Backpressure>);
 
 impl ByteMover for CountingCopier {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
-        let (mut frames, mut bytes) = (0, 0);
+        let mut frames = 0;
+        let mut bytes = 0;
         Copier.fill(placements.inspect(|placement| {
             frames += 1;
             bytes += placement.frame.len();

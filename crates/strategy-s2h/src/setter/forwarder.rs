@@ -8,7 +8,7 @@ use vuswitch_port_runtime::lock;
 
 use super::backpressure::Backpressure;
 
-pub(super) enum PortRole {
+pub(super) enum SetterPortRole {
     Guest { backpressure: Arc<Backpressure>, uplink: PortId },
     Uplink { guest: PortId },
 }
@@ -16,17 +16,17 @@ pub(super) enum PortRole {
 /// Clones are the same.
 #[derive(Clone, Default)]
 pub(super) struct SetterForwarder {
-    pub roles: Arc<Mutex<BTreeMap<PortId, PortRole>>>,
+    pub roles: Arc<Mutex<BTreeMap<PortId, SetterPortRole>>>,
 }
 
 impl Forwarder for SetterForwarder {
     fn route(&mut self, from: PortId, frames: FrameGroup<'_>, now: Tick, to: &mut Routes) {
         match lock(&self.roles).get(&from) {
-            Some(PortRole::Guest { backpressure, uplink }) => {
+            Some(SetterPortRole::Guest { backpressure, uplink }) => {
                 let routed = backpressure.route(frames, now, to);
                 to.send(frames.set() - routed, *uplink);
             }
-            Some(PortRole::Uplink { guest }) => to.send(frames.set(), *guest),
+            Some(SetterPortRole::Uplink { guest }) => to.send(frames.set(), *guest),
             None => to.discard(frames.set(), DropReason::NoDestination),
         }
     }
@@ -36,7 +36,7 @@ impl Forwarder for SetterForwarder {
     }
 
     fn set_presence(&self, port: PortId, presence: Presence) {
-        if let Some(PortRole::Guest { backpressure, .. }) = lock(&self.roles).get(&port) {
+        if let Some(SetterPortRole::Guest { backpressure, .. }) = lock(&self.roles).get(&port) {
             backpressure.control.set_presence(presence);
         }
     }

@@ -12,7 +12,7 @@ use vuswitch_vhost_port::{FeatureOffer, VhostConnection};
 
 use super::backpressure::{Backpressure, BackpressureHook};
 use super::copier::CountingCopier;
-use super::forwarder::{PortRole, SetterForwarder};
+use super::forwarder::{SetterForwarder, SetterPortRole};
 use super::shared::SetterShared;
 use crate::protocol::GuestReport;
 
@@ -62,8 +62,8 @@ impl SetterPort {
         // The back-pressure has said why an uplink stops.
         uplink.log().divert(Arc::new(|_, _| {}));
         lock(&forwarder.roles).extend([
-            (guest.id(), PortRole::Guest { backpressure: backpressure.clone(), uplink: uplink.id() }),
-            (uplink.id(), PortRole::Uplink { guest: guest.id() }),
+            (guest.id(), SetterPortRole::Guest { backpressure: backpressure.clone(), uplink: uplink.id() }),
+            (uplink.id(), SetterPortRole::Uplink { guest: guest.id() }),
         ]);
         Ok(Arc::new(Self {
             number,

@@ -69,7 +69,9 @@ fn serve_guest(
     gaps: &[String],
 ) -> Result<(), ProtocolError> {
     let session = SwitchSession::open(port, socket)?;
-    gaps.iter().for_each(|gap| port.backpressure.control.log(true, gap));
+    for gap in gaps.iter() {
+        port.backpressure.control.log(true, gap);
+    }
     let serve = port.accept(guest)?;
     let for_guest = port.clone();
     spawn_thread("guest", move || {
@@ -95,7 +97,9 @@ pub fn run_external<T>(
     let mut endpoint = Some(endpoint);
     let mut server = None;
     connector.run(&port, &stop, || {
-        gaps.iter().for_each(|gap| port.backpressure.control.log(true, gap));
+        for gap in gaps.iter() {
+            port.backpressure.control.log(true, gap);
+        }
         // Only now, because the switch says which features to offer.
         if let Some(endpoint) = endpoint.take() {
             server =

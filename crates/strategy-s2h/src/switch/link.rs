@@ -47,7 +47,8 @@ impl SetterLink {
     ) -> Result<Self, ProtocolError> {
         let mut reader = ProtocolReader::new(socket, DescriptorPolicy::Refuse);
         reader.greet(Some(Instant::now() + if slot.is_some() { CHILD_START_TIMEOUT } else { ANSWER_TIMEOUT }))?;
-        let (channel, port) = (Channel::create()?, queues.port().clone());
+        let channel = Channel::create()?;
+        let port = queues.port().clone();
         let settings = port.settings();
         let welcome = ToSetter::Welcome { offer: offer.into(), settings: (&settings).into() };
         send(reader.socket(), &welcome, &channel.descriptors())?;
@@ -139,7 +140,8 @@ impl SetterLink {
     fn stop_source(&mut self) {
         self.queues.flush(SOURCE);
         self.queues.stop(SOURCE);
-        let (mut rest, mut frames) = (Consumer::new(self.channel.clone(), RingId::ToSwitch), 0);
+        let mut rest = Consumer::new(self.channel.clone(), RingId::ToSwitch);
+        let mut frames = 0;
         let _ = rest.consume(|_, _| {
             frames += 1;
             true

@@ -126,8 +126,10 @@ impl RemoteSetter {
         });
         counters.ingress = (&report.received).into();
         counters.egress = (&report.sent).into();
-        (counters.is_leaving, counters.backlog_frames) = (report.is_leaving, report.backlog_frames as usize);
-        (counters.interrupts, counters.times_full) = (report.interrupts, report.times_full);
+        counters.is_leaving = report.is_leaving;
+        counters.backlog_frames = report.backlog_frames as usize;
+        counters.interrupts = report.interrupts;
+        counters.times_full = report.times_full;
         counters.is_out_of_buffers = report.is_out_of_buffers;
         self.has_answer.notify_all();
     }
@@ -152,7 +154,8 @@ impl RemoteSetter {
             .egress
             .drops
             .add(DropReason::ReceiverStopped, missing.max(channel.ring(RingId::ToSetter).waiting() as u64));
-        (counters.is_over, counters.backlog_frames) = (true, 0);
+        counters.is_over = true;
+        counters.backlog_frames = 0;
         self.has_answer.notify_all();
     }
 }
@@ -171,7 +174,8 @@ impl RemoteHalf for RemoteSetter {
     }
 
     fn await_answers(&self, asked: Instant) {
-        let (counters, time_left) = (self.counters(), ANSWER_TIMEOUT.saturating_sub(asked.elapsed()));
+        let counters = self.counters();
+        let time_left = ANSWER_TIMEOUT.saturating_sub(asked.elapsed());
         let number = counters.asked;
         let is_open =
             |counters: &mut SetterCounters| counters.answered < number && !counters.is_over && !counters.is_slow;
@@ -190,14 +194,17 @@ impl RemoteHalf for RemoteSetter {
             drops: counters.ingress.drops,
         });
         report.ingress.add(&Traffic { drops: counters.abandoned, ..Traffic::default() });
-        (report.egress.frames, report.egress.bytes) = (self.before.egress.frames, self.before.egress.bytes);
+        report.egress.frames = self.before.egress.frames;
+        report.egress.bytes = self.before.egress.bytes;
         report.egress.add(&counters.egress);
         report.backlog_frames += counters.backlog_frames;
-        (report.is_stalled, report.is_out_of_buffers) = (counters.is_slow, counters.is_out_of_buffers);
+        report.is_stalled = counters.is_slow;
+        report.is_out_of_buffers = counters.is_out_of_buffers;
         // Users ask about the guest's rings, not the channel's.
         report.sources.iter_mut().for_each(|(.., source)| source.interrupts = 0);
         for (_, sink) in &mut report.sinks {
-            (sink.interrupts, sink.times_full) = (counters.interrupts, counters.times_full);
+            sink.interrupts = counters.interrupts;
+            sink.times_full = counters.times_full;
         }
         // A port is up only once the switch runs its queues too.
         report.state = match (&report.state, &counters.state) {

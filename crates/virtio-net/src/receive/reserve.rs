@@ -54,7 +54,8 @@ impl<R: DeviceRing> Reserver<'_, R> {
     ) -> Result<(), RingError> {
         loop {
             if !self.is_logging {
-                let (before, used) = (rest.set(), self.used.len());
+                let before = rest.set();
+                let used = self.used.len();
                 rest = match memory.is_tracked() {
                     true => self.reserve_plain::<true>(rest, memory, &mut reservation.whole)?,
                     false => self.reserve_plain::<false>(rest, memory, &mut reservation.whole)?,
@@ -65,8 +66,10 @@ impl<R: DeviceRing> Reserver<'_, R> {
             let Some(frame) = rest.first().filter(|_| done.descriptors < Budget::FULL.descriptors) else {
                 return Ok(());
             };
-            let (spread, start) = (&mut reservation.spread, self.ring.cursor());
-            let (first_destination, first_used) = (spread.destinations.len(), self.used.len());
+            let spread = &mut reservation.spread;
+            let start = self.ring.cursor();
+            let first_destination = spread.destinations.len();
+            let first_used = self.used.len();
             let search = self.search(self.header_len + frame.len(), memory, spread, done);
             if let Ok(BufferSearch::Found { buffers }) = search {
                 reservation.whole.push(SharedBytesMut::EMPTY);
@@ -115,7 +118,8 @@ impl<R: DeviceRing> Reserver<'_, R> {
     ) -> Result<BufferSearch, RingError> {
         let allows_indirect = self.features.contains(Features::INDIRECT_DESC);
         let mut walk = ChainWalk { memory, allows_indirect, direction: WRITE, wanted: needed, descriptors: 0 };
-        let (mut buffers, mut slots) = (0, 0);
+        let mut buffers = 0;
+        let mut slots = 0;
         spread.destinations.reserve(BATCH.saturating_sub(spread.destinations.len()));
         let search = loop {
             let before = walk.wanted;
@@ -129,7 +133,8 @@ impl<R: DeviceRing> Reserver<'_, R> {
                 spread.addresses.extend(self.is_logging.then_some(address));
             })?;
             self.used.push(UsedElement::new(chain, before - walk.wanted, walk.wanted > 0));
-            (buffers, slots) = (buffers + 1, slots + u32::from(chain.slots));
+            buffers += 1;
+            slots += u32::from(chain.slots);
             if walk.wanted == 0 {
                 break BufferSearch::Found { buffers };
             }

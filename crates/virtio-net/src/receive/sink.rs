@@ -66,13 +66,17 @@ impl<R: DeviceRing, M: ByteMover> Sink for ReceiveQueue<R, M> {
         self.starved = None;
         self.queue.ring.prepare_to_publish();
         let Self { queue: Virtqueue { ring, setup, used, recent_region, .. }, mover, starved, header_len, .. } = self;
-        let (header_len, features, is_logging) = (*header_len, setup.features, setup.log.is_some());
-        let (mut memory, mut reservation) = (setup.memory.translator(*recent_region), ReservedBuffers::default());
+        let header_len = *header_len;
+        let features = setup.features;
+        let is_logging = setup.log.is_some();
+        let mut memory = setup.memory.translator(*recent_region);
+        let mut reservation = ReservedBuffers::default();
         let mut reserver = Reserver { ring, used, starved, features, header_len, is_logging };
         let outcome = reserver.reserve(group, &mut memory, &mut reservation, done);
         *recent_region = memory.recent;
 
-        let (placed, ReservedBuffers { whole, spread, .. }) = (group.only(reservation.set), &reservation);
+        let placed = group.only(reservation.set);
+        let ReservedBuffers { whole, spread, .. } = &reservation;
         let placements = placed.into_iter().zip(whole).map(|(frame, destination)| Placement {
             frame,
             destinations: std::slice::from_ref(destination),
@@ -102,7 +106,8 @@ impl<R: DeviceRing, M: ByteMover> Sink for ReceiveQueue<R, M> {
                 .zip(&spread.destinations)
                 .for_each(|(&address, destination)| log.mark(address, destination.len() as u64));
         }
-        (done.frames, done.bytes) = (whole.len(), placed.bytes());
+        done.frames = whole.len();
+        done.bytes = placed.bytes();
         drop(reservation);
         self.queue.publish();
         self.prefetch_next_buffer();

@@ -39,7 +39,8 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Maps `len` bytes at `offset`, neither of which need be aligned.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: u64) -> io::Result<Self> {
-        let (status, file_system) = (fstat(file)?, fstatfs(file)?);
+        let status = fstat(file)?;
+        let file_system = fstatfs(file)?;
         let end = offset.checked_add(len).filter(|&end| len > 0 && end < 1 << 62);
         let end =
             end.ok_or_else(|| io::Error::other(format!("{len} bytes at offset {offset} is not a valid range")))?;

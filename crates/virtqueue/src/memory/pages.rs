@@ -8,7 +8,8 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 
 /// Maps whole pages, at an address that the kernel chooses.
 pub(super) fn map_shared(file: impl AsFd, offset: u64, len: usize) -> io::Result<NonNull<libc::c_void>> {
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::SHARED | MapFlags::NORESERVE;
     // SAFETY: the kernel chooses the address, so nothing is replaced.
     let pages = unsafe { mmap(ptr::null_mut(), len, access, flags, file, offset) }?;
     for advice in [Advice::LinuxDontDump, Advice::LinuxDontFork] {

@@ -47,7 +47,8 @@ pub struct RingLayout {
 impl RingLayout {
     /// The addresses of the descriptors, the driver's area and the device's area.
     pub fn areas(&self, features: RingFeatures) -> [Range<u64>; 3] {
-        let (size, event) = (u64::from(self.size), if features.contains(RingFeatures::EVENT_IDX) { 2 } else { 0 });
+        let size = u64::from(self.size);
+        let event = if features.contains(RingFeatures::EVENT_IDX) { 2 } else { 0 };
         let (driver, device) = if features.contains(RingFeatures::RING_PACKED) {
             (4, 4)
         } else {

@@ -70,7 +70,8 @@ impl PackedRing {
     fn find_boundary(&self) -> Option<u16> {
         let lap = self.last_lap(0);
         let boundary = (1..self.size).find(|&index| self.last_lap(index) != lap).unwrap_or(self.size);
-        let (last, position) = ((boundary - 1) | lap, self.after((boundary - 1) | lap));
+        let last = (boundary - 1) | lap;
+        let position = self.after((boundary - 1) | lap);
         // A chain as long as the ring, published but for its first slot, also leaves one boundary. It shows
         // as a slot that is on offer again before the ones that lie ahead of it.
         let is_torn = self.has_buffer_at(last ^ WRAP) && !self.has_buffer_at(position);
@@ -89,7 +90,8 @@ impl PackedRing {
         for index in 0..self.size {
             let lap = if index < position & !WRAP { position & WRAP } else { !position & WRAP };
             // One bit, atomically: the driver may be offering this slot, and then gives the bit the same value.
-            let (word, bit) = (&self.slot(index)[1], u64::from(USED) << 48);
+            let word = &self.slot(index)[1];
+            let bit = u64::from(USED) << 48;
             if self.last_lap(index) != lap {
                 if lap == 0 {
                     word.fetch_and(!bit, Relaxed)
@@ -144,7 +146,8 @@ impl DeviceRing for PackedRing {
             RingBase::Known(position) => Some(position),
         };
         let position = position.ok_or(RingError::UnknownPosition)?;
-        (ring.next, ring.published) = (position, position);
+        ring.next = position;
+        ring.published = position;
         ring.unconsidered = if is_ours || position != WRAP { ring.size } else { 0 };
         ring.request_kick(Some(position));
         Ok(ring)
@@ -204,7 +207,8 @@ impl DeviceRing for PackedRing {
 
     #[inline(always)]
     fn skip(&mut self, count: u16) {
-        let (index, size) = (u32::from(self.next & !WRAP) + u32::from(count), u32::from(self.size));
+        let index = u32::from(self.next & !WRAP) + u32::from(count);
+        let size = u32::from(self.size);
         self.next =
             if index < size { self.next & WRAP | index as u16 } else { !self.next & WRAP | (index - size) as u16 };
     }
@@ -220,7 +224,8 @@ impl DeviceRing for PackedRing {
 
     #[inline]
     fn publish(&mut self, used: &[UsedElement]) {
-        let (mut position, mut slots) = (self.published, usize::from(self.unconsidered));
+        let mut position = self.published;
+        let mut slots = usize::from(self.unconsidered);
         // A frame's first slot is stored last: the driver may read, and then reuse, all that follow it.
         let mut held = None;
         for used in used {
@@ -238,7 +243,8 @@ impl DeviceRing for PackedRing {
             }
             slots += usize::from(used.slots());
         }
-        (self.published, self.unconsidered) = (position, slots.min(self.size.into()) as u16);
+        self.published = position;
+        self.unconsidered = slots.min(self.size.into()) as u16;
     }
 
     fn position(&self) -> u16 {
@@ -262,7 +268,8 @@ impl DeviceRing for PackedRing {
             _ if count == 0 => false,
             EVENTS_OFF => false,
             EVENT_AT_DESCRIPTOR if self.has_event_index => {
-                let (event, new) = (events as u16, self.published & !WRAP);
+                let event = events as u16;
+                let new = self.published & !WRAP;
                 let laps_behind = u16::from(event & WRAP != self.published & WRAP);
                 passed((event & !WRAP).wrapping_sub(laps_behind * self.size), new.wrapping_sub(count), new)
             }

@@ -136,8 +136,9 @@ impl DeviceRing for SplitRing {
 
     #[inline(always)]
     fn peek(&self) -> impl Fn(usize) -> Option<(u16, Descriptor)> {
-        let (available, descriptors, first) =
-            (&*self.available, self.descriptors.as_chunks().0, usize::from(self.next));
+        let available = &*self.available;
+        let descriptors = self.descriptors.as_chunks().0;
+        let first = usize::from(self.next);
         move |number| {
             let id = available.get((first + number) & available.len().wrapping_sub(1))?.load(Relaxed);
             let [address, rest] = descriptors.get(usize::from(id))?;
