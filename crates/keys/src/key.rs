@@ -2,14 +2,15 @@
 
 use crate::error::KeyError;
 use crate::kind::PortKind;
+use crate::values::unless_none;
 
 /// A key that sets a part of a `T`.
 pub struct Key<T> {
     pub info: KeyInfo,
     /// It gets the value without the spaces around it.
-    pub parse: fn(&mut T, &str) -> Result<(), KeyError>,
+    parse: fn(&mut T, &str) -> Result<(), KeyError>,
     /// Writes the value for reports and saved ports, which otherwise have it as it was typed.
-    pub format: Option<fn(&T) -> String>,
+    format: Option<fn(&T) -> String>,
 }
 
 /// All that is known of a key apart from what it sets.
@@ -66,6 +67,15 @@ impl<T> Key<T> {
     pub const fn formatted_by(mut self, format: fn(&T) -> String) -> Self {
         self.format = Some(format);
         self
+    }
+
+    /// Returns the value as it is to be reported and saved.
+    pub fn set(&self, target: &mut T, text: &str) -> Result<String, KeyError> {
+        (self.parse)(target, text)?;
+        Ok(match (self.format, unless_none(text)) {
+            (Some(format), Some(_)) => format(target),
+            _ => text.to_owned(),
+        })
     }
 }
 

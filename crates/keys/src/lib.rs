@@ -14,7 +14,7 @@
 //! })];
 //!
 //! let mut loss = Loss::default();
-//! (KEYS[0].parse)(&mut loss, "5").unwrap();
+//! KEYS[0].set(&mut loss, "5").unwrap();
 //! assert_eq!(loss.percent, 5);
 //! ```
 //!

@@ -22,7 +22,7 @@ type GivenKeys = BTreeMap<String, String>;
 pub(crate) struct ListedFeature {
     pub name: &'static str,
     pub keys: fn() -> Vec<KeyInfo>,
-    pub check: fn(&str, &str) -> Result<(), KeyError>,
+    pub check: fn(&str, &str) -> Option<Result<String, KeyError>>,
     pub build: fn(&PortHandle, &GivenKeys) -> Box<dyn Stage>,
 }
 
@@ -34,7 +34,7 @@ pub(crate) const fn listed<F: Feature>() -> ListedFeature {
         build: |port, keys| {
             let mut feature = F::default();
             for (name, value) in keys {
-                set(&mut feature, name, value).expect("a port has only keys that were checked");
+                set(&mut feature, name, value).transpose().expect("a port has only keys that were checked");
             }
             feature.attach(port);
             Box::new(feature)
@@ -43,6 +43,6 @@ pub(crate) const fn listed<F: Feature>() -> ListedFeature {
 }
 
 /// Another's key is ignored.
-fn set<F: Feature>(feature: &mut F, name: &str, value: &str) -> Result<(), KeyError> {
-    F::KEYS.iter().find(|key| key.info.name == name).map_or(Ok(()), |key| (key.parse)(feature, value))
+fn set<F: Feature>(feature: &mut F, name: &str, value: &str) -> Option<Result<String, KeyError>> {
+    F::KEYS.iter().find(|key| key.info.name == name).map(|key| key.set(feature, value))
 }

@@ -19,9 +19,9 @@ pub fn keys() -> impl Iterator<Item = KeyInfo> {
     FEATURES.iter().flat_map(|feature| (feature.keys)())
 }
 
-/// Checks the value of one of those keys.
-pub fn check(key: &str, value: &str) -> Result<(), KeyError> {
-    FEATURES.iter().try_for_each(|feature| (feature.check)(key, value))
+/// Checks the value of one of those keys, and returns it as it is to be saved.
+pub fn check(key: &str, value: &str) -> Result<String, KeyError> {
+    FEATURES.iter().find_map(|feature| (feature.check)(key, value)).unwrap_or_else(|| Ok(value.to_owned()))
 }
 
 /// The stages of a port with these keys, whose values have passed [`check`].

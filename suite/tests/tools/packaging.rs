@@ -14,7 +14,7 @@ pub fn all() -> Vec<TestCase> {
         the_units_filter_allows_what_workers_setters_and_upgrades_call,
         log_lines_carry_their_priority_only_to_the_journal,
         checking_megabytes_of_mistakes_takes_little_memory,
-        bash_completes_a_subcommand,
+        bash_completes_a_subcommand_and_a_key,
         the_man_page_formats_cleanly_and_covers_nested_commands,
         a_closed_pipe_ends_the_generators_quietly,
     ]
@@ -66,7 +66,9 @@ fn log_lines_carry_their_priority_only_to_the_journal(rig: &Rig) {
 fn checking_megabytes_of_mistakes_takes_little_memory(_: &Rig) {
     let file = tempfile::NamedTempFile::new().unwrap();
     let long_line = format!("=\na = {{ {} }}", (0..80_000).map(|key| format!("k{key} = 1,")).collect::<String>());
-    for text in ["=\n".repeat(2 << 20), "a = x\n".repeat(600_000), long_line] {
+    let late_damage = format!("a = 1\n{}{}", "# a comment\n".repeat(10_000), "=\n".repeat(1_900_000));
+    let unknown_keys = (0..380_000).map(|key| format!("k{key}=1\n")).collect();
+    for text in ["=\n".repeat(2 << 20), "a = x\n".repeat(600_000), long_line, late_damage, unknown_keys] {
         fs::write(file.path(), text).unwrap();
         let mut check = Command::new("sh");
         check.args(["-c", r#"ulimit -d 131072; exec "$0" check "$1""#]).arg(binary()).arg(file.path());
@@ -75,13 +77,16 @@ fn checking_megabytes_of_mistakes_takes_little_memory(_: &Rig) {
     }
 }
 
-fn bash_completes_a_subcommand(_: &Rig) {
+fn bash_completes_a_subcommand_and_a_key(_: &Rig) {
     let script = r#"
         eval "$("$0" completions bash)"
         COMP_WORDS=(vuswitch port sh) COMP_CWORD=2
         _vuswitch vuswitch sh port
+        echo "${COMPREPLY[@]}"
+        COMP_WORDS=(vuswitch port set a send) COMP_CWORD=4
+        _vuswitch vuswitch send a
         echo "${COMPREPLY[@]}""#;
-    assert_eq!(succeed(Command::new("bash").args(["-c", script]).arg(binary())), "show\n");
+    assert_eq!(succeed(Command::new("bash").args(["-c", script]).arg(binary())), "show\nsend-rate=\n");
 }
 
 fn the_man_page_formats_cleanly_and_covers_nested_commands(_: &Rig) {

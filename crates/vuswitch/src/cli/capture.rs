@@ -9,7 +9,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokio::signal::unix::{SignalKind, signal};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use crate::control::{self, Request};
 
@@ -27,7 +28,9 @@ pub fn run(control: Option<&Path>, name: String, destination: &Path, count: Opti
     end_on_signal(stream.get_ref().try_clone()?)?;
     let _ = writeln!(io::stderr(), "capturing on port {name}");
 
-    let (mut block, mut frames, mut lost) = (Vec::new(), 0u64, None);
+    let mut block = Vec::new();
+    let mut frames = 0u64;
+    let mut lost = None;
     while let Some(kind) = read_block(&mut stream, &mut block) {
         frames += u64::from(kind == PACKET_BLOCK);
         if kind == STATISTICS_BLOCK {
@@ -67,13 +70,9 @@ fn read_block(stream: &mut impl Read, block: &mut Vec<u8>) -> Option<u32> {
 
 /// Asks the switch to finish the stream, so that the file ends properly.
 fn end_on_signal(socket: UnixStream) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let _entered = runtime.enter();
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
     std::thread::spawn(move || {
-        runtime.block_on(async {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        });
+        signals.forever().next();
         let _ = socket.shutdown(Shutdown::Write);
         // Whoever reads our output may never take the rest.
         std::thread::sleep(Duration::from_secs(10));

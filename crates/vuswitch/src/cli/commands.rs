@@ -50,8 +50,9 @@ fn run(Cli { control, command }: Cli, custom_strategies: &[&'static str]) -> Res
         Command::Upgrade { binary } => {
             let answer =
                 control::ask(control, &Request::Upgrade { binary: binary.map(std::path::absolute).transpose()? })?;
-            let (version, pause) = (answer["version"].as_str().unwrap_or("?"), answer["pause_seconds"].as_f64());
-            print(&format!("version {version} has taken over, after a pause of {:.1} ms", pause.unwrap_or(0.0) * 1e3))
+            let version = answer["version"].as_str().unwrap_or("?");
+            let pause = answer["pause_seconds"].as_f64().unwrap_or(0.0);
+            print(&format!("version {version} has taken over, after a pause of {:.1} ms", pause * 1e3))
         }
         Command::Reload => change(Request::Reload),
         Command::CanTakeOver => {

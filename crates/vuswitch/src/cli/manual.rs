@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 use clap::Command;
+use clap::builder::PossibleValuesParser;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
 use super::output::print;
+use crate::keys::all_keys;
 
 pub const COMPLETIONS_EXAMPLES: &str = "\
 Examples:
@@ -14,7 +16,10 @@ Examples:
 
 pub const MAN_EXAMPLES: &str = "Example:\n  vuswitch man | man -l -";
 
-pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
+pub fn completions(command: Command, shell: Shell) -> Result<()> {
+    let keys = PossibleValuesParser::new(all_keys().map(|key| format!("{}=", key.name)));
+    let offer_keys = |set: Command| set.mut_arg("settings", |settings| settings.value_parser(keys));
+    let mut command = command.mut_subcommand("port", |port| port.mut_subcommand("set", offer_keys));
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "vuswitch", &mut script);
@@ -25,7 +30,8 @@ pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
 pub fn man(command: Command) -> Result<()> {
     let mut command = command.disable_help_subcommand(true);
     command.build();
-    let (man, mut page) = (Man::new(command.clone()), Vec::new());
+    let man = Man::new(command.clone());
+    let mut page = Vec::new();
     man.render_title(&mut page)?;
     man.render_name_section(&mut page)?;
     man.render_synopsis_section(&mut page)?;

@@ -63,19 +63,29 @@ impl AcceptedCopy {
 
     /// Call after an upgrade, since the first release kept no copy. A sound file is the nearest thing to one.
     pub fn keep_file_if_missing(&self, flags: &Options) {
-        let missing = self.0.iter().filter(|paths| !paths.copy.exists());
-        let sources = missing.filter_map(|paths| ConfigText::read(&paths.config).ok());
-        sources.filter(|source| Config::parse(source, flags, &[]).is_ok()).for_each(|source| self.keep(&source));
+        if let Some(CopyPaths { config, copy }) = &self.0
+            && !copy.exists()
+            && let Ok(source) = ConfigText::read(config)
+            && Config::parse(&source, flags, &[]).is_ok()
+        {
+            self.keep(&source);
+        }
     }
 
     /// Keeps the file if `reload` succeeds.
     pub fn around_reload<T>(&self, reload: impl FnOnce() -> Result<T>) -> Result<T> {
         let source = self.0.as_ref().and_then(|paths| ConfigText::read(&paths.config).ok());
-        reload().inspect(|_| source.iter().for_each(|source| self.keep(source)))
+        let outcome = reload()?;
+        if let Some(source) = source {
+            self.keep(&source);
+        }
+        Ok(outcome)
     }
 
     /// Call when the switch is told to stop, so that the next start reads the file.
     pub fn discard(&self) {
-        self.0.iter().for_each(|paths| _ = fs::remove_file(&paths.copy));
+        if let Some(paths) = &self.0 {
+            let _ = fs::remove_file(&paths.copy);
+        }
     }
 }

@@ -11,10 +11,12 @@ use vuswitch_core::MAX_PORTS;
 use vuswitch_port_runtime::SocketFile;
 
 use super::options::{Options, Workers};
-use super::syntax::{self, MOST_MISTAKES};
+use super::syntax;
 use super::text::ConfigText;
 use crate::keys::{Neighbours, PortSpec, SocketRole, SpecContext, all_keys, no_such_key, normal_key, quoted};
 use crate::unit::WritableFolders;
+
+pub const MOST_MISTAKES: usize = 50;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -30,19 +32,23 @@ impl Config {
     }
 
     pub fn parse(ConfigText { path, text }: &ConfigText, flags: &Options, beside: &[PortSpec]) -> Result<Self> {
-        let part = syntax::part_worth_reading(text);
-        let mut reader = ConfigReader {
-            directory: path.parent(),
-            writable: WritableFolders::for_config(path),
-            line_ends: part.match_indices('\n').map(|(at, _)| at).collect(),
-            broken_lines: BTreeSet::new(),
-            mistakes: Vec::new(),
-        };
-        let config = reader.document(part, flags, beside);
-        let ConfigReader { mut mistakes, .. } = reader;
-        let is_whole = part.len() == text.len() && mistakes.len() <= MOST_MISTAKES;
-        if mistakes.is_empty() && is_whole {
-            return Ok(config);
+        let writable = WritableFolders::for_config(path);
+        let mut mistakes = Vec::new();
+        let mut is_whole = false;
+        for start in syntax::growing_starts(text) {
+            let part = syntax::part_worth_reading(start);
+            let (document, errors) = DeTable::parse_recoverable(part);
+            let is_badly_damaged = part.len() < start.len() && errors.len() > MOST_MISTAKES;
+            let mut reader = ConfigReader::new(part, errors, writable.as_ref());
+            let config = reader.document(document.get_ref(), path.parent(), flags, beside);
+            mistakes = reader.mistakes;
+            is_whole = part.len() == text.len() && mistakes.len() <= MOST_MISTAKES;
+            if is_whole && mistakes.is_empty() {
+                return Ok(config);
+            }
+            if is_badly_damaged || mistakes.len() > MOST_MISTAKES {
+                break;
+            }
         }
         mistakes.sort_by_key(|(line, _)| *line);
         mistakes.truncate(MOST_MISTAKES);
@@ -54,10 +60,8 @@ impl Config {
 }
 
 struct ConfigReader<'a> {
-    /// Where relative paths start.
-    directory: Option<&'a Path>,
     /// Of the service, if the file is its config.
-    writable: Option<WritableFolders>,
+    writable: Option<&'a WritableFolders>,
     line_ends: Vec<usize>,
     /// What the parser made of a line that it could not read is no mistake of its own.
     broken_lines: BTreeSet<usize>,
@@ -68,7 +72,20 @@ struct ConfigReader<'a> {
 /// A key in its normal form, where it stands, and its value.
 type TableEntry<'t, 'i> = (String, Range<usize>, &'t DeValue<'i>);
 
-impl ConfigReader<'_> {
+impl<'a> ConfigReader<'a> {
+    fn new(text: &str, mut errors: Vec<toml::de::Error>, writable: Option<&'a WritableFolders>) -> Self {
+        let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+        let mut reader = Self { writable, line_ends, broken_lines: BTreeSet::new(), mistakes: Vec::new() };
+        errors.sort_by_key(syntax::offset);
+        for error in &errors {
+            let line = reader.line_of(syntax::offset(error));
+            if !reader.has_enough() && reader.broken_lines.insert(line) {
+                reader.mistakes.push((line, syntax::explain(text, error)));
+            }
+        }
+        reader
+    }
+
     fn line_of(&self, offset: usize) -> usize {
         self.line_ends.partition_point(|&end| end < offset) + 1
     }
@@ -88,19 +105,17 @@ impl ConfigReader<'_> {
         outcome.ok()
     }
 
-    fn document(&mut self, text: &str, flags: &Options, beside: &[PortSpec]) -> Config {
-        let (document, mut errors) = DeTable::parse_recoverable(text);
-        errors.sort_by_key(syntax::offset);
-        for error in &errors {
-            let line = self.line_of(syntax::offset(error));
-            if !self.has_enough() && self.broken_lines.insert(line) {
-                self.mistakes.push((line, syntax::explain(text, error)));
-            }
-        }
-        let (lists, entries): (Vec<_>, _) = self.entries(document.get_ref()).into_iter().partition(|it| it.0 == "port");
+    fn document(
+        &mut self,
+        document: &DeTable<'_>,
+        directory: Option<&Path>,
+        flags: &Options,
+        beside: &[PortSpec],
+    ) -> Config {
+        let (lists, entries): (Vec<_>, _) = self.entries(document).into_iter().partition(|it| it.0 == "port");
         let options = self.options(entries, flags);
         let in_force = flags.clone().or(options.clone());
-        let context = in_force.spec_context(self.directory);
+        let context = in_force.spec_context(directory);
         let mut neighbours = Neighbours::from_iter(beside);
         let mut ports = Vec::new();
         for (_, place, list) in lists {
@@ -140,7 +155,8 @@ impl ConfigReader<'_> {
     fn entries<'t, 'i>(&mut self, table: &'t DeTable<'i>) -> Vec<TableEntry<'t, 'i>> {
         let mut seen = BTreeSet::new();
         let entry = |(key, value): (&Spanned<std::borrow::Cow<'i, str>>, &'t Spanned<DeValue<'i>>)| {
-            let (name, place) = (normal_key(key.get_ref()), key.span());
+            let name = normal_key(key.get_ref());
+            let place = key.span();
             // A list may go on over several lines.
             let lines = self.line_of(place.start)..self.line_of(value.span().end.max(place.start)) + 1;
             if name != "port" && self.broken_lines.range(lines.clone()).next().is_some() {
@@ -180,9 +196,8 @@ impl ConfigReader<'_> {
             };
             is_sound &= self.note(&place, outcome.context(quoted(&key))).is_some();
         }
-        let outcome = is_sound.then(|| {
-            spec.check().map_err(Into::into).and_then(|()| can_start(&spec, options, self.writable.as_ref()))
-        })?;
+        let outcome = is_sound
+            .then(|| spec.check().map_err(Into::into).and_then(|()| can_start(&spec, options, self.writable)))?;
         self.note(&whole, outcome).map(|()| spec)
     }
 }

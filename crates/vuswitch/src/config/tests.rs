@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use toml::de::DeTable;
 use vuswitch_core::MAX_PORTS;
 
-use super::syntax::MOST_MISTAKES;
+use super::file::MOST_MISTAKES;
 use super::*;
 use crate::keys::{PortSpec, SpecContext};
 
@@ -43,13 +43,14 @@ fn a_table_means_what_the_same_keys_mean_on_the_command_line() {
 fn a_file_means_the_same_however_it_was_saved_or_typed() {
     let windows = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big_endian: Vec<u8> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
     let typed = CLEAN
         .replace("02:ab:00:00:00:01", "02-AB-00-00-00-01")
         .replace("100mbit", "100 Mbit")
         .replace("= 2\n", "= '2'\n");
     let typed =
         typed.replace("true", "\"Yes\"").replace("allow-mac", "Allow_MAC").replace("[20, \"30-40\"]", "\"20, 30-40\"");
-    for bytes in [windows.into_bytes(), utf16, CLEAN.replace('\n', "\r").into_bytes(), typed.into_bytes()] {
+    for bytes in [windows.into_bytes(), utf16, big_endian, CLEAN.replace('\n', "\r").into_bytes(), typed.into_bytes()] {
         assert_eq!(load(bytes), load(CLEAN));
     }
 }
@@ -91,6 +92,7 @@ fn a_port_that_could_not_start_is_a_mistake() {
 fn files_that_are_too_large_or_no_text_are_refused_by_name() {
     assert!(load(vec![b'#'; (4 << 20) + 1]).unwrap_err().contains("4 MiB"));
     assert!(load(b"workers = 1\n# caf\xe9\n").unwrap_err().contains("line 2 is not UTF-8"));
+    assert!(load(b"\xff\xfe#\0\n\0#").unwrap_err().contains("line 2 is not UTF-16LE"));
     assert!(load("[[port]]\npath = 'a'\n".repeat(MAX_PORTS + 1)).unwrap_err().lines().count() <= 1 + MOST_MISTAKES);
     assert!(load(format!("a = {}", "[".repeat(100_000))).is_err());
 }
@@ -156,6 +158,12 @@ fn the_parser_sees_few_errors_wherever_in_a_large_file_the_damage_starts() {
             assert!(complaint.contains(", line "), "{junk:?}: {complaint}");
         }
     }
+}
+
+#[test]
+fn a_long_file_is_sound_wherever_its_starts_are_cut() {
+    let comments = "# nothing but a comment\n".repeat(20_000);
+    assert_eq!(load(CLEAN.replace("[20, ", &format!("[20,\n{comments}"))), load(CLEAN));
 }
 
 proptest! {

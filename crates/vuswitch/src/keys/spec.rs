@@ -24,7 +24,7 @@ pub struct PortSpec {
     pub attachment: Attachment,
     pub settings: PortSettings,
     pub policy: PolicySpec,
-    /// The keys from which the port's stages are built.
+    /// Those of the given keys that are features'. Unlike the others, they are compared as text.
     pub feature_keys: BTreeMap<String, String>,
     pub given: GivenKeys,
     /// What `strategy` may name besides the built-in strategies.

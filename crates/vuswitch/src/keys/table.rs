@@ -2,15 +2,17 @@
 
 use std::sync::LazyLock;
 
-use vuswitch_keys::{Key, KeyError, KeyInfo, ensure, values};
+use vuswitch_keys::{Key, KeyError, KeyInfo, ensure};
 
 use super::spec::{self, PortSpec};
 use super::{attachment, kind, policy, scheduling};
 
+/// Returns the value as it is to be stored.
+type SetKey = dyn Fn(&mut PortSpec, &str) -> Result<String, KeyError> + Send + Sync;
+
 struct KeyRow {
     info: KeyInfo,
-    /// Returns the value as it is to be stored.
-    set: Box<dyn Fn(&mut PortSpec, &str) -> Result<String, KeyError> + Send + Sync>,
+    set: Box<SetKey>,
 }
 
 static TABLE: LazyLock<Vec<KeyRow>> = LazyLock::new(|| {
@@ -20,18 +22,24 @@ static TABLE: LazyLock<Vec<KeyRow>> = LazyLock::new(|| {
     table.extend(rows(policy::KEYS, |port| &mut port.policy));
     table.extend(rows(scheduling::KEYS, |port| &mut port.settings));
     table.extend(rows(kind::KEYS, |port| &mut port.attachment.kind));
+    table.extend(vuswitch_stages::keys().map(feature_row));
     table
 });
 
 fn rows<T>(keys: &'static [Key<T>], part_of: fn(&mut PortSpec) -> &mut T) -> impl Iterator<Item = KeyRow> {
-    keys.iter().map(move |key| KeyRow {
-        info: key.info,
-        set: Box::new(move |port, text| {
-            (key.parse)(part_of(port), text)?;
-            let format = key.format.filter(|_| values::unless_none(text).is_some());
-            Ok(format.map_or_else(|| text.to_owned(), |format| format(part_of(port))))
-        }),
-    })
+    keys.iter().map(move |key| KeyRow { info: key.info, set: Box::new(move |port, text| key.set(part_of(port), text)) })
+}
+
+fn feature_row(info: KeyInfo) -> KeyRow {
+    let set = move |port: &mut PortSpec, text: &str| {
+        let stored = vuswitch_stages::check(info.name, text)?;
+        port.feature_keys.insert(info.name.to_owned(), stored.clone());
+        if !info.is_live {
+            port.attachment.feature_keys.insert(info.name.to_owned(), stored.clone());
+        }
+        Ok(stored)
+    };
+    KeyRow { info, set: Box::new(set) }
 }
 
 pub fn all_keys() -> impl Iterator<Item = &'static KeyInfo> + Clone {

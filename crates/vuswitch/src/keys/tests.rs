@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use vuswitch_core::Rate;
-use vuswitch_keys::KeyError;
+use vuswitch_keys::{KeyError, KeyInfo};
 
 use super::*;
 
@@ -159,4 +159,55 @@ fn a_port_of_this_process_takes_policy_and_no_socket() {
     assert_eq!(with("vlan=7,priority=low").unwrap().policy.vlan, Some(7));
     assert!(with("group=0").unwrap_err().to_string().contains("not of in-process ports"));
     assert_eq!(parse("in-process").unwrap().attachment.kind, Kind::VhostUser);
+}
+
+/// The key's row in the manual, as far as its declaration determines it.
+fn start_of_row(key: &KeyInfo) -> String {
+    let kinds = key.kinds.map(|kinds| kinds.iter().map(|kind| kind.name).collect::<Vec<_>>().join(", "));
+    let kinds = kinds.as_deref().unwrap_or("all");
+    let live = if key.is_live { "yes" } else { "no" };
+    format!("| {}={} | {kinds} | {live} | {}", key.name, key.values.replace('|', "\\|"), key.help)
+}
+
+#[test]
+fn the_manual_has_each_key_as_it_is_declared() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/commands.md")).unwrap();
+    let rows = manual.lines().skip_while(|line| !line.starts_with("| key |")).skip(2);
+    let without_markup = |row: &str| {
+        let mut parts: Vec<_> = row.split("](").map(str::to_owned).collect();
+        for link in 1..parts.len() {
+            let text_start = parts[link - 1].rfind('[').unwrap();
+            parts[link - 1].remove(text_start);
+            parts[link] = parts[link].split_once(')').unwrap().1.to_owned();
+        }
+        parts.concat().replace('`', "")
+    };
+    let rows: Vec<_> = rows.take_while(|line| line.starts_with('|')).map(without_markup).collect();
+    for expected in all_keys().map(start_of_row) {
+        assert!(rows.iter().any(|row| row.starts_with(&expected)), "docs/commands.md needs the row:\n{expected} |");
+    }
+    assert_eq!(rows.len(), all_keys().count(), "docs/commands.md has a row that is no key's");
+}
+
+#[test]
+fn each_key_has_a_name_of_its_own_in_normal_form() {
+    for key in all_keys() {
+        assert_eq!(normal_key(key.name), key.name);
+        assert_eq!(all_keys().filter(|other| other.name == key.name).count(), 1, "{}", key.name);
+    }
+}
+
+/// A running switch goes by the attachment, and the manual by the declaration.
+#[test]
+fn a_key_is_live_exactly_if_it_leaves_the_attachment_alone() {
+    let ports = ["a", "tap:t", "xdp:x", "nat"].map(|target| parse(target).unwrap());
+    for key in all_keys().filter(|key| key.name != NAME.info.name) {
+        let values = key.values.split('|').chain(["2", "1000", "02:00:00:00:00:01"]);
+        let changes_attachment = |(port, value): (&PortSpec, &str)| {
+            let mut changed = port.clone();
+            changed.set(key.name, value).is_ok() && changed.attachment != port.attachment
+        };
+        let mut attempts = values.flat_map(|value| ports.iter().map(move |port| (port, value)));
+        assert_eq!(attempts.any(changes_attachment), !key.is_live, "{}", key.name);
+    }
 }

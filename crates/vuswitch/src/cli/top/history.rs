@@ -76,7 +76,8 @@ impl RateHistory {
         let earlier: HashMap<_, _> = self.latest.ports.iter().map(|port| (&port.name, port)).collect();
         let rates = sample.ports.iter().filter_map(|now| {
             let before = earlier.get(&now.name)?;
-            let (rx_frames, tx_frames) = (rate(now.rx_frames, before.rx_frames), rate(now.tx_frames, before.tx_frames));
+            let rx_frames = rate(now.rx_frames, before.rx_frames);
+            let tx_frames = rate(now.tx_frames, before.tx_frames);
             let drops = now.drops.iter().map(|(why, &count)| (why, rate(count, *before.drops.get(why).unwrap_or(&0))));
             let commonest = drops.clone().filter(|&(_, rate)| rate > 0.0).max_by(|a, b| a.1.total_cmp(&b.1));
             let rates = PortRates {

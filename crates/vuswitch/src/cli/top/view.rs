@@ -8,7 +8,7 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 
-use super::history::{PortRates, RateHistory, WorkerLoad};
+use super::history::{PortRates, RateHistory, SwitchSample, WorkerLoad};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const SHORTEST_TREND: u16 = 6;
@@ -38,7 +38,7 @@ struct TrendRow<'a, const N: usize> {
 
 /// Also brings `first_port` back into range.
 pub fn draw(frame: &mut Frame, history: &RateHistory, first_port: &mut usize, is_stale: bool) {
-    let (ports, workers) = (&history.latest.ports, &history.latest.workers);
+    let SwitchSample { ports, workers, .. } = &history.latest;
     let worker_lines = (workers.len() as u16 + 1).min((frame.area().height / 3).max(2));
     let [port_area, worker_area, footer] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(worker_lines), Constraint::Length(1)])
@@ -46,20 +46,22 @@ pub fn draw(frame: &mut Frame, history: &RateHistory, first_port: &mut usize, is
     let room = usize::from(port_area.height.saturating_sub(1));
     *first_port = (*first_port).min(ports.len().saturating_sub(room));
 
-    let (no_rates, no_load) = (PortRates::default(), WorkerLoad::default());
+    let no_rates = PortRates::default();
     let port_entries = ports.iter().skip(*first_port).take(room).map(|port| {
         let it = history.rates.get(&port.name).unwrap_or(&no_rates);
         let [rx, tx, rx_bits, tx_bits, drops] =
             [it.rx_frames, it.tx_frames, it.rx_bits, it.tx_bits, it.drops].map(amount);
-        let (rx_bits, tx_bits) = (format!("{rx_bits:>8}"), format!("{tx_bits:>8}"));
+        let [rx_bits, tx_bits] = [rx_bits, tx_bits].map(|bits| format!("{bits:>8}"));
         let cells = [port.name.clone(), port.state.clone(), rx, tx, rx_bits, tx_bits, drops, it.commonest_drop.clone()];
         TrendRow { cells, trend: &it.trend, full: None, is_troubled: it.drops > 0.0 || port.state == "faulted" }
     });
     table(frame, port_area, PORT_COLUMNS, port_entries.collect());
 
+    let no_load = WorkerLoad::default();
     let worker_entries = workers.iter().map(|worker| {
         let it = history.loads.get(&worker.worker).unwrap_or(&no_load);
-        let (busy, polling) = (format!("{:3.0}%", it.busy * 100.0), format!("{:6.0}%", it.polling * 100.0));
+        let busy = format!("{:3.0}%", it.busy * 100.0);
+        let polling = format!("{:6.0}%", it.polling * 100.0);
         let cells = [worker.worker.to_string(), format!("{:3}", worker.cpu), busy, polling];
         TrendRow { cells, trend: &it.trend, full: Some(1.0), is_troubled: false }
     });
