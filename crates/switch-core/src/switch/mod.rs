@@ -5,6 +5,8 @@ mod error;
 mod handover;
 mod port;
 mod queues;
+#[cfg(test)]
+mod stage_tests;
 mod state;
 #[cfg(test)]
 mod tests;
