@@ -190,17 +190,18 @@ impl LoopDetector {
 
     /// For the floods of a port that is watched.
     pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, now: Tick) -> Option<(Key, LoopSign)> {
-        let watch = self.watches.get_mut(&port).filter(|watch| now < watch.until);
-        let sign = match watch {
-            Some(watch) => {
-                watch.repeats += frames.select(|frame| digest(frame) == watch.digest).len() as u32;
-                if watch.repeats < MOST_REPEATS {
-                    return None;
-                }
-                Some((watch.key, LoopSign::Copy { ports: [watch.intruder, port], is_mutual: false }))
-            }
-            None => None,
-        };
+        let watch = self.watches.get_mut(&port)?;
+        if now >= watch.until && watch.repeats > 0 {
+            // The frame may be circling slowly, and speed up when the host is less busy.
+            watch.until = watch.until + WINDOW;
+            watch.repeats = 0;
+        }
+        watch.repeats += frames.select(|frame| digest(frame) == watch.digest).len() as u32;
+        if now < watch.until && watch.repeats < MOST_REPEATS {
+            return None;
+        }
+        let sign = (now < watch.until)
+            .then_some((watch.key, LoopSign::Copy { ports: [watch.intruder, port], is_mutual: false }));
         self.watches.remove(&port);
         self.control.ports[port.index()].is_watched.store(false, Relaxed);
         sign
@@ -231,7 +232,9 @@ impl LoopDetector {
     pub fn pardon(&mut self, port: PortId) {
         self.offences.remove(&port);
         self.control.ports[port.index()].blocked_until.store(0, Relaxed);
-        self.watches.retain(|_, watch| watch.intruder != port);
+        for (watched, _) in self.watches.extract_if(|_, watch| watch.intruder == port) {
+            self.control.ports[watched.index()].is_watched.store(false, Relaxed);
+        }
         self.histories.retain(|_, history| history.sample.port != port);
     }
 }

@@ -214,6 +214,18 @@ fn bridge_for(net: &mut TestNet, rounds: usize) -> usize {
 }
 
 #[test]
+fn a_frame_that_circles_slowly_is_stopped_when_it_speeds_up() {
+    let mut net = guests(3);
+    [1, 2].into_iter().for_each(|port| net.queue(port, [frame(BROADCAST, mac(1), &[], b"who has")]));
+    for _ in 0..50 {
+        net.now = net.now + Duration::from_millis(200);
+        assert!(bridge_for(&mut net, 1) > 0);
+    }
+    bridge_for(&mut net, 300);
+    assert_eq!(bridge_for(&mut net, 10), 0);
+}
+
+#[test]
 fn a_loop_dies_whoever_sent_the_first_frame() {
     for is_one_guest in [false, true] {
         for (ports, source) in

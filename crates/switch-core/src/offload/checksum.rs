@@ -58,15 +58,15 @@ const BLOCK: usize = 64;
 /// They hold the sum of a span of up to 2 MiB.
 #[inline(always)]
 fn sum_in_lanes(mut bytes: SharedBytes<'_>) -> u64 {
-    let mut outputs = [0u32; BLOCK / 4];
+    let mut lanes = [0u32; BLOCK / 4];
     while let Some(block) = bytes.read::<BLOCK>() {
-        for (output, word) in outputs.iter_mut().zip(block.as_chunks().0) {
+        for (lane, word) in lanes.iter_mut().zip(block.as_chunks().0) {
             let word = u32::from_le_bytes(*word);
-            *output = output.wrapping_add((word & 0xffff) + (word >> 16));
+            *lane = lane.wrapping_add((word & 0xffff) + (word >> 16));
         }
         bytes = bytes.split_at(BLOCK).1;
     }
-    let mut sum = outputs.into_iter().map(u64::from).sum::<u64>();
+    let mut sum = lanes.into_iter().map(u64::from).sum::<u64>();
     while let Some(word) = bytes.read() {
         sum += u64::from(u32::from_le_bytes(word));
         bytes = bytes.split_at(4).1;
