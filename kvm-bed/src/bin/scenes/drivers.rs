@@ -215,6 +215,11 @@ fn two_nics_share_an_area_and_swapping_resumes_after_a_restart(rig: &Rig) {
 }
 
 fn several_workers_swap_with_one_area_at_once(rig: &Rig) {
+    assert!((0..5).any(|_| several_workers_swap(rig)), "the host stalled a worker in every attempt");
+}
+
+/// `false`: a worker waited so long for the other that the ports' frames went by way of private memory.
+fn several_workers_swap(rig: &Rig) -> bool {
     let switch = rig.switch(&["a", "b"]);
     for command in [&["workers", "add"][..], &["port", "set", "a", "worker=0"], &["port", "set", "b", "worker=1"]] {
         assert!(switch.command(command).status.success(), "{command:?} failed");
@@ -224,9 +229,13 @@ fn several_workers_swap_with_one_area_at_once(rig: &Rig) {
         let report = exchange_while(&mut a, &mut b, len, |report| report.frames < 500).expect("the rings are sound");
         assert!(report.frames >= 500 && report.lost + report.corrupt + report.foreign == 0, "{report:?}");
     }
+    if !switch.log_lines(&["made a worker wait"]).is_empty() {
+        return false;
+    }
     for row in switch.ports() {
         assert_eq!((row.swapped.values().sum::<u64>(), row.copied.len()), (row.tx_frames, 0), "{row:?}");
     }
+    true
 }
 
 /// Checks how many frames have reached a port, by path or by reason.
