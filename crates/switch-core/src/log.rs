@@ -142,7 +142,8 @@ mod tests {
 
     #[test]
     fn a_storm_is_cut_to_a_burst_and_the_next_line_counts_the_rest() {
-        let (mut allowance, start) = (LogAllowance::default(), Tick(1 << 40));
+        let mut allowance = LogAllowance::default();
+        let start = Tick(1 << 40);
         assert_eq!((0..1000).filter_map(|_| allowance.spend(start)).count(), BURST as usize);
         assert_eq!(allowance.spend(start + REFILL).as_deref(), Some(" (970 earlier lines were left out)"));
     }

@@ -51,9 +51,9 @@ impl Routes {
     pub(crate) fn withdraw(&mut self, set: FrameSet) {
         self.ports.retain(|port| {
             let known = &mut self.sets[port.index() % MAX_PORTS];
-            *known = *known - set;
+            *known -= set;
             for retagged in self.retagged.get_mut(port.index()).into_iter().flatten() {
-                *retagged = *retagged - set;
+                *retagged -= set;
             }
             !known.is_empty()
         });
@@ -77,7 +77,7 @@ impl Routes {
     /// Counts frames as dropped at their sender.
     #[cold]
     pub fn discard(&mut self, set: FrameSet, reason: DropReason) {
-        self.drops.get_or_insert_default().add(reason, set.len() as u64);
+        self.drops.get_or_insert_default().add(reason, set.count() as u64);
     }
 
     /// Each destination with its frames.

@@ -68,8 +68,8 @@ impl<'a> StageContext<'a> {
     pub fn drop(&mut self, frames: FrameSet, reason: &'static str) {
         let dropped = self.kept & frames;
         if !dropped.is_empty() {
-            self.stats.counter("drops", &[("reason", reason)]).add(dropped.len() as u64);
-            self.kept = self.kept - dropped;
+            self.stats.counter("drops", &[("reason", reason)]).add(dropped.count() as u64);
+            self.kept -= dropped;
         }
     }
 

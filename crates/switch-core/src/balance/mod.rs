@@ -88,7 +88,8 @@ pub fn decide(sample: &LoadSample, mut hysteresis: Hysteresis) -> (Option<Balanc
     if let Some(BalanceDecision::Add { .. }) = growth {
         let is_regret = hysteresis.since_shrinking < SAMPLES_OF_REGRET.max(hysteresis.samples_to_shrink);
         let patience = if is_regret { hysteresis.samples_to_shrink * 4 } else { SAMPLES_TO_SHRINK };
-        (hysteresis.samples_to_shrink, hysteresis.since_shrinking) = (patience.min(MOST_SAMPLES_TO_SHRINK), u32::MAX);
+        hysteresis.samples_to_shrink = patience.min(MOST_SAMPLES_TO_SHRINK);
+        hysteresis.since_shrinking = u32::MAX;
     } else {
         hysteresis.strained_for = 0;
     }
@@ -128,16 +129,20 @@ fn movable(sample: &LoadSample, worker: WorkerId) -> Vec<QueueLoad> {
 }
 
 fn even_out(sample: &LoadSample) -> Option<BalanceDecision> {
-    let (mut loads, mut moves, mut from) = (WorkerLoads::of(sample), Vec::new(), None);
+    let mut loads = WorkerLoads::of(sample);
+    let mut moves = Vec::new();
+    let mut from = None;
     // A worker with room to spare loses nothing by having more work than another.
     for (worker, before) in loads.busiest_first().into_iter().take_while(|&(_, load)| load > COMFORTABLE) {
         if before - loads.lightest()?.1 < WORTHWHILE_GAP {
             break;
         }
-        let (mut trial, mut shed) = (WorkerLoads(loads.0.clone()), Vec::new());
+        let mut trial = WorkerLoads(loads.0.clone());
+        let mut shed = Vec::new();
         for queue in movable(sample, worker).into_iter().filter(|queue| queue.share > NEGLIGIBLE) {
             let (target, target_load) = trial.lightest()?;
-            let (gap, new_load) = (trial.0[&worker] - target_load, target_load + queue.share);
+            let gap = trial.0[&worker] - target_load;
+            let new_load = target_load + queue.share;
             if queue.share < gap * 2.0 / 3.0 && new_load < before - WORTHWHILE_RELIEF {
                 trial.add(worker, -queue.share);
                 trial.add(target, queue.share);

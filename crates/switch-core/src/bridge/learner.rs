@@ -47,7 +47,8 @@ pub(super) struct Learner {
 
 impl Learner {
     pub fn new(addresses_per_port: usize) -> Self {
-        let (table, owners) = (Table::new(addresses_per_port), AddressOwners::new(addresses_per_port));
+        let table = Table::new(addresses_per_port);
+        let owners = AddressOwners::new(addresses_per_port);
         let (loops, logs, conflicts) = Default::default();
         Self { table, owners, loops, logs, conflicts }
     }
@@ -61,7 +62,8 @@ impl Learner {
         policies: &PortPolicies,
         now: Tick,
     ) -> Result<(), DropReason> {
-        let (key, seconds) = (run.source, now.seconds());
+        let key = run.source;
+        let seconds = now.seconds();
         let place = self.table.place_of(key, seconds).filter(|&place| place != port);
         let is_echo = run.is_for_a_group() && self.loops.control.is_echo(frame, now);
         if is_echo && policies.policy(port).role == PortRole::Uplink || self.is_kept_out(key, port, place, now) {

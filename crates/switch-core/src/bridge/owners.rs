@@ -143,12 +143,14 @@ impl AddressOwners {
 
     /// Says whether it has just started.
     pub fn set_running(&mut self, port: PortId, is_running: bool) -> bool {
-        let (serial, claimant) = (self.next_serial(), &mut self.ports[port.index()]);
+        let serial = self.next_serial();
+        let claimant = &mut self.ports[port.index()];
         let was_running = std::mem::replace(&mut claimant.is_running, is_running);
         if is_running {
             claimant.started.get_or_insert(serial);
         } else if was_running {
-            (claimant.stopped, claimant.usage.has_spoken) = (serial, false);
+            claimant.stopped = serial;
+            claimant.usage.has_spoken = false;
         }
         is_running && !was_running
     }
@@ -159,7 +161,8 @@ impl AddressOwners {
         self.change(port, |claimant| {
             claimant.usage =
                 AddressUsage { former: claimant.usage.first.or(claimant.usage.former), ..AddressUsage::default() };
-            (claimant.guest, claimant.started) = (None, None);
+            claimant.guest = None;
+            claimant.started = None;
         });
     }
 
@@ -217,7 +220,8 @@ impl AddressOwners {
 
     /// Takes note that a port sends from an address. The error is the address's owner.
     pub fn admit(&mut self, key: Key, port: PortId, policies: &PortPolicies, now: u32) -> Result<(), PortId> {
-        let (mac, usage) = (key.mac(), self.usage(port));
+        let mac = key.mac();
+        let usage = self.usage(port);
         if !usage.uses_assigned && self.ports[port.index()].identity.assigned == Some(mac) {
             self.ports[port.index()].usage.uses_assigned = true;
         }

@@ -45,8 +45,10 @@ impl Seniority {
         if by_address.insert(loss.mac, AddressLoss { serial, ..loss }).is_none() {
             order.push_back(loss.mac);
         }
-        if order.len() > self.quota {
-            order.pop_front().map(|oldest| by_address.remove(&oldest));
+        if order.len() > self.quota
+            && let Some(oldest) = order.pop_front()
+        {
+            by_address.remove(&oldest);
         }
     }
 

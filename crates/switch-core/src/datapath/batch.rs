@@ -31,10 +31,10 @@ impl Datapath {
     pub fn new(worker: WorkerId, forwarder: Box<dyn Forwarder>, ports: Arc<PortTable>) -> Self {
         Self {
             stalls: StallDetector::new(!forwarder.serves_one_tenant()),
+            egress: Egress::new(worker, forwarder.fork()),
             forwarder,
             ports: Cache::new(ports),
             routes: Routes::default(),
-            egress: Egress::new(worker),
             notifier: Notifier::default(),
         }
     }
@@ -91,7 +91,7 @@ impl Datapath {
             self.routes.cost += cost::INSPECTION;
             if let Err(reason) = validate_frame(batch, index, allowed, mtu) {
                 self.routes.discard(FrameSet::of(index), reason);
-                valid = valid - FrameSet::of(index);
+                valid -= FrameSet::of(index);
             }
         }
         valid
@@ -120,7 +120,7 @@ impl Datapath {
         }
         for &(to, frames, reason) in &self.routes.withheld {
             if let Some(to) = self.ports.load().get(to) {
-                to.receiver().refuse(frames.len(), reason);
+                to.receiver().refuse(frames.count(), reason);
             }
         }
         if let Some(cache) = &sender.route_cache {
@@ -141,7 +141,7 @@ impl Datapath {
         let mut served = 0;
         for (to, frames) in self.routes.iter() {
             let Some(to) = ports.get(to) else {
-                sender.counters.add_drop(DropReason::NoDestination, frames.len());
+                sender.counters.add_drop(DropReason::NoDestination, frames.count());
                 continue;
             };
             if spent > cost::LONGEST_BATCH || port.stalls.is_suspect(now) || to.stalls.is_suspect(now) {
@@ -150,7 +150,7 @@ impl Datapath {
                 break;
             }
             let retagging = self.routes.retagging(to.id);
-            spent += self.egress.deliver(port.id, to, batch.group(frames), retagging, &*self.forwarder, now);
+            spent += self.egress.deliver(port.id, to, batch.group(frames), retagging, now);
             self.stalls.lap(to, MemoryAccess::Writing, Some(port), now);
             spent += if served == 0 { 0 } else { cost::RECEIVER };
             served += 1;

@@ -23,7 +23,7 @@ impl Datapath {
         }
         let mut done = Delivered::default();
         self.stalls.start(to, now);
-        let end = self.egress.with_receiver(from.id, to, &*self.forwarder, now, |receiver, _, delivery| {
+        let end = self.egress.with_receiver(from.id, to, now, |receiver, _, delivery| {
             let sink = &mut receiver.only_clear_output()?.sink;
             let limits = ReceiverLimits { accepts: sink.accepts, mtu: from.mtu().min(to.mtu()) };
             let buffers = sink.posted()?;

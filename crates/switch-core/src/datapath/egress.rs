@@ -8,9 +8,10 @@ use crate::port::{DeliveryContext, PortReceiver, SharedPort};
 use crate::{BatchStore, DropReason, Forwarder, FrameGroup, PortId, Tick, WorkerId};
 
 /// A worker's scratch space for deliveries.
-#[derive(Default)]
 pub(crate) struct Egress {
     worker: WorkerId,
+    /// To be told of faults.
+    forwarder: Box<dyn Forwarder>,
     retagger: Option<Box<Retagger>>,
     converter: Converter,
     store: BatchStore,
@@ -20,8 +21,9 @@ pub(crate) struct Egress {
 }
 
 impl Egress {
-    pub fn new(worker: WorkerId) -> Self {
-        Self { worker, ..Self::default() }
+    pub fn new(worker: WorkerId, forwarder: Box<dyn Forwarder>) -> Self {
+        let (converter, store, backlogged, new_backlogs) = Default::default();
+        Self { worker, forwarder, retagger: None, converter, store, backlogged, new_backlogs }
     }
 
     /// Returns the work done.
@@ -32,32 +34,24 @@ impl Egress {
         to: &Arc<SharedPort>,
         frames: FrameGroup<'_>,
         retagging: Option<Retagging<'_>>,
-        forwarder: &dyn Forwarder,
         now: Tick,
     ) -> u64 {
-        let Some(how) = retagging else { return self.deliver_unchanged(sender, to, frames, forwarder, now) };
+        let Some(how) = retagging else { return self.deliver_unchanged(sender, to, frames, now) };
         let mut retagger = self.retagger.take().unwrap_or_default();
         let retagged = retagger.apply(frames, how);
         if retagged.len() < frames.len() {
             to.receiver().refuse(frames.len() - retagged.len(), DropReason::WrongVlan);
         }
-        let cost = self.deliver_unchanged(sender, to, retagged, forwarder, now);
+        let cost = self.deliver_unchanged(sender, to, retagged, now);
         self.retagger = Some(retagger);
         cost
     }
 
     #[inline]
-    fn deliver_unchanged(
-        &mut self,
-        sender: PortId,
-        to: &Arc<SharedPort>,
-        frames: FrameGroup<'_>,
-        forwarder: &dyn Forwarder,
-        now: Tick,
-    ) -> u64 {
+    fn deliver_unchanged(&mut self, sender: PortId, to: &Arc<SharedPort>, frames: FrameGroup<'_>, now: Tick) -> u64 {
         let mut cost = 0;
         let frames = to.egress(frames, &mut cost, now);
-        self.with_receiver(sender, to, forwarder, now, |receiver, converter, delivery| {
+        self.with_receiver(sender, to, now, |receiver, converter, delivery| {
             match to.may_receive(now) {
                 true => receiver.deliver(frames, to.mtu(), converter, delivery),
                 false => receiver.refuse(frames.len(), DropReason::ReceiverStopped),
@@ -72,7 +66,6 @@ impl Egress {
         &mut self,
         sender: PortId,
         port: &Arc<SharedPort>,
-        forwarder: &dyn Forwarder,
         now: Tick,
         work: impl FnOnce(&mut PortReceiver, &mut Converter, &mut DeliveryContext<'_>) -> R,
     ) -> R {
@@ -82,7 +75,7 @@ impl Egress {
         let result = work(&mut receiver, &mut self.converter, &mut delivery);
         if let Some(fault) = delivery.fault {
             // Still under the lock, or the fault could land on the sink's successor.
-            port.fail(&fault, forwarder);
+            port.fail(&fault, &*self.forwarder);
         }
         drop(receiver);
         while let Some(queue) = self.backlogged.pop() {

@@ -52,7 +52,7 @@ impl Remainder {
     /// For a sender that has stopped.
     pub fn discard(self) {
         for WaitingReceiver { port, frames, .. } in self.receivers {
-            port.receiver().refuse(frames.len(), DropReason::NoDestination);
+            port.receiver().refuse(frames.count(), DropReason::NoDestination);
         }
     }
 }

@@ -45,9 +45,10 @@ impl Datapath {
         while outcome.cost < cost::LONGEST_BATCH
             && let Some(to) = remainder.receivers.pop_front()
         {
-            let (frames, retagging) = (batch.group(to.frames), to.retagging(&remainder.vlans));
+            let frames = batch.group(to.frames);
+            let retagging = to.retagging(&remainder.vlans);
             self.stalls.start(&to.port, now);
-            outcome.cost += self.egress.deliver(sender.port.id, &to.port, frames, retagging, &*self.forwarder, now);
+            outcome.cost += self.egress.deliver(sender.port.id, &to.port, frames, retagging, now);
             outcome.cost += cost::RECEIVER;
             to.port.receiver().notify(self.notifier.after_fence());
             self.stalls.lap(&to.port, MemoryAccess::Writing, None, now);
@@ -61,7 +62,7 @@ impl Datapath {
     /// Moves one batch from a backlog to its sink.
     pub fn drain(&mut self, port: &Arc<SharedPort>, queue: u16, grant: u64, now: Tick) -> DrainState {
         self.stalls.start(port, now);
-        let state = self.egress.with_receiver(port.id, port, &*self.forwarder, now, |receiver, _, delivery| {
+        let state = self.egress.with_receiver(port.id, port, now, |receiver, _, delivery| {
             let Some(output) = receiver.output(queue).filter(|output| output.drainer == Some(delivery.worker)) else {
                 return DrainState::Done;
             };

@@ -203,7 +203,8 @@ impl<'m> Batch<'m> {
             } else {
                 gather(&mut slot.head, slot.first, &self.pieces[slot.more.0 as usize..slot.more.1 as usize]);
             }
-            (shortest, longest) = (shortest.min(slot.len), longest.max(slot.len));
+            shortest = shortest.min(slot.len);
+            longest = longest.max(slot.len);
         }
         for (index, slot) in self.slots[..if self.has_extras { self.len } else { 0 }].iter_mut().enumerate() {
             if !slot.header.is_empty() {

@@ -32,7 +32,7 @@ pub struct FrameGroup<'a> {
 impl<'a> FrameGroup<'a> {
     #[inline(always)]
     pub fn len(self) -> usize {
-        self.set.len()
+        self.set.count()
     }
 
     #[inline(always)]

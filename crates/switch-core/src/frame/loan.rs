@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::batch::{FrameSlot, Loan};
 use super::offload::Offload;
-use super::{BATCH, Batch, Frame, FrameSet, MAX_FRAME, SharedBytes};
+use super::{Batch, Frame, FrameSet, MAX_FRAME, SharedBytes};
 
 impl<'m> Batch<'m> {
     /// Reads each virtio header with `header`, and replaces each piece of a frame with those that `place`
@@ -19,13 +19,15 @@ impl<'m> Batch<'m> {
         // An oversize frame is dropped unread, however many pages it spans.
         for slot in self.slots[..len].iter_mut().filter(|slot| slot.len as usize <= MAX_FRAME) {
             if !slot.header.is_empty() {
-                (slot.offload, slot.header) = (header(slot.header), SharedBytes::EMPTY);
+                slot.offload = header(slot.header);
+                slot.header = SharedBytes::EMPTY;
             }
             let start = self.pieces.len();
             place(slot.first, &mut self.pieces);
             (slot.more.0..slot.more.1).for_each(|index| place(self.pieces[index as usize], &mut self.pieces));
             if let Some(&first) = self.pieces.get(start) {
-                (slot.first, slot.more) = (first, (start as u32 + 1, self.pieces.len() as u32));
+                slot.first = first;
+                slot.more = (start as u32 + 1, self.pieces.len() as u32);
             }
         }
     }
@@ -33,7 +35,7 @@ impl<'m> Batch<'m> {
     /// Offers the frames' memory to sinks that know what `lender` is. Once such a sink has delivered a
     /// frame, nothing but its snapshot may be read.
     pub fn lend(&mut self, lender: &'m (dyn Any + Sync)) {
-        self.loan = Some(Loan { lender, shared: FrameSet::below(BATCH) });
+        self.loan = Some(Loan { lender, shared: FrameSet::all() });
     }
 
     /// Names each receiver's frames. Until then, every frame of a loan counts as shared.

@@ -141,7 +141,8 @@ impl<'a, I: Iterator<Item = SharedBytes<'a>>> ByteCursor<'a, I> {
 
 fn finish_checksum<'a>(frame: Frame<'a>, out: &mut ConvertedFrames<'a, '_>) {
     let offload = frame.offload();
-    let (mut reader, mut sum) = (ByteCursor::new(frame.pieces()), Checksum::default());
+    let mut reader = ByteCursor::new(frame.pieces());
+    let mut sum = Checksum::default();
     reader.advance(offload.checksum_start(), |piece| out.parts.push(ConvertedPiece::Sent(piece)));
     reader.pass_on(offload.checksum_offset.into(), &mut sum, out);
     // The field holds the pseudo-header's sum, which counts, and is then replaced.
@@ -154,7 +155,8 @@ fn finish_checksum<'a>(frame: Frame<'a>, out: &mut ConvertedFrames<'a, '_>) {
 }
 
 fn segment<'a>(frame: Frame<'a>, headers: &SegmentHeaders, out: &mut ConvertedFrames<'a, '_>) {
-    let (size, total) = (frame.offload().segment_size(), frame.len() - headers.len());
+    let size = frame.offload().segment_size();
+    let total = frame.len() - headers.len();
     let count = total.div_ceil(size).max(1);
     let mut reader = ByteCursor::new(frame.pieces());
     reader.advance(headers.len(), |_| {});

@@ -60,7 +60,7 @@ impl Policy {
         if self.is_isolated && sender.is_isolated {
             return Err(DropReason::Isolated);
         }
-        if !self.is_bridged() || self.network != sender.network {
+        if !self.is_bridged() || self.network.id != sender.network.id {
             return Err(DropReason::NoDestination);
         }
         self.vlans.leaves_tagged(vlan, named).ok_or(DropReason::NoDestination)

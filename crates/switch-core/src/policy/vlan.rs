@@ -79,7 +79,9 @@ impl Vlans {
             Self::All { untagged } => (VlanSet::EMPTY, Some(*untagged).filter(|&vlan| vlan != 0)),
             Self::Named { untagged, tagged } => (tagged.as_deref().cloned().unwrap_or_default(), *untagged),
         };
-        untagged.into_iter().for_each(|vlan| set.insert(vlan));
+        if let Some(vlan) = untagged {
+            set.insert(vlan);
+        }
         set
     }
 

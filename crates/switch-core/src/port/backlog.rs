@@ -69,7 +69,8 @@ impl Backlog {
             self.queues.push_back(SenderQueue::new(sender));
             self.queues.len() - 1
         });
-        let (mut dropped, mut largest) = (0, None);
+        let mut dropped = 0;
+        let mut largest = None;
         for frame in frames {
             let charge = frame.len().max(SMALLEST_CHARGE);
             while self.bytes() + charge > limit {
@@ -78,7 +79,8 @@ impl Backlog {
                     break;
                 }
                 self.charged -= self.queues[other].pop();
-                (dropped, largest) = (dropped + 1, None);
+                dropped += 1;
+                largest = None;
             }
             if self.bytes() + charge <= limit {
                 self.queues[own].push(frame, now);
@@ -98,7 +100,8 @@ impl Backlog {
 
     /// Each frame with its sender, in the order of delivery.
     pub fn iter(&self) -> impl Iterator<Item = (PortId, Offload, &[u8])> {
-        let (mut first_round, mut later) = (self.queues.iter().map(|queue| (queue, 0)), VecDeque::new());
+        let mut first_round = self.queues.iter().map(|queue| (queue, 0));
+        let mut later = VecDeque::new();
         std::iter::from_fn(move || {
             let (queue, index) = first_round.next().or_else(|| later.pop_front())?;
             later.extend((index + 1 < queue.frames.len()).then_some((queue, index + 1)));
@@ -130,10 +133,12 @@ impl Backlog {
 
     /// Removes the frames that have waited too long, and returns how many.
     pub fn expire(&mut self, now: Tick) -> usize {
-        let (before, mut count) = (self.bytes(), 0);
+        let before = self.bytes();
+        let mut count = 0;
         self.queues.retain_mut(|queue| {
             while queue.deadline().is_some_and(|deadline| deadline <= now) {
-                (self.charged, count) = (self.charged - queue.pop(), count + 1);
+                self.charged -= queue.pop();
+                count += 1;
             }
             !queue.frames.is_empty()
         });
@@ -198,7 +203,8 @@ impl SenderQueue {
         let start = bytes.len();
         bytes.resize(start + frame.len(), 0);
         frame.write_to((&mut bytes[start..]).into());
-        let (chunk, offload) = (self.first_chunk.wrapping_add(last as u32), *frame.offload());
+        let chunk = self.first_chunk.wrapping_add(last as u32);
+        let offload = *frame.offload();
         self.frames.push_back(HeldFrame { since, chunk, start: start as u32, len: frame.len() as u32, offload });
         self.charged += frame.len().max(SMALLEST_CHARGE);
     }

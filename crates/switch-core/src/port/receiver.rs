@@ -133,7 +133,8 @@ impl PortReceiver {
                 self.other.drops.add(DropReason::ReceiverStopped, old.len() as u64);
                 continue;
             }
-            let (mut store, now) = (BatchStore::default(), Tick::now());
+            let mut store = BatchStore::default();
+            let now = Tick::now();
             // Its bytes are given back first, so that the frames fit again.
             let frames: Vec<_> = old.iter().map(|(sender, offload, frame)| (sender, offload, frame.to_vec())).collect();
             drop(old);

@@ -31,7 +31,8 @@ impl PortHandle {
     pub fn export_backlogs(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         self.shared().receiver().visit_backlogs(|queue, offload, frame| {
-            let ((first, last), len) = (offload.to_words(), frame.len() as u32);
+            let (first, last) = offload.to_words();
+            let len = frame.len() as u32;
             let parts =
                 [&queue.to_le_bytes()[..], &first.to_le_bytes(), &last.to_le_bytes(), &len.to_le_bytes(), frame];
             parts.into_iter().for_each(|part| bytes.extend_from_slice(part));
@@ -41,11 +42,13 @@ impl PortHandle {
 
     /// Call once the port's sinks have started.
     pub fn import_backlogs(&self, mut bytes: &[u8]) {
-        let (mut store, now) = (BatchStore::default(), Tick::now());
+        let mut store = BatchStore::default();
+        let now = Tick::now();
         while let Some((&[q0, q1, ref offload @ .., l0, l1, l2, l3], rest)) = bytes.split_first_chunk::<RECORD>()
             && let Some((frame, rest)) = rest.split_at_checked(u32::from_le_bytes([l0, l1, l2, l3]) as usize)
         {
-            let (batch, mut receiver) = (store.open(Budget::FULL), self.shared().receiver());
+            let batch = store.open(Budget::FULL);
+            let mut receiver = self.shared().receiver();
             batch.push(offload[..].into(), frame.into());
             match receiver
                 .output(u16::from_le_bytes([q0, q1]))

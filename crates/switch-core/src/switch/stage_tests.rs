@@ -163,12 +163,12 @@ fn a_listener_hears_of_each_state_once() {
 }
 
 #[test]
-fn a_networks_number_is_used_again_once_its_handles_are_gone() {
+fn a_network_keeps_its_number_while_names_come_and_go_for_ever() {
     let net = TestNet::with_ports(0);
-    let [lab, other] = ["lab", "other"].map(|name| net.switch.network(Some(name)));
-    assert!(lab == net.switch.network(Some("lab")) && lab != other && lab != net.switch.network(None));
-    let freed = lab.id;
-    drop(lab);
-    let third = net.switch.network(Some("third"));
-    assert!(third.id == freed && net.switch.network(Some("lab")) != third);
+    let lab = net.switch.network(Some("lab"));
+    for number in 0..100_000 {
+        let other = net.switch.network(Some(&number.to_string()));
+        assert!(![&lab, &Network::UNNAMED, &Network::EXCESS].contains(&&other));
+    }
+    assert_eq!(net.switch.network(Some("lab")), lab);
 }

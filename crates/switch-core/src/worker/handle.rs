@@ -83,7 +83,8 @@ impl WorkerHandle {
         ports: Arc<PortTable>,
     ) -> io::Result<(Self, PolledWorker)> {
         let polled = PolledWorker::new(id, forwarder, ports)?;
-        let (counters, runner) = (polled.visit(|worker| worker.counters.clone()), WorkerRunner::Caller(polled.clone()));
+        let counters = polled.visit(|worker| worker.counters.clone());
+        let runner = WorkerRunner::Caller(polled.clone());
         Ok((Self { runner, counters, started: Tick::now(), is_bound: false }, polled))
     }
 

@@ -30,7 +30,7 @@ fn bytes(choices: &mut Unstructured<'_>, len: usize) -> Vec<u8> {
     bytes
 }
 
-pub struct TestPacket {
+pub struct OffloadedPacket {
     link: Vec<u8>,
     ip: Vec<u8>,
     transport: Vec<u8>,
@@ -40,7 +40,7 @@ pub struct TestPacket {
     pub payload: Vec<u8>,
 }
 
-impl TestPacket {
+impl OffloadedPacket {
     pub fn choose(choices: &mut Unstructured<'_>) -> Self {
         let (is_ipv4, is_tcp) = choices.arbitrary().unwrap();
         let tags = [&[][..], &[0x81, 0, 0, 5], &[0x88, 0xa8, 0, 6, 0x81, 0, 0, 7]][below(choices, 3)];

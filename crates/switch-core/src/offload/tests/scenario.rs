@@ -2,7 +2,7 @@
 
 use arbitrary::Unstructured;
 
-use super::packet::{TestPacket, below, finished, naive_sum};
+use super::packet::{OffloadedPacket, below, finished, naive_sum};
 use super::{BatchStore, Budget, Converter, Offload, Offloads, SharedBytes};
 
 /// Flags and segmentation type, header length, segment size, checksum start and checksum offset.
@@ -45,7 +45,7 @@ pub fn convert(frames: &[(Offload, Vec<Vec<u8>>)], accepts: Offloads) -> Vec<(Of
 }
 
 /// A true request for the packet, as it must reach a receiver, and what that receiver has to accept.
-fn request(choices: &mut Unstructured<'_>, packet: &TestPacket) -> (VirtioHeaderFields, Offloads) {
+fn request(choices: &mut Unstructured<'_>, packet: &OffloadedPacket) -> (VirtioHeaderFields, Offloads) {
     let (start, offset) = (packet.checksum_start() as u16, packet.checksum_offset() as u16);
     let (kind, needs) = match (packet.is_tcp, packet.is_ipv4()) {
         _ if below(choices, 3) == 0 => return ([1, 0, 0, start, offset], Offloads::CHECKSUM),
@@ -65,7 +65,7 @@ pub fn convert_sound_frames(choices: &[u8]) {
     let accepts = Offloads::from_bits_truncate(choices.arbitrary().unwrap());
     let (mut sent, mut expected) = (Vec::new(), Vec::new());
     for _ in 0..=below(choices, 4) {
-        let packet = TestPacket::choose(choices);
+        let packet = OffloadedPacket::choose(choices);
         let (frame, (header, needs)) = (packet.unfinished(), request(choices, &packet));
         let pieces = cut(choices, &frame);
         if below(choices, 8) == 7 {
@@ -93,7 +93,7 @@ pub fn convert_sound_frames(choices: &[u8]) {
 /// A damaged frame or request is refused, or else gives a bounded number of frames with its own addresses and bytes.
 pub fn convert_a_lying_frame(choices: &[u8]) {
     let choices = &mut Unstructured::new(choices);
-    let packet = TestPacket::choose(choices);
+    let packet = OffloadedPacket::choose(choices);
     let (mut frame, (mut header, _)) = (packet.unfinished(), request(choices, &packet));
     for _ in 0..=below(choices, 6) {
         let (field, at) = (below(choices, header.len()), below(choices, packet.headers_len().min(frame.len())));
