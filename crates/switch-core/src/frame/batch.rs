@@ -291,8 +291,8 @@ impl Drop for BatchWriter<'_, '_> {
 #[cold]
 fn gather(head: &mut [u8; HEAD], first: SharedBytes<'_>, more: &[SharedBytes<'_>]) {
     head.fill(0);
-    let rooms = [SharedBytesMut::from(&mut head[..])];
-    let mut scatter = ScatterWriter::new(&rooms);
+    let buffers = [SharedBytesMut::from(&mut head[..])];
+    let mut scatter = ScatterWriter::new(&buffers);
     scatter.write(first);
     more.iter().take(HEAD).for_each(|&piece| scatter.write(piece));
 }

@@ -17,7 +17,7 @@ pub struct SharedBytes<'m> {
 #[derive(Clone, Copy)]
 pub struct SharedBytesMut<'m>(SharedBytes<'m>);
 
-// SAFETY: a span is only an address; every access tolerates concurrent writers.
+// SAFETY: it is only an address; every access tolerates concurrent writers.
 unsafe impl Send for SharedBytes<'_> {}
 
 impl<'m> SharedBytes<'m> {
@@ -61,7 +61,7 @@ impl<'m> SharedBytes<'m> {
     /// The first `N` bytes, if there are as many.
     #[inline(always)]
     pub fn read<const N: usize>(self) -> Option<[u8; N]> {
-        // SAFETY: the `N` bytes are within the span, which is readable for `'m`.
+        // SAFETY: the `N` bytes are within `self`, which is readable for `'m`.
         (self.len >= N).then(|| unsafe { self.start.cast::<[u8; N]>().read_unaligned() })
     }
 
@@ -73,7 +73,7 @@ impl<'m> SharedBytes<'m> {
         #[repr(C, packed)]
         struct Unaligned<T>(T);
         const { assert!(N == 2 || N == 8) };
-        // SAFETY: the `N` bytes are within the span, which is readable, and their type needs no alignment.
+        // SAFETY: the `N` bytes are within `self`, which is readable, and their type needs no alignment.
         (self.len >= N).then(|| unsafe {
             match N {
                 2 => u16::from_le(self.start.cast::<Unaligned<u16>>().read_volatile().0).into(),
@@ -139,7 +139,7 @@ impl<'m> SharedBytesMut<'m> {
     #[inline(always)]
     pub fn fill(self, from: SharedBytes<'_>) -> usize {
         let len = self.0.len.min(from.len);
-        // SAFETY: both ranges hold `len` bytes, and a room's bytes are writable.
+        // SAFETY: both ranges hold `len` bytes, and `self`'s are writable.
         unsafe { copy(from.start, self.0.start.cast_mut(), len) };
         len
     }
@@ -160,7 +160,7 @@ impl<'m> From<&'m mut [u8]> for SharedBytesMut<'m> {
     }
 }
 
-/// Writes a stream of bytes across a list of rooms.
+/// Writes a stream of bytes across a list of buffers.
 pub struct ScatterWriter<'a, 'm> {
     current: SharedBytesMut<'m>,
     later: &'a [SharedBytesMut<'m>],
@@ -168,17 +168,17 @@ pub struct ScatterWriter<'a, 'm> {
 
 impl<'a, 'm> ScatterWriter<'a, 'm> {
     #[inline]
-    pub fn new(rooms: &'a [SharedBytesMut<'m>]) -> Self {
-        Self { current: SharedBytesMut::EMPTY, later: rooms }
+    pub fn new(buffers: &'a [SharedBytesMut<'m>]) -> Self {
+        Self { current: SharedBytesMut::EMPTY, later: buffers }
     }
 
     /// Appends as much of `from` as fits.
     #[inline]
     pub fn write(&mut self, from: SharedBytes<'_>) {
-        self.place(from, |piece, room| _ = room.fill(piece));
+        self.place(from, |piece, buffer| _ = buffer.fill(piece));
     }
 
-    /// Like `write`, but leaves it to `transfer` to move each piece to its room, which is as long.
+    /// Like `write`, but leaves it to `transfer` to move each piece to its buffer, which is as long.
     #[inline(always)]
     pub fn place<'f>(
         &mut self,
@@ -190,10 +190,10 @@ impl<'a, 'm> ScatterWriter<'a, 'm> {
                 let Some((next, later)) = self.later.split_first() else { return };
                 (self.current, self.later) = (*next, later);
             }
-            let (piece, room);
-            (room, self.current) = self.current.split_at(from.len());
-            (piece, from) = from.split_at(room.len());
-            transfer(piece, room);
+            let (piece, buffer);
+            (buffer, self.current) = self.current.split_at(from.len());
+            (piece, from) = from.split_at(buffer.len());
+            transfer(piece, buffer);
         }
     }
 }
@@ -248,10 +248,10 @@ mod tests {
     }
 
     #[test]
-    fn scattering_fills_rooms_in_order_and_stops_at_their_end() {
+    fn scattering_fills_buffers_in_order_and_stops_at_their_end() {
         let (mut one, mut two) = ([0; 3], [0; 2]);
-        let rooms = [SharedBytesMut::from(&mut one[..]), SharedBytesMut::EMPTY, SharedBytesMut::from(&mut two[..])];
-        let mut scatter = ScatterWriter::new(&rooms);
+        let buffers = [SharedBytesMut::from(&mut one[..]), SharedBytesMut::EMPTY, SharedBytesMut::from(&mut two[..])];
+        let mut scatter = ScatterWriter::new(&buffers);
         scatter.write([1, 2][..].into());
         scatter.write([3, 4, 5, 6][..].into());
         assert_eq!((one, two), ([1, 2, 3], [4, 5]));

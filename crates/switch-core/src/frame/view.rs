@@ -49,8 +49,8 @@ impl<'a> Frame<'a> {
     /// The frame's bytes in order: the snapshot, then the rest where it lies.
     pub fn pieces(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
         let mut skip = self.head().len();
-        let rest = self.origin().filter_map(move |span| {
-            let (skipped, kept) = span.split_at(skip);
+        let rest = self.origin().filter_map(move |piece| {
+            let (skipped, kept) = piece.split_at(skip);
             skip -= skipped.len();
             (!kept.is_empty()).then_some(kept)
         });
@@ -59,9 +59,9 @@ impl<'a> Frame<'a> {
 
     /// Copies as much of the frame as fits into one buffer.
     #[inline(always)]
-    pub fn write_to(self, room: SharedBytesMut<'_>) {
-        let Some(head) = room.part(0, HEAD).filter(|_| self.len() >= HEAD) else {
-            room.fill(self.head().into());
+    pub fn write_to(self, buffer: SharedBytesMut<'_>) {
+        let Some(head) = buffer.part(0, HEAD).filter(|_| self.len() >= HEAD) else {
+            buffer.fill(self.head().into());
             return;
         };
         head.fill(SharedBytes::from(&self.slot.head[..]));
@@ -69,14 +69,14 @@ impl<'a> Frame<'a> {
             return;
         }
         match self.slot.first.len() == self.len() {
-            true => _ = room.split_at(HEAD).1.fill(self.slot.first.split_at(HEAD).1),
-            false => self.gather_to(room),
+            true => _ = buffer.split_at(HEAD).1.fill(self.slot.first.split_at(HEAD).1),
+            false => self.gather_to(buffer),
         }
     }
 
     #[inline(never)]
-    fn gather_to(self, room: SharedBytesMut<'_>) {
-        self.scatter(&mut ScatterWriter::new(&[room]));
+    fn gather_to(self, buffer: SharedBytesMut<'_>) {
+        self.scatter(&mut ScatterWriter::new(&[buffer]));
     }
 
     /// Copies as much of the frame as fits into a chain of buffers.

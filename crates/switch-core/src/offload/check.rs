@@ -65,8 +65,8 @@ fn destination_port(frame: Frame<'_>) -> u16 {
 #[cold]
 fn field_beyond_head(frame: Frame<'_>, mut at: usize) -> u16 {
     let mut field = [0; 2];
-    let rooms = [SharedBytesMut::from(&mut field[..])];
-    let mut copy = ScatterWriter::new(&rooms);
+    let buffers = [SharedBytesMut::from(&mut field[..])];
+    let mut copy = ScatterWriter::new(&buffers);
     for piece in frame.pieces() {
         let (before, rest) = piece.split_at(at);
         at -= before.len();

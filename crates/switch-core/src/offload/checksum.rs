@@ -55,7 +55,7 @@ fn sum(bytes: SharedBytes<'_>) -> u64 {
 const BLOCK: usize = 64;
 
 /// Independent lanes, which the compiler keeps in vector registers: AVX2, SSE2 or NEON.
-/// They hold the sum of a span of up to 2 MiB.
+/// They hold the sum of up to 2 MiB.
 #[inline(always)]
 fn sum_in_lanes(mut bytes: SharedBytes<'_>) -> u64 {
     let mut lanes = [0u32; BLOCK / 4];

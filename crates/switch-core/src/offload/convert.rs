@@ -92,7 +92,7 @@ impl ConvertedFrames<'_, '_> {
         let mut start = 0;
         for (offload, end) in self.frames.drain(..) {
             let pieces = self.parts[start..end].iter().map(|part| match part {
-                ConvertedPiece::Sent(span) => *span,
+                ConvertedPiece::Sent(piece) => *piece,
                 ConvertedPiece::Written(range) => SharedBytes::from(&written[range.clone()]),
             });
             batch.push_pieces(offload, pieces);
