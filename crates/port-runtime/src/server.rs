@@ -185,7 +185,8 @@ impl PortServer {
         self.ended.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Disconnected)
     }
 
-    fn close(&mut self) {
+    /// Removes the socket and tells the thread to disconnect, without waiting for it.
+    pub fn close(&mut self) {
         self.socket = None;
         self.pauses = None;
         eventfd::signal(&self.wakeup);

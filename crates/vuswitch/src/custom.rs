@@ -1,7 +1,6 @@
-//! A strategy that another program adds to the command.
+//! A strategy that another program adds to its switch, or to the command.
 
-use std::process::ExitCode;
-use std::sync::OnceLock;
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use vuswitch_core::{BATCH, ScatterWriter, SharedBytes, SharedBytesMut};
@@ -12,7 +11,7 @@ use vuswitch_virtio_net::{ByteMover, Placement};
 /// The switch does the rest: vhost-user, rings, policy, offloads, migration and upgrades. It also writes each
 /// frame's virtio header and first 64 bytes itself, from the private copy on which it decided.
 ///
-/// Each receive queue has a value of its own. Workers call it under a seccomp filter that allows little more than
+/// Each receive queue has a value of its own. The daemon's workers call it under a seccomp filter that allows little more than
 /// allocating and using open descriptors with `read` and `write`, so open what it needs when it is made. A panic aborts the process.
 pub trait Strategy: Send + 'static {
     /// Carries out all of `transfers` before it returns. They are for one guest, and may be done in any order.
@@ -51,57 +50,29 @@ impl std::fmt::Debug for Transfer<'_> {
     }
 }
 
-/// Like [`run_command_line`](crate::run_command_line), with one more choice for `--strategy` and `strategy=`.
-///
-/// `make` is called each time that a receive queue starts, on a thread that is not confined.
-///
-/// # Panics
-/// If it is called twice.
-pub fn run_command_line_with<S: Strategy>(
-    name: &'static str,
-    make: impl Fn() -> S + Send + Sync + 'static,
-) -> ExitCode {
-    let custom = Custom { name, make: Box::new(move || Box::new(make())) };
-    assert!(CUSTOM.set(custom).is_ok(), "a program can add one strategy");
-    crate::run_command_line()
-}
+pub(crate) type StrategyMaker = Arc<dyn Fn() -> Box<dyn Strategy> + Send + Sync>;
 
-static CUSTOM: OnceLock<Custom> = OnceLock::new();
-
-pub(crate) fn names() -> Vec<&'static str> {
-    Custom::get().map(|custom| custom.name).into_iter().collect()
-}
-
-pub(crate) struct Custom {
-    pub name: &'static str,
-    make: Box<dyn Fn() -> Box<dyn Strategy> + Send + Sync>,
-}
-
-impl Custom {
-    pub fn get() -> Option<&'static Self> {
-        CUSTOM.get()
-    }
-
-    pub fn mover(&'static self) -> impl ByteMover + Clone {
-        CustomMover { custom: self, strategy: None }
-    }
-}
-
-struct CustomMover {
-    custom: &'static Custom,
+pub(crate) struct CustomMover {
+    make: StrategyMaker,
     /// Only a queue's mover has one.
     strategy: Option<Box<dyn Strategy>>,
 }
 
+impl CustomMover {
+    pub fn new(make: StrategyMaker) -> Self {
+        Self { make, strategy: None }
+    }
+}
+
 impl Clone for CustomMover {
     fn clone(&self) -> Self {
-        Self { custom: self.custom, strategy: None }
+        Self::new(self.make.clone())
     }
 }
 
 impl ByteMover for CustomMover {
     fn start(&mut self) {
-        self.strategy = Some((self.custom.make)());
+        self.strategy = Some((self.make)());
     }
 
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {

@@ -47,7 +47,6 @@ mod cli;
 mod config;
 #[cfg(feature = "daemon")]
 mod control;
-#[cfg(feature = "daemon")]
 mod custom;
 #[cfg(feature = "daemon")]
 mod daemon;
@@ -57,15 +56,19 @@ mod logging;
 #[cfg(feature = "daemon")]
 mod setter;
 #[cfg(feature = "daemon")]
+mod signals;
+#[cfg_attr(not(feature = "daemon"), allow(dead_code))]
 mod text;
 #[cfg(feature = "daemon")]
 mod unit;
 
-pub use api::switch::{Poller, SocketPort, Switch};
+pub use api::{
+    AddressRow, Capture, CapturedFrame, Error, ErrorKind, Event, EventKind, Events, Finding, FramePort, OnFailure,
+    PendingChange, Poller, PortRow, PortSet, QueueRow, SocketPort, StatRow, Switch, SwitchBuilder, WorkerRow,
+};
 #[cfg(feature = "daemon")]
-pub use cli::run_command_line;
-#[cfg(feature = "daemon")]
-pub use custom::{Strategy, Transfer, run_command_line_with};
+pub use cli::{run_command_line, run_command_line_with};
+pub use custom::{Strategy, Transfer};
 #[cfg(feature = "vhost-user-backend")]
 pub use library::backend::{Backend, Vring};
 pub use library::memory::{Memory, Region, survive_shrinking_memory};

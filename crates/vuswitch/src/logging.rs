@@ -22,26 +22,26 @@ pub enum LogFormat {
     Json,
 }
 
-enum Entry {
+enum LogEntry {
     Line(Vec<u8>),
     Flush(mpsc::Sender<()>),
 }
 
-struct Queue {
-    entries: SyncSender<Entry>,
+struct LogQueue {
+    entries: SyncSender<LogEntry>,
     lost: Arc<AtomicU64>,
     is_journal: bool,
 }
 
-impl<'q> MakeWriter<'q> for Queue {
-    type Writer = Writer<'q>;
+impl<'q> MakeWriter<'q> for LogQueue {
+    type Writer = LogWriter<'q>;
 
-    fn make_writer(&'q self) -> Writer<'q> {
-        Writer { queue: self, prefix: "" }
+    fn make_writer(&'q self) -> LogWriter<'q> {
+        LogWriter { queue: self, prefix: "" }
     }
 
-    fn make_writer_for(&'q self, event: &Metadata<'_>) -> Writer<'q> {
-        Writer { queue: self, prefix: if self.is_journal { journal_prefix(*event.level()) } else { "" } }
+    fn make_writer_for(&'q self, event: &Metadata<'_>) -> LogWriter<'q> {
+        LogWriter { queue: self, prefix: if self.is_journal { journal_prefix(*event.level()) } else { "" } }
     }
 }
 
@@ -61,16 +61,16 @@ fn stderr_is_journal() -> bool {
     ours.is_ok_and(|ours| std::env::var("JOURNAL_STREAM") == Ok(ours))
 }
 
-struct Writer<'q> {
-    queue: &'q Queue,
+struct LogWriter<'q> {
+    queue: &'q LogQueue,
     prefix: &'static str,
 }
 
-impl Write for Writer<'_> {
+impl Write for LogWriter<'_> {
     fn write(&mut self, text: &[u8]) -> io::Result<usize> {
         let lines = text.split_inclusive(|&byte| byte == b'\n');
         let bytes = lines.flat_map(|line| [self.prefix.as_bytes(), line]).flatten().copied().collect();
-        self.queue.lost.fetch_add(self.queue.entries.try_send(Entry::Line(bytes)).is_err().into(), Relaxed);
+        self.queue.lost.fetch_add(self.queue.entries.try_send(LogEntry::Line(bytes)).is_err().into(), Relaxed);
         Ok(text.len())
     }
 
@@ -80,7 +80,7 @@ impl Write for Writer<'_> {
 }
 
 /// Dropping it gives waiting lines a moment to get out.
-pub struct Log(SyncSender<Entry>);
+pub struct Log(SyncSender<LogEntry>);
 
 pub fn start(level: Level) -> io::Result<Log> {
     start_as(LogFormat::Plain, level)
@@ -88,7 +88,7 @@ pub fn start(level: Level) -> io::Result<Log> {
 
 pub fn start_as(format: LogFormat, level: Level) -> io::Result<Log> {
     let (entries, waiting) = mpsc::sync_channel(WAITING_LINES);
-    let queue = Queue { entries: entries.clone(), lost: Arc::default(), is_journal: stderr_is_journal() };
+    let queue = LogQueue { entries: entries.clone(), lost: Arc::default(), is_journal: stderr_is_journal() };
     let lost = queue.lost.clone();
     std::thread::Builder::new().name("log".to_owned()).spawn(move || {
         let mut last_loss = None;
@@ -101,10 +101,10 @@ pub fn start_as(format: LogFormat, level: Level) -> io::Result<Log> {
                 tracing::warn!("{lines} log lines were lost, because the log was not read in time");
             }
             match entry {
-                Entry::Line(line) => {
+                LogEntry::Line(line) => {
                     drop(io::stderr().write_all(printable(&String::from_utf8_lossy(&line)).as_bytes()))
                 }
-                Entry::Flush(done) => drop(done),
+                LogEntry::Flush(done) => drop(done),
             }
         }
     })?;
@@ -126,7 +126,7 @@ impl Drop for Log {
 impl Log {
     pub fn flush(&self) {
         let (done, hang_up) = mpsc::channel();
-        if self.0.try_send(Entry::Flush(done)).is_ok() {
+        if self.0.try_send(LogEntry::Flush(done)).is_ok() {
             let _ = hang_up.recv_timeout(LONGEST_FLUSH);
         }
     }

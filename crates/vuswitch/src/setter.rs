@@ -1,19 +1,14 @@
-//! `vuswitch setter`, and how the daemon starts it as a child.
+//! `vuswitch setter`.
 
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
-use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use tracing::Level;
 use vuswitch_port_runtime::Endpoint;
 use vuswitch_strategy_s2h::setter::{run_child, run_external};
-use vuswitch_strategy_s2h::{InSetter, SetterLauncher};
-use vuswitch_vhost_port::GuestMapper;
 
-use crate::keys::{Attachment, SetterHome, parse_group};
+use crate::keys::parse_group;
 use crate::logging;
 
 pub const EXAMPLE: &str = "\
@@ -50,24 +45,4 @@ pub fn run(options: SetterOptions) -> Result<()> {
     let endpoint =
         if options.connect { Endpoint::connect(&socket)? } else { Endpoint::listen(&socket, options.group)? };
     run_external(&switch, endpoint, options.fifo, || logging::start(Level::INFO)).context("the setter failed")
-}
-
-pub fn strategy(attachment: &Attachment) -> Box<dyn GuestMapper> {
-    static LAUNCHER: LazyLock<SetterLauncher> = LazyLock::new(|| SetterLauncher::new(child_command));
-    let setter = match attachment.setter {
-        SetterHome::External => InSetter::External,
-        setter => InSetter::Child {
-            launcher: LAUNCHER.clone(),
-            tenant: attachment.tenant.clone(),
-            is_real_time: setter == SetterHome::Fifo,
-        },
-    };
-    vuswitch_strategy_s2h::strategy(setter)
-}
-
-/// The running binary, even if its file has been replaced.
-fn child_command(is_real_time: bool) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("vuswitch").args(["setter", "--child"]).args(is_real_time.then_some("--fifo"));
-    command
 }

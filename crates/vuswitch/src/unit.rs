@@ -28,9 +28,12 @@ fn remedy(socket: &Path, runtime_folder: &Path) -> String {
 pub fn explain(error: anyhow::Error) -> anyhow::Error {
     let Some(folder) = runtime_folder() else { return error };
     let is_closed = |kind| matches!(kind, ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied);
-    match error.downcast_ref() {
+    let refusal = error.downcast_ref::<crate::api::Error>();
+    match refusal.map_or(error.downcast_ref(), |refusal| refusal.cause().downcast_ref()) {
         Some(SocketError::Create(path, cause)) if is_closed(cause.kind()) && !path.starts_with(&folder) => {
-            let contexts = error.chain().take_while(|it| !it.is::<SocketError>());
+            let contexts = error.chain().take_while(|it| !it.is::<SocketError>() && !it.is::<crate::api::Error>());
+            let port = refusal.and_then(|it| it.port()).map(|port| format!("port {port}"));
+            let contexts = contexts.map(ToString::to_string).chain(port);
             anyhow!("{}{}", contexts.map(|it| format!("{it}: ")).collect::<String>(), remedy(path, &folder))
         }
         _ => error,

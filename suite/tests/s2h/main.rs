@@ -5,6 +5,7 @@ mod homes;
 mod isolation;
 mod mocks;
 mod reaping;
+mod requests;
 mod settings;
 #[expect(dead_code, reason = "the shared suite uses the rest")]
 #[path = "../black_box/support.rs"]

@@ -20,7 +20,7 @@ use crate::protocol::{Serve, send};
 /// Starts setters, and knows each tenant's. Clones are the same.
 #[derive(Clone)]
 pub struct SetterLauncher {
-    command: fn(bool) -> Command,
+    command: Arc<dyn Fn(bool) -> Command + Send + Sync>,
     tenants: Arc<Mutex<HashMap<String, Weak<SetterProcess>>>>,
 }
 
@@ -38,8 +38,8 @@ pub(super) struct SetterProcess {
 
 impl SetterLauncher {
     /// `command` must run [`crate::setter::run_child`], with the argument that it is given.
-    pub fn new(command: fn(bool) -> Command) -> Self {
-        Self { command, tenants: Arc::default() }
+    pub fn new(command: impl Fn(bool) -> Command + Send + Sync + 'static) -> Self {
+        Self { command: Arc::new(command), tenants: Arc::default() }
     }
 
     /// Gives a connection away unread, and returns the socket of its session.

@@ -1,43 +1,126 @@
 //! Gives a port its socket and its strategy, or its device. This is the one place that names them all.
 
-use anyhow::{Context, Result, bail};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use rustix::process::{getegid, geteuid, getgroups};
 use vuswitch_core::PortHandle;
 use vuswitch_host_ports::{StreamProtocol, TapDevice};
-use vuswitch_port_runtime::{Endpoint, HostDevice, InheritedFds, OpenError, PortServer, SavedServer, SocketProtocol};
+use vuswitch_port_runtime::{Endpoint, HostDevice, OpenError, PortServer, SocketFile, SocketProtocol};
 use vuswitch_strategy_remap::DEFAULT_SWAP_FROM;
-use vuswitch_vhost_port::{InProcess, VhostUser};
+use vuswitch_strategy_s2h::{InSetter, SetterLauncher};
+use vuswitch_vhost_port::{GuestMapper, InProcess, VhostUser};
 
-use super::ports::PATIENCE;
-use crate::keys::{Attachment, Kind, SocketRole, StrategyName};
+use super::error::{Error, ErrorKind};
+use super::running::PATIENCE;
+use crate::custom::{CustomMover, StrategyMaker};
+use crate::keys::{Attachment, Kind, PortSpec, SetterHome, SocketRole, StrategyName};
 
-pub fn serve(port: &PortHandle, attachment: &Attachment) -> Result<PortServer> {
-    let server = match device(attachment) {
-        Some(device) => PortServer::open(port.clone(), device),
-        None => PortServer::start(port.clone(), endpoint(attachment)?, protocol(port, attachment)),
-    };
-    let server = server.context("cannot start its thread")?;
-    // After any other failure the port waits for its device, so that the switch's other ports can run.
-    if let Some(refusal) =
-        server.first_failure().filter(|error| matches!(error, OpenError::Refused(_))).map(ToString::to_string)
-    {
-        server.stop(PATIENCE);
-        bail!(refusal);
-    }
-    Ok(server)
+/// What a switch's ports need from the program that runs it.
+#[derive(Clone, Default)]
+pub struct Attacher {
+    pub custom_strategies: BTreeMap<&'static str, StrategyMaker>,
+    pub setters: Option<SetterLauncher>,
 }
 
-/// Takes a port over after an upgrade.
-pub fn resume(
-    port: &PortHandle,
-    attachment: &Attachment,
-    saved: SavedServer,
-    inherited: &mut InheritedFds,
-) -> Result<PortServer> {
-    let path = attachment.socket_path();
-    Ok(match device(attachment) {
-        Some(device) => PortServer::reopen(port.clone(), device, saved, inherited)?,
-        None => PortServer::resume(port.clone(), path, protocol(port, attachment), saved, inherited)?,
-    })
+/// What becomes of a port whose device is there, but does not open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum BusyDevice {
+    /// Whoever gave the command can mend the cause.
+    Fail,
+    /// It keeps trying, so that the switch's other ports can run.
+    Wait,
+}
+
+impl Attacher {
+    /// Finds what would keep a port from starting, without touching anything.
+    pub fn check(&self, attachment: &Attachment) -> Result<(), Error> {
+        if !attachment.group.is_none_or(is_our_group) {
+            return Err(Error::host("the switch's user must be a member of that group"));
+        }
+        if attachment.strategy == StrategyName::S2h {
+            self.setter(attachment)?;
+        }
+        Ok(())
+    }
+
+    /// `endpoint` is the port's socket, if that has been made already.
+    pub fn serve(
+        &self,
+        port: &PortHandle,
+        spec: &PortSpec,
+        endpoint: Option<Endpoint>,
+        busy: BusyDevice,
+    ) -> Result<Option<PortServer>, Error> {
+        let attachment = &spec.attachment;
+        if !spec.is_plugged() || attachment.kind == Kind::InProcess {
+            return Ok(None);
+        }
+        let server = match device(attachment) {
+            Some(device) => PortServer::open(port.clone(), device),
+            None => {
+                let endpoint = endpoint.map_or_else(|| self::endpoint(attachment), Ok)?;
+                PortServer::start(port.clone(), endpoint, self.protocol(port, attachment)?)
+            }
+        };
+        let server = server.map_err(|error| Error::host(format!("cannot start its thread: {error}")))?;
+        let is_fatal = |error: &&OpenError| match error {
+            OpenError::Refused(_) => true,
+            OpenError::Absent(_) => false,
+            _ => busy == BusyDevice::Fail,
+        };
+        if let Some(cause) = server.first_failure().filter(is_fatal).map(ToString::to_string) {
+            server.stop(PATIENCE);
+            return Err(Error::host(cause));
+        }
+        Ok(Some(server))
+    }
+
+    /// Takes a port over after an upgrade.
+    #[cfg(feature = "daemon")]
+    pub fn resume(
+        &self,
+        port: &PortHandle,
+        attachment: &Attachment,
+        saved: vuswitch_port_runtime::SavedServer,
+        inherited: &mut vuswitch_port_runtime::InheritedFds,
+    ) -> Result<PortServer, Error> {
+        let path = socket_path(attachment);
+        let server = match device(attachment) {
+            Some(device) => PortServer::reopen(port.clone(), device, saved, inherited),
+            None => PortServer::resume(port.clone(), path, self.protocol(port, attachment)?, saved, inherited),
+        };
+        server.map_err(Error::host)
+    }
+
+    fn protocol(&self, port: &PortHandle, attachment: &Attachment) -> Result<Box<dyn SocketProtocol>, Error> {
+        if attachment.kind == Kind::Stream {
+            return Ok(Box::new(StreamProtocol));
+        }
+        let mapper: Box<dyn GuestMapper> = match attachment.strategy {
+            StrategyName::Copy => vuswitch_strategy_copy::strategy(),
+            StrategyName::Remap => {
+                let swap_from = attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM);
+                vuswitch_strategy_remap::strategy(port, swap_from, attachment.tenant.as_deref())
+            }
+            StrategyName::S2h => vuswitch_strategy_s2h::strategy(self.setter(attachment)?),
+            StrategyName::Custom(name) => Box::new(InProcess(CustomMover::new(self.custom_strategies[name].clone()))),
+        };
+        Ok(Box::new(VhostUser { offer: attachment.offer, mapper }))
+    }
+
+    fn setter(&self, attachment: &Attachment) -> Result<InSetter, Error> {
+        const NO_PROGRAM: &str = "this switch has no program that runs setters; name one with \
+                                  `SwitchBuilder::setter_program`, or use setter=external";
+        Ok(match attachment.setter {
+            SetterHome::External => InSetter::External,
+            setter => InSetter::Child {
+                launcher: self.setters.clone().ok_or_else(|| Error::new(ErrorKind::Invalid, NO_PROGRAM))?,
+                tenant: attachment.tenant.clone(),
+                is_real_time: setter == SetterHome::Fifo,
+            },
+        })
+    }
 }
 
 fn device(attachment: &Attachment) -> Option<Box<dyn HostDevice>> {
@@ -49,26 +132,21 @@ fn device(attachment: &Attachment) -> Option<Box<dyn HostDevice>> {
     }
 }
 
-pub fn endpoint(attachment: &Attachment) -> Result<Endpoint> {
-    let path = attachment.socket_path();
-    Ok(match attachment.role {
-        SocketRole::Listen => Endpoint::listen(path, attachment.group)?,
-        SocketRole::Connect => Endpoint::connect(path)?,
-    })
+pub fn endpoint(attachment: &Attachment) -> Result<Endpoint, Error> {
+    let endpoint = match attachment.role {
+        SocketRole::Listen => Endpoint::listen(socket_path(attachment), attachment.group),
+        SocketRole::Connect => Endpoint::connect(socket_path(attachment)),
+    };
+    endpoint.map_err(Error::host)
 }
 
-fn protocol(port: &PortHandle, attachment: &Attachment) -> Box<dyn SocketProtocol> {
-    if attachment.kind == Kind::Stream {
-        return Box::new(StreamProtocol);
-    }
-    let mapper = match attachment.strategy {
-        StrategyName::Copy => vuswitch_strategy_copy::strategy(),
-        StrategyName::Remap => {
-            let swap_from = attachment.swap_from.unwrap_or(DEFAULT_SWAP_FROM);
-            vuswitch_strategy_remap::strategy(port, swap_from, attachment.tenant.as_deref())
-        }
-        StrategyName::S2h => crate::setter::strategy(attachment),
-        StrategyName::Custom(_) => Box::new(InProcess(crate::custom::Custom::get().expect("it was named").mover())),
-    };
-    Box::new(VhostUser { offer: attachment.offer, mapper })
+/// The absolute path wherever it fits, since a program that embeds the switch may change its working directory.
+fn socket_path(attachment: &Attachment) -> &Path {
+    if SocketFile::check_length(&attachment.path).is_ok() { &attachment.path } else { attachment.socket_path() }
+}
+
+/// Whether this user may give a file to the group.
+fn is_our_group(group: u32) -> bool {
+    let mut groups = getgroups().unwrap_or_default().into_iter().chain([getegid()]);
+    geteuid().is_root() || groups.any(|ours| ours.as_raw() == group)
 }

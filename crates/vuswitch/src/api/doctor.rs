@@ -1,104 +1,72 @@
 //! Why a port carries nothing, and what to do about it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
 use rustix::fs::Access;
 use vuswitch_core::bridge::{AddressConflict, ConflictKind, PortRole};
-use vuswitch_core::{DropReason, Drops, PortReport, PortState, Tick, Traffic};
+use vuswitch_core::{DropReason, PortState, WarningKind};
 
-use super::ports::Entry;
+use super::port_set::PortSet;
 use super::reach::{self, Solitude};
-use crate::control::Finding;
-use crate::daemon::Daemon;
+use super::reports::PortSnapshot;
+use super::rows::Finding;
+use super::sync::lock;
 use crate::keys::{Kind, LinkState, PortSpec, SocketRole, StrategyName, quoted};
-
-pub const PERIOD: Duration = Duration::from_secs(60);
-
-/// Tells drops that are news from those that are history. News is at most two periods old, and came
-/// after the port's settings last changed and its guest connected.
-#[derive(Default)]
-pub struct Recent {
-    marks: [Traffic; 2],
-}
-
-fn both_ways(report: &PortReport) -> Traffic {
-    let mut both = report.ingress;
-    both.add(&report.egress);
-    both
-}
-
-impl Recent {
-    pub fn start_over(&mut self, report: &PortReport) {
-        self.marks = [both_ways(report); 2];
-    }
-
-    fn drops(&self, report: &PortReport) -> Drops {
-        let (now, [mut connected, sent]) = (both_ways(report), report.before_connection);
-        connected.add(&sent);
-        let [recent, of_connection] = [&self.marks[0], &connected].map(|mark| now.since(mark).drops);
-        let mut drops = Drops::default();
-        recent.iter().for_each(|(reason, frames)| drops.add(reason, frames.min(of_connection.get(reason))));
-        drops
-    }
-
-    /// Call once a period.
-    pub fn age(&mut self, report: &PortReport) {
-        self.marks = [self.marks[1], both_ways(report)];
-    }
-}
 
 /// A problem's name for programs, and its cause and remedy for people.
 type Problem = (&'static str, String);
 
-pub fn examine(daemon: &Daemon) -> Vec<Finding> {
-    let ports = &daemon.ports;
-    let by_id: HashMap<_, _> = ports.iter().map(|entry| (entry.port.id(), &entry.spec)).collect();
-    let names: HashSet<_> = ports.specs().map(|spec| &spec.name).collect();
-    let conflicts: HashMap<_, _> = daemon.bridge.conflicts(Tick::now()).into_iter().map(|it| (it.port, it)).collect();
+pub fn examine(ports: &PortSet, snapshots: &[PortSnapshot], conflicts: Vec<AddressConflict>) -> Vec<Finding> {
+    let by_id: HashMap<_, _> = snapshots.iter().map(|it| (it.port.handle.id(), &it.spec)).collect();
+    let conflicts: HashMap<_, _> = conflicts.into_iter().map(|it| (it.port, it)).collect();
     let rivals: HashMap<_, _> = reach::mixed_tenants(ports).into_iter().map(|[it, rival]| (&it.name, rival)).collect();
-    let (mut findings, solitary) = (Vec::new(), reach::solitary(ports));
-    for (entry, report) in ports.reports() {
-        let spec = &entry.spec;
-        let mut problems = if spec.is_plugged() { connection(entry, &report) } else { Vec::new() };
+    let solitary = reach::solitary(ports);
+    let wires = ports.wires();
+    let mut findings = Vec::new();
+    for snapshot @ PortSnapshot { spec, port, report } in snapshots {
+        let mut problems = if spec.is_plugged() { connection(snapshot) } else { Vec::new() };
         if report.state == PortState::Up {
-            problems.extend(traffic(entry, &report, &entry.recent.drops(&report)));
+            problems.extend(traffic(snapshot));
         }
         problems.extend(settings(spec));
-        if let Some(peer) = spec.policy.peer.as_ref().filter(|peer| !names.contains(peer)) {
-            problems.push(("no_peer", format!("its peer {peer} does not exist; add that port, or change peer=")));
-        } else if ports.loose_ends.contains(&spec.name) {
-            let remedy = format!("`vuswitch port set {} network=none`", as_argument(&spec.name));
-            let message = format!(
-                "the port that named it as its peer could not start, or is gone, so it exchanges nothing; add a port that names it \
-                 as its peer, or say where it belongs, as {remedy} does for the default network"
-            );
-            problems.push(("no_peer", message));
+        if wires.get(&*spec.name) == Some(&None) {
+            problems.push(("no_peer", missing_peer(spec)));
         }
         problems.extend(solitary.get(&*spec.name).map(solitude));
         problems.extend(rivals.get(&spec.name).map(|rival| ("mixed_tenants", reach::describe_mixed_tenants(rival))));
-        problems.extend(conflicts.get(&entry.port.id()).and_then(|it| Some(conflict(it, spec, by_id.get(&it.other)?))));
-        let port = &entry.spec.name;
-        findings.extend(problems.into_iter().map(|(problem, message)| Finding {
-            port: port.clone(),
-            problem: problem.to_owned(),
-            message,
-        }));
+        problems
+            .extend(conflicts.get(&port.handle.id()).and_then(|it| Some(conflict(it, spec, by_id.get(&it.other)?))));
+        for (problem, message) in problems {
+            findings.push(Finding { port: spec.name.clone(), problem: problem.to_owned(), message });
+        }
     }
     findings
 }
 
-fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
-    let (name, warning) = (&entry.spec.name, entry.port.log().last_warning().map(|it| it.text));
-    if !entry.spec.attachment.kind.has_socket() {
+fn missing_peer(spec: &PortSpec) -> String {
+    if let Some(peer) = &spec.policy.peer {
+        return format!("its peer {peer} does not exist; add that port, or change peer=");
+    }
+    format!(
+        "the port that named it as its peer could not start, or is gone, so it exchanges nothing; add a port that names \
+         it as its peer, or say where it belongs, as `vuswitch port set {} network=none` does for the default network",
+        as_argument(&spec.name)
+    )
+}
+
+fn connection(snapshot @ PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
+    let name = &spec.name;
+    let warning = port.handle.log().last_warning();
+    let is_unshared = warning.as_ref().is_some_and(|warning| warning.kind == WarningKind::MemoryNotShared);
+    let warning = warning.map(|warning| warning.text);
+    if !spec.attachment.kind.has_socket() && spec.attachment.kind != Kind::InProcess {
         // A device's warnings are forgotten when their cause has passed.
         return warning.map(|warning| ("device_unusable", warning)).into_iter().collect();
     }
     let is_mute = report.ingress.frames == report.before_connection[0].frames;
-    let kind = entry.port.log().last_warning().map(|it| it.kind);
-    let unshared = warning.as_ref().filter(|_| kind == Some(vuswitch_core::WarningKind::MemoryNotShared) && is_mute);
+    let unshared = warning.as_ref().filter(|_| is_unshared && is_mute);
     let problem = match (&report.state, unshared) {
         (_, Some(warning)) => ("memory_not_shared", warning.clone()),
         _ if report.is_stalled => {
@@ -120,8 +88,8 @@ fn connection(entry: &Entry, report: &PortReport) -> Vec<Problem> {
                 word => format!("{word} --for qemu"),
             };
             let remedy = format!("start a VMM with the flags from `vuswitch port show {arguments}`");
-            let nobody = ("nobody_connected", format!("nobody is connected{last}; {remedy}{}", who_may_connect(entry)));
-            return socket(entry).into_iter().chain([nobody]).collect();
+            let nobody = ("nobody_connected", format!("nobody is connected{last}; {remedy}{}", who_may_connect(spec)));
+            return socket(snapshot).into_iter().chain([nobody]).collect();
         }
     };
     vec![problem]
@@ -133,22 +101,23 @@ fn as_argument(name: &str) -> String {
     if name.starts_with('-') { format!("-- {word}") } else { word }
 }
 
-fn who_may_connect(Entry { spec, .. }: &Entry) -> &'static str {
+fn who_may_connect(spec: &PortSpec) -> &'static str {
     match (spec.attachment.role, spec.attachment.group) {
         (SocketRole::Listen, None) => ". Only the switch's user has permission to connect: for another, set group=",
         _ => "",
     }
 }
 
-fn socket(entry: &Entry) -> Option<Problem> {
-    let (path, group) = (&entry.spec.attachment.path, entry.spec.attachment.group);
+fn socket(PortSnapshot { spec, port, .. }: &PortSnapshot) -> Option<Problem> {
+    let path = &spec.attachment.path;
+    let group = spec.attachment.group;
     let denied = |message| Some(("socket_permissions", message));
-    if entry.spec.attachment.role == SocketRole::Connect {
+    if spec.attachment.role == SocketRole::Connect {
         let is_denied = rustix::fs::access(path, Access::WRITE_OK) == Err(rustix::io::Errno::ACCESS);
         let remedy = "let the switch's user write to it and enter its folder";
         return denied(format!("the switch has no permission to connect to {path:?}; {remedy}")).filter(|_| is_denied);
     }
-    if entry.server.as_ref().is_some_and(|server| server.has_lost_its_file()) {
+    if lock(&port.server).as_ref().is_some_and(|server| server.has_lost_its_file()) {
         return Some((
             "socket_missing",
             format!("its socket {path:?} was removed or replaced; remove the port and add it again"),
@@ -170,10 +139,11 @@ fn socket(entry: &Entry) -> Option<Problem> {
     denied(format!("its group has no permission to enter {folder:?}; let it, or put the socket elsewhere"))
 }
 
-fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
+fn traffic(PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
     use DropReason::*;
+    let recent = lock(&port.recent).drops(report);
     let mut problems = Vec::new();
-    if let Some(stall) = entry.port.recent_stall() {
+    if let Some(stall) = port.handle.recent_stall() {
         let remedy = "keep the guest's memory in RAM, and see that its VMM does not cut large holes in it";
         problems.push((
             "slow_memory",
@@ -182,7 +152,7 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
     }
     let is_behind = report.backlog_frames > 0 && (report.egress.frames == 0 || recent.get(BacklogExpired) > 0);
     if is_behind || report.is_out_of_buffers {
-        let message = match entry.spec.attachment.kind {
+        let message = match spec.attachment.kind {
             Kind::VhostUser => {
                 "its guest posts no receive buffers, or too few; bring its interface up, and see that the guest is \
                  neither paused nor overloaded"
@@ -215,7 +185,7 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
         ),
     ] {
         // An uplink brings all of its network's VLANs, and `trunk=` is there to drop some.
-        let is_meant = reason == WrongVlan && entry.spec.attachment.kind.side() == PortRole::Uplink;
+        let is_meant = reason == WrongVlan && spec.attachment.kind.side() == PortRole::Uplink;
         if let (frames @ 1.., false) = (recent.get(reason), is_meant) {
             problems.push((problem, format!("{frames} recent frames {cause}; {remedy}")));
         }
@@ -226,7 +196,8 @@ fn traffic(entry: &Entry, report: &PortReport, recent: &Drops) -> Vec<Problem> {
 fn settings(spec: &PortSpec) -> Vec<Problem> {
     let mut problems = Vec::new();
     if spec.policy.link != LinkState::Up {
-        let (link, name) = (spec.policy.link.name(), as_argument(&spec.name));
+        let link = spec.policy.link.name();
+        let name = as_argument(&spec.name);
         problems.push(("link_down", format!("its link is {link}; run `vuswitch port set {name} link=up`")));
     }
     if spec.attachment.strategy == StrategyName::Remap && !vuswitch_strategy_remap::is_helper_loaded() {

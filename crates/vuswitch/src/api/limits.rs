@@ -1,16 +1,10 @@
 //! The limit on open descriptors.
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit};
 
 /// A listener, a connection, a memory file, four eventfds for one queue pair, and one to stop its thread.
 const DESCRIPTORS_A_PORT: u64 = 8;
 const DESCRIPTORS_BESIDES: u64 = 32;
-
-pub fn raise_descriptor_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    // If this fails, `descriptor_shortage` says so when it matters.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-}
 
 /// What to tell the user if this many ports cannot all be connected.
 pub fn descriptor_shortage(ports: usize) -> Option<String> {

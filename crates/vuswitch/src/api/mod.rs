@@ -1,17 +1,39 @@
-//! The switch that both the daemon and other programs use.
+//! The public [`Switch`], which the daemon and other programs both use.
+//!
+//! Every change takes one road. An edit turns the running [`PortSet`] into the wanted one, `plan` compares the two,
+//! and `PortTable::apply` carries the plan out.
 
+mod attach;
+mod balancer;
+mod builder;
+mod capture;
+mod doctor;
+mod error;
+mod events;
+mod frame_port;
 #[cfg(feature = "daemon")]
-pub mod attach;
-#[cfg(feature = "daemon")]
-pub mod doctor;
-#[cfg(feature = "daemon")]
-pub mod limits;
-#[cfg(feature = "daemon")]
-pub mod monitor;
-#[cfg(feature = "daemon")]
-pub mod ports;
-#[cfg(feature = "daemon")]
-pub mod reach;
-#[cfg(feature = "daemon")]
-pub mod reports;
-pub mod switch;
+pub mod handover;
+mod limits;
+mod pending;
+mod periodic;
+mod plan;
+mod port_set;
+mod reach;
+mod recent;
+mod reports;
+mod rows;
+mod running;
+mod switch;
+mod sync;
+mod table;
+
+pub use builder::{Poller, SwitchBuilder};
+pub use capture::{Capture, CapturedFrame};
+pub use error::{Error, ErrorKind};
+pub use events::{Event, EventKind, Events};
+pub use frame_port::FramePort;
+pub use pending::PendingChange;
+pub use port_set::PortSet;
+pub use rows::{AddressRow, Finding, PortRow, QueueRow, StatRow, WorkerRow};
+pub use switch::{SocketPort, Switch};
+pub use table::OnFailure;

@@ -1,10 +1,11 @@
 //! Whom the ports' keys let them talk to, and what is likely a mistake in that.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use tracing::warn;
 use vuswitch_core::bridge::{VlanSet, Vlans};
 
-use super::ports::Ports;
+use super::port_set::PortSet;
 use crate::keys::{PortSpec, quoted};
 
 /// Why a port can reach no other.
@@ -15,28 +16,35 @@ pub enum Solitude<'a> {
     Vlan,
 }
 
-struct Member<'a> {
+struct BridgedPort<'a> {
     spec: &'a PortSpec,
     vlans: VlanSet,
 }
 
 /// The ports on the bridge, by network.
-fn networks(ports: &Ports) -> BTreeMap<Option<&str>, Vec<Member<'_>>> {
-    let peers = ports.specs().filter_map(|spec| spec.policy.peer.as_ref());
-    let ends: HashSet<_> = peers.chain(&ports.loose_ends).collect();
+fn networks(ports: &PortSet) -> BTreeMap<Option<&str>, Vec<BridgedPort<'_>>> {
+    let wires = ports.wires();
     let mut networks: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for spec in ports.specs().filter(|spec| spec.policy.peer.is_none() && !ends.contains(&spec.name)) {
-        networks.entry(spec.policy.network.as_deref()).or_default().push(Member { spec, vlans: spec.vlans().named() });
+    for spec in ports.specs().filter(|spec| !wires.contains_key(&*spec.name)) {
+        networks
+            .entry(spec.policy.network.as_deref())
+            .or_default()
+            .push(BridgedPort { spec, vlans: spec.vlans().named() });
     }
     for members in networks.values_mut() {
         let mut named = VlanSet::EMPTY;
-        members.iter().for_each(|member| named |= &member.vlans);
+        for member in members.iter() {
+            named |= &member.vlans;
+        }
         // Of the VLANs that nobody names, 0 is the one that guests use unasked.
         let untagged = VlanSet::from_iter([0..=0]);
-        for Member { spec, vlans } in members {
+        for BridgedPort { spec, vlans } in members {
             match spec.vlans() {
                 Vlans::Unnamed => *vlans = untagged.clone(),
-                Vlans::All { untagged: 0 } => [&named, &untagged].into_iter().for_each(|set| *vlans |= set),
+                Vlans::All { untagged: 0 } => {
+                    *vlans |= &named;
+                    *vlans |= &untagged;
+                }
                 Vlans::All { .. } => *vlans |= &named,
                 Vlans::Named { .. } => {}
             }
@@ -46,7 +54,7 @@ fn networks(ports: &Ports) -> BTreeMap<Option<&str>, Vec<Member<'_>>> {
 }
 
 /// The VLANs that at least one of the members is in, and those that two are in.
-fn occupied<'a>(members: impl Iterator<Item = &'a Member<'a>>) -> [VlanSet; 2] {
+fn occupied<'a>(members: impl Iterator<Item = &'a BridgedPort<'a>>) -> [VlanSet; 2] {
     let [mut once, mut twice] = [VlanSet::EMPTY; 2];
     for member in members {
         twice |= &member.vlans.intersection(&once);
@@ -56,16 +64,18 @@ fn occupied<'a>(members: impl Iterator<Item = &'a Member<'a>>) -> [VlanSet; 2] {
 }
 
 /// By name. A switch's only port is not among them.
-pub fn solitary(ports: &Ports) -> BTreeMap<&str, Solitude<'_>> {
+pub fn solitary(ports: &PortSet) -> BTreeMap<&str, Solitude<'_>> {
     const MOST_COMPARED: usize = 256;
-    let (networks, mut found) = (networks(ports), BTreeMap::new());
+    let networks = networks(ports);
+    let mut found = BTreeMap::new();
     for (network, members) in &networks {
         if let [only] = &members[..] {
             let name = network.unwrap_or_default().to_lowercase();
             let distance =
                 |other: &Option<&str>| strsim::osa_distance(&name, &other.unwrap_or_default().to_lowercase());
             let compared = if networks.len() <= MOST_COMPARED { MOST_COMPARED } else { 2 };
-            let (before, after) = (networks.range(..*network).rev(), networks.range(*network..).skip(1));
+            let before = networks.range(..*network).rev();
+            let after = networks.range(*network..).skip(1);
             let nearest =
                 before.take(compared).chain(after.take(compared)).map(|(other, _)| *other).min_by_key(distance);
             found.extend(nearest.map(|nearest| (&*only.spec.name, Solitude::Network(nearest))));
@@ -73,7 +83,7 @@ pub fn solitary(ports: &Ports) -> BTreeMap<&str, Solitude<'_>> {
         }
         let [_, shared] = occupied(members.iter());
         let [open, _] = occupied(members.iter().filter(|member| !member.spec.policy.is_isolated));
-        for Member { spec, vlans } in members {
+        for BridgedPort { spec, vlans } in members {
             if vlans.intersection(&shared) == VlanSet::EMPTY {
                 found.insert(&spec.name, Solitude::Vlan);
             } else if spec.policy.is_isolated && vlans.intersection(&open) == VlanSet::EMPTY {
@@ -85,27 +95,51 @@ pub fn solitary(ports: &Ports) -> BTreeMap<&str, Solitude<'_>> {
 }
 
 /// Ports that reach a port of another tenant, each with one such. Whoever names a network for both means that.
-pub fn mixed_tenants(ports: &Ports) -> Vec<[&PortSpec; 2]> {
+pub fn mixed_tenants(ports: &PortSet) -> Vec<[&PortSpec; 2]> {
     let mut found = Vec::new();
     for members in networks(ports).into_values() {
         let tenants: Vec<_> = members.iter().filter(|member| member.spec.attachment.tenant.is_some()).collect();
         // Two ports that are both isolated, or both name their network, are no finding.
         let excuses =
             |it: &PortSpec| usize::from(it.policy.is_isolated) | usize::from(it.given.0.contains_key("network")) << 1;
+        // For each kind of excuse: the VLANs of the ports so far, those of each tenant, and those that tenants may share.
         let mut seen = [VlanSet::EMPTY; 4];
-        for (index, Member { spec, vlans }) in tenants.iter().enumerate() {
-            let (ours, meets) = (excuses(spec), |other: &VlanSet| vlans.intersection(other) != VlanSet::EMPTY);
-            if (0..4).any(|theirs| ours & theirs == 0 && meets(&seen[theirs])) {
-                let mut rivals =
-                    tenants[..index].iter().filter(|it| it.spec.attachment.tenant != spec.attachment.tenant);
-                found.extend(
-                    rivals.find(|it| meets(&it.vlans) && ours & excuses(it.spec) == 0).map(|it| [*spec, it.spec]),
-                );
+        let mut own: HashMap<_, VlanSet> = HashMap::new();
+        let mut shared = [VlanSet::EMPTY; 4];
+        for (index, BridgedPort { spec, vlans }) in tenants.iter().enumerate() {
+            let tenant = &spec.attachment.tenant;
+            let ours = excuses(spec);
+            let meets = |other: &VlanSet| vlans.intersection(other) != VlanSet::EMPTY;
+            let may_meet_rival = |theirs: usize| {
+                let own = own.get(&(tenant, theirs)).unwrap_or(&VlanSet::EMPTY);
+                meets(&shared[theirs]) || vlans.intersection(&seen[theirs]) != vlans.intersection(own)
+            };
+            if (0..4).any(|theirs| ours & theirs == 0 && may_meet_rival(theirs)) {
+                let mut rivals = tenants[..index].iter().filter(|it| it.spec.attachment.tenant != *tenant);
+                let rival = rivals.find(|it| meets(&it.vlans) && ours & excuses(it.spec) == 0);
+                found.extend(rival.map(|it| [*spec, it.spec]));
+            }
+            if may_meet_rival(ours) {
+                shared[ours] |= vlans;
             }
             seen[ours] |= vlans;
+            *own.entry((tenant, ours)).or_default() |= vlans;
         }
     }
     found
+}
+
+/// Logs the first few pairs to which one of these ports belongs.
+pub fn warn_of_mixed_tenants<'a>(ports: &PortSet, names: impl Iterator<Item = &'a String>) {
+    let has_tenant = |name: &&String| ports.get(name).is_some_and(|spec| spec.attachment.tenant.is_some());
+    let names: HashSet<_> = names.filter(has_tenant).collect();
+    if names.is_empty() {
+        return;
+    }
+    let concerns = |pair: &[&PortSpec; 2]| pair.iter().any(|port| names.contains(&port.name));
+    for [port, rival] in mixed_tenants(ports).into_iter().filter(concerns).take(10) {
+        warn!("port {}: {}", port.name, describe_mixed_tenants(rival));
+    }
 }
 
 pub fn describe_mixed_tenants(other: &PortSpec) -> String {

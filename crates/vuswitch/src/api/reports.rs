@@ -1,83 +1,95 @@
-//! The daemon's state, in the control protocol's terms.
+//! Turns the core's reports into rows.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
-use vuswitch_core::bridge::Bridge;
-use vuswitch_core::{PortReport, PortState, QueueMode, QueueReport, SwitchCore, Tick};
+use vuswitch_core::bridge::LearnedAddress;
+use vuswitch_core::{PortId, PortReport, PortState, QueueMode, QueueReport, Stat, WorkerReport};
 
-use super::ports::{Entry, Ports};
-use crate::control::{AddressRow, PortRow, QueueRow, WorkerRow};
-use crate::keys::Kind;
+use super::recent::both_ways;
+use super::rows::{AddressRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
+use super::running::RunningPort;
+use super::sync::lock;
+use crate::keys::{Kind, PortSpec};
 
-pub fn ports(ports: &Ports) -> Vec<PortRow> {
-    ports.reports().map(|(entry, report)| port(entry, report)).collect()
+/// A port, as it was at one time.
+pub struct PortSnapshot {
+    pub spec: Arc<PortSpec>,
+    pub port: Arc<RunningPort>,
+    pub report: PortReport,
 }
 
-pub fn by_label(stats: &[vuswitch_core::Stat], name: &str) -> impl Iterator<Item = (String, u64)> {
-    stats.iter().filter(move |stat| stat.name == name).map(|stat| (stat.labels[0].1.clone(), stat.value))
-}
-
-fn port(Entry { spec, port, server, .. }: &Entry, report: PortReport) -> PortRow {
-    let (state, fault) = match report.state {
-        PortState::Waiting => {
-            ("waiting", port.log().last_warning().map(|it| it.text).filter(|_| !spec.attachment.kind.has_socket()))
-        }
-        PortState::Connected => ("connected", None),
-        PortState::Up => ("up", None),
-        PortState::Faulted(cause) => ("faulted", Some(cause)),
-    };
+pub fn port_row(PortSnapshot { spec, port, report }: PortSnapshot) -> PortRow {
+    let lacks_device = report.state == PortState::Waiting && !spec.attachment.kind.has_socket();
+    let device_error = port.handle.log().last_warning().filter(|_| lacks_device).map(|warning| warning.text);
+    let (state, fault) = describe_state(report.state.clone());
     let workers: BTreeSet<_> =
         report.sources.iter().map(|&(_, worker, _)| worker).chain(spec.settings.worker).collect();
-    let mut both = report.ingress;
-    both.add(&report.egress);
+    let mut drops = by_label(&report.stats, "drops");
+    for (reason, frames) in both_ways(&report).drops.iter() {
+        *drops.entry(reason.name().to_owned()).or_default() += frames;
+    }
+    let stat_row = |Stat { name, labels, value }| StatRow { name, labels: labels.into_iter().collect(), value };
     PortRow {
         name: spec.name.clone(),
         socket: spec.attachment.target().to_string_lossy().into_owned(),
         settings: spec.given.0.clone(),
         state: state.to_owned(),
-        fault,
+        fault: fault.or(device_error),
         link: spec.policy.link.name().to_owned(),
         network: spec.policy.network.clone(),
         strategy: match &spec.attachment.kind {
             Kind::VhostUser => spec.attachment.strategy.to_string(),
             kind => kind.name().to_owned(),
         },
-        mode: server.as_ref().and_then(|server| server.mode()).map(str::to_owned),
+        mode: lock(&port.server).as_ref().and_then(|server| server.mode()).map(str::to_owned),
         workers: workers.into_iter().collect(),
         rx_frames: report.ingress.frames,
         rx_bytes: report.ingress.bytes,
         tx_frames: report.egress.frames,
         tx_bytes: report.egress.bytes,
-        direct_frames: report.stats.iter().find(|stat| stat.name == "direct_frames").map_or(0, |stat| stat.value),
         backlog_frames: report.backlog_frames,
-        drops: both.drops.iter().map(|(reason, frames)| (reason.name().to_owned(), frames)).collect(),
-        swapped: by_label(&report.stats, "swapped").collect(),
-        copied: by_label(&report.stats, "copied").collect(),
+        drops,
+        // These three had fields before there was a list.
+        direct_frames: by_label(&report.stats, "direct_frames").into_values().sum(),
+        swapped: by_label(&report.stats, "swapped"),
+        copied: by_label(&report.stats, "copied"),
+        stats: report.stats.into_iter().filter(|stat| stat.name != "drops").map(stat_row).collect(),
     }
 }
 
-pub fn addresses(bridge: &Bridge, ports: &Ports) -> Vec<AddressRow> {
-    let specs: HashMap<_, _> = ports.iter().map(|entry| (entry.port.id(), &entry.spec)).collect();
-    let mut learned = bridge.learned(Tick::now());
-    learned.sort_by_key(|it| (it.port, it.vlan, it.mac));
-    let rows = learned.into_iter().filter_map(|it| {
-        let spec = specs.get(&it.port)?;
-        let (port, network) = (spec.name.clone(), spec.policy.network.clone());
-        Some(AddressRow { mac: it.mac.to_string(), network, vlan: it.vlan, port, age: it.age_seconds })
-    });
-    rows.collect()
+/// The stats of one name, by the value of their first label.
+fn by_label(stats: &[Stat], name: &str) -> BTreeMap<String, u64> {
+    let label = |stat: &Stat| stat.labels.first().map(|(_, value)| value.clone()).unwrap_or_default();
+    stats.iter().filter(|stat| stat.name == name).map(|stat| (label(stat), stat.value)).collect()
 }
 
-pub fn workers(switch: &SwitchCore, ports: &Ports) -> Vec<WorkerRow> {
+/// A full table has millions of rows, so each is made when it is asked for.
+pub fn address_rows(
+    mut learned: Vec<LearnedAddress>,
+    specs: HashMap<PortId, Arc<PortSpec>>,
+) -> impl ExactSizeIterator<Item = AddressRow> {
+    learned.retain(|it| specs.contains_key(&it.port));
+    learned.sort_unstable_by_key(|it| (it.port, it.vlan, it.mac));
+    learned.into_iter().map(move |it| AddressRow {
+        mac: it.mac.to_string(),
+        network: specs[&it.port].policy.network.clone(),
+        vlan: it.vlan,
+        port: specs[&it.port].name.clone(),
+        age: it.age_seconds,
+    })
+}
+
+pub fn worker_rows(workers: Vec<WorkerReport>, ports: Vec<PortSnapshot>) -> Vec<WorkerRow> {
     let mut queues: HashMap<_, Vec<_>> = HashMap::new();
-    for (Entry { spec, .. }, report) in ports.reports() {
+    for PortSnapshot { spec, report, .. } in ports {
         for (number, worker, source) in report.sources {
             // Queues come in pairs: receive, then transmit.
             let sink = report.sinks.iter().find(|(sink, _)| sink / 2 == number / 2).map(|&(_, sink)| sink);
-            queues.entry(worker).or_default().push(queue(&spec.name, number / 2, source, sink.unwrap_or_default()));
+            queues.entry(worker).or_default().push(queue_row(&spec.name, number / 2, source, sink.unwrap_or_default()));
         }
     }
-    let rows = switch.workers().into_iter().map(|it| WorkerRow {
+    let rows = workers.into_iter().map(|it| WorkerRow {
         worker: it.id,
         cpu: it.cpu,
         busy_seconds: it.busy.as_secs_f64(),
@@ -88,7 +100,7 @@ pub fn workers(switch: &SwitchCore, ports: &Ports) -> Vec<WorkerRow> {
     rows.collect()
 }
 
-fn queue(port: &str, pair: u16, source: QueueReport, sink: QueueReport) -> QueueRow {
+fn queue_row(port: &str, pair: u16, source: QueueReport, sink: QueueReport) -> QueueRow {
     let mode = match source.mode {
         QueueMode::Polling => "polling",
         QueueMode::Kicks => "kicks",

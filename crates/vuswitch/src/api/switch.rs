@@ -1,122 +1,343 @@
 //! A switch in this process.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::path::Path;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
-use vuswitch_core::{PolledWorker, PortSettings};
-use vuswitch_port_runtime::{Endpoint, PortServer};
-use vuswitch_vhost_port::{FeatureOffer, VhostUser};
+use tracing::{info, warn};
+use vuswitch_core::bridge::Bridge;
+use vuswitch_core::{PortHandle, SwitchCore, Tick};
 
-use crate::{Memory, Port, Report};
+use super::balancer::Balancer;
+use super::capture::Capture;
+use super::error::{Error, invalid, refused_by_core};
+use super::events::{EventKind, Events, Subscribers};
+use super::frame_port::FramePort;
+use super::pending::PendingChange;
+use super::periodic::PeriodicThread;
+use super::plan::Plan;
+use super::port_set::PortSet;
+use super::recent::{AGEING_PERIOD, RecentDrops};
+use super::reports::{self, PortSnapshot};
+use super::rows::{AddressRow, Finding, PortRow, WorkerRow};
+use super::running::ReportLock;
+use super::sync::lock;
+use super::table::{OnFailure, PortTable};
+use super::{doctor, reach};
+use crate::keys::{PortSpec, SpecContext, StrategyName};
+use crate::library::memory::Memory;
+use crate::library::port::{Port, Report};
 
-/// A learning switch that copies each frame once, from guest to guest.
+/// A device's thread that takes longer is busy opening it, and so has nothing to count.
+const DEVICE_PATIENCE: Duration = Duration::from_millis(100);
+/// What is left of a name's 128 bytes is for the number that tells it from others.
+const LONGEST_OWN_NAME: usize = 120;
+
+/// A switch, with all that the `vuswitch` daemon can do. Any thread may call any method.
 ///
 /// Clones are the same switch. Its threads end when it and all its ports have been dropped.
 #[derive(Clone)]
-pub struct Switch(vuswitch_core::SwitchCore);
+pub struct Switch(pub(super) Arc<SwitchParts>);
 
+pub(super) struct SwitchParts {
+    pub core: SwitchCore,
+    pub bridge: Bridge,
+    /// Held for each change, but never while waiting for a setter or a front end.
+    pub table: Mutex<PortTable>,
+    /// Locked after `table`.
+    pub balancer: Mutex<Balancer>,
+    pub report_lock: ReportLock,
+    pub subscribers: Subscribers,
+    pub balancing: OnceLock<PeriodicThread>,
+    pub ageing: OnceLock<Option<PeriodicThread>>,
+}
+
+/// Changing ports.
 impl Switch {
-    /// A switch with one worker thread, which sleeps while no frames flow.
+    /// Adds a port from a spec, as `vuswitch port add` does, and returns its name. It lasts until it is removed, or
+    /// the switch ends. See [`survive_shrinking_memory`](crate::survive_shrinking_memory).
     ///
     /// # Errors
-    /// If the process is out of threads or descriptors.
-    pub fn new() -> io::Result<Self> {
-        let switch = Self::without_workers();
-        switch.add_worker(None)?;
-        Ok(switch)
+    /// If the spec is not valid or clashes with another port, or its socket or device cannot be opened.
+    pub fn add(&self, spec: &str) -> Result<String, Error> {
+        self.change(|ports| ports.add(spec))
     }
 
-    /// A switch with no thread. It moves frames when the caller steps the poller.
+    /// Changes the keys of any port, as `vuswitch port set` does. Each of `settings` is `key=value`.
     ///
     /// # Errors
-    /// If the process is out of descriptors.
-    pub fn polled() -> io::Result<(Self, Poller)> {
-        let switch = Self::without_workers();
-        let stepper = switch.0.add_polled_worker().map_err(io::Error::other)?;
-        Ok((switch, Poller(stepper)))
+    /// If there is no such port, a setting is not valid, or it cannot change under the port's guest.
+    pub fn set(&self, name: &str, settings: &[impl AsRef<str>]) -> Result<(), Error> {
+        self.change(|ports| ports.set(name, settings))
     }
 
-    fn without_workers() -> Self {
-        Self(vuswitch_core::SwitchCore::new(Bridge::new(DEFAULT_ADDRESSES_PER_PORT)))
-    }
-
-    /// Starts another worker thread, bound to `cpu` if there is one. Each queue that starts from now on goes to the
-    /// worker that has the fewest.
+    /// Removes a port that [`add`](Self::add) made.
     ///
     /// # Errors
-    /// If the calling thread may not use that CPU, or the process is out of threads or descriptors.
-    pub fn add_worker(&self, cpu: Option<usize>) -> io::Result<()> {
-        self.0.add_worker(cpu).map(drop).map_err(io::Error::other)
+    /// If there is no such port, or it is one that is removed by dropping its handle.
+    pub fn remove(&self, name: &str) -> Result<(), Error> {
+        self.change(|ports| ports.remove(name))
     }
 
-    /// Adds a port for a guest of this process. The name is for the log.
+    /// Adds, changes and removes any number of ports in one step, and returns once that is in force.
+    ///
+    /// `edit` must neither call the switch nor drop one of its ports.
+    ///
+    /// # Errors
+    /// If `edit` fails, or a port cannot run. Nothing has changed then.
+    pub fn change<T>(&self, edit: impl FnOnce(&mut PortSet) -> Result<T, Error>) -> Result<T, Error> {
+        let (outcome, pending) = self.begin_change(OnFailure::Undo, edit)?;
+        pending.wait();
+        Ok(outcome)
+    }
+
+    /// Like [`change`](Self::change), but it leaves all waiting for other processes to the caller.
+    ///
+    /// # Errors
+    /// If `edit` fails, or as `on_failure` says. Nothing has changed then.
+    pub fn begin_change<T, E: From<Error>>(
+        &self,
+        on_failure: OnFailure,
+        edit: impl FnOnce(&mut PortSet) -> Result<T, E>,
+    ) -> Result<(T, PendingChange), E> {
+        let mut table = lock(&self.0.table);
+        let mut wanted = table.ports.clone();
+        let outcome = edit(&mut wanted)?;
+        let (plan, mut pending) = table.change(wanted, on_failure)?;
+        self.announce(&plan, &table.ports);
+        pending.added = plan.add;
+        pending.changed = plan.change;
+        pending.report_lock = self.0.report_lock.clone();
+        Ok((outcome, pending))
+    }
+
+    fn announce(&self, plan: &Plan, ports: &PortSet) {
+        for name in &plan.remove {
+            info!("port {name}: removed");
+        }
+        let lists =
+            [(&plan.remove, EventKind::Removed), (&plan.add, EventKind::Added), (&plan.change, EventKind::Changed)];
+        for (names, kind) in lists {
+            for name in names {
+                self.0.subscribers.publish(name, &kind);
+            }
+        }
+        reach::warn_of_mixed_tenants(ports, plan.add.iter().chain(&plan.change));
+    }
+
+    /// Adds a port for a guest of this process. Give it keys with [`set`](Self::set) before its queues start.
+    ///
+    /// A name that is taken gets a number, as in `vm#2`. [`Port::name`] has the result.
     ///
     /// # Errors
     /// If the switch has 4,096 ports.
     pub fn add_port(&self, name: &str, memory: Memory) -> io::Result<Port> {
-        Ok(Port::new(&self.bare_port(name)?, memory))
+        let lease = self.add_owned(name, PortSpec::in_process(name))?;
+        Ok(Port::new(&lease.handle.clone(), memory, Box::new(lease)))
     }
 
-    /// Adds a port for a guest of another process, such as QEMU, and listens for it at `path`. Each such port has a
-    /// thread. See [`survive_shrinking_memory`](crate::survive_shrinking_memory).
+    /// Adds a port through which this program sends and receives plain frames. It is named as by [`add_port`](Self::add_port).
+    ///
+    /// # Errors
+    /// If the switch has 4,096 ports, or the process is out of descriptors.
+    pub fn add_frame_port(&self, name: &str) -> Result<FramePort, Error> {
+        let lease = self.add_owned(name, PortSpec::in_process(name))?;
+        FramePort::new(&lease.handle.clone(), Box::new(lease)).map_err(Error::host)
+    }
+
+    /// Adds a port for a guest of another process, such as QEMU, and listens for it at `path`. It is named as by
+    /// [`add_port`](Self::add_port), and uses the copy strategy. Each such port has a thread. See
+    /// [`survive_shrinking_memory`](crate::survive_shrinking_memory).
     ///
     /// # Errors
     /// If the switch has 4,096 ports, or the socket cannot be made.
     pub fn add_socket_port(&self, name: &str, path: impl AsRef<Path>) -> io::Result<SocketPort> {
-        let port = self.bare_port(name)?;
-        let protocol = VhostUser { offer: FeatureOffer::default(), mapper: vuswitch_strategy_copy::strategy() };
-        let endpoint = Endpoint::listen(path.as_ref(), None).map_err(io::Error::other)?;
-        Ok(SocketPort { _server: PortServer::start(port.clone(), endpoint, Box::new(protocol))?, port })
+        let context = SpecContext { default_strategy: StrategyName::Copy, ..lock(&self.0.table).ports.context.clone() };
+        let mut spec = PortSpec::at("/socket", &context).map_err(invalid)?;
+        spec.attachment.path = std::path::absolute(path)?;
+        Ok(SocketPort(self.add_owned(name, spec)?))
     }
 
-    fn bare_port(&self, name: &str) -> io::Result<vuswitch_core::PortHandle> {
-        self.0.add_port(name, PortSettings::default()).map_err(io::Error::other)
+    fn add_owned(&self, name: &str, mut spec: PortSpec) -> Result<OwnedPort, Error> {
+        let printable = name.replace(char::is_control, "?");
+        let fits = |&end: &usize| printable.is_char_boundary(end);
+        let stem = (1..=LONGEST_OWN_NAME).rev().find(fits).map_or("port", |end| &printable[..end]);
+        let name = self.change(|ports| {
+            let numbered = (2..).map(|number| format!("{stem}#{number}"));
+            let mut names = [stem.to_owned()].into_iter().chain(numbered);
+            let name = names.find(|name| ports.get(name).is_none()).unwrap_or_default();
+            spec.name.clone_from(&name);
+            ports.owned.insert(name.clone());
+            ports.insert(Arc::new(spec));
+            Ok(name)
+        })?;
+        let handle = lock(&self.0.table).find(&name)?.handle.clone();
+        Ok(OwnedPort { switch: self.clone(), handle })
+    }
+
+    /// Removes every socket, and waits for nothing.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn close_all(&self) {
+        for (_, port) in lock(&self.0.table).iter() {
+            *lock(&port.server) = None;
+        }
+    }
+}
+
+/// Changing workers.
+impl Switch {
+    /// Like [`start_worker`](Self::start_worker), without the number.
+    ///
+    /// # Errors
+    /// If the calling thread may not use that CPU, or the process is out of threads or descriptors.
+    pub fn add_worker(&self, cpu: Option<usize>) -> io::Result<()> {
+        self.start_worker(cpu)?;
+        Ok(())
+    }
+
+    /// Starts another worker thread, bound to `cpu` if there is one, and returns its number. Each queue that starts
+    /// from now on goes to the worker that has the fewest.
+    ///
+    /// # Errors
+    /// If the calling thread may not use that CPU, or the process is out of threads or descriptors.
+    pub fn start_worker(&self, cpu: Option<usize>) -> Result<u16, Error> {
+        self.0.core.add_worker(cpu).map_err(refused_by_core)
+    }
+
+    /// Hands a worker's queues to the others, and ends it.
+    ///
+    /// # Errors
+    /// If there is no such worker, it is the last one, or a port is pinned to it.
+    pub fn remove_worker(&self, worker: u16) -> Result<(), Error> {
+        // No change may pin a port to it meanwhile.
+        let _table = lock(&self.0.table);
+        self.0.core.remove_worker(worker).map_err(refused_by_core)?;
+        lock(&self.0.balancer).added.remove(&worker);
+        Ok(())
+    }
+}
+
+/// Looking at the switch. These may wait a moment for setters that are slow, and hold up no other call meanwhile.
+impl Switch {
+    /// The ports' names and keys, as they are now.
+    pub fn port_set(&self) -> PortSet {
+        lock(&self.0.table).ports.clone()
+    }
+
+    /// Every port, as `vuswitch ports` lists them.
+    pub fn ports(&self) -> Vec<PortRow> {
+        self.snapshot().1.into_iter().map(reports::port_row).collect()
+    }
+
+    /// The table of learned addresses, as `vuswitch fdb` lists it.
+    pub fn addresses(&self) -> impl ExactSizeIterator<Item = AddressRow> + use<> {
+        let specs = lock(&self.0.table).iter().map(|(spec, port)| (port.handle.id(), spec.clone())).collect();
+        reports::address_rows(self.0.bridge.learned(Tick::now()), specs)
+    }
+
+    /// Every worker with its queues, as `vuswitch workers` lists them.
+    pub fn workers(&self) -> Vec<WorkerRow> {
+        let (_, ports) = self.snapshot();
+        reports::worker_rows(self.0.core.workers(), ports)
+    }
+
+    /// What is wrong with the ports, as `vuswitch doctor` says it. On a polled switch, the first call starts a thread
+    /// that wakes once a minute, to tell recent drops from old ones.
+    pub fn doctor(&self) -> Vec<Finding> {
+        self.age_drops();
+        let (ports, snapshots) = self.snapshot();
+        doctor::examine(&ports, &snapshots, self.0.bridge.conflicts(Tick::now()))
+    }
+
+    /// Starts to copy the frames that a port sends and receives.
+    ///
+    /// # Errors
+    /// If there is no such port.
+    pub fn capture(&self, name: &str) -> Result<Capture, Error> {
+        Ok(Capture::start(lock(&self.0.table).find(name)?))
+    }
+
+    /// Starts a stream of what happens to the ports. There may be any number of streams.
+    pub fn events(&self) -> Events {
+        self.0.subscribers.subscribe()
+    }
+
+    fn snapshot(&self) -> (PortSet, Vec<PortSnapshot>) {
+        let table = lock(&self.0.table);
+        let set = table.ports.clone();
+        let ports: Vec<_> = table.iter().map(|(spec, port)| (spec.clone(), port.clone())).collect();
+        drop(table);
+        for (_, port) in ports.iter().filter(|(spec, _)| spec.attachment.kind.interface().is_some()) {
+            if let Some(server) = &*lock(&port.server) {
+                server.freeze().refresh_counters(DEVICE_PATIENCE);
+            }
+        }
+        let reports = self.0.report_lock.reports(ports.iter().map(|(_, port)| port));
+        (
+            set,
+            ports.into_iter().zip(reports).map(|((spec, port), report)| PortSnapshot { spec, port, report }).collect(),
+        )
+    }
+
+    pub(super) fn age_drops(&self) {
+        self.0.ageing.get_or_init(|| {
+            let age = |parts: &SwitchParts| {
+                let ports: Vec<_> = lock(&parts.table).iter().map(|(_, port)| port.clone()).collect();
+                parts.report_lock.mark_drops(&ports, RecentDrops::age);
+            };
+            let thread = self.every(AGEING_PERIOD, "drop-ageing", age);
+            thread
+                .map_err(|error| warn!("doctor will take old drops for recent ones, for want of a thread: {error}"))
+                .ok()
+        });
+    }
+
+    pub(super) fn every(&self, period: Duration, name: &str, work: fn(&SwitchParts)) -> io::Result<PeriodicThread> {
+        let parts: Weak<_> = Arc::downgrade(&self.0);
+        PeriodicThread::start(name, period, move || {
+            if let Some(parts) = parts.upgrade() {
+                work(&parts);
+            }
+        })
+    }
+}
+
+/// Keeps a port in its switch until it is dropped.
+struct OwnedPort {
+    switch: Switch,
+    handle: PortHandle,
+}
+
+impl Drop for OwnedPort {
+    fn drop(&mut self) {
+        let name = self.handle.log().name();
+        // It fails only if the port is gone already.
+        let _ = self.switch.begin_change(OnFailure::LeaveOut, |ports| {
+            ports.owned.remove(name);
+            ports.remove(name)
+        });
     }
 }
 
 /// A port with a vhost-user socket, which only this user may connect to. Dropping it removes both.
 #[must_use = "dropping a port removes it"]
-pub struct SocketPort {
-    _server: PortServer,
-    port: vuswitch_core::PortHandle,
-}
+pub struct SocketPort(OwnedPort);
 
 impl SocketPort {
+    /// The port's name in its switch.
+    pub fn name(&self) -> &str {
+        self.0.handle.log().name()
+    }
+
     /// The port's counters and fault.
     pub fn report(&self) -> Report {
-        Report::of(&self.port)
+        let table = lock(&self.0.switch.0.table);
+        // A restart under a guest may have given it another handle.
+        let handle = table.find(self.name()).map_or(&self.0.handle, |port| &port.handle).clone();
+        drop(table);
+        Report::of(&handle)
     }
 }
 
-/// The worker of a [`Switch::polled`]. Its descriptor, for `poll` or `epoll`, becomes readable when it has new work.
-///
-/// The switch and its ports may be changed between steps, or from other threads.
-#[must_use = "nothing moves unless the poller is stepped"]
-pub struct Poller(PolledWorker);
-
-impl Poller {
-    /// Moves a bounded number of frames, and never waits.
-    ///
-    /// Call it again once the descriptor is readable, or after the time that it returns. That is zero while frames
-    /// flow, and `None` while there is nothing to wait for but the descriptor.
-    pub fn step(&mut self) -> Option<Duration> {
-        self.0.step_before_waiting()
-    }
-}
-
-impl AsFd for Poller {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl AsRawFd for Poller {
-    fn as_raw_fd(&self) -> RawFd {
-        self.as_fd().as_raw_fd()
-    }
-}
-
-crate::library::opaque_debug!(Switch, SocketPort, Poller);
+crate::library::opaque_debug!(Switch, SocketPort);

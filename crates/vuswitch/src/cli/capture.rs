@@ -9,8 +9,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 use crate::control::{self, Request};
 
@@ -23,7 +21,7 @@ const LONGEST_BLOCK: usize = 1 << 20;
 pub fn run(control: Option<&Path>, name: String, destination: &Path, count: Option<u64>) -> Result<()> {
     let is_stdout = destination == Path::new("-");
     ensure!(!is_stdout || !io::stdout().is_terminal(), "pcapng is not for a terminal; pipe it, or name a file");
-    let (_, mut stream) = control::open(control, &Request::Capture { name: name.clone(), count })?;
+    let ((), mut stream) = control::open(control, &Request::Capture { name: name.clone(), count })?;
     let mut out = BufWriter::with_capacity(128 << 10, open(destination, is_stdout)?);
     end_on_signal(stream.get_ref().try_clone()?)?;
     let _ = writeln!(io::stderr(), "capturing on port {name}");
@@ -70,13 +68,10 @@ fn read_block(stream: &mut impl Read, block: &mut Vec<u8>) -> Option<u32> {
 
 /// Asks the switch to finish the stream, so that the file ends properly.
 fn end_on_signal(socket: UnixStream) -> Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
-    std::thread::spawn(move || {
-        signals.forever().next();
+    Ok(crate::signals::on_stop_signal(move || {
         let _ = socket.shutdown(Shutdown::Write);
         // Whoever reads our output may never take the rest.
         std::thread::sleep(Duration::from_secs(10));
         std::process::exit(1);
-    });
-    Ok(())
+    })?)
 }

@@ -5,23 +5,40 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serializer};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::arguments::{Cli, Command, PortCommand, WorkersCommand};
 use super::output::{OutputFormat, print};
 use super::{capture, demo, libvirt_hook, manual, show, tables, top};
+use crate::api::{Finding, SwitchBuilder};
 use crate::config::{Config, Options};
-use crate::control::{self, Finding, Request};
+use crate::control::{self, Request};
+use crate::custom::Strategy;
 use crate::daemon;
 use crate::text::printable;
 
 /// The whole `vuswitch` command, for a program's `main`.
 pub fn run_command_line() -> ExitCode {
-    let custom_strategies = &crate::custom::names();
-    let cli = Cli::parse_with(std::env::args_os(), custom_strategies).unwrap_or_else(|error| error.exit());
-    match run(cli, custom_strategies) {
+    run_with_builder(SwitchBuilder::default())
+}
+
+/// Like [`run_command_line`], with one more choice for `--strategy` and `strategy=`.
+///
+/// `make` is called each time that a receive queue starts, on a thread that is not confined.
+pub fn run_command_line_with<S: Strategy>(
+    name: &'static str,
+    make: impl Fn() -> S + Send + Sync + 'static,
+) -> ExitCode {
+    run_with_builder(SwitchBuilder::default().strategy(name, make))
+}
+
+fn run_with_builder(builder: SwitchBuilder) -> ExitCode {
+    let cli = Cli::parse_with(std::env::args_os(), &builder.strategy_names()).unwrap_or_else(|error| error.exit());
+    // Setters run the binary that runs now, even if its file has been replaced.
+    match run(cli, builder.setter_program("/proc/self/exe").confine_workers()) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output has seen enough.
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) => {
@@ -34,12 +51,13 @@ pub fn run_command_line() -> ExitCode {
     }
 }
 
-fn run(Cli { control, command }: Cli, custom_strategies: &[&'static str]) -> Result<()> {
+fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
+    let custom_strategies = &builder.strategy_names();
     let control = control.as_deref();
     let change = |request| control::ask(control, &request).map(drop);
     match command {
-        Command::Demo { strategy, format } => demo::run(strategy, format.json),
-        Command::Run(options) => daemon::run(&options, control),
+        Command::Demo { strategy, format } => demo::run(builder, strategy, format.json),
+        Command::Run(options) => daemon::run(&options, control, builder),
         Command::Setter(options) => crate::setter::run(options),
         Command::Doctor(format) => doctor(control, &format),
         Command::Capture { name, write, count } => capture::run(control, name, &write, count),
@@ -89,11 +107,15 @@ fn list<Row: DeserializeOwned>(
     format: &OutputFormat,
     table: fn(&[Row]) -> String,
 ) -> Result<()> {
-    let rows: Value = control::ask(control, request)?;
     if format.json {
-        return print(&printable(&serde_json::to_string_pretty(&rows)?));
+        let (rows, _): (Vec<Box<RawValue>>, _) = control::open(control, request)?;
+        // A full table has millions of rows, so only one at a time becomes a tree of values.
+        let rows = rows.into_iter().map(|row| serde_json::from_str::<Value>(row.get()).unwrap_or_default());
+        let mut text = Vec::new();
+        serde_json::Serializer::pretty(&mut text).collect_seq(rows)?;
+        return print(&printable(&String::from_utf8(text)?));
     }
-    let rows: Vec<Row> = serde_json::from_value(rows).context("the switch's answer is not understood; try --json")?;
+    let (rows, _): (Vec<Row>, _) = control::open(control, request)?;
     print(&printable(&table(&rows)))
 }
 

@@ -10,47 +10,40 @@ use vuswitch_guest_driver::{AREA_DEVICE, Guest, GuestConfig, traffic};
 
 use super::output::print;
 use super::show::{self, GuestNic};
-use crate::config::Options;
-use crate::daemon::Daemon;
-use crate::keys::{PortSpec, SpecContext, StrategyName};
+use crate::api::SwitchBuilder;
+use crate::keys::StrategyName;
 use crate::logging;
 
 const LONGEST_FRAME: usize = 9014;
 const FRAME_SIZES: [usize; 4] = [64, 512, 1514, LONGEST_FRAME];
 const TIME_A_SIZE: Duration = Duration::from_millis(500);
 
-pub fn run(strategy: StrategyName, json: bool) -> Result<()> {
+pub fn run(builder: SwitchBuilder, strategy: StrategyName, json: bool) -> Result<()> {
     let _log = logging::start(Level::WARN)?;
     let folder = tempfile::Builder::new().prefix("vuswitch-").tempdir().context("set TMPDIR to a writable folder")?;
-    let mut daemon = Daemon::new(Options::default())?;
-    let context = SpecContext {
-        directory: Some(folder.path().into()),
-        default_strategy: strategy,
-        custom_strategies: Vec::new(),
+    let switch = builder.default_strategy(strategy.name()).start()?;
+    let connect = |name: &str| -> Result<Guest> {
+        let path = folder.path().join(name);
+        switch.add(&path.to_str().context("set TMPDIR to a folder whose path is UTF-8")?.replace(',', ",,"))?;
+        Guest::connect(path, guest_config(strategy)?).context("a built-in guest cannot connect")
     };
-    let mut connect = |name: &str| -> Result<Guest> {
-        daemon.ports.add(PortSpec::parse(name, &context)?)?;
-        Guest::connect(folder.path().join(name), guest_config(strategy)?).context("a built-in guest cannot connect")
-    };
-    let (mut a, mut b) = (connect("a.sock")?, connect("b.sock")?);
+    let mut a = connect("a.sock")?;
+    let mut b = connect("b.sock")?;
 
     let say = |text: &str| if json { Ok(()) } else { print(text) };
     say(&format!("Two built-in guests exchange frames through the {strategy} strategy, and check every byte.\n"))?;
-    let (mut frames, mut lost, mut corrupt) = (0, 0, 0);
+    let mut frames = 0;
+    let mut lost = 0;
+    let mut corrupt = 0;
     for size in FRAME_SIZES {
         let report = traffic::exchange(&mut a, &mut b, size, TIME_A_SIZE).context("a built-in guest failed")?;
         let rate = report.frames_per_second();
         say(&format!("{size:6} B  {:6.2} million frames/s  {:6.1} Gbit/s", rate / 1e6, rate * size as f64 * 8e-9))?;
-        (frames, lost, corrupt) =
-            (frames + report.frames, lost + report.lost, corrupt + report.corrupt + report.foreign);
+        frames += report.frames;
+        lost += report.lost;
+        corrupt += report.corrupt + report.foreign;
     }
-    let swapped: u64 = daemon
-        .ports
-        .iter()
-        .flat_map(|entry| entry.port.report().stats)
-        .filter(|it| it.name == "swapped")
-        .map(|it| it.value)
-        .sum();
+    let swapped: u64 = switch.ports().iter().flat_map(|port| port.swapped.values()).sum();
     if json {
         print(&json!({ "frames": frames, "lost": lost, "corrupt": corrupt, "swapped": swapped }).to_string())?;
     }

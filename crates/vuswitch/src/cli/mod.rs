@@ -11,4 +11,4 @@ mod show;
 mod tables;
 mod top;
 
-pub use commands::run_command_line;
+pub use commands::{run_command_line, run_command_line_with};

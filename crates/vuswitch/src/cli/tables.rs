@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use comfy_table::{Table, presets};
 
-use crate::control::{AddressRow, PortRow, WorkerRow};
+use crate::api::{AddressRow, PortRow, WorkerRow};
 
 fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();

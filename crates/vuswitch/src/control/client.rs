@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::paths::places_to_look;
@@ -18,7 +19,7 @@ pub fn ask(control: Option<&Path>, request: &Request) -> Result<Value> {
 }
 
 /// Returns the result, and the connection with whatever follows it.
-pub fn open(control: Option<&Path>, request: &Request) -> Result<(Value, BufReader<UnixStream>)> {
+pub fn open<T: DeserializeOwned>(control: Option<&Path>, request: &Request) -> Result<(T, BufReader<UnixStream>)> {
     let mut socket = BufReader::new(connect(control)?.0);
     let mut request = serde_json::to_value(request)?;
     request["version"] = VERSION.into();
@@ -27,6 +28,7 @@ pub fn open(control: Option<&Path>, request: &Request) -> Result<(Value, BufRead
     match serde_json::from_str(&line) {
         Ok(Answer::Result(result)) => Ok((result, socket)),
         Ok(Answer::Error(message)) => bail!(message),
+        Err(error) if error.is_data() => bail!("the switch's answer is not understood ({error}); try --json"),
         Err(_) => bail!("no switch answered; see its log, and that --control names the control socket and not a port"),
     }
 }

@@ -7,5 +7,5 @@ mod server;
 
 pub use client::{ask, default_switch, open};
 pub use paths::{prepare_default_path, service_path};
-pub use protocol::{AddressRow, Answer, Finding, PortRow, QueueRow, Request, WorkerRow};
+pub use protocol::{Answer, Request};
 pub use server::{Reply, accept_clients, converse};

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::task::JoinHandle;
@@ -18,9 +18,16 @@ use super::protocol::{Answer, LONGEST_REQUEST, Request, VERSION};
 const MOST_CLIENTS: usize = 128;
 
 pub enum Reply {
-    Value(Value),
+    /// The answer, as it is sent.
+    Line(Arc<String>),
     /// Someone else has a copy of the connection, and answers.
     HandedOn,
+}
+
+impl Reply {
+    pub fn of(result: impl Serialize) -> Self {
+        Self::Line(Answer::Result(result).to_line().into())
+    }
 }
 
 /// Runs each conversation that `accept` starts as a task of this thread, for ever.
@@ -32,8 +39,10 @@ where
     loop {
         let accepted = accept().await;
         clients.retain(|client| !client.is_finished());
-        if clients.len() >= MOST_CLIENTS || accepted.is_err() {
-            clients.pop_front().inspect(|oldest| oldest.abort());
+        if (clients.len() >= MOST_CLIENTS || accepted.is_err())
+            && let Some(oldest) = clients.pop_front()
+        {
+            oldest.abort();
         }
         match accepted {
             Ok(conversation) => clients.push_back(tokio::task::spawn_local(conversation)),
@@ -44,19 +53,23 @@ where
 }
 
 /// Answers one client's requests. `handle` also gets the connection.
-pub async fn converse(socket: UnixStream, handle: impl Fn(Request, BorrowedFd<'_>) -> Result<Reply>) -> io::Result<()> {
+pub async fn converse(
+    socket: UnixStream,
+    handle: impl AsyncFn(Request, BorrowedFd<'_>) -> Result<Reply>,
+) -> io::Result<()> {
     let mut socket = BufReader::new(socket);
     loop {
         let mut line = Vec::new();
         if (&mut socket).take(LONGEST_REQUEST as u64 + 1).read_until(b'\n', &mut line).await? == 0 {
             return Ok(());
         }
-        let answer = match parse(&line).and_then(|request| handle(request, socket.get_ref().as_fd())) {
+        let reply = async { handle(parse(&line)?, socket.get_ref().as_fd()).await };
+        let answer = match reply.await {
             Ok(Reply::HandedOn) => return Ok(()),
-            Ok(Reply::Value(value)) => Answer::Result(value),
-            Err(error) => Answer::Error(format!("{error:#}")),
+            Ok(Reply::Line(line)) => line,
+            Err(error) => Answer::<()>::Error(format!("{error:#}")).to_line().into(),
         };
-        socket.write_all(answer.to_line().as_bytes()).await?;
+        socket.write_all(answer.as_bytes()).await?;
         if line.len() > LONGEST_REQUEST {
             return Ok(());
         }
@@ -66,12 +79,12 @@ pub async fn converse(socket: UnixStream, handle: impl Fn(Request, BorrowedFd<'_
 
 fn parse(line: &[u8]) -> Result<Request> {
     #[derive(Deserialize)]
-    struct Versioned {
+    struct RequestVersion {
         version: u64,
     }
     ensure!(line.len() <= LONGEST_REQUEST, "a request has at most {} MiB", LONGEST_REQUEST >> 20);
     let form = r#"a request is one line of JSON, such as {"version":1,"command":"ports"}"#;
-    let Versioned { version } = serde_json::from_slice(line).context(form)?;
+    let RequestVersion { version } = serde_json::from_slice(line).context(form)?;
     ensure!(version == VERSION, "this switch speaks version {VERSION} of the control protocol, not {version}");
     serde_json::from_slice(line).context(form)
 }

@@ -1,7 +1,7 @@
 //! Streams a port's frames to a client as pcapng, from a thread of its own.
 
-use std::io::{BufWriter, Write};
-use std::os::fd::BorrowedFd;
+use std::io::{self, ErrorKind, Write};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,76 +13,85 @@ use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPa
 use pcap_file::pcapng::blocks::interface_description::{InterfaceDescriptionBlock, InterfaceDescriptionOption};
 use pcap_file::pcapng::blocks::interface_statistics::{InterfaceStatisticsBlock, InterfaceStatisticsOption};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use serde_json::Value;
-use vuswitch_core::{PortHandle, PortId, Tick};
-use vuswitch_stages::capture::{CaptureReader, Direction};
 
+use crate::api::{Capture, Switch};
 use crate::control::Answer;
 
-/// Each has two buffers of 4 MiB.
+/// Each has three buffers of about 4 MiB.
 const MOST_CAPTURES: usize = 16;
-/// How long the reader of a removed port's capture has to take the rest.
+/// How long the reader of a removed port's capture may take nothing, before it is given up.
 const GRACE: Duration = Duration::from_secs(1);
 const HANG_UP_CHECK: Duration = Duration::from_millis(100);
 
-/// The running captures, each with its port and its client.
+/// Each running capture has a clone of the counter.
 #[derive(Default)]
-pub struct Recorders(Vec<(PortId, Arc<UnixStream>)>);
+pub struct Recorders(Arc<()>);
 
 impl Recorders {
-    pub fn start(&mut self, port: &PortHandle, count: Option<u64>, client: BorrowedFd<'_>) -> Result<()> {
-        self.0.retain(|(_, client)| Arc::strong_count(client) > 1);
-        ensure!(self.0.len() < MOST_CAPTURES, "at most {MOST_CAPTURES} captures can run at once; end one");
-        let (port, client) = (port.clone(), Arc::new(UnixStream::from(client.try_clone_to_owned()?)));
+    pub fn start(&self, switch: &Switch, name: &str, count: Option<u64>, client: UnixStream) -> Result<()> {
+        ensure!(
+            Arc::strong_count(&self.0) <= MOST_CAPTURES,
+            "at most {MOST_CAPTURES} captures can run at once; end one"
+        );
+        let capture = switch.capture(name)?;
         client.set_nonblocking(false)?;
-        self.0.push((port.id(), client.clone()));
+        client.set_write_timeout(Some(GRACE))?;
+        let name = name.to_owned();
+        let counted = self.0.clone();
         std::thread::Builder::new().name("capture".to_owned()).spawn(move || {
             // An error means that the client has left.
-            let _ = stream(&port, count.unwrap_or(u64::MAX), &client);
-            let _ = client.shutdown(std::net::Shutdown::Both);
+            let _ = stream(capture, &name, count.unwrap_or(u64::MAX), &client);
+            drop(counted);
+            let _ = client.shutdown(Shutdown::Both);
         })?;
         Ok(())
     }
-
-    /// Ends the captures of ports that are gone. Each keeps its port's number from being used again until then.
-    pub fn end_unless(&mut self, is_there: impl Fn(PortId) -> bool) {
-        for (_, client) in self.0.extract_if(.., |(port, _)| !is_there(*port)) {
-            let _ = client.shutdown(std::net::Shutdown::Read);
-            let client = Arc::downgrade(&client);
-            tokio::task::spawn_local(async move {
-                tokio::time::sleep(GRACE).await;
-                client.upgrade().map(|client| client.shutdown(std::net::Shutdown::Both))
-            });
-        }
-    }
 }
 
-fn stream(port: &PortHandle, mut wanted: u64, mut client: &UnixStream) -> Result<()> {
-    let mut reader = CaptureReader::start(port);
-    client.write_all(Answer::Result(Value::Null).to_line().as_bytes())?;
-    let mut out = PcapNgWriter::new(BufWriter::with_capacity(128 << 10, client))?;
-    let options = vec![InterfaceDescriptionOption::IfName(port.log().name().into())];
+fn stream(mut capture: Capture, name: &str, mut wanted: u64, client: &UnixStream) -> Result<()> {
+    let mut out = PcapNgWriter::new(Answer::Result(()).to_line().into_bytes())?;
+    let options = vec![InterfaceDescriptionOption::IfName(name.into())];
     out.write_pcapng_block(InterfaceDescriptionBlock { linktype: DataLink::ETHERNET, snaplen: 0, options })?;
-    let at_tick_zero = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(Tick::now() - Tick(0));
-    let (mut lost, mut is_last_round) = (0, false);
+    let mut lost = 0;
+    let mut is_last_round = false;
     while wanted > 0 && !is_last_round {
-        out.get_mut().flush()?;
+        send(out.get_mut(), client, &capture)?;
         // A client says nothing more, so anything readable is its end.
-        is_last_round = poll(&mut [PollFd::new(&client, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
-        let recording = reader.read(if is_last_round { Duration::ZERO } else { HANG_UP_CHECK });
-        for (time, direction, frame) in recording.frames().take(wanted.try_into().unwrap_or(usize::MAX)) {
+        let has_left = poll(&mut [PollFd::new(client, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+        is_last_round = has_left || capture.has_ended();
+        let frames = capture.read(if is_last_round { Duration::ZERO } else { HANG_UP_CHECK });
+        for frame in frames.take(wanted.try_into().unwrap_or(usize::MAX)) {
             out.write_pcapng_block(EnhancedPacketBlock {
                 interface_id: 0,
-                timestamp: at_tick_zero + (time - Tick(0)),
-                original_len: frame.len() as u32,
-                data: frame.into(),
-                options: vec![EnhancedPacketOption::Flags(if direction == Direction::Ingress { 1 } else { 2 })],
+                timestamp: frame.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
+                original_len: frame.bytes.len() as u32,
+                data: frame.bytes.into(),
+                options: vec![EnhancedPacketOption::Flags(if frame.is_from_port { 1 } else { 2 })],
             })?;
             wanted -= 1;
         }
-        lost += if wanted > 0 { recording.lost } else { 0 };
+        // What was lost after the last wanted frame does not count.
+        if wanted > 0 {
+            lost = capture.lost();
+        }
     }
-    let (timestamp, options) = (SystemTime::UNIX_EPOCH.elapsed()?, vec![InterfaceStatisticsOption::IsbIfDrop(lost)]);
+    let timestamp = SystemTime::UNIX_EPOCH.elapsed()?;
+    let options = vec![InterfaceStatisticsOption::IsbIfDrop(lost)];
     out.write_pcapng_block(InterfaceStatisticsBlock { interface_id: 0, timestamp, options })?;
-    Ok(out.get_mut().flush()?)
+    Ok(send(out.get_mut(), client, &capture)?)
+}
+
+/// Empties `bytes`. It waits for a slow client only while the port exists.
+fn send(bytes: &mut Vec<u8>, mut client: &UnixStream, capture: &Capture) -> io::Result<()> {
+    let mut rest = &bytes[..];
+    while !rest.is_empty() {
+        match client.write(rest) {
+            Ok(sent) => rest = &rest[sent..],
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock && !capture.has_ended() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    bytes.clear();
+    Ok(())
 }

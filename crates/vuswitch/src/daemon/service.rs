@@ -1,162 +1,131 @@
-//! `vuswitch run`: starts a switch or takes one over, and serves clients and signals until it is stopped.
+//! Starts a switch or takes one over, and runs the control thread until a signal stops it.
 
-use std::cell::RefCell;
 use std::net::TcpListener;
-use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
-use std::time::Duration;
+use std::path::Path;
 
 use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tracing::{Level, info, warn};
 use vuswitch_port_runtime::SocketFile;
 
-use super::roster::Roster;
-use super::state::{DiskFull, State};
-use super::upgrade::{self, Handover, Order, Signals};
-use super::{Daemon, doctor, limits, metrics, monitor};
-use crate::config::{AcceptedCopy, Config, RunFlags, Workers};
-use crate::control::{self, Request, accept_clients};
-use crate::keys::PortSpec;
-use crate::logging::{self, Log};
-use crate::unit;
-
-/// What the process has besides its switch.
-pub struct Sockets {
-    pub control: (UnixListener, SocketFile),
-    pub metrics: Option<TcpListener>,
-    pub log: Log,
-    /// The file that it was started from.
-    pub binary: Option<PathBuf>,
-}
+use super::clients;
+use super::controller::{Daemon, DaemonSources, populate, reconcile};
+use super::origins::PortOrigins;
+use super::state::{SavedState, StateFile};
+use super::threads::ControlQueue;
+use super::upgrade::{self, Handover, ProcessResources};
+use crate::api::{OnFailure, SwitchBuilder};
+use crate::config::{AcceptedCopy, Config, Options, RunFlags, Workers};
+use crate::signals::PendingSignals;
+use crate::{control, logging, unit};
 
 /// Runs until a signal ends it, and then removes its sockets.
-pub fn run(arguments: &RunFlags, control_path: Option<&Path>) -> Result<()> {
+pub fn run(arguments: &RunFlags, control_path: Option<&Path>, builder: SwitchBuilder) -> Result<()> {
     let handover = Handover::receive()?;
-    limits::raise_descriptor_limit();
+    raise_descriptor_limit();
+    // Before any socket exists, so that none is left behind.
+    let signals = PendingSignals::block()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    tokio::task::LocalSet::new().block_on(&runtime, async {
-        // Before any socket exists, so that none is left behind.
-        let signals = Signals::block()?;
-        let accepted = AcceptedCopy::new(arguments.config.as_deref(), control_path);
-        let (daemon, sockets) = match handover {
-            Some(handover) => upgrade::take_over(handover, arguments)
-                .inspect(|_| accepted.keep_file_if_missing(&arguments.options))?,
-            None => start(arguments, control_path, &accepted).map_err(unit::explain)?,
-        };
-        // Without systemd there is nobody to tell.
-        let _ = sd_notify::notify(&[NotifyState::Ready]);
-        let daemon = Rc::new(RefCell::new(daemon));
-        let outcome = serve(&daemon, &Rc::new(sockets), &accepted, &signals).await;
-        daemon.borrow_mut().ports.close_all();
-        // A worker can be stalled by a guest's disk. The end of the process does not wait for it.
-        std::mem::forget(daemon);
-        outcome
-    })
-}
-
-fn start(arguments: &RunFlags, control_path: Option<&Path>, accepted: &AcceptedCopy) -> Result<(Daemon, Sockets)> {
-    let is_default = control_path.is_none();
-    let control_path = control_path.map_or_else(control::prepare_default_path, |path| Ok(path.to_owned()))?;
-    // Before any file is changed, which the switch that runs here may be using.
-    let cannot_open = "cannot open the control socket (--control names another)";
-    SocketFile::check_free(&control_path).context(cannot_open)?;
-    let flags = &arguments.options;
-    let source = arguments.config.as_deref().map(|path| accepted.source_at_start(path)).transpose()?;
-    let config = source.as_ref().map(|source| Config::parse(source, flags, &[])).transpose()?;
-    let Config { options, ports } = config.unwrap_or_default();
-    let options = flags.clone().or(options);
-    let roster = Roster::new(arguments, &options.spec_context(None))?;
-    // What cannot be removed does no harm.
-    roster.state.iter().for_each(|state| _ = state.tidy());
-    let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
-
-    let listen = |address: &str| {
-        let listener = TcpListener::bind(address)
-            .with_context(|| format!("cannot serve metrics at {address}; choose another address"))?;
-        info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        anyhow::Ok(listener)
+    crate::library::memory::survive_shrinking_memory();
+    let sources = DaemonSources {
+        flags: arguments.options.clone(),
+        config: arguments.config.clone(),
+        accepted: AcceptedCopy::new(arguments.config.as_deref(), control_path),
+        state: arguments.state.clone().map(StateFile::new),
     };
-    let metrics = options.metrics.as_deref().map(listen).transpose()?;
-    let mut daemon = Daemon { roster, ..Daemon::new(options)? };
-    match daemon.populate(ports) {
-        // The ports run, and the file that is there gives the same ones again.
-        Err(error) if error.is::<DiskFull>() => warn!("{error:#}"),
-        outcome => outcome?,
-    }
-    let other = is_default.then(control::default_switch).flatten();
-    let control = SocketFile::listen(&control_path, None).context(cannot_open)?;
-    source.iter().for_each(|source| accepted.keep(source));
-    if let Some(other) = other {
-        warn!("another switch runs at {other:?}; give each command --control, so that it reaches the right one");
-    }
-    info!("running with {} ports; the control socket is {control_path:?}", daemon.ports.iter().count());
-    Ok((daemon, Sockets { control, metrics, log, binary: upgrade::own_file() }))
-}
-
-impl Roster {
-    pub(super) fn new(arguments: &RunFlags, context: &crate::keys::SpecContext) -> Result<Self> {
-        Ok(Self {
-            flags: arguments.options.clone(),
-            flagged: arguments.ports.iter().map(|text| PortSpec::parse(text, context)).collect::<Result<_, _>>()?,
-            config_path: arguments.config.clone(),
-            configured: Default::default(),
-            state: arguments.state.as_deref().map(State::load).transpose()?,
-        })
-    }
-}
-
-async fn serve(
-    daemon: &Rc<RefCell<Daemon>>,
-    sockets: &Rc<Sockets>,
-    accepted: &AcceptedCopy,
-    signals: &Signals,
-) -> Result<()> {
-    let control = tokio::net::UnixListener::from_std(sockets.control.0.try_clone()?)?;
-    let clients = accept_clients(async || {
-        let (socket, daemon, sockets) = (control.accept().await?.0, daemon.clone(), sockets.clone());
-        let accepted = accepted.clone();
-        Ok(control::converse(socket, move |request, client| {
-            let is_reload = matches!(request, Request::Reload);
-            let handle = || daemon.borrow_mut().handle(request, client, &sockets);
-            let outcome = if is_reload { accepted.around_reload(handle) } else { handle() };
-            outcome.map_err(unit::explain)
-        }))
-    });
-    let metrics = sockets.metrics.as_ref().map(|listener| {
-        listener.set_nonblocking(true)?;
-        tokio::net::TcpListener::from_std(listener.try_clone()?)
-    });
-    let metrics = metrics.transpose()?;
-    let scrapers = accept_clients(async || {
-        let Some(listener) = &metrics else { return std::future::pending().await };
-        let (socket, daemon) = (listener.accept().await?.0, daemon.clone());
-        Ok(metrics::converse(socket, move || metrics::render(&daemon.borrow())))
-    });
-    let reloads_until_a_stop = async {
-        while signals.next().await.is_ok_and(|order| order == Order::Reload) {
-            // The log is the only place for the outcome, and has it.
-            let _ = accepted.around_reload(|| daemon.borrow_mut().reload());
-        }
+    let mut daemon = match handover {
+        Some(handover) => take_over(handover, arguments, sources, builder)?,
+        None => start(arguments, control_path, sources, builder).map_err(unit::explain)?,
     };
-    let is_auto = daemon.borrow().options.workers == Some(Workers::Auto);
-    tokio::select! {
-        () = clients => {}
-        () = scrapers => {}
-        () = reloads_until_a_stop => {}
-        () = every(monitor::PERIOD, daemon, |it| it.monitor.sample(&it.switch, &it.ports)), if is_auto => {}
-        () = every(doctor::PERIOD, daemon, |it| it.ports.mark_drops(doctor::Recent::age)) => {}
+    let (queue, mut jobs) = ControlQueue::new();
+    clients::start(runtime, &daemon, signals, queue).context("cannot serve the control socket")?;
+    // Without systemd there is nobody to tell.
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    while !daemon.is_stopping()
+        && let Some(job) = jobs.blocking_recv()
+    {
+        job(&mut daemon);
     }
-    info!("stopping");
-    accepted.discard();
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    daemon.stop();
     Ok(())
 }
 
-async fn every(period: Duration, daemon: &RefCell<Daemon>, work: fn(&mut Daemon)) {
-    loop {
-        tokio::time::sleep(period).await;
-        work(&mut daemon.borrow_mut());
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this fails, the switch says so when it matters.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+fn with_options(builder: SwitchBuilder, options: &Options) -> SwitchBuilder {
+    let builder = match options.workers {
+        Some(Workers::Fixed(count)) => builder.workers(count),
+        Some(Workers::Auto) => builder.balance_workers(),
+        None => builder,
+    };
+    let builder = match options.addresses_per_port {
+        Some(count) => builder.addresses_per_port(count),
+        None => builder,
+    };
+    builder.default_strategy(options.strategy.unwrap_or_default().name())
+}
+
+fn start(
+    arguments: &RunFlags,
+    control: Option<&Path>,
+    sources: DaemonSources,
+    builder: SwitchBuilder,
+) -> Result<Daemon> {
+    let control_path = control.map_or_else(control::prepare_default_path, |path| Ok(path.to_owned()))?;
+    // Before any file is changed, which the switch that runs here may be using.
+    let cannot_open = "cannot open the control socket (--control names another)";
+    SocketFile::check_free(&control_path).context(cannot_open)?;
+    let source = sources.config.as_deref().map(|path| sources.accepted.source_at_start(path)).transpose()?;
+    let config = source.as_ref().map(|source| Config::parse(source, &sources.flags, &[])).transpose()?;
+    let Config { options, ports } = config.unwrap_or_default();
+    let options = sources.flags.clone().or(options);
+    let mut origins = PortOrigins::new(upgrade::flagged_ports(arguments, &options)?, ports)?;
+    let mut saved = SavedState::default();
+    if let Some(file) = &sources.state {
+        saved = file.load(&options.spec_context(None))?;
+        // What cannot be removed does no harm.
+        let _ = file.tidy();
     }
+    let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
+
+    let metrics = options.metrics.as_deref().map(listen_for_scrapers).transpose()?;
+    let switch = with_options(builder, &options).start()?;
+    populate(&switch, &mut origins, saved, &options, &sources)?;
+    let other = control.is_none().then(control::default_switch).flatten();
+    let control = SocketFile::listen(&control_path, None).context(cannot_open)?;
+    if let Some(source) = &source {
+        sources.accepted.keep(source);
+    }
+    if let Some(other) = other {
+        warn!("another switch runs at {other:?}; give each command --control, so that it reaches the right one");
+    }
+    info!("running with {} ports; the control socket is {control_path:?}", switch.port_set().names().count());
+    Ok(Daemon::new(switch, options, sources, origins, ProcessResources::new(control, metrics, log)))
+}
+
+fn listen_for_scrapers(address: &str) -> Result<TcpListener> {
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot serve metrics at {address}; choose another address"))?;
+    info!("metrics are at http://{}/metrics", listener.local_addr()?);
+    Ok(listener)
+}
+
+fn take_over(
+    handover: Handover,
+    arguments: &RunFlags,
+    sources: DaemonSources,
+    builder: SwitchBuilder,
+) -> Result<Daemon> {
+    let mut taken = upgrade::take_over(handover, arguments, |options| with_options(builder, options))?;
+    // This frees the VLANs that were kept closed for ports that have been taken over since.
+    drop(reconcile(&taken.switch, &mut taken.origins, OnFailure::LeaveOut, |_, _| Ok(()))?);
+    sources.accepted.keep_file_if_missing(&sources.flags);
+    taken.client.report_success();
+    Ok(Daemon::new(taken.switch, taken.options, sources, taken.origins, taken.resources))
 }

@@ -1,15 +1,16 @@
 //! The file that keeps run-time changes to ports across restarts. Every later version must read it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{PortSpec, SpecContext, StoredPort, StrategyName};
 
+const GROUP_KEY: &str = "group";
 const VERSION: u64 = 1;
 const MOST_BYTES: u64 = 256 << 20;
 /// A temporary file's name is this, and some random letters and digits.
@@ -18,31 +19,17 @@ const RANDOM_LEN: usize = 6;
 
 #[derive(PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct FileV1 {
+struct StateFileV1 {
     version: u64,
-    changes: Vec<ChangeV1>,
+    changes: Vec<SavedChange>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     loose_ends: BTreeSet<String>,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ChangeV1 {
-    name: String,
-    port: Option<PortV1>,
-    overrides: Option<PortV1>,
-}
-
-#[derive(PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct PortV1 {
-    path: PathBuf,
-    settings: BTreeMap<String, String>,
-}
-
 /// What became of one port at run time.
-#[derive(Clone)]
-pub struct Change {
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SavedChange {
     pub name: String,
     /// `None`: it was removed.
     pub port: Option<StoredPort>,
@@ -50,18 +37,11 @@ pub struct Change {
     pub overrides: Option<StoredPort>,
 }
 
-impl From<Change> for ChangeV1 {
-    fn from(change: Change) -> Self {
-        let convert = |port: StoredPort| PortV1 { path: port.path, settings: port.settings };
-        Self { name: change.name, port: change.port.map(convert), overrides: change.overrides.map(convert) }
-    }
-}
-
-impl From<ChangeV1> for Change {
-    fn from(change: ChangeV1) -> Self {
-        let convert = |port: PortV1| StoredPort { path: port.path, settings: port.settings };
-        Self { name: change.name, port: change.port.map(convert), overrides: change.overrides.map(convert) }
-    }
+#[derive(Default)]
+pub struct SavedState {
+    pub changes: Vec<SavedChange>,
+    /// The ports that another has named as its peer. The next start may find that one gone from the config.
+    pub wire_ends: BTreeSet<String>,
 }
 
 /// The context of a save that failed for want of room.
@@ -74,43 +54,38 @@ impl std::fmt::Display for DiskFull {
     }
 }
 
-pub struct State {
+pub struct StateFile {
     path: PathBuf,
-    pub changes: Vec<Change>,
-    /// The ports whose wire has lost its other end.
-    pub loose_ends: BTreeSet<String>,
 }
 
-impl State {
+impl StateFile {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path }
+    }
+
     /// A file that is missing is empty. One that is damaged is refused, and left as it is.
-    pub fn load(path: &Path) -> Result<Self> {
-        let contents = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Default::default()),
-            file => file.map_err(Into::into).and_then(parse).and_then(|it| Ok((checked(it.changes)?, it.loose_ends))),
+    pub fn load(&self, context: &SpecContext) -> Result<SavedState> {
+        let read = || {
+            let StateFileV1 { changes, loose_ends, .. } = match File::open(&self.path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(SavedState::default()),
+                file => parse(file?)?,
+            };
+            for SavedChange { name, port, .. } in &changes {
+                let spec = port.as_ref().map(|port| spec_of_saved(port, context)).transpose()?;
+                ensure!(
+                    spec.is_none_or(|spec| spec.name == *name),
+                    "the port under the name {name:?} has another name"
+                );
+            }
+            Ok(SavedState { changes, wire_ends: loose_ends })
         };
-        let (changes, loose_ends) =
-            contents.with_context(|| format!("the state file {path:?} cannot be used; mend it, or move it away"))?;
-        Ok(Self { path: path.to_owned(), changes, loose_ends })
-    }
-
-    /// Says whether there was a change to forget.
-    pub fn forget(&mut self, name: &str) -> bool {
-        self.changes.extract_if(.., |change| change.name == name).count() > 0
-    }
-
-    pub fn record(&mut self, change: Change) {
-        match self.changes.iter_mut().find(|old| old.name == change.name) {
-            Some(old) => *old = change,
-            None => self.changes.push(change),
-        }
-        self.changes.retain(|change| change.port != change.overrides);
+        read().with_context(|| format!("the state file {:?} cannot be used; mend it, or move it away", self.path))
     }
 
     /// Replaces the file in one step, so that a crash leaves the old one or the new. A file that has these changes
     /// already is left alone.
-    pub fn save(&self) -> Result<()> {
-        let changes = self.changes.iter().cloned().map(Into::into).collect();
-        let contents = FileV1 { version: VERSION, changes, loose_ends: self.loose_ends.clone() };
+    pub fn save(&self, state: SavedState) -> Result<()> {
+        let contents = StateFileV1 { version: VERSION, changes: state.changes, loose_ends: state.wire_ends };
         if File::open(&self.path).is_ok_and(|file| parse(file).is_ok_and(|saved| saved == contents)) {
             return Ok(());
         }
@@ -123,7 +98,7 @@ impl State {
         })
     }
 
-    fn write(&self, contents: &FileV1) -> io::Result<()> {
+    fn write(&self, contents: &StateFileV1) -> io::Result<()> {
         let (path, folder) = self.locate()?;
         let lock = File::open(&folder)?;
         // It keeps another switch's `tidy` away. Where that has the lock now, it has listed the files already.
@@ -159,31 +134,29 @@ impl State {
     }
 }
 
-fn parse(file: File) -> Result<FileV1> {
+fn parse(file: File) -> Result<StateFileV1> {
     #[derive(Deserialize)]
-    struct Versioned {
+    struct StateFileVersion {
         version: u64,
     }
     let mut text = String::new();
     file.take(MOST_BYTES).read_to_string(&mut text)?;
     let text = text.trim_start_matches('\u{feff}');
-    let Versioned { version } = serde_json::from_str(text).context("it is damaged")?;
+    let StateFileVersion { version } = serde_json::from_str(text).context("it is damaged")?;
     if version != VERSION {
         bail!("it has version {version}, and this vuswitch reads version {VERSION}; run a newer one");
     }
     serde_json::from_str(text).context("it is damaged")
 }
 
-fn checked(changes: Vec<ChangeV1>) -> Result<Vec<Change>> {
-    let changes: Vec<Change> = changes.into_iter().map(Into::into).collect();
-    let context =
-        SpecContext { directory: None, default_strategy: StrategyName::S2h, custom_strategies: crate::custom::names() };
-    for Change { name, port, .. } in &changes {
-        // A group that has gone, or another default strategy, is no damage: such a port merely cannot start.
-        let mut port = port.clone();
-        port.iter_mut().for_each(|port| _ = port.settings.remove("group"));
-        let spec = port.map(|port| PortSpec::from_stored(&port, &context)).transpose()?;
-        ensure!(spec.is_none_or(|spec| spec.name == *name), "the port under the name {name:?} has another name");
-    }
-    Ok(changes)
+/// A spec that says where a saved port belongs and can be stored again, but that must not be started.
+///
+/// A group that has gone, or another default strategy, is no damage: such a port merely cannot start.
+pub fn spec_of_saved(port: &StoredPort, context: &SpecContext) -> Result<PortSpec> {
+    let mut without_group = port.clone();
+    without_group.settings.remove(GROUP_KEY);
+    let mut spec =
+        PortSpec::from_stored(&without_group, &SpecContext { default_strategy: StrategyName::S2h, ..context.clone() })?;
+    spec.given.0.clone_from(&port.settings);
+    Ok(spec)
 }

@@ -18,7 +18,7 @@ pub use attachment::{Attachment, SOCKET, SetterHome, SocketRole, parse_group};
 pub use kind::Kind;
 pub use neighbours::Neighbours;
 pub use parse::{SpecContext, split_settings};
-pub use policy::{ALLOW_MAC, ISOLATED, LinkState, MAC, PolicySpec, TRUNK, VLAN};
+pub use policy::{ALLOW_MAC, ISOLATED, LinkState, MAC, TRUNK, VLAN};
 pub use scheduling::MTU;
 pub use spec::{NAME, PortSpec, StoredPort, address_of_socket};
 pub use strategy::StrategyName;

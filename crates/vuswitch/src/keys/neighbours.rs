@@ -54,25 +54,6 @@ impl Neighbours {
         Ok(())
     }
 
-    /// Takes the place of the port of that name, if there is one. After an error, nothing has changed.
-    pub fn replace(&mut self, spec: &PortSpec) -> Result<(), KeyError> {
-        let old = self.take(&spec.name);
-        let outcome = self.insert(spec);
-        if let (Err(_), Some(old)) = (&outcome, old) {
-            self.insert_unchecked(&spec.name, old);
-        }
-        outcome
-    }
-
-    pub fn remove(&mut self, name: &str) {
-        self.take(name);
-    }
-
-    /// The name at the other end of a port's wire, whichever end names the other. Only that end must exist.
-    pub fn partner(&self, name: &str) -> Option<&str> {
-        self.by_name.get(name).and_then(|port| port.peer.as_deref()).or_else(|| self.named_by(name))
-    }
-
     fn named_by(&self, name: &str) -> Option<&str> {
         self.owners.get(&ExclusiveClaim::Peer(name.to_owned())).map(String::as_str)
     }
@@ -82,12 +63,11 @@ impl Neighbours {
         self.by_name.insert(name.to_owned(), port);
     }
 
-    fn take(&mut self, name: &str) -> Option<Neighbour> {
-        let port = self.by_name.remove(name)?;
+    pub fn remove(&mut self, name: &str) {
+        let Some(port) = self.by_name.remove(name) else { return };
         for claim in port.claims() {
             self.owners.remove(&claim);
         }
-        Some(port)
     }
 
     fn check_unique(&self, name: &str, port: &Neighbour) -> Result<(), KeyError> {

@@ -130,17 +130,12 @@ fn an_empty_value_lifts_no_restriction() {
 }
 
 #[test]
-fn a_port_that_is_removed_or_replaced_frees_what_it_had() {
+fn a_port_that_is_removed_frees_what_it_had() {
     let mut ports = neighbours(&["a,peer=b", "b", "tap:t"]);
-    assert_eq!([ports.partner("a"), ports.partner("b"), ports.partner("t")], [Some("b"), Some("a"), None]);
-    assert!(ports.replace(&parse("a,peer=t,vlan=1").unwrap()).is_err());
-    assert_eq!(ports.partner("b"), Some("a"));
-    ports.replace(&parse("a,peer=t").unwrap()).unwrap();
-    assert_eq!([ports.partner("b"), ports.partner("t")], [None, Some("a")]);
+    assert!(ports.insert(&parse("c,peer=b").unwrap()).is_err());
     ports.remove("t");
-    assert_eq!(ports.partner("a"), Some("t"));
     ports.remove("a");
-    for spec in ["a,name=t,vlan=1", "xdp:t,name=a"] {
+    for spec in ["a,name=t,vlan=1", "xdp:t,name=a", "c,peer=b"] {
         ports.insert(&parse(spec).unwrap()).unwrap();
     }
 }

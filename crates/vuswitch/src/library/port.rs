@@ -37,6 +37,8 @@ pub struct Port {
     log: Option<Arc<DirtyLog>>,
     started: BTreeMap<u16, (Queue, Features)>,
     is_paused: bool,
+    /// Keeps the port in its switch. It is dropped after the queues.
+    _lease: Box<dyn Send + Sync>,
 }
 
 /// A port's counters since it was added. They reflect every finished batch.
@@ -68,13 +70,14 @@ impl Report {
 }
 
 impl Port {
-    pub(crate) fn new(port: &vuswitch_core::PortHandle, memory: Memory) -> Self {
+    pub(crate) fn new(port: &vuswitch_core::PortHandle, memory: Memory, lease: Box<dyn Send + Sync>) -> Self {
         let mut port = Self {
             queues: NicQueues::new(port.connect(), Copier),
             memory,
             log: None,
             started: BTreeMap::new(),
             is_paused: false,
+            _lease: lease,
         };
         port.identify_guest();
         port
@@ -165,6 +168,11 @@ impl Port {
     /// As for [`resume`](Self::resume).
     pub fn stop_tracking_dirty_pages(&mut self) -> io::Result<()> {
         self.while_paused(|port| port.log = None)
+    }
+
+    /// The port's name in its switch.
+    pub fn name(&self) -> &str {
+        self.queues.core.log().name()
     }
 
     /// The port's counters and fault.

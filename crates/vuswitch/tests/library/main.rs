@@ -1,5 +1,6 @@
 //! The library, as a VMM uses it.
 
+mod operation;
 mod vm;
 
 use std::collections::BTreeSet;

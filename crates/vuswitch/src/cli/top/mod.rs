@@ -15,7 +15,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::control::{self, Request};
 use history::{RateHistory, SwitchSample};
@@ -38,9 +37,8 @@ pub fn run(control: Option<&Path>) -> Result<()> {
     );
     let mut history = RateHistory::new(sample(control)?);
     let ended = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, ended.clone())?;
-    }
+    let signalled = ended.clone();
+    crate::signals::on_stop_signal(move || signalled.store(true, Ordering::Relaxed))?;
     // Another thread asks, so that the keys still work while the switch is slow to answer.
     let (sender, samples) = mpsc::sync_channel(1);
     let control = control.map(Path::to_owned);

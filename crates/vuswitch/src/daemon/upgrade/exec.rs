@@ -1,19 +1,24 @@
 //! The system calls around an `exec` that keeps descriptors.
 
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CString, OsString};
 use std::io::{self, Read};
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{
-    Pid, Signal, WaitOptions, getpid, getppid, kill_process, set_parent_process_death_signal, waitpid,
+    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpid, getppid, kill_process, set_parent_process_death_signal,
+    waitid, waitpid,
 };
 
 /// Replaces this process with `binary`, with the same command line and one more variable. It returns
-/// only if that fails, with everything as it was. `descriptors` must be open, and stay so meanwhile.
-pub fn exec(binary: &Path, (name, value): (&str, String), descriptors: &[RawFd]) -> io::Error {
+/// only if that fails, with everything as it was.
+///
+/// # Safety
+/// `descriptors` must be open, and stay so until it returns.
+pub unsafe fn exec(binary: &Path, (name, value): (&str, String), descriptors: &[RawFd]) -> io::Error {
     let set_flags = |flags| {
         // SAFETY: the caller keeps the descriptors open.
         descriptors.iter().try_for_each(|&fd| fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, flags))
@@ -33,20 +38,20 @@ pub fn exec(binary: &Path, (name, value): (&str, String), descriptors: &[RawFd])
     error
 }
 
-/// Takes a descriptor that the old binary kept open. Each number must be adopted once, and before this
-/// process has opened anything that could have it.
-pub fn adopt(number: RawFd) -> io::Result<OwnedFd> {
-    // SAFETY: setting the flags of a descriptor that is not open only fails.
-    if number <= libc::STDERR_FILENO || unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) } < 0 {
-        return Err(io::Error::other(format!("descriptor {number} is not open")));
+/// Takes a descriptor that the old binary kept open. It refuses one that this program has opened or taken already,
+/// which it tells by close-on-exec.
+///
+/// # Safety
+/// Nothing else in this process may know of a descriptor that lacks close-on-exec and has that number.
+pub unsafe fn adopt(number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: reading the flags of a descriptor that is not open only fails.
+    if number <= libc::STDERR_FILENO || unsafe { libc::fcntl(number, libc::F_GETFD) } != 0 {
+        return Err(io::Error::other(format!("descriptor {number} was not handed over, or is named twice")));
     }
-    // SAFETY: it is open, it came through the `exec`, and nothing else in this process knows of it.
-    Ok(unsafe { OwnedFd::from_raw_fd(number) })
-}
-
-/// The file that this process was started from. A link in its path may lead elsewhere by now.
-pub fn own_file() -> Option<PathBuf> {
-    std::path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes())).ok()
+    // SAFETY: it is open, and the caller promises that it has no other owner.
+    let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
+    fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
+    Ok(descriptor)
 }
 
 /// A child that shares this process's address space, and only sleeps.
@@ -54,13 +59,12 @@ pub fn own_file() -> Option<PathBuf> {
 /// Tearing down guests' mappings and the AIO contexts takes tens of milliseconds. While the child has
 /// the address space, that does not happen within the `exec`, but when the child is ended afterwards.
 /// It has no descriptor and ends with this process, so that it keeps nothing from a switch that starts after a crash.
-pub struct Holder {
+pub struct AddressSpaceChild {
     pub pid: Pid,
     _stack: Vec<u8>,
 }
 
-impl Holder {
-    /// Call with the switch's signals blocked, so that none of them ends the child.
+impl AddressSpaceChild {
     pub fn start() -> Option<Self> {
         // Bare system calls only, because the child has no thread-local storage of its own.
         extern "C" fn sleep(parent: *mut libc::c_void) -> libc::c_int {
@@ -76,23 +80,28 @@ impl Holder {
         let mut stack = vec![0; 64 << 10];
         let top = stack.as_mut_ptr_range().end.map_addr(|address| address & !15);
         let parent = std::ptr::without_provenance_mut(getpid().as_raw_pid() as usize);
+        // The child inherits this mask, so that no handler ever runs in it.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).ok()?;
         // SAFETY: the child runs `sleep` on a stack that outlives it. The only other memory that it can touch is this
         // thread's `errno`, while this thread waits for it below.
         let pid = unsafe { libc::clone(sleep, top.cast(), libc::CLONE_VM | libc::SIGCHLD, parent) };
-        let holder = Self { pid: Pid::from_raw(pid.max(0))?, _stack: stack };
+        let _ = mask.thread_set_mask();
+        let child = Self { pid: Pid::from_raw(pid.max(0))?, _stack: stack };
         // The pipe ends once the child has closed its descriptors.
         drop(open);
         let _ = closed.read_to_end(&mut Vec::new());
-        Some(holder)
+        Some(child)
     }
 
-    /// The one that the old binary started.
+    /// The one that the old binary started. `None` if that is no child of this process.
     pub fn inherit(pid: i32) -> Option<Self> {
-        Some(Self { pid: Pid::from_raw(pid.max(0))?, _stack: Vec::new() })
+        let pid = Pid::from_raw(pid.max(0))?;
+        waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).ok()?;
+        Some(Self { pid, _stack: Vec::new() })
     }
 }
 
-impl Drop for Holder {
+impl Drop for AddressSpaceChild {
     fn drop(&mut self) {
         // It is our child and has not been waited for, so the id is still its own.
         let _ = kill_process(self.pid, Signal::KILL);

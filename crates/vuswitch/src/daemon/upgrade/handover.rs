@@ -7,15 +7,13 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::os::fd::RawFd;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
-use vuswitch_core::MacAddr;
-use vuswitch_core::bridge::{AddressUsage, FirstAddress};
-use vuswitch_port_runtime::{InheritedFds, SavedFd, SavedServer, SavedSocket};
-use vuswitch_strategy_s2h::protocol::Counts;
+use vuswitch_port_runtime::{InheritedFds, SavedFd, SavedSocket};
 
 use super::exec;
+use crate::api::handover::{NamedVlans, SavedPort, SavedWorker};
 use crate::config::{Options, Workers};
 use crate::keys::{StoredPort, StrategyName};
 use crate::logging::LogFormat;
@@ -36,17 +34,17 @@ pub struct Question {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Saved {
+pub struct SavedDaemon {
     pub options: SavedOptions,
     /// The names of the config file's ports.
     pub configured: Vec<String>,
     /// Those that commands have changed or removed, as the file had them.
     #[serde(default)]
     pub as_configured: BTreeMap<String, StoredPort>,
-    /// The ports whose wire has lost its other end. `None` from a binary that did not hand them over.
+    /// The ports that are or were the named end of a wire. `None` from a binary that did not hand them over.
     pub loose_ends: Option<BTreeSet<String>>,
     /// Each network's name with the VLANs that its ports name. `None` from a binary that kept nobody out of those.
-    pub named_vlans: Option<Vec<(Option<String>, Vec<u16>)>>,
+    pub named_vlans: Option<NamedVlans>,
     pub workers: Vec<SavedWorker>,
     pub ports: Vec<SavedPort>,
     pub control: SavedSocket,
@@ -57,61 +55,9 @@ pub struct Saved {
     /// The process that keeps the old address space.
     pub holder: Option<i32>,
     /// Children that were killed, and have yet to be waited for.
-    #[serde(default)]
     pub dying_setters: Vec<i32>,
     /// When the workers were held, in nanoseconds of the monotonic clock.
     pub held_at: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct SavedWorker {
-    pub id: u16,
-    pub cpu: Option<usize>,
-    /// `--workers auto` added it, and may remove it.
-    pub is_automatic: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct SavedPort {
-    pub port: StoredPort,
-    pub strategy: String,
-    pub server: SavedServer,
-    pub received: Counts,
-    pub sent: Counts,
-    pub remapped: BTreeMap<String, u64>,
-    /// Each with its VLAN and its age in seconds.
-    pub addresses: Vec<([u8; 6], u16, u32)>,
-    /// `None` from a binary without owners of addresses.
-    pub usage: Option<SavedUsage>,
-    /// The addresses that other ports have taken from it, each with its serial and its time in seconds.
-    #[serde(default)]
-    pub losses: Vec<([u8; 6], u64, u32)>,
-    /// Each source's number and worker.
-    pub sources: Vec<(u16, u16)>,
-    pub backlog_bytes: usize,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SavedUsage {
-    /// With its place among all ports' first addresses.
-    first: Option<([u8; 6], u64)>,
-    former: Option<([u8; 6], u64)>,
-    has_spoken: bool,
-    uses_assigned: bool,
-}
-
-impl From<AddressUsage> for SavedUsage {
-    fn from(AddressUsage { first, former, has_spoken, uses_assigned }: AddressUsage) -> Self {
-        let [first, former] = [first, former].map(|claim| claim.map(|it| (it.mac.0, it.serial)));
-        Self { first, former, has_spoken, uses_assigned }
-    }
-}
-
-impl From<SavedUsage> for AddressUsage {
-    fn from(SavedUsage { first, former, has_spoken, uses_assigned }: SavedUsage) -> Self {
-        let claim = |(mac, serial)| FirstAddress { mac: MacAddr(mac), serial };
-        Self { first: first.map(claim), former: former.map(claim), has_spoken, uses_assigned }
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -148,37 +94,34 @@ impl From<&Options> for SavedOptions {
     }
 }
 
-impl TryFrom<SavedOptions> for Options {
-    type Error = anyhow::Error;
-
-    fn try_from(saved: SavedOptions) -> Result<Self> {
-        let custom_strategies = crate::custom::names();
-        Ok(Self {
-            strategy: saved
+impl SavedOptions {
+    pub fn restore(self, custom_strategies: &[&'static str]) -> Result<Options> {
+        Ok(Options {
+            strategy: self
                 .strategy
-                .map(|name| StrategyName::parse(&name, &custom_strategies))
+                .map(|name| StrategyName::parse(&name, custom_strategies))
                 .transpose()
                 .context("there is no such strategy")?,
-            workers: saved.workers.map(|workers| match workers {
+            workers: self.workers.map(|workers| match workers {
                 SavedWorkerCount::Fixed(count) => Workers::Fixed(count),
                 SavedWorkerCount::Auto => Workers::Auto,
             }),
-            addresses_per_port: saved.addresses_per_port,
-            metrics: saved.metrics,
-            log_format: saved.log_format.as_deref().map(crate::config::parse_log_format).transpose()?,
-            custom_strategies,
+            addresses_per_port: self.addresses_per_port,
+            metrics: self.metrics,
+            log_format: self.log_format.as_deref().map(crate::config::parse_log_format).transpose()?,
+            custom_strategies: custom_strategies.to_vec(),
         })
     }
 }
 
 pub struct Handover {
-    pub saved: Saved,
+    pub saved: SavedDaemon,
     pub backlogs: Vec<u8>,
     pub inherited: InheritedFds,
 }
 
 impl Handover {
-    pub(super) fn write(saved: &Saved, backlogs: &[u8]) -> Result<File> {
+    pub(super) fn write(saved: &SavedDaemon, backlogs: &[u8]) -> Result<File> {
         let mut file = File::from(memfd_create("vuswitch-handover", MemfdFlags::CLOEXEC)?);
         file.write_all((serde_json::to_string(saved)? + "\n").as_bytes())?;
         file.write_all(backlogs)?;
@@ -186,21 +129,23 @@ impl Handover {
         Ok(file)
     }
 
-    /// `None` on an ordinary start. Call before any descriptor is opened.
+    /// `None` on an ordinary start.
     pub fn receive() -> Result<Option<Self>> {
         let Ok(value) = std::env::var(VARIABLE) else { return Ok(None) };
         // The variable stays in the environment, where a child must not take it for its own.
         let Some(number) = value.strip_prefix(&format!("{}:", std::process::id())) else { return Ok(None) };
+        // SAFETY: the variable names this process, so the old binary left these open, and only this record knows of them.
+        let adopt = |number| unsafe { exec::adopt(number) };
         let read = || {
-            let mut file = BufReader::new(File::from(exec::adopt(number.parse()?)?));
-            let (mut line, mut backlogs) = (String::new(), Vec::new());
+            let mut file = BufReader::new(File::from(adopt(number.parse()?)?));
+            let mut line = String::new();
             file.read_line(&mut line)?;
+            let mut backlogs = Vec::new();
             file.read_to_end(&mut backlogs)?;
-            let saved: Saved = serde_json::from_str(&line)?;
-            ensure!(saved.descriptors.is_sorted_by(|a, b| a < b), "a descriptor is named twice");
-            let adopted = saved.descriptors.iter().map(|&number| Ok((number, exec::adopt(number)?)));
+            let saved: SavedDaemon = serde_json::from_str(&line)?;
+            let adopted = saved.descriptors.iter().map(|&number| Ok((number, adopt(number)?)));
             let inherited = InheritedFds(adopted.collect::<Result<_>>()?);
-            Ok(Self { saved, backlogs, inherited })
+            anyhow::Ok(Self { saved, backlogs, inherited })
         };
         read().map(Some).context("cannot take over from the old binary; start the switch again")
     }

@@ -8,10 +8,9 @@ mod exec;
 mod handover;
 mod new_binary;
 mod old_binary;
-mod signals;
+mod resources;
 
-pub use exec::own_file;
 pub use handover::Handover;
-pub use new_binary::{answer_takeover_question, take_over};
+pub use new_binary::{answer_takeover_question, flagged_ports, take_over};
 pub use old_binary::hand_over;
-pub use signals::{Order, Signals};
+pub use resources::ProcessResources;

@@ -7,31 +7,26 @@ use tracing::{info, warn};
 use vuswitch_core::balance::{BalanceDecision, Hysteresis, LoadSample, QueueLoad, decide};
 use vuswitch_core::{PortId, SwitchCore, Tick, WorkerId};
 
-use super::ports::Ports;
+use super::table::PortTable;
 
 pub const PERIOD: Duration = Duration::from_millis(250);
 /// Below this load a lone worker needs no decision, so its ports are not even looked at.
 const QUIET: f64 = 0.5;
 
 #[derive(Default)]
-pub struct Monitor {
-    memory: Hysteresis,
-    /// The workers that the monitor added. It removes no others.
+pub struct Balancer {
+    hysteresis: Hysteresis,
+    /// The workers that it added. It removes no others.
     pub added: BTreeSet<WorkerId>,
     last_sample: Tick,
     busy: HashMap<WorkerId, Duration>,
     costs: HashMap<(PortId, u16), u64>,
 }
 
-impl Monitor {
-    /// A worker that someone else removed is no longer the monitor's, whoever gets its number next.
-    pub fn disown(&mut self, worker: WorkerId) {
-        self.added.remove(&worker);
-    }
-
-    pub fn sample(&mut self, switch: &SwitchCore, ports: &Ports) {
-        let decision;
-        (decision, self.memory) = decide(&self.measure(switch, ports), self.memory);
+impl Balancer {
+    pub fn sample(&mut self, switch: &SwitchCore, ports: &PortTable) {
+        let (decision, hysteresis) = decide(&self.measure(switch, ports), self.hysteresis);
+        self.hysteresis = hysteresis;
         let shift =
             |queues: &[QueueLoad]| queues.iter().for_each(|it| switch.move_source(it.port, it.queue, it.worker));
         match decision {
@@ -60,7 +55,7 @@ impl Monitor {
             }
             Some(BalanceDecision::Remove { worker, queues, total_load }) => {
                 shift(&queues);
-                self.disown(worker);
+                self.added.remove(&worker);
                 match switch.remove_worker(worker) {
                     Ok(()) => {
                         info!("removed worker {worker}, because the load of {total_load:.2} cores fits without it")
@@ -72,8 +67,9 @@ impl Monitor {
     }
 
     /// A queue's share is its worker's busy time, split by the work that each queue caused.
-    fn measure(&mut self, switch: &SwitchCore, ports: &Ports) -> LoadSample {
-        let (now, workers) = (Tick::now(), switch.workers());
+    fn measure(&mut self, switch: &SwitchCore, ports: &PortTable) -> LoadSample {
+        let now = Tick::now();
+        let workers = switch.workers();
         let elapsed = (now - std::mem::replace(&mut self.last_sample, now)).as_secs_f64();
         let before = std::mem::replace(&mut self.busy, workers.iter().map(|it| (it.id, it.busy)).collect());
         let load_of = |worker| {
@@ -84,18 +80,23 @@ impl Monitor {
             return LoadSample::default();
         }
 
-        let pins: BTreeSet<_> = ports.iter().filter_map(|entry| entry.spec.settings.worker).collect();
-        let (mut queues, mut totals, costs) = (Vec::new(), HashMap::new(), std::mem::take(&mut self.costs));
-        for entry in ports.iter() {
-            let (port, is_pinned) = (entry.port.id(), entry.spec.settings.worker.is_some());
-            for (queue, worker, report) in entry.port.local_report().sources {
+        let pins: BTreeSet<_> = ports.iter().filter_map(|(spec, _)| spec.settings.worker).collect();
+        let costs = std::mem::take(&mut self.costs);
+        let mut queues = Vec::new();
+        let mut totals = HashMap::new();
+        for (spec, running) in ports.iter() {
+            let port = running.handle.id();
+            let is_pinned = spec.settings.worker.is_some();
+            for (queue, worker, report) in running.handle.local_report().sources {
                 let cost = report.cost.saturating_sub(costs.get(&(port, queue)).copied().unwrap_or(0)) as f64;
                 self.costs.insert((port, queue), report.cost);
                 *totals.entry(worker).or_insert(0.0) += cost;
                 queues.push(QueueLoad { port, queue, worker, share: cost, is_pinned });
             }
         }
-        queues.iter_mut().for_each(|queue| queue.share *= load_of(queue.worker) / totals[&queue.worker].max(1.0));
+        for queue in &mut queues {
+            queue.share *= load_of(queue.worker) / totals[&queue.worker].max(1.0);
+        }
         LoadSample {
             // This counts the inherited affinity and the cgroup's quota, as they are now.
             cores: std::thread::available_parallelism().map_or(1, usize::from),

@@ -1,0 +1,331 @@
+//! The running ports, and the one way to change them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+use vuswitch_core::bridge::{Policy, Wire};
+use vuswitch_core::{MAX_PORTS, PortConfig, PortHandle, PortState, SwitchCore, SwitchError};
+use vuswitch_port_runtime::{Endpoint, PortServer};
+
+use super::attach::{self, Attacher, BusyDevice};
+use super::error::{Error, ErrorKind, refused_by_core};
+use super::limits::descriptor_shortage;
+use super::pending::PendingChange;
+use super::plan::{Plan, plan};
+use super::port_set::{NetworkVlans, PortSet, Wires};
+use super::running::{PATIENCE, RunningPort};
+use super::sync::lock;
+use crate::keys::{LinkState, Neighbours, PortSpec, SetterHome, SocketRole};
+
+/// How long a restart waits for a thread that had no connection, in case it was just accepting one.
+const ACCEPT_PATIENCE: Duration = Duration::from_millis(100);
+
+/// What a change does if some of its ports cannot run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// It fails, and all ports stay as they were, as for a command. It also refuses to disconnect a guest in order
+    /// to change a key.
+    Undo,
+    /// It fails if that can be told beforehand, and otherwise leaves those ports out, as for a reload.
+    RefuseOrLeaveOut,
+    /// It leaves those ports out, as for saved ports at a start.
+    LeaveOut,
+}
+
+/// Gives a new or restarted port its socket or device, if it should have one.
+pub type StartPort<'a> = dyn FnMut(&Attacher, &PortHandle, &PortSpec) -> Result<Option<PortServer>, Error> + 'a;
+
+pub struct PortTable {
+    core: SwitchCore,
+    attacher: Attacher,
+    pub ports: PortSet,
+    running: HashMap<String, Arc<RunningPort>>,
+    neighbours: Neighbours,
+}
+
+impl PortTable {
+    pub fn new(core: SwitchCore, attacher: Attacher, ports: PortSet) -> Self {
+        Self { core, attacher, ports, running: HashMap::new(), neighbours: Neighbours::default() }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Arc<PortSpec>, &Arc<RunningPort>)> + Clone {
+        self.ports.specs().map(|spec| (spec, &self.running[&spec.name]))
+    }
+
+    pub fn find(&self, name: &str) -> Result<&Arc<RunningPort>, Error> {
+        self.ports.find(name).map(|_| &self.running[name])
+    }
+
+    /// Makes `wanted` the running ports. Also returns what that has changed.
+    pub fn change(&mut self, mut wanted: PortSet, on_failure: OnFailure) -> Result<(Plan, PendingChange), Error> {
+        wanted.note_wires();
+        let mut steps = plan(&self.ports, &wanted);
+        let mut endpoints = HashMap::new();
+        let mut pending = PendingChange::default();
+        pending.failures = self.prepare(&wanted, &steps, on_failure, &mut endpoints);
+        if !pending.failures.is_empty() {
+            if on_failure != OnFailure::LeaveOut {
+                self.index_neighbours();
+                return Err(explain_shortage(pending.failures.swap_remove(0), &wanted));
+            }
+            wanted.leave_out(&pending.failures);
+            steps = plan(&self.ports, &wanted);
+        }
+
+        let former = std::mem::replace(&mut self.ports, wanted);
+        let busy = if on_failure == OnFailure::Undo { BusyDevice::Fail } else { BusyDevice::Wait };
+        let start = &mut |attacher: &Attacher, port: &PortHandle, spec: &PortSpec| {
+            attacher.serve(port, spec, endpoints.remove(&spec.name), busy)
+        };
+        let failures = self.apply(&former, &steps, start, &mut pending);
+        let failures = std::mem::take(&mut pending.failures).into_iter().chain(failures);
+        let mut failures: Vec<_> = failures.map(|error| explain_shortage(error, &self.ports)).collect();
+        if !failures.is_empty() && on_failure == OnFailure::Undo {
+            for error in self.replace(former, &mut start_plainly, &mut pending) {
+                warn!("a change was undone, but a port that it had stopped cannot start again: {error}");
+            }
+            return Err(failures.swap_remove(0));
+        }
+        if !failures.is_empty() {
+            self.leave_out(&failures, &mut pending);
+            steps = plan(&former, &self.ports);
+        }
+        if let Some(shortage) = descriptor_shortage(self.running.len())
+            && (former.specs().len() == 0 || descriptor_shortage(former.specs().len()).is_none())
+        {
+            warn!("{shortage}");
+        }
+        pending.failures = failures;
+        Ok((steps, pending))
+    }
+
+    /// Makes `wanted` the running ports without any check, and leaves out those that fail.
+    pub fn replace(&mut self, wanted: PortSet, start: &mut StartPort<'_>, pending: &mut PendingChange) -> Vec<Error> {
+        let former = std::mem::replace(&mut self.ports, wanted);
+        let failures = self.apply(&former, &plan(&former, &self.ports), start, pending);
+        if failures.is_empty() {
+            self.index_neighbours();
+        } else {
+            self.leave_out(&failures, pending);
+        }
+        failures
+    }
+
+    fn leave_out(&mut self, failures: &[Error], pending: &mut PendingChange) {
+        let former = self.ports.clone();
+        self.ports.leave_out(failures);
+        // This only removes ports, so nothing can fail.
+        self.apply(&former, &plan(&former, &self.ports), &mut start_plainly, pending);
+        self.index_neighbours();
+    }
+
+    fn index_neighbours(&mut self) {
+        self.neighbours = self.ports.specs().map(|spec| &**spec).collect();
+    }
+
+    /// Finds what would fail half-way, and makes the new sockets, before any port is changed.
+    fn prepare(
+        &mut self,
+        wanted: &PortSet,
+        plan: &Plan,
+        on_failure: OnFailure,
+        endpoints: &mut HashMap<String, Endpoint>,
+    ) -> Vec<Error> {
+        for name in plan.remove.iter().chain(&plan.change) {
+            self.neighbours.remove(name);
+        }
+        let workers: HashSet<_> = self.core.workers().iter().map(|worker| worker.id).collect();
+        let stopping = plan.remove.iter().chain(&plan.restart).filter_map(|name| self.ports.get(name));
+        let listening = stopping.filter(|spec| spec.is_plugged() && spec.attachment.role == SocketRole::Listen);
+        let freed_sockets: HashSet<_> = listening.map(|spec| &spec.attachment.path).collect();
+        let mut room = MAX_PORTS + plan.remove.len() - self.running.len();
+
+        let mut prepare_port = |spec: &PortSpec| {
+            let old = self.ports.get(&spec.name);
+            self.neighbours.insert(spec).map_err(|error| Error::new(ErrorKind::Conflict, error))?;
+            if let Some(pin) = spec.settings.worker.filter(|pin| !workers.contains(pin)) {
+                return Err(refused_by_core(SwitchError::NoSuchWorker(pin)));
+            }
+            match old {
+                None => room = room.checked_sub(1).ok_or(refused_by_core(SwitchError::TooManyPorts))?,
+                Some(old) if plan.restart.contains(&spec.name) => {
+                    let reattaches = spec.is_plugged() && old.attachment != spec.attachment;
+                    if on_failure == OnFailure::Undo && reattaches && has_guest(old, &self.running[&spec.name]) {
+                        let cause = "it is connected, and that key cannot change under a guest; stop the guest first";
+                        return Err(Error::new(ErrorKind::Conflict, cause));
+                    }
+                }
+                Some(_) => return Ok(()),
+            }
+            let attachment = &spec.attachment;
+            self.attacher.check(attachment)?;
+            if spec.is_plugged() && attachment.kind.has_socket() && !freed_sockets.contains(&attachment.path) {
+                endpoints.insert(spec.name.clone(), attach::endpoint(attachment)?);
+            }
+            Ok(())
+        };
+        let specs = plan.change.iter().chain(&plan.add).filter_map(|name| wanted.get(name));
+        specs.filter_map(|spec| Some(prepare_port(spec).err()?.in_port(&spec.name))).collect()
+    }
+
+    /// Carries out the plan that leads from `former` to `self.ports`, and returns why ports did not start.
+    ///
+    /// Ports stop first, so that their sockets and devices are free for others. They start last, so that nobody
+    /// connects before the policies are in force.
+    fn apply(
+        &mut self,
+        former: &PortSet,
+        plan: &Plan,
+        start: &mut StartPort<'_>,
+        pending: &mut PendingChange,
+    ) -> Vec<Error> {
+        let lingering = self.stop(former, plan, pending);
+        let starting = || plan.add.iter().chain(&plan.restart).filter_map(|name| self.ports.get(name));
+        let mut failures = Vec::new();
+        for spec in starting() {
+            if !self.running.contains_key(&spec.name) {
+                match self.core.add_port(&spec.name, spec.settings) {
+                    Ok(handle) => _ = self.running.insert(spec.name.clone(), RunningPort::new(handle)),
+                    Err(error) => failures.push(refused_by_core(error).in_port(&spec.name)),
+                }
+            }
+        }
+        let configured = self.configure(former, plan, lingering, pending);
+        for spec in starting() {
+            let Some(port) = self.running.get(&spec.name) else { continue };
+            let configured = configured.as_ref().map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()));
+            match configured.and_then(|()| start(&self.attacher, &port.handle, spec)) {
+                Ok(server) => *lock(&port.server) = server,
+                Err(error) => failures.push(error.in_port(&spec.name)),
+            }
+        }
+        if let Err(error) = configured {
+            let changed = plan.change.iter().filter(|&name| !plan.restart.contains(name));
+            failures.extend(changed.map(|name| Error::new(ErrorKind::Invalid, error.to_string()).in_port(name)));
+        }
+        failures
+    }
+
+    /// Closes the ports that go or restart. Returns those that are out of the table, but that a guest or a capture
+    /// may keep alive.
+    fn stop(&mut self, former: &PortSet, plan: &Plan, pending: &mut PendingChange) -> Vec<PortHandle> {
+        // At the limit, the ports that start need the numbers of those that stop.
+        let needs_numbers = self.running.len() + plan.add.len() + plan.restart.len() > MAX_PORTS;
+        let mut awaited = Vec::new();
+        let mut lingering = Vec::new();
+        for old in plan.remove.iter().chain(&plan.restart).filter_map(|name| former.get(name)) {
+            let Some(port) = self.running.get(&old.name).cloned() else { continue };
+            let mut server = lock(&port.server).take();
+            if let Some(server) = &mut server {
+                server.close();
+            }
+            let has_socket = old.attachment.kind.has_socket();
+            let is_connected = has_socket && port.handle.local_report().state != PortState::Waiting;
+            let new = self.ports.get(&old.name);
+            let starts_again = new.is_some_and(|new| new.is_plugged());
+            // A front end can hold its port's thread up, but a device must be free before it is opened again.
+            match server {
+                Some(server) if !has_socket || needs_numbers => awaited.push((server, PATIENCE)),
+                Some(server) if starts_again && !is_connected => awaited.push((server, ACCEPT_PATIENCE)),
+                Some(server) => pending.disconnecting.push((port.handle.log().clone(), server)),
+                None => {}
+            }
+            // The old connection keeps the core's port, so the new one gets another.
+            let is_replaced = starts_again && is_connected;
+            if is_replaced && old.is_plugged() {
+                warn!("port {}: its guest must reconnect, because how it attaches has changed", old.name);
+            }
+            if new.is_none() || is_replaced {
+                self.running.remove(&old.name);
+                lingering.push(port.handle.clone());
+            }
+        }
+        let start = Instant::now();
+        for (server, patience) in awaited {
+            server.stop(patience.saturating_sub(start.elapsed()));
+        }
+        if needs_numbers {
+            let _ = self.core.configure(lingering.drain(..).map(off_the_bridge).collect());
+        }
+        lingering
+    }
+
+    /// Puts all that changes in force in one step.
+    fn configure(
+        &self,
+        former: &PortSet,
+        plan: &Plan,
+        gone: Vec<PortHandle>,
+        pending: &mut PendingChange,
+    ) -> Result<(), SwitchError> {
+        let wires = self.ports.wires();
+        let names = plan.add.iter().chain(&plan.change).chain(&plan.rewire);
+        let ports = names.filter_map(|name| self.running.get(name).zip(self.ports.get(name)));
+        let configs = ports.map(|(port, spec)| (port.handle.clone(), self.config(&port.handle, spec, &wires)));
+        let changes = gone.into_iter().map(off_the_bridge).chain(configs).collect();
+        // No VLAN may open for a moment while it passes from a port to a reservation, or back.
+        if plan.reserves_other_vlans {
+            let mut both = former.reserved_vlans.clone();
+            for (network, vlans) in &self.ports.reserved_vlans {
+                *both.entry(network.clone()).or_default() |= vlans;
+            }
+            self.reserve_vlans(&both);
+        }
+        pending.unconfirmed.push(self.core.configure(changes)?);
+        pending.reconfigured.extend(plan.change.iter().filter_map(|name| self.running.get(name)).cloned());
+        if plan.reserves_other_vlans {
+            self.reserve_vlans(&self.ports.reserved_vlans);
+        }
+        Ok(())
+    }
+
+    fn reserve_vlans(&self, networks: &NetworkVlans) {
+        let numbered = networks.iter().map(|(name, vlans)| (self.core.network(name.as_deref()), vlans.clone()));
+        self.core.reserve_vlans(numbered.collect());
+    }
+
+    fn config(&self, port: &PortHandle, spec: &PortSpec, wires: &Wires<'_>) -> PortConfig {
+        let wire_to = |peer: &Option<&str>| match peer.and_then(|peer| self.running.get(peer)) {
+            Some(peer) => Wire::To(peer.handle.id()),
+            None => Wire::Loose,
+        };
+        let policy = Policy {
+            network: self.core.network(spec.policy.network.as_deref()),
+            identity: spec.identity(),
+            wire: wires.get(&*spec.name).map(wire_to),
+            is_down: spec.policy.link != LinkState::Up,
+            vlans: spec.vlans(),
+            allowed_sources: spec.policy.allowed_sources.clone(),
+            is_isolated: spec.policy.is_isolated,
+            role: spec.attachment.kind.side(),
+        };
+        PortConfig { settings: spec.settings, policy, stages: vuswitch_stages::build(port, &spec.feature_keys) }
+    }
+}
+
+fn start_plainly(attacher: &Attacher, port: &PortHandle, spec: &PortSpec) -> Result<Option<PortServer>, Error> {
+    attacher.serve(port, spec, None, BusyDevice::Wait)
+}
+
+fn off_the_bridge(port: PortHandle) -> (PortHandle, PortConfig) {
+    (port, PortConfig { policy: Policy { is_down: true, ..Policy::default() }, ..PortConfig::default() })
+}
+
+fn has_guest(spec: &PortSpec, port: &RunningPort) -> bool {
+    // An external setter stays connected between guests, so only it can tell.
+    let is_external = spec.attachment.setter == SetterHome::External;
+    let report = if is_external { port.handle.report() } else { port.handle.local_report() };
+    spec.attachment.kind.has_socket() && report.state != PortState::Waiting
+}
+
+fn explain_shortage(error: Error, ports: &PortSet) -> Error {
+    match descriptor_shortage(ports.specs().len()).zip(error.port()) {
+        Some((shortage, port)) if error.kind() == ErrorKind::Host => {
+            Error::host(format!("{shortage}: {}", error.cause())).in_port(port)
+        }
+        _ => error,
+    }
+}

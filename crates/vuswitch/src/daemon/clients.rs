@@ -1,0 +1,130 @@
+//! The thread that serves the control socket and the metrics, and watches for signals. It only does I/O.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::runtime::Runtime;
+
+use super::controller::Daemon;
+use super::metrics;
+use super::threads::{ControlQueue, SharedReport};
+use crate::api::Switch;
+use crate::control::{self, Answer, Reply, Request, accept_clients};
+use crate::signals::PendingSignals;
+use crate::unit;
+
+pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: ControlQueue) -> io::Result<()> {
+    let entered = runtime.enter();
+    let (control, metrics) = daemon.listeners()?;
+    let control = UnixListener::from_std(control)?;
+    let metrics = metrics.map(TcpListener::from_std).transpose()?;
+    // SAFETY: `PendingSignals` owns its one descriptor until it is dropped.
+    let signals = unsafe { AsyncFd::register_with_interest(Arc::new(signals), Interest::READABLE) }?;
+    drop(entered);
+    let switch = daemon.switch();
+    let serve = async move || {
+        tokio::join!(serve_control(control, &switch, &queue), serve_metrics(metrics, &switch), watch(signals, &queue));
+    };
+    let thread = std::thread::Builder::new().name("clients".to_owned());
+    thread.spawn(move || tokio::task::LocalSet::new().block_on(&runtime, serve())).map(drop)
+}
+
+async fn serve_control(listener: UnixListener, switch: &Switch, queue: &ControlQueue) {
+    let router = Rc::new(RequestRouter {
+        ports: SharedReport::new(switch, |switch| Answer::Result(switch.ports()).to_line()),
+        addresses: SharedReport::new(switch, |switch| Answer::Result(AddressList(switch)).to_line()),
+        workers: SharedReport::new(switch, |switch| Answer::Result(switch.workers()).to_line()),
+        findings: SharedReport::new(switch, |switch| Answer::Result(switch.doctor()).to_line()),
+        queue: queue.clone(),
+    });
+    accept_clients(async || {
+        let (socket, _) = listener.accept().await?;
+        let router = router.clone();
+        Ok(control::converse(socket, async move |request, client| {
+            router.answer(request, client).await.map_err(unit::explain)
+        }))
+    })
+    .await;
+}
+
+async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch) {
+    let Some(listener) = listener else { return };
+    let page = SharedReport::new(switch, metrics::render);
+    accept_clients(async || {
+        let (socket, _) = listener.accept().await?;
+        Ok(metrics::converse(socket, page.clone()))
+    })
+    .await;
+}
+
+/// Only the control thread takes a signal, so that none is lost if that thread is about to `exec`.
+async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &ControlQueue) {
+    while let Ok(mut readiness) = signals.readable().await {
+        let pending = signals.get_ref().clone();
+        // The log is the only place for the outcome, and has it.
+        let _ = queue.change(move |daemon| daemon.obey(&pending)).await;
+        if signals.get_ref().is_empty() {
+            readiness.clear_ready();
+        }
+    }
+}
+
+struct RequestRouter {
+    ports: SharedReport,
+    addresses: SharedReport,
+    workers: SharedReport,
+    findings: SharedReport,
+    queue: ControlQueue,
+}
+
+impl RequestRouter {
+    async fn answer(&self, request: Request, client: BorrowedFd<'_>) -> Result<Reply> {
+        let queue = &self.queue;
+        match request {
+            Request::Ports => return self.ports.get().await.map(Reply::Line),
+            Request::Fdb => return self.addresses.get().await.map(Reply::Line),
+            Request::Workers => return self.workers.get().await.map(Reply::Line),
+            Request::Doctor => return self.findings.get().await.map(Reply::Line),
+            Request::Reload => queue.change(Daemon::reload).await?,
+            Request::PortAdd { spec, directory } => {
+                queue.change(move |daemon| daemon.add_port(&spec, directory.as_deref())).await?;
+            }
+            Request::PortRemove { name } => queue.change(move |daemon| daemon.remove_port(&name)).await?,
+            Request::PortSet { name, settings } => {
+                queue.change(move |daemon| daemon.set_port(&name, &settings)).await?;
+            }
+            Request::WorkersAdd { cpu } => {
+                let worker = queue.run(move |daemon| daemon.add_worker(cpu)).await??;
+                return Ok(Reply::of(json!({ "worker": worker })));
+            }
+            Request::WorkersRemove { worker } => queue.run(move |daemon| daemon.remove_worker(worker)).await??,
+            Request::Capture { name, count } => {
+                let client = client.try_clone_to_owned()?;
+                queue.run(move |daemon| daemon.capture(&name, count, client.into())).await??;
+                return Ok(Reply::HandedOn);
+            }
+            Request::Upgrade { binary } => {
+                let client = client.try_clone_to_owned()?;
+                return Err(queue.run(move |daemon| daemon.upgrade(binary, client.as_fd())).await?);
+            }
+        }
+        Ok(Reply::of(()))
+    }
+}
+
+/// The table, written row by row.
+struct AddressList<'a>(&'a Switch);
+
+impl Serialize for AddressList<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(self.0.addresses())
+    }
+}
