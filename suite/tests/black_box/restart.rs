@@ -5,8 +5,8 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use vuswitch_guest_driver::{Guest, GuestConfig, feature};
-use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, binary, eventually, eventually_some, tests};
+use vuswitch_guest_driver::{DriverDescriptor, Guest, GuestConfig, feature};
+use vuswitch_suite::{Rig, Signal, TestCase, TestSwitch, binary, eventually, tests};
 
 use crate::config::write_config;
 use crate::multiqueue::expect_all_pairs_to_carry_traffic;
@@ -18,7 +18,8 @@ pub fn tests() -> Vec<TestCase> {
         a_crash_under_traffic_corrupts_nothing,
         all_four_pairs_carry_on_after_a_crash,
         packed_rings_resume_from_a_known_position,
-        packed_rings_resume_after_a_crash_or_say_why_not,
+        packed_rings_resume_after_a_crash,
+        a_packed_chain_that_a_crash_left_half_used_stops_its_port_until_a_reset,
         a_fresh_packed_ring_may_start_as_dpdk_starts_it,
         a_switch_that_is_killed_during_an_upgrade_can_start_again_at_once,
         no_reload_is_lost_in_an_upgrade,
@@ -95,33 +96,52 @@ fn packed_rings_resume_from_a_known_position(rig: &Rig) {
 }
 
 /// QEMU then sends the base with which it first started the ring.
-fn packed_rings_resume_after_a_crash_or_say_why_not(rig: &Rig) {
+/// The switch dies with nothing under way, so every ring shows its position, however often it has wrapped.
+fn packed_rings_resume_after_a_crash(rig: &Rig) {
     for (count, cuts) in [(0, 0), (1, 0), (100, 0), (256, 0), (300, 0), (512, 0), (600, 0), (100, 2), (300, 2)] {
-        let mut config = packed();
-        (config.rx.cuts, config.tx.cuts) = (vec![20; cuts], vec![20; cuts]);
-        let (mut switch, [mut a, mut b]) = strangers(rig, [config, split()]);
-        (0..count).for_each(|_| converse(&mut a, &mut b));
+        let (mut switch, [mut a, mut b]) = strangers(rig, [packed_with_cuts(cuts), split()]);
+        for _ in 0..count {
+            converse(&mut a, &mut b);
+        }
         a.wait_until_sent().unwrap();
         b.wait_until_sent().unwrap();
         switch.restart();
         rejoin(&switch, "b", &mut b);
-        a.reconnect(dial(&switch, "a")).unwrap();
+        rejoin(&switch, "a", &mut a);
 
-        let carries = |from: &mut Guest, to: &mut Guest| {
-            let sent = from.say(to.mac, 60);
-            eventually_some(&format!("after {count} frames, the port resumes or stops"), || {
-                let arrived = to.try_receive().unwrap().inspect(|got| assert_same(&got.bytes, &sent));
-                arrived.map(|_| true).or_else(|| switch.port("a").fault.map(|_| false))
-            })
-        };
-        if !(0..300).all(|_| carries(&mut a, &mut b) && carries(&mut b, &mut a)) {
-            assert!(count > 0, "a ring that was never used has a known position");
-            switch.wait_for_log(&["port a: stopped:", "position"]);
-            a.reset().unwrap();
-            a.reach(&mut b);
-            b.reach(&mut a);
+        // More than a lap of each ring.
+        for _ in 0..300 {
+            converse(&mut a, &mut b);
         }
+        assert_eq!(switch.port("a").fault, None, "after {count} frames with {cuts} cuts");
     }
+}
+
+fn a_packed_chain_that_a_crash_left_half_used_stops_its_port_until_a_reset(rig: &Rig) {
+    /// `AVAIL` and `USED`, as the device sets them in the first lap.
+    const USED_FLAGS: u16 = 0x8080;
+    const FLAGS_AT: usize = 14;
+    let (mut switch, [mut a, mut b]) = strangers(rig, [packed_with_cuts(2), split()]);
+    switch.kill();
+    // The switch hands a chain's first slot back last.
+    a.say(b.mac, 60);
+    a.tx().ring.descriptor_area().write(DriverDescriptor::SIZE + FLAGS_AT, &USED_FLAGS.to_le_bytes());
+    switch.start();
+    rejoin(&switch, "b", &mut b);
+    a.reconnect(dial(&switch, "a")).unwrap();
+
+    switch.wait_for_log(&["port a: stopped:", "position"]);
+    assert_eq!(switch.wait_for_port("a", "has a fault", |port| port.fault.is_some()).rx_frames, 0);
+    a.reset().unwrap();
+    a.reach(&mut b);
+    b.reach(&mut a);
+}
+
+fn packed_with_cuts(cuts: usize) -> GuestConfig {
+    let mut config = packed();
+    config.rx.cuts = vec![20; cuts];
+    config.tx.cuts = vec![20; cuts];
+    config
 }
 
 fn a_fresh_packed_ring_may_start_as_dpdk_starts_it(rig: &Rig) {
