@@ -1,4 +1,6 @@
-//! Criterion benchmarks of the switch's parts. Guest and switch share a core, and only the switch is timed.
+//! Criterion benchmarks of the switch's parts, and of a delivery under each strategy.
+//!
+//! For the parts, guest and switch share a core, and only the switch is timed.
 
 use std::time::{Duration, Instant};
 
@@ -7,6 +9,7 @@ use vuswitch_benches::Xorshift;
 use vuswitch_benches::in_process::{InProcessNetwork, address, nic};
 use vuswitch_benches::load::{ethernet, submit};
 use vuswitch_benches::offloads::{FRAME_LEN, LargeFrames, PlainCopy};
+use vuswitch_benches::strategies::{DeliveryBench, DeliveryPath, LONGEST_FRAME};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::{BATCH, BatchStore, Budget, Forwarder, PortId, Routes, SharedBytes, Tick};
 use vuswitch_guest_driver::{GuestConfig, feature};
@@ -114,9 +117,28 @@ fn large_frames(criterion: &mut Criterion) {
     }
 }
 
+/// From one guest to another through the daemon, which has its own core, and through any setters, which share that.
+fn strategies(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("strategies");
+    // Each sample asks the daemon for its counters.
+    group.sample_size(20);
+    for path in DeliveryPath::available() {
+        // Started only if it is measured.
+        let mut bench = None;
+        // Both lengths are enough for remap to swap.
+        for (len, frames) in [(1514, 1), (1514, 32), (LONGEST_FRAME, 32)] {
+            group.throughput(Throughput::Elements(frames as u64));
+            group.bench_function(BenchmarkId::new(path.name(), format!("{frames}_of_{len}_bytes")), |bencher| {
+                let bench = bench.get_or_insert_with(|| DeliveryBench::start(path));
+                bencher.iter_custom(|batches| bench.time(batches, frames, len));
+            });
+        }
+    }
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_millis(600));
-    targets = lookup, ring_walk, delivery, large_frames
+    targets = lookup, ring_walk, delivery, large_frames, strategies
 }
 criterion_main!(benches);

@@ -15,13 +15,23 @@ pub fn raise_descriptor_limit() {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("the soft limit can be raised");
 }
 
-/// Starts the daemon, and moves this thread to the guests' core. A port is a name, then any keys.
-pub fn start(strategy: &str, ports: &[String]) -> TestSwitch {
+/// A daemon that has yet to start. A port is a name, then any keys.
+pub fn unstarted(strategy: &str, ports: &[String]) -> TestSwitch {
     binary();
     raise_descriptor_limit();
+    Rig { strategy: strategy.to_owned() }.unstarted_switch(&ports.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+/// Has `spawn` start its processes on the switch's core, and then moves this thread to the guests' core.
+pub fn on_switch_cpu(spawn: impl FnOnce()) {
     pin_to(SWITCH_CPU);
-    let switch = Rig { strategy: strategy.to_owned() }.switch(&ports.iter().map(String::as_str).collect::<Vec<_>>());
+    spawn();
     pin_to(GUEST_CPU);
+}
+
+pub fn start(strategy: &str, ports: &[String]) -> TestSwitch {
+    let mut switch = unstarted(strategy, ports);
+    on_switch_cpu(|| switch.start());
     switch
 }
 

@@ -4,6 +4,7 @@ pub mod daemon;
 pub mod in_process;
 pub mod load;
 pub mod offloads;
+pub mod strategies;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 

@@ -4,6 +4,7 @@
 
 mod costs;
 mod fairness;
+mod growth;
 mod scale;
 mod setters;
 
@@ -20,6 +21,14 @@ fn main() {
         fairness::equal_senders,
         fairness::request_and_reply,
         fairness::send_rate,
+        growth::start,
+        growth::reload,
+        growth::upgrade,
+        growth::port_set,
+        growth::doctor,
+        growth::check,
+        growth::behind_scrapes,
+        growth::large_table,
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,
