@@ -65,16 +65,28 @@ pub fn lint() -> Result<()> {
     Ok(())
 }
 
+/// The packages that have loom models, and the module that holds each one's.
+const LOOM_MODELS: [(&str, &str); 4] = [
+    ("vuswitch-core", "bridge::table::loom::"),
+    ("vuswitch-virtqueue", "ring::loom::"),
+    ("vuswitch-strategy-remap", "area::loom::"),
+    ("vuswitch-strategy-s2h", "channel::loom::"),
+];
+
 /// `--cfg loom` changes every crate's flags, so it builds in a folder of its own and spares the ordinary build.
-fn loom() -> Result<()> {
+pub fn loom() -> Result<()> {
     let loom = |arguments: &str| {
-        let mut cargo = command(&format!("cargo test -p vuswitch-virtqueue --lib loom {arguments}"));
+        let packages = LOOM_MODELS.map(|(package, _)| format!("--package {package}")).join(" ");
+        let mut cargo = command(&format!("cargo test {packages} --lib --no-fail-fast ::loom:: {arguments}"));
         cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", target_dir().join("loom"));
         // The models are tiny, so optimising would take longer than running them.
         cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
         cargo
     };
     loom("").run()?;
-    ensure!(loom("-- --list").read()?.contains(": test"), "no test has `loom` in its name, so nothing was checked");
+    let listed = loom("-- --list").read()?;
+    for (package, module) in LOOM_MODELS {
+        ensure!(listed.lines().any(|test| test.starts_with(module)), "{package} has no model in `{module}`");
+    }
     Ok(())
 }

@@ -23,6 +23,8 @@ enum Task {
     Lint,
     /// Check that no type name is defined twice, and that no files import each other in a circle
     Structure,
+    /// Run the loom models alone
+    Loom,
     /// Run fuzz targets on nightly Rust
     Fuzz(fuzz::FuzzOptions),
     /// Race vhost-user switches, each on one core, with the guest on another
@@ -50,6 +52,7 @@ fn main() -> ExitCode {
         Task::Test(options) => check::test(&options),
         Task::Lint => check::lint(),
         Task::Structure => structure::check(Path::new(".")),
+        Task::Loom => check::loom(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Race(options) => race::run(&options),
         Task::Soak(options) => soak::run(&options),

@@ -4,14 +4,20 @@
 //! uses a page leases its slot, and only the holder of a slot's sole lease may claim it for a swap.
 //! A new lease waits for a claim to end. A claim never waits, and its holder takes no lease.
 
+#[cfg(all(test, loom))]
+mod loom;
+
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
+#[cfg(not(all(test, loom)))]
+use std::{sync::atomic::AtomicU32, thread::yield_now};
 
+#[cfg(all(test, loom))]
+use ::loom::{sync::atomic::AtomicU32, thread::yield_now};
 use vuswitch_core::{SharedBytes, SharedBytesMut};
 use vuswitch_virtqueue::Backing;
 
@@ -36,7 +42,7 @@ impl AreaSlot {
         // Acquire: pairs with the end of a claim, which may have changed the identity.
         let mut state = self.state.fetch_add(1, Acquire);
         while state & CLAIMED != 0 {
-            std::thread::yield_now();
+            yield_now();
             state = self.state.load(Acquire);
         }
     }

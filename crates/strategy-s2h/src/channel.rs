@@ -1,11 +1,17 @@
 //! What a switch shares with the setter of one port: a sealed memory file and three eventfds.
 
+#[cfg(all(test, loom))]
+mod loom;
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+#[cfg(not(all(test, loom)))]
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+#[cfg(all(test, loom))]
+use ::loom::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
 use vuswitch_core::{SharedBytesMut, Traffic};
 use vuswitch_port_runtime::eventfd;
@@ -13,8 +19,8 @@ use vuswitch_virtqueue::Mapping;
 
 use crate::protocol::LARGEST_COUNT;
 
-/// The most records in a ring.
-pub const SLOTS: usize = 1024;
+/// The most records in a ring. Each of loom's atomics costs time in every execution of a model.
+pub const SLOTS: usize = if cfg!(loom) { 4 } else { 1024 };
 /// Where each ring's arena starts, and where the last ends. A ring starts over whenever it is empty,
 /// so only a reader that lags makes it touch more than the first pages.
 const ARENAS: [usize; 4] = [32 << 10, 352 << 10, 992 << 10, 996 << 10];
@@ -84,6 +90,7 @@ impl SharedCounter {
     }
 }
 
+#[cfg(not(all(test, loom)))]
 const _: () =
     assert!(size_of::<ChannelHeader>() <= ARENAS[0] && std::mem::offset_of!(ChannelHeader, counters) == 25_472);
 
@@ -130,6 +137,7 @@ impl Channel {
         [self.file.as_fd(), self.eventfds[0].as_fd(), self.eventfds[1].as_fd(), self.eventfds[2].as_fd()]
     }
 
+    #[cfg(not(all(test, loom)))]
     #[inline]
     fn header(&self) -> &ChannelHeader {
         // SAFETY: the mapping is page-aligned, longer than a header, cannot shrink, and lives as long as

@@ -3,8 +3,11 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+#[cfg(not(all(test, loom)))]
 use std::sync::atomic::fence;
 
+#[cfg(all(test, loom))]
+use loom::sync::atomic::fence;
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Priority, Sink, Source};
 

@@ -10,7 +10,7 @@ use super::owners::{self, AddressUsage};
 use super::policies::PortPolicies;
 use super::run::FrameRun;
 use super::seniority::AddressLoss;
-use super::table::{LearnedAddress, Slots};
+use super::table::{AddressSlots, LearnedAddress};
 use super::tags;
 use crate::policy::{Network, Policy, PortRole, VlanSet, Vlans, Wire};
 use crate::sync::lock;
@@ -28,7 +28,7 @@ type Cached<T> = Cache<Arc<ArcSwap<T>>, Arc<T>>;
 #[derive(Clone)]
 pub struct Bridge {
     learner: Arc<Mutex<Learner>>,
-    slots: Cached<Slots>,
+    slots: Cached<AddressSlots>,
     policies: Cached<PortPolicies>,
     floods: Arc<FloodControl>,
     runs: Box<[FrameRun; BATCH]>,
@@ -299,7 +299,7 @@ fn find_runs(
     mut rest: FrameGroup<'_>,
     sender: &Policy,
     named: &VlanSet,
-    slots: &Slots,
+    slots: &AddressSlots,
     runs: &mut [FrameRun; BATCH],
     to: &mut Routes,
 ) -> usize {

@@ -9,7 +9,7 @@ use super::loops::{Intrusion, LoopDetector, LoopSign, MoveOutcome};
 use super::owners::{AddressOwners, is_virtual_router};
 use super::policies::PortPolicies;
 use super::run::FrameRun;
-use super::table::{Key, Table};
+use super::table::{AddressKey, TableWriter};
 use crate::policy::{PortRole, VlanSet};
 use crate::{DropReason, Frame, FrameGroup, MacAddr, PortId, PortLog, Tick};
 
@@ -37,7 +37,7 @@ pub enum ConflictKind {
 }
 
 pub(super) struct Learner {
-    pub table: Table,
+    pub table: TableWriter,
     pub owners: AddressOwners,
     pub loops: LoopDetector,
     pub logs: BTreeMap<PortId, PortLog>,
@@ -47,7 +47,7 @@ pub(super) struct Learner {
 
 impl Learner {
     pub fn new(addresses_per_port: usize) -> Self {
-        let table = Table::new(addresses_per_port);
+        let table = TableWriter::new(addresses_per_port);
         let owners = AddressOwners::new(addresses_per_port);
         let (loops, logs, conflicts) = Default::default();
         Self { table, owners, loops, logs, conflicts }
@@ -107,7 +107,7 @@ impl Learner {
     /// For an address that the port may use, and takes from `place`.
     fn note_use(
         &mut self,
-        key: Key,
+        key: AddressKey,
         port: PortId,
         place: Option<PortId>,
         may_claim: bool,
@@ -125,7 +125,7 @@ impl Learner {
     }
 
     /// A port that is blocked takes no address from another.
-    fn is_kept_out(&self, key: Key, port: PortId, place: Option<PortId>, now: Tick) -> bool {
+    fn is_kept_out(&self, key: AddressKey, port: PortId, place: Option<PortId>, now: Tick) -> bool {
         self.loops.control.is_blocked(port, now) && (place.is_some() || self.loops.is_foreign_to(key, port, now))
     }
 
@@ -150,7 +150,7 @@ impl Learner {
 
     /// Of two ports that may both use the address, only the one that came to it later is blamed. So a guest cannot have
     /// another blocked by using its addresses.
-    fn act_on(&mut self, sign: LoopSign, key: Key, policies: &PortPolicies, now: Tick) -> bool {
+    fn act_on(&mut self, sign: LoopSign, key: AddressKey, policies: &PortPolicies, now: Tick) -> bool {
         let junior_first = |ports| self.owners.junior_first(key.mac(), ports, now.seconds());
         let ([one, other], is_mutual) = match sign {
             LoopSign::Copy { ports, is_mutual } => (ports, is_mutual),
@@ -207,7 +207,7 @@ impl Learner {
         self.table.keys_in(changed).into_iter().for_each(|key| self.check(key, policies));
     }
 
-    fn check(&mut self, key: Key, policies: &PortPolicies) {
+    fn check(&mut self, key: AddressKey, policies: &PortPolicies) {
         self.table.forget_if(key, |place| {
             let is_beaten = self.owners.objector(key, place, policies).is_some();
             if is_beaten {

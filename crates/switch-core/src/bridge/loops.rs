@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::table::Key;
+use super::table::AddressKey;
 use crate::hash::{ODD, mix};
 use crate::{Frame, FrameGroup, MAX_PORTS, PortId, Tick};
 
@@ -86,7 +86,7 @@ impl FloodControl {
 
 /// A frame from an address that is at another port, or is another's own.
 pub(super) struct Intrusion<'a> {
-    pub key: Key,
+    pub key: AddressKey,
     pub frame: Frame<'a>,
     pub port: PortId,
     pub place: PortId,
@@ -134,7 +134,7 @@ struct IntrusionSample {
 
 /// A frame that a port was refused for, while its address's owner is watched for the same.
 struct EchoWatch {
-    key: Key,
+    key: AddressKey,
     intruder: PortId,
     digest: u64,
     until: Tick,
@@ -144,7 +144,7 @@ struct EchoWatch {
 #[derive(Default)]
 pub(super) struct LoopDetector {
     pub control: Arc<FloodControl>,
-    histories: HashMap<Key, MoveHistory>,
+    histories: HashMap<AddressKey, MoveHistory>,
     watches: HashMap<PortId, EchoWatch>,
     /// How often in a row each port was blocked.
     offences: HashMap<PortId, u32>,
@@ -189,7 +189,7 @@ impl LoopDetector {
     }
 
     /// For the floods of a port that is watched.
-    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, now: Tick) -> Option<(Key, LoopSign)> {
+    pub fn flooded(&mut self, port: PortId, frames: FrameGroup<'_>, now: Tick) -> Option<(AddressKey, LoopSign)> {
         let watch = self.watches.get_mut(&port)?;
         if now >= watch.until && watch.repeats > 0 {
             // The frame may be circling slowly, and speed up when the host is less busy.
@@ -220,11 +220,11 @@ impl LoopDetector {
     }
 
     /// The addresses that have moved lately, and were not at this port before.
-    pub fn foreign_to(&self, port: PortId, now: Tick) -> impl Iterator<Item = Key> {
+    pub fn foreign_to(&self, port: PortId, now: Tick) -> impl Iterator<Item = AddressKey> {
         self.histories.keys().copied().filter(move |&key| self.is_foreign_to(key, port, now))
     }
 
-    pub fn is_foreign_to(&self, key: Key, port: PortId, now: Tick) -> bool {
+    pub fn is_foreign_to(&self, key: AddressKey, port: PortId, now: Tick) -> bool {
         self.histories.get(&key).is_some_and(|history| history.home != port && now - history.start < WINDOW)
     }
 

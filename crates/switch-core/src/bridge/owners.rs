@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use super::policies::PortPolicies;
 use super::seniority::{AddressLoss, Seniority};
-use super::table::Key;
+use super::table::AddressKey;
 use crate::policy::{PortIdentity, PortRole};
 use crate::{GuestId, MacAddr, PortId};
 
@@ -191,7 +191,7 @@ impl AddressOwners {
     }
 
     /// The owner that keeps `port` from using an address, if there is one.
-    pub fn objector(&self, key: Key, port: PortId, policies: &PortPolicies) -> Option<PortId> {
+    pub fn objector(&self, key: AddressKey, port: PortId, policies: &PortPolicies) -> Option<PortId> {
         let mac = key.mac();
         let claims = self.claimants.get(&mac)?.iter().filter_map(|&other| {
             let claimant = &self.ports[other.index()];
@@ -204,7 +204,12 @@ impl AddressOwners {
     }
 
     /// The other ports that have to do with an address, in its VLAN.
-    fn others(&self, key: Key, port: PortId, policies: &PortPolicies) -> impl Iterator<Item = (PortId, &Claimant)> {
+    fn others(
+        &self,
+        key: AddressKey,
+        port: PortId,
+        policies: &PortPolicies,
+    ) -> impl Iterator<Item = (PortId, &Claimant)> {
         let ports = self.claimants.get(&key.mac()).into_iter().flatten().copied();
         let others = ports.filter(move |&other| other != port && policies.is_in(other, key.network, key.vlan()));
         others.map(|other| (other, &self.ports[other.index()]))
@@ -212,14 +217,14 @@ impl AddressOwners {
 
     /// Whether the address is assigned to another port, whose guest runs and has yet to show if it uses it. Frames
     /// for it must still reach that guest.
-    pub fn is_reserved(&self, key: Key, port: PortId, policies: &PortPolicies) -> bool {
+    pub fn is_reserved(&self, key: AddressKey, port: PortId, policies: &PortPolicies) -> bool {
         let is_silent = |it: &Claimant| it.is_running && !it.usage.has_spoken && it.usage.first.is_none();
         let mut assignees = self.others(key, port, policies).filter(|(_, it)| it.identity.assigned == Some(key.mac()));
         assignees.any(|(other, it)| is_silent(it) && !self.share(key.mac(), [port, other]))
     }
 
     /// Takes note that a port sends from an address. The error is the address's owner.
-    pub fn admit(&mut self, key: Key, port: PortId, policies: &PortPolicies, now: u32) -> Result<(), PortId> {
+    pub fn admit(&mut self, key: AddressKey, port: PortId, policies: &PortPolicies, now: u32) -> Result<(), PortId> {
         let mac = key.mac();
         let usage = self.usage(port);
         if !usage.uses_assigned && self.ports[port.index()].identity.assigned == Some(mac) {
@@ -241,7 +246,7 @@ impl AddressOwners {
 
     /// A port takes up its own dormant claim, or that of a guest which stopped before its own started: that guest has
     /// migrated here. Either beats whoever has used the address meanwhile.
-    fn renew_claim(&mut self, key: Key, port: PortId, policies: &PortPolicies) {
+    fn renew_claim(&mut self, key: AddressKey, port: PortId, policies: &PortPolicies) {
         let Claimant { usage, started, .. } = self.ports[port.index()];
         let mut claim = usage.former.filter(|former| former.mac == key.mac());
         if usage.first.is_none() && self.would_claim(key.mac(), port, policies) {

@@ -1,6 +1,6 @@
 //! Consecutive frames with the same addresses and tag, which share one decision.
 
-use super::table::{Key, Slots};
+use super::table::{AddressKey, AddressSlots};
 use crate::packet::ethernet::{FrameStart, VlanTag};
 use crate::policy::{Policy, VlanSet};
 use crate::{DropReason, FrameSet, MacAddr, PortId, Routes};
@@ -15,8 +15,8 @@ const RESERVED_RANGE: u64 = 0x0f << 40;
 #[derive(Clone, Copy, Default)]
 pub(super) struct FrameRun {
     pub frames: FrameSet,
-    pub source: Key,
-    pub destination: Key,
+    pub source: AddressKey,
+    pub destination: AddressKey,
     pub vlan: u16,
     pub tag: VlanTag,
 }
@@ -29,7 +29,7 @@ impl FrameRun {
         start: FrameStart,
         sender: &Policy,
         named: &VlanSet,
-        slots: &Slots,
+        slots: &AddressSlots,
     ) -> Result<Self, DropReason> {
         let (destination, source) = (start.destination(), start.source());
         let [source_bytes @ .., _, _] = source.to_le_bytes();

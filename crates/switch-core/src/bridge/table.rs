@@ -4,12 +4,18 @@
 //! are taken, the live ones move to a new table that replaces the old. So a reader can see a stale
 //! port for an address, but never another address's port.
 
+#[cfg(all(test, loom))]
+mod loom;
+
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(not(all(test, loom)))]
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
+#[cfg(all(test, loom))]
+use ::loom::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 use arc_swap::ArcSwap;
 
 use crate::hash::{ODD, mix};
@@ -26,14 +32,14 @@ const EVICTION_SAMPLE: usize = 8;
 
 /// An address in a VLAN of a network, with its hash.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+pub(super) struct AddressKey {
     /// The address, first byte lowest, and above it the VLAN. Never zero if learned: the zero address is not.
     pub word: u64,
     hash: u32,
     pub network: u16,
 }
 
-impl Key {
+impl AddressKey {
     pub fn mac(self) -> MacAddr {
         split(self.word).0
     }
@@ -45,7 +51,7 @@ impl Key {
 
 #[derive(Default)]
 #[repr(align(16))]
-pub(super) struct Slot {
+pub(super) struct AddressSlot {
     key: AtomicU64,
     seen: AtomicU32,
     port: AtomicU16,
@@ -53,7 +59,7 @@ pub(super) struct Slot {
     network: AtomicU16,
 }
 
-impl Slot {
+impl AddressSlot {
     /// Where the address is, unless it was forgotten or has aged.
     #[inline(always)]
     pub fn port(&self, now: u32) -> Option<PortId> {
@@ -78,28 +84,28 @@ impl Slot {
 }
 
 /// Open addressing with linear probing, at most a quarter full: a second probe is a mispredicted branch.
-pub(super) struct Slots {
-    slots: Box<[Slot]>,
+pub(super) struct AddressSlots {
+    slots: Box<[AddressSlot]>,
     seed: [u64; 2],
 }
 
-impl Slots {
+impl AddressSlots {
     fn new(len: usize, seed: [u64; 2]) -> Self {
-        Self { slots: std::iter::repeat_with(Slot::default).take(len).collect(), seed }
+        Self { slots: std::iter::repeat_with(AddressSlot::default).take(len).collect(), seed }
     }
 
     /// A key for any table of this switch, whose hash its guests cannot know. Its slot is prefetched.
     #[inline(always)]
-    pub fn prepare(&self, mac: u64, vlan: u16, network: u16) -> Key {
+    pub fn prepare(&self, mac: u64, vlan: u16, network: u16) -> AddressKey {
         let word = mac | u64::from(vlan) << 48;
         let hash = mix(mix(word ^ self.seed[0], self.seed[1]) ^ u64::from(network), ODD) as u32;
         let slot = self.slots.as_ptr().wrapping_add(hash as usize & self.slots.len().wrapping_sub(1));
         // The next one may lie in another cache line.
         [slot, slot.wrapping_add(1)].into_iter().for_each(prefetch::to_read);
-        Key { word, hash, network }
+        AddressKey { word, hash, network }
     }
 
-    pub fn key(&self, MacAddr([a, b, c, d, e, f]): MacAddr, vlan: u16, network: u16) -> Key {
+    pub fn key(&self, MacAddr([a, b, c, d, e, f]): MacAddr, vlan: u16, network: u16) -> AddressKey {
         self.prepare(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]), vlan, network)
     }
 
@@ -112,12 +118,12 @@ impl Slots {
 
     /// The key's slot, or else the free one where it belongs, each with its index.
     #[inline(always)]
-    fn probe(&self, key: Key) -> Result<(usize, &Slot), (usize, &Slot)> {
+    fn probe(&self, key: AddressKey) -> Result<(usize, &AddressSlot), (usize, &AddressSlot)> {
         let (slots, mut index) = (&*self.slots, key.hash as usize);
         loop {
             index &= slots.len() - 1;
             let slot = &slots[index];
-            // Acquire: pairs with the store of the key in `Table::claim`.
+            // Acquire: pairs with the store of the key in `TableWriter::claim`.
             match slot.key.load(Acquire) {
                 0 => return Err((index, slot)),
                 word if word == key.word && slot.network.load(Relaxed) == key.network => return Ok((index, slot)),
@@ -127,7 +133,7 @@ impl Slots {
     }
 
     #[inline(always)]
-    pub fn find(&self, key: Key) -> Option<&Slot> {
+    pub fn find(&self, key: AddressKey) -> Option<&AddressSlot> {
         self.probe(key).ok().map(|(_, slot)| slot)
     }
 }
@@ -148,9 +154,9 @@ fn split(key: u64) -> (MacAddr, u16) {
 }
 
 /// The writing side of the table.
-pub(super) struct Table {
-    pub published: Arc<ArcSwap<Slots>>,
-    pub table: Arc<Slots>,
+pub(super) struct TableWriter {
+    pub published: Arc<ArcSwap<AddressSlots>>,
+    pub table: Arc<AddressSlots>,
     /// Slots that have a key, forgotten or not.
     taken: usize,
     /// The VLANs of those keys.
@@ -166,10 +172,10 @@ pub(super) struct Table {
     pub slots_scanned: usize,
 }
 
-impl Table {
+impl TableWriter {
     pub fn new(addresses_per_port: usize) -> Self {
         let random = RandomState::new();
-        let slots = Arc::new(Slots::new(FEWEST_SLOTS, [random.hash_one(0), random.hash_one(1) | 1]));
+        let slots = Arc::new(AddressSlots::new(FEWEST_SLOTS, [random.hash_one(0), random.hash_one(1) | 1]));
         Self {
             published: Arc::new(ArcSwap::new(slots.clone())),
             table: slots,
@@ -185,7 +191,7 @@ impl Table {
     }
 
     /// Records that `key` is at `port`. A port at its quota gives up one of its own addresses.
-    pub fn learn(&mut self, key: Key, port: PortId, now: u32) {
+    pub fn learn(&mut self, key: AddressKey, port: PortId, now: u32) {
         if self.taken >= self.table.slots.len() / 4 {
             self.rebuild(now);
         }
@@ -202,18 +208,18 @@ impl Table {
         self.report_loss(former);
     }
 
-    pub fn place_of(&self, key: Key, now: u32) -> Option<PortId> {
+    pub fn place_of(&self, key: AddressKey, now: u32) -> Option<PortId> {
         self.table.find(key)?.port(now)
     }
 
-    pub fn keys_in(&self, vlans: &VlanSet) -> Vec<Key> {
+    pub fn keys_in(&self, vlans: &VlanSet) -> Vec<AddressKey> {
         let slots = if self.vlans.intersection(vlans) == VlanSet::EMPTY { &[][..] } else { &self.table.slots };
         let keys = slots.iter().map(|slot| self.table.prepare(slot.key.load(Relaxed), 0, slot.network.load(Relaxed)));
         keys.filter(|key| key.word != 0 && vlans.contains(key.vlan())).collect()
     }
 
     /// Forgets an address, if it is at a port for which `is_unwanted` holds.
-    pub fn forget_if(&mut self, key: Key, is_unwanted: impl FnOnce(PortId) -> bool) {
+    pub fn forget_if(&mut self, key: AddressKey, is_unwanted: impl FnOnce(PortId) -> bool) {
         let Ok((index, slot)) = self.table.probe(key) else { return };
         let port = PortId(slot.port.load(Relaxed));
         if port.0 != NOBODY && is_unwanted(port) {
@@ -222,7 +228,7 @@ impl Table {
     }
 
     /// The keys under which these addresses, which are in order, are in a network's VLANs.
-    pub fn keys_of(&mut self, addresses: &[MacAddr], network: u16) -> Vec<Key> {
+    pub fn keys_of(&mut self, addresses: &[MacAddr], network: u16) -> Vec<AddressKey> {
         let (table, probes) = (&self.table, addresses.len() * self.vlans.iter().count());
         self.slots_scanned += probes.min(table.slots.len());
         let places: Vec<_> = if probes < table.slots.len() {
@@ -256,7 +262,7 @@ impl Table {
         self.report_loss(port);
     }
 
-    fn claim(&mut self, key: Key) -> usize {
+    fn claim(&mut self, key: AddressKey) -> usize {
         self.table.probe(key).map(|(index, _)| index).unwrap_or_else(|(free, slot)| {
             slot.port.store(NOBODY, Relaxed);
             slot.network.store(key.network, Relaxed);
@@ -310,7 +316,7 @@ impl Table {
         // Collected once: other workers revive aged addresses meanwhile, and a full table would be probed for ever.
         let live: Vec<_> = taken.filter_map(|slot| Some((slot, slot.port(now)?))).collect();
         let len = (live.len() * 5).next_power_of_two().max(FEWEST_SLOTS);
-        (self.table, self.taken, self.vlans) = (Arc::new(Slots::new(len, old.seed)), 0, VlanSet::EMPTY);
+        (self.table, self.taken, self.vlans) = (Arc::new(AddressSlots::new(len, old.seed)), 0, VlanSet::EMPTY);
         self.slots_scanned += old.slots.len() + len;
         self.place_in_owned = vec![0; len];
         self.owned.iter_mut().for_each(Vec::clear);

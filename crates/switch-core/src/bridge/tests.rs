@@ -1,5 +1,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -46,7 +48,7 @@ fn each_switch_hashes_differently() {
 
 #[test]
 fn readers_never_see_another_addresss_port_while_the_table_is_rebuilt() {
-    let mut table = table::Table::new(500);
+    let mut table = table::TableWriter::new(500);
     let current = table.published.clone();
     let key = |number: u64| current.load().prepare(number << 8 | 2, 0, 0);
     let owner = |number: u64| PortId(number as u16 % 7 + 1);
@@ -62,11 +64,63 @@ fn readers_never_see_another_addresss_port_while_the_table_is_rebuilt() {
 }
 
 #[test]
+fn readers_keep_their_addresses_alive_through_rebuilds_and_undo_no_move() {
+    const TALKER: u64 = 1;
+    const SILENT: u64 = 2;
+    const MOVER: u64 = 3;
+    const HOMES: [PortId; 2] = [PortId(1), PortId(2)];
+    let mut table = table::TableWriter::new(500);
+    let current = table.published.clone();
+    let key = |number: u64| current.load().prepare(number << 8 | 2, 0, 0);
+    table.learn(key(TALKER), HOMES[0], 0);
+    table.learn(key(SILENT), HOMES[0], 0);
+    let clock = AtomicU32::new(0);
+    let passes = [AtomicU32::new(0), AtomicU32::new(0)];
+
+    std::thread::scope(|scope| {
+        // The readers end when this is dropped, even by a failure.
+        let writing = Arc::new(());
+        let readers = [0, 1].map(|reader| {
+            let writing = Arc::downgrade(&writing);
+            let refresh = |number, port, now| current.load().find(key(number)).is_some_and(|it| it.refresh(port, now));
+            let (clock, passes) = (&clock, &passes);
+            scope.spawn(move || {
+                while writing.strong_count() > 0 {
+                    let now = clock.load(SeqCst);
+                    assert!(refresh(TALKER, HOMES[0], now), "the address was lost at {now} s");
+                    refresh(MOVER, HOMES[reader], now);
+                    passes[reader].fetch_add(1, SeqCst);
+                }
+            })
+        });
+        let mut invented = 100..;
+        for now in (0..4 * AGEING_SECONDS).step_by(AGEING_SECONDS as usize / 3) {
+            clock.store(now, SeqCst);
+            let before = table.table.clone();
+            while Arc::ptr_eq(&before, &table.table) {
+                table.learn(key(invented.next().unwrap()), PortId(0), now);
+                for home in HOMES {
+                    table.learn(key(MOVER), home, now);
+                    assert_eq!(table.place_of(key(MOVER), now), Some(home));
+                }
+            }
+            // A refresh of the old table is lost with it, so wait for a whole pass over the new one.
+            let begun = passes[0].load(SeqCst);
+            while passes[0].load(SeqCst) < begun + 2 && !readers[0].is_finished() {
+                std::thread::yield_now();
+            }
+        }
+    });
+    let now = clock.into_inner();
+    assert_eq!([TALKER, SILENT].map(|number| table.place_of(key(number), now)), [Some(HOMES[0]), None]);
+}
+
+#[test]
 fn addresses_that_revive_while_the_table_is_rebuilt_do_not_overfill_it() {
     const LATER: u32 = 2 * AGEING_SECONDS;
     for _ in 0..20 {
-        let mut table = table::Table::new(1 << 20);
-        let key = |table: &table::Table, number: u64| table.table.prepare(number << 8 | 2, 0, 0);
+        let mut table = table::TableWriter::new(1 << 20);
+        let key = |table: &table::TableWriter, number: u64| table.table.prepare(number << 8 | 2, 0, 0);
         (0..16_384).for_each(|number| table.learn(key(&table, number), PortId(0), 0));
         let (old, keys) = (table.table.clone(), (0..16_384).map(|number| key(&table, number)).collect::<Vec<_>>());
         let start = std::sync::Barrier::new(2);

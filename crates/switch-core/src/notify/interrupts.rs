@@ -1,9 +1,13 @@
 //! Collects a turn's interrupts, and signals them outside all locks.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::Ordering;
+#[cfg(not(loom))]
+use std::sync::atomic::fence;
 use std::sync::{Arc, Once};
 
+#[cfg(loom)]
+use loom::sync::atomic::fence;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::aio::{AioContext, DEPTH};
@@ -114,7 +118,7 @@ impl Notifier {
     }
 
     #[inline]
-    pub(crate) fn signal_all(&mut self) {
+    pub fn signal_all(&mut self) {
         self.due.eventfds.append(&mut self.due.deferred);
         self.signal();
     }

@@ -1,11 +1,13 @@
 //! The real rings against a driver on another thread, in every order that the memory model allows.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use loom::sync::atomic::fence;
 use loom::thread;
+use vuswitch_core::Notifier;
 
 use super::words::{self, AtomicU16, AtomicU32, AtomicU64, Words};
 use super::{DeviceRing, PackedRing, RingBase, RingLayout, SplitRing, UsedElement};
@@ -14,6 +16,10 @@ use crate::RingFeatures;
 const LAYOUT: RingLayout = RingLayout { size: 2, descriptors: 0x1000, driver: 0x2000, device: 0x3000 };
 const BUFFER: u64 = 0x4000;
 const LEN: u32 = 60;
+
+thread_local! {
+    static NOTIFIER: RefCell<Notifier> = RefCell::default();
+}
 
 fn array<T: Default + 'static>(address: u64, count: usize) -> Words<T> {
     Words::new(&Arc::default(), address, count).unwrap()
@@ -146,11 +152,15 @@ fn loses_an_interrupt<D: ModelDriver>(driver: D, mut device: D::Device) -> bool 
     let guest = thread::spawn(move || {
         driver.enable_interrupts();
         fence(SeqCst);
-        driver.used().inspect(|&len| assert_eq!(len, LEN - 1)).is_none()
+        let used = driver.used();
+        assert!(used.is_none_or(|len| len == LEN - 1));
+        used.is_none()
     });
     device.publish(&[UsedElement::new(chain, LEN as usize - 1, false)]);
-    // The poll loop's fence, which it issues once for all the queues of a batch.
-    words::fence(SeqCst);
+    if words::has_fences() {
+        // The poll loop cannot notify a queue but through this, which it calls once for all the queues of a batch.
+        NOTIFIER.with_borrow_mut(|notifier| _ = notifier.after_fence());
+    }
     let interrupts = device.wants_interrupt();
     guest.join().unwrap() && !interrupts
 }

@@ -23,8 +23,12 @@ pub(super) fn reset(has_fences: bool) {
     HAS_FENCES.set(has_fences);
 }
 
+pub(super) fn has_fences() -> bool {
+    HAS_FENCES.get()
+}
+
 pub(crate) fn fence(order: Ordering) {
-    if HAS_FENCES.get() {
+    if has_fences() {
         loom::sync::atomic::fence(order);
     }
 }
