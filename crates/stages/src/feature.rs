@@ -7,28 +7,38 @@ use vuswitch_keys::{Key, KeyError, KeyInfo};
 
 /// Every port has a stage of each feature, which starts as the default and is then given the port's keys.
 /// The default must need [nothing](vuswitch_core::Needs::Nothing).
-pub(crate) trait Feature: Stage + Default {
+pub trait Feature: Stage + Default {
     /// Its state is saved under this name, which must never change.
     const NAME: &'static str;
     const KEYS: &'static [Key<Self>];
+    /// For each of its reasons to drop frames that an operator should hear of.
+    const DROP_ADVICE: &'static [DropAdvice] = &[];
 
     /// Called once it has its keys. Here it can ask the port for counters.
     fn attach(&mut self, _port: &PortHandle) {}
 }
 
-type GivenKeys = BTreeMap<String, String>;
+/// What `doctor` says of a port that drops frames: "12 recent frames `cause`; `remedy`".
+#[derive(Clone, Copy)]
+pub struct DropAdvice {
+    pub reason: &'static str,
+    pub cause: &'static str,
+    pub remedy: &'static str,
+}
 
 /// A [`Feature`] without its type, so that all fit in one list.
 pub(crate) struct ListedFeature {
     pub name: &'static str,
+    pub drop_advice: &'static [DropAdvice],
     pub keys: fn() -> Vec<KeyInfo>,
     pub check: fn(&str, &str) -> Option<Result<String, KeyError>>,
-    pub build: fn(&PortHandle, &GivenKeys) -> Box<dyn Stage>,
+    pub build: fn(&PortHandle, &BTreeMap<String, String>) -> Box<dyn Stage>,
 }
 
 pub(crate) const fn listed<F: Feature>() -> ListedFeature {
     ListedFeature {
         name: F::NAME,
+        drop_advice: F::DROP_ADVICE,
         keys: || F::KEYS.iter().map(|key| key.info).collect(),
         check: |name, value| set(&mut F::default(), name, value),
         build: |port, keys| {

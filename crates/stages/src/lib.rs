@@ -7,6 +7,7 @@ mod feature;
 
 use std::collections::BTreeMap;
 
+pub use feature::{DropAdvice, Feature};
 use feature::{ListedFeature, listed};
 use vuswitch_core::{PortHandle, Stages};
 use vuswitch_keys::{KeyError, KeyInfo};
@@ -28,3 +29,12 @@ pub fn check(key: &str, value: &str) -> Result<String, KeyError> {
 pub fn build(port: &PortHandle, keys: &BTreeMap<String, String>) -> Stages {
     FEATURES.iter().map(|feature| (feature.name, (feature.build)(port, keys))).collect()
 }
+
+pub fn drop_advice() -> impl Iterator<Item = DropAdvice> {
+    FEATURES.iter().flat_map(|feature| feature.drop_advice).copied()
+}
+
+/// Compiles the manual's example of a feature.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/contributing.md")]
+struct ContributingPage;
