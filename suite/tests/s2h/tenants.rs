@@ -91,6 +91,9 @@ fn a_route_ends_the_moment_that_its_destination_moves_even_out_of_the_tenant() {
     let (switch, [mut a, mut b, _c]) = tenants(",tenant=t");
     assert!(switch.command(&["port", "add", switch.socket("d").to_str().unwrap()]).status.success());
     let mut d = join(&switch, "d", split());
+    // Each owns the first address that it has used, and only a later one can move.
+    d.tell(&mut a, 60);
+    b.mac = [2, 0, 0, 0, 0, 9];
     d.mac = b.mac;
     for _ in 0..5 {
         b.tell(&mut a, 60);

@@ -170,6 +170,10 @@ impl Sink for StreamSink {
         Offloads::empty()
     }
 
+    fn has_room(&self) -> bool {
+        self.connection.outbox.try_lock().is_ok_and(|outbox| outbox.is_empty())
+    }
+
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         // If the port's thread has the lock, the outbox is not empty.
         let Ok(mut outbox) = self.connection.outbox.try_lock() else { return Ok(()) };
