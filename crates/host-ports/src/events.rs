@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use vuswitch_port_runtime::eventfd;
+use vuswitch_core::eventfd;
 
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 

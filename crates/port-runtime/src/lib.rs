@@ -6,7 +6,6 @@
 //! This crate is internal to vuswitch and makes no promise of stability.
 
 mod child;
-pub mod eventfd;
 mod handover;
 mod link;
 mod messages;

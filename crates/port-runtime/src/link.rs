@@ -15,7 +15,9 @@ pub trait SocketProtocol: Send {
     fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>>;
 
     /// Takes over a connection after an upgrade, from what [`Link::save`] returned.
-    fn resume(&mut self, saved: Value, inherited: &mut InheritedFds, queues: PortQueues) -> io::Result<Box<dyn Link>>;
+    fn resume(&mut self, _saved: Value, _: &mut InheritedFds, _: PortQueues) -> io::Result<Box<dyn Link>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// What a port has in place of a socket, if nobody connects to it.

@@ -10,9 +10,8 @@ use std::time::{Duration, Instant};
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use vuswitch_core::PortHandle;
+use vuswitch_core::{PortHandle, eventfd};
 
-use crate::eventfd;
 use crate::handover::{FdExporter, InheritedFds};
 use crate::link::{HostDevice, Link, OpenError, SocketProtocol};
 use crate::socket::{self, SavedSocket, SocketError, SocketFile};

@@ -13,8 +13,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 #[cfg(all(test, loom))]
 use ::loom::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, ftruncate, memfd_create};
+use vuswitch_core::eventfd;
 use vuswitch_core::{SharedBytesMut, Traffic};
-use vuswitch_port_runtime::eventfd;
 use vuswitch_virtqueue::Mapping;
 
 use crate::protocol::LARGEST_COUNT;

@@ -10,6 +10,7 @@ pub mod bridge;
 mod cost;
 mod counters;
 mod datapath;
+pub mod eventfd;
 mod forwarder;
 mod frame;
 mod hash;

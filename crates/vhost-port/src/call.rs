@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 use rustix::net::{SendFlags, send};
-use vuswitch_port_runtime::eventfd::{self, SIGNAL};
+use vuswitch_core::eventfd::{self, SIGNAL};
 
 use crate::error::MessageError;
 use crate::eventfd_thread::EventfdThread;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use vuswitch_port_runtime::eventfd;
+use vuswitch_core::eventfd;
 
 /// Dropping it waits for the thread.
 pub(crate) struct EventfdThread {

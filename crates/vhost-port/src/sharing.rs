@@ -20,7 +20,7 @@ pub(crate) fn check(pair: [QueueSetup; 2], memory: &MemoryTable, log: &PortLog) 
         return None;
     }
     // Kicks so far are the front end's. The worker looks at the ring before it waits, so a real one is not lost.
-    vuswitch_port_runtime::eventfd::clear(&pair[1].kick);
+    vuswitch_core::eventfd::clear(&pair[1].kick);
     // With `EVENT_IDX`, a guest that gets no answer kicks only once.
     let ring = pair[1].layout.descriptors;
     let region = memory.files().find(|(region, _)| ring.wrapping_sub(region.guest_address) < region.len);

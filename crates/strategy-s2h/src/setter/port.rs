@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vuswitch_core::{Fault, PortHandle, PortQueues, PortSettings, SwitchCore, Traffic};
-use vuswitch_port_runtime::{InheritedFds, Link, Progress, SocketProtocol, lock};
+use vuswitch_port_runtime::{Link, Progress, SocketProtocol, lock};
 use vuswitch_vhost_port::{FeatureOffer, VhostConnection};
 
 use super::backpressure::{Backpressure, BackpressureHook};
@@ -150,10 +150,5 @@ pub(super) struct ExternalSetterProtocol(pub Arc<SetterPort>);
 impl SocketProtocol for ExternalSetterProtocol {
     fn attach(&mut self, connection: UnixStream, queues: PortQueues) -> io::Result<Box<dyn Link>> {
         Ok(Box::new(self.0.connect(connection, queues)))
-    }
-
-    /// A setter is never upgraded.
-    fn resume(&mut self, _: serde_json::Value, _: &mut InheritedFds, _: PortQueues) -> io::Result<Box<dyn Link>> {
-        Err(io::ErrorKind::Unsupported.into())
     }
 }

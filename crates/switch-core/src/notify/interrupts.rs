@@ -137,8 +137,7 @@ fn write_unless_full(eventfd: &OwnedFd) {
     let mut state = [PollFd::new(eventfd, PollFlags::OUT)];
     // A counter that the kernel has overflowed is ready too, but with an error, and a write to it waits.
     if poll(&mut state, Some(&Timespec::default())).is_ok() && state[0].revents().contains(PollFlags::OUT) {
-        // A failure means that the counter is full, and so the signal already stands.
-        let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
+        crate::eventfd::signal(eventfd);
     }
 }
 

@@ -42,8 +42,7 @@ impl Mailbox {
     fn post(&self, job: Option<WorkerJob>) {
         lock(&self.jobs).push(job);
         self.has_mail.store(true, Ordering::SeqCst);
-        // The eventfd is ours alone, and 2^64 messages would be needed to fill it.
-        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
+        crate::eventfd::signal(&self.wakeup);
     }
 }
 

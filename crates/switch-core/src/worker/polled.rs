@@ -41,8 +41,7 @@ impl PolledWorker {
         self.0.visitors.fetch_add(1, Relaxed);
         let result = job(&mut lock(&self.0.worker));
         self.0.visitors.fetch_sub(1, Relaxed);
-        // The eventfd is ours alone, and 2^64 visits would be needed to fill it.
-        let _ = rustix::io::write(&self.0.wakeup, &1u64.to_ne_bytes());
+        crate::eventfd::signal(&self.0.wakeup);
         result
     }
 

@@ -1,4 +1,4 @@
-//! Eventfds, none of whose operations waits.
+//! Eventfds.
 
 use std::io::{self, IoSliceMut};
 use std::os::fd::OwnedFd;
@@ -13,7 +13,7 @@ pub fn create() -> io::Result<OwnedFd> {
     Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
 }
 
-/// For an eventfd that is ours alone, and so cannot be full.
+/// It fails only if the counter is full, and then the signal stands already.
 pub fn signal(eventfd: &OwnedFd) {
     let _ = rustix::io::write(eventfd, &SIGNAL);
 }
