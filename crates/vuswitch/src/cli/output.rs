@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use clap::Args;
 
+use crate::api::StatRow;
+
 #[derive(Args)]
 pub struct OutputFormat {
     /// Print JSON
@@ -15,4 +17,9 @@ pub struct OutputFormat {
 /// Unlike `println!`, this survives a closed pipe.
 pub fn print(text: &str) -> Result<()> {
     Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+/// Such as `swapped path=batch`.
+pub fn stat_title(stat: &StatRow) -> String {
+    stat.labels.iter().fold(stat.name.clone(), |title, (label, value)| format!("{title} {label}={value}"))
 }

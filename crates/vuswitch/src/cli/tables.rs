@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use comfy_table::{Table, presets};
 
+use super::output::stat_title;
 use crate::api::{AddressRow, PortRow, WorkerRow};
 
 fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
@@ -23,15 +24,25 @@ fn counts(frames: &BTreeMap<String, u64>) -> String {
     list(frames.iter().map(|(name, frames)| format!("{frames} {name}")))
 }
 
-/// A second table, if any port has received frames through remap.
+/// A table below the first, if it has any rows.
+fn further_table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut rows = rows.peekable();
+    if rows.peek().is_some() { format!("\n\n{}", table(titles, rows)) } else { String::new() }
+}
+
 fn swaps(ports: &[PortRow]) -> String {
     let remapped = ports.iter().filter(|port| !port.swapped.is_empty() || !port.copied.is_empty());
-    let rows: Vec<_> = remapped.map(|port| [port.name.clone(), counts(&port.swapped), counts(&port.copied)]).collect();
-    if rows.is_empty() {
-        String::new()
-    } else {
-        format!("\n\n{}", table(["NAME", "SWAPPED", "COPIED"], rows.into_iter()))
-    }
+    let rows = remapped.map(|port| [port.name.clone(), counts(&port.swapped), counts(&port.copied)]);
+    further_table(["NAME", "SWAPPED", "COPIED"], rows)
+}
+
+/// Every stat that the table of swaps lacks.
+fn stats(ports: &[PortRow]) -> String {
+    let rows = ports.iter().flat_map(|port| {
+        let others = port.stats.iter().filter(|stat| !["swapped", "copied"].contains(&stat.name.as_str()));
+        others.map(|stat| [port.name.clone(), stat_title(stat), stat.value.to_string()])
+    });
+    further_table(["NAME", "STAT", "COUNT"], rows)
 }
 
 pub fn ports(ports: &[PortRow]) -> String {
@@ -55,7 +66,7 @@ pub fn ports(ports: &[PortRow]) -> String {
     let titles = ["NAME", "STATE", "LINK", "NETWORK", "STRATEGY", "WORKERS", "RX FRAMES", "TX FRAMES", "DROPS"];
     let faults =
         ports.iter().filter_map(|port| Some(format!("\nport {}: stopped: {}", port.name, port.fault.as_ref()?)));
-    table(titles, ports.iter().map(row)) + &swaps(ports) + &faults.collect::<String>()
+    table(titles, ports.iter().map(row)) + &swaps(ports) + &stats(ports) + &faults.collect::<String>()
 }
 
 pub fn addresses(addresses: &[AddressRow]) -> String {
@@ -103,4 +114,22 @@ pub fn workers(workers: &[WorkerRow]) -> String {
     let worker_table =
         table(["WORKER", "CPU", "QUEUES", "BUSY", "POLLING EMPTY", "ASLEEP"], workers.iter().map(worker_row));
     format!("{worker_table}\n\n{}", table(queue_titles, queue_rows))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn stats_and_drops_show_whatever_their_names() {
+        let port = json!({
+            "name": "a", "socket": "/a", "settings": {}, "state": "up", "strategy": "copy", "workers": [],
+            "rx_frames": 0, "rx_bytes": 0, "tx_frames": 0, "tx_bytes": 0, "direct_frames": 0, "backlog_frames": 0,
+            "drops": { "unlucky": 3 }, "swapped": {}, "copied": {},
+            "stats": [{ "name": "mirrored", "labels": { "to": "b" }, "value": 7 }],
+        });
+        let words =
+            super::ports(&[serde_json::from_value(port).unwrap()]).split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(words.ends_with("3 unlucky NAME STAT COUNT a mirrored to=b 7"), "{words}");
+    }
 }

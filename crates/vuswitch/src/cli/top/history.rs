@@ -6,6 +6,9 @@ use std::time::Instant;
 use serde::Deserialize;
 use vuswitch_core::WorkerId;
 
+use crate::api::StatRow;
+use crate::cli::output::stat_title;
+
 /// Enough to fill a wide terminal.
 const SAMPLES_KEPT: usize = 256;
 
@@ -24,6 +27,9 @@ pub struct PortSample {
     tx_frames: u64,
     tx_bytes: u64,
     drops: BTreeMap<String, u64>,
+    /// The first release did not send it.
+    #[serde(default)]
+    stats: Vec<StatRow>,
 }
 
 #[derive(Deserialize)]
@@ -45,6 +51,8 @@ pub struct PortRates {
     pub commonest_drop: String,
     /// Frames in both directions, oldest first.
     pub trend: VecDeque<f64>,
+    /// The trend of each stat, by its title.
+    pub stats: BTreeMap<String, VecDeque<f64>>,
 }
 
 /// Shares of the time.
@@ -80,6 +88,13 @@ impl RateHistory {
             let tx_frames = rate(now.tx_frames, before.tx_frames);
             let drops = now.drops.iter().map(|(why, &count)| (why, rate(count, *before.drops.get(why).unwrap_or(&0))));
             let commonest = drops.clone().filter(|&(_, rate)| rate > 0.0).max_by(|a, b| a.1.total_cmp(&b.1));
+            let PortRates { trend, stats: mut trends, .. } = self.rates.remove(&now.name).unwrap_or_default();
+            let stats = now.stats.iter().map(|stat| {
+                let earlier = before.stats.iter().find(|it| it.name == stat.name && it.labels == stat.labels);
+                let title = stat_title(stat);
+                let trend = trends.remove(&title).unwrap_or_default();
+                (title, extended(trend, rate(stat.value, earlier.map_or(0, |it| it.value))))
+            });
             let rates = PortRates {
                 rx_frames,
                 rx_bits: 8.0 * rate(now.rx_bytes, before.rx_bytes),
@@ -87,7 +102,8 @@ impl RateHistory {
                 tx_bits: 8.0 * rate(now.tx_bytes, before.tx_bytes),
                 drops: drops.fold(0.0, |sum, (_, rate)| sum + rate),
                 commonest_drop: commonest.map(|(why, _)| why.clone()).unwrap_or_default(),
-                trend: extended(self.rates.remove(&now.name).unwrap_or_default().trend, rx_frames + tx_frames),
+                trend: extended(trend, rx_frames + tx_frames),
+                stats: stats.collect(),
             };
             Some((now.name.clone(), rates))
         });

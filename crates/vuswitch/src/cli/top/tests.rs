@@ -15,6 +15,10 @@ fn history(ports: usize, totals: &[u64]) -> RateHistory {
             json!({
                 "name": format!("p{number}"), "state": "up", "rx_frames": frames, "rx_bytes": frames * 100,
                 "tx_frames": 0, "tx_bytes": 0, "drops": { "runt": step * 2, "over_mtu": step * 8 },
+                "stats": [
+                    { "name": "mirrored", "labels": { "to": "b" }, "value": frames / 1_000_000 * 2 },
+                    { "name": "idle", "labels": {}, "value": 7 },
+                ],
             })
         };
         let worker = json!({ "worker": 0, "cpu": 3, "busy_seconds": step, "polling_seconds": step as f64 / 2.0 });
@@ -25,7 +29,9 @@ fn history(ports: usize, totals: &[u64]) -> RateHistory {
         }
     });
     let mut history = RateHistory::new(samples.next().unwrap());
-    samples.for_each(|sample| history.add(sample));
+    for sample in samples {
+        history.add(sample);
+    }
     history
 }
 
@@ -38,10 +44,12 @@ fn screen(history: &RateHistory, width: u16, height: u16, mut first_port: usize)
 }
 
 #[test]
-fn rates_drops_and_load_come_from_the_counters_growth() {
+fn rates_drops_stats_and_load_come_from_the_counters_growth() {
     let expected = [
         "PORT STATE RX pps TX pps RX bit/s TX bit/s DROP/s MOSTLY TREND",
         "p0 up 2.0M 0 1.6G 0 5 over_mtu ▂█",
+        "STAT RATE/s TREND",
+        "p0 mirrored to=b 4 ▂█",
         "WORKER CPU BUSY POLLING TREND",
         "0 3 50% 25% ▄▄",
         "q quits RX is from the port, TX is to it",

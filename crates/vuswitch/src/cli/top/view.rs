@@ -26,6 +26,7 @@ const PORT_COLUMNS: [Column; 8] = [
     ("DROP/s", 0),
     ("MOSTLY          ", 2),
 ];
+const STAT_COLUMNS: [Column; 2] = [("STAT", 0), ("RATE/s", 0)];
 const WORKER_COLUMNS: [Column; 4] = [("WORKER", 0), ("CPU", 1), ("BUSY", 0), ("POLLING", 1)];
 
 struct TrendRow<'a, const N: usize> {
@@ -40,9 +41,12 @@ struct TrendRow<'a, const N: usize> {
 pub fn draw(frame: &mut Frame, history: &RateHistory, first_port: &mut usize, is_stale: bool) {
     let SwitchSample { ports, workers, .. } = &history.latest;
     let worker_lines = (workers.len() as u16 + 1).min((frame.area().height / 3).max(2));
-    let [port_area, worker_area, footer] =
-        Layout::vertical([Constraint::Fill(1), Constraint::Length(worker_lines), Constraint::Length(1)])
-            .areas(frame.area());
+    let mut stat_rows = growing_stats(history);
+    stat_rows.truncate(usize::from(frame.area().height / 4));
+    let stat_lines = if stat_rows.is_empty() { 0 } else { stat_rows.len() as u16 + 1 };
+    let below_ports = [stat_lines, worker_lines, 1].map(Constraint::Length);
+    let [port_area, stat_area, worker_area, footer] =
+        Layout::vertical([Constraint::Fill(1)].into_iter().chain(below_ports)).areas(frame.area());
     let room = usize::from(port_area.height.saturating_sub(1));
     *first_port = (*first_port).min(ports.len().saturating_sub(room));
 
@@ -56,6 +60,7 @@ pub fn draw(frame: &mut Frame, history: &RateHistory, first_port: &mut usize, is
         TrendRow { cells, trend: &it.trend, full: None, is_troubled: it.drops > 0.0 || port.state == "faulted" }
     });
     table(frame, port_area, PORT_COLUMNS, port_entries.collect());
+    table(frame, stat_area, STAT_COLUMNS, stat_rows);
 
     let no_load = WorkerLoad::default();
     let worker_entries = workers.iter().map(|worker| {
@@ -76,11 +81,25 @@ pub fn draw(frame: &mut Frame, history: &RateHistory, first_port: &mut usize, is
     frame.render_widget(Line::from(format!("q quits  {status}")).dim(), footer);
 }
 
+/// The fastest first.
+fn growing_stats(history: &RateHistory) -> Vec<TrendRow<'_, 2>> {
+    let mut stats = Vec::new();
+    for (port, rates) in &history.rates {
+        let latest = rates.stats.iter().filter_map(|(title, trend)| Some((*trend.back()?, title, trend)));
+        stats.extend(
+            latest.filter(|it| it.0 > 0.0).map(|(rate, title, trend)| (rate, format!("{port} {title}"), trend)),
+        );
+    }
+    stats.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| a.1.cmp(&b.1)));
+    let row = |(rate, title, trend)| TrendRow { cells: [title, amount(rate)], trend, full: None, is_troubled: false };
+    stats.into_iter().map(row).collect()
+}
+
 /// The first column grows with its text, and the trend takes what is left.
 fn table<const N: usize>(frame: &mut Frame, area: Rect, columns: [Column; N], entries: Vec<TrendRow<N>>) {
     let mut widths = columns.map(|(title, _)| title.len() as u16);
     let longest = entries.iter().map(|entry| Line::raw(&entry.cells[0]).width()).max().unwrap_or(0);
-    widths[0] = widths[0].max(longest.min(usize::from(area.width / 3)) as u16);
+    widths[0] = widths[0].max(longest.min(usize::from(area.width) / N.min(3)) as u16);
     let up_to = |rank: u8| (0..N).filter(move |&column| columns[column].1 <= rank);
     let needs = |rank: u8| up_to(rank).map(|column| widths[column] + 1).sum::<u16>();
     let rank = (1..=3).rev().find(|&rank| needs(rank) + SHORTEST_TREND <= area.width).unwrap_or(0);
