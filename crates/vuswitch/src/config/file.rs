@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use vuswitch_core::MAX_PORTS;
 use vuswitch_port_runtime::SocketFile;
 
-use super::options::{Options, Workers};
+use super::options::{OPTION_KEYS, Options, Workers};
 use super::syntax;
 use super::text::ConfigText;
 use crate::keys::{Neighbours, PortSpec, SocketRole, SpecContext, all_keys, no_such_key, normal_key, quoted};
@@ -139,13 +139,12 @@ impl<'a> ConfigReader<'a> {
             if self.has_enough() {
                 break;
             }
-            let outcome = if Options::has_key(&key) {
-                text_of(value).and_then(|value| options.set(&key, value.trim()))
+            let outcome = if let Some((_, set)) = OPTION_KEYS.iter().find(|(name, _)| *name == key) {
+                text_of(value).and_then(|value| set(&mut options, value.trim()))
             } else if port_keys().any(|known| known == key) {
                 Err(anyhow!("it is a key of a port; move it below that port's [[port]]"))
             } else {
-                // A table under a wrong name is better served by the nearest name than by a word on its type.
-                options.set(&key, "")
+                Err(no_such_key(&key, option_keys().chain(["port"])).into())
             };
             self.note(&place, outcome.context(quoted(&key)));
         }
@@ -189,7 +188,7 @@ impl<'a> ConfigReader<'a> {
             }
             let outcome = if port_keys().any(|known| known == key) {
                 text_of(value).and_then(|value| Ok(spec.set(&key, &value)?))
-            } else if Options::has_key(&key) && key != "port" {
+            } else if option_keys().any(|known| known == key) {
                 Err(anyhow!("it is an option of the whole switch; move it above the first [[port]]"))
             } else {
                 Err(anyhow!(no_such_key(&key, port_keys())))
@@ -200,6 +199,10 @@ impl<'a> ConfigReader<'a> {
             .then(|| spec.check().map_err(Into::into).and_then(|()| can_start(&spec, options, self.writable)))?;
         self.note(&whole, outcome).map(|()| spec)
     }
+}
+
+fn option_keys() -> impl Iterator<Item = &'static str> + Clone {
+    OPTION_KEYS.into_iter().map(|(name, _)| name)
 }
 
 fn port_keys() -> impl Iterator<Item = &'static str> + Clone {

@@ -2,15 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use vuswitch_keys::values;
 
-use crate::keys::{SpecContext, StrategyName, no_such_key};
+use crate::keys::{SpecContext, StrategyName};
 use crate::logging::LogFormat;
-
-const KEYS: [&str; 6] = ["strategy", "workers", "addresses-per-port", "metrics", "log-format", "port"];
 
 #[derive(Args, Clone)]
 pub struct RunFlags {
@@ -57,23 +55,23 @@ pub enum Workers {
     Auto,
 }
 
+type SetOption = fn(&mut Options, &str) -> Result<()>;
+
+/// The options as keys of the config file.
+pub const OPTION_KEYS: [(&str, SetOption); 5] = [
+    ("strategy", |it, text| set(&mut it.strategy, StrategyName::parse(text, &it.custom_strategies)?)),
+    ("workers", |it, text| set(&mut it.workers, workers(text)?)),
+    ("addresses-per-port", |it, text| set(&mut it.addresses_per_port, addresses_per_port(text)?)),
+    ("metrics", |it, text| set(&mut it.metrics, metrics(text)?)),
+    ("log-format", |it, text| set(&mut it.log_format, parse_log_format(text)?)),
+];
+
+fn set<T>(option: &mut Option<T>, value: T) -> Result<()> {
+    *option = Some(value);
+    Ok(())
+}
+
 impl Options {
-    pub(super) fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        match key {
-            "strategy" => self.strategy = Some(StrategyName::parse(value, &self.custom_strategies)?),
-            "workers" => self.workers = Some(workers(value)?),
-            "addresses-per-port" => self.addresses_per_port = Some(addresses_per_port(value)?),
-            "metrics" => self.metrics = Some(metrics(value)?),
-            "log-format" => self.log_format = Some(parse_log_format(value)?),
-            _ => bail!(no_such_key(key, KEYS.into_iter())),
-        }
-        Ok(())
-    }
-
-    pub(super) fn has_key(key: &str) -> bool {
-        KEYS.contains(&key)
-    }
-
     /// These options, and `others` where these are not given.
     pub fn or(self, others: Self) -> Self {
         Self {

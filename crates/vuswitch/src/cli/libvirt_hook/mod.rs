@@ -71,13 +71,13 @@ pub fn run(control: Option<&Path>, HookArguments { domain, operation, .. }: &Hoo
 }
 
 #[derive(Deserialize)]
-struct ListedPort {
+struct SwitchPort {
     name: String,
     socket: PathBuf,
     state: String,
 }
 
-impl ListedPort {
+impl SwitchPort {
     /// Whose it is, if it is the hook's.
     fn domain(&self) -> Option<&str> {
         let (domain, number) = self.name.strip_prefix("libvirt/")?.split_once('/')?;
@@ -86,7 +86,7 @@ impl ListedPort {
 }
 
 /// The ports of other domains that have a wanted socket and no longer run. Those stopped while the switch was down.
-fn stale_rivals<'l>(listed: &'l [ListedPort], domain: &str, wanted: &[WantedPort]) -> Result<Vec<&'l ListedPort>> {
+fn stale_rivals<'l>(listed: &'l [SwitchPort], domain: &str, wanted: &[WantedPort]) -> Result<Vec<&'l SwitchPort>> {
     let mut rivals = Vec::new();
     for port in listed.iter().filter(|port| wanted.iter().any(|wanted| port.socket == wanted.socket)) {
         let Some(rival) = port.domain().filter(|&owner| owner != domain) else { continue };
@@ -113,11 +113,11 @@ fn is_running(domain: &str) -> bool {
 struct SwitchClient<'p>(Option<&'p Path>);
 
 impl SwitchClient<'_> {
-    fn ports(&self) -> Result<Vec<ListedPort>> {
+    fn ports(&self) -> Result<Vec<SwitchPort>> {
         Ok(serde_json::from_value(control::ask(self.0, &Request::Ports)?)?)
     }
 
-    fn remove(&self, port: &ListedPort) -> Result<()> {
+    fn remove(&self, port: &SwitchPort) -> Result<()> {
         control::ask(self.0, &Request::PortRemove { name: port.name.clone() }).map(drop)
     }
 

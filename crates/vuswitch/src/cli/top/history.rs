@@ -3,41 +3,18 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Instant;
 
-use serde::Deserialize;
 use vuswitch_core::WorkerId;
 
-use crate::api::StatRow;
+use crate::api::{PortRow, WorkerRow};
 use crate::cli::output::stat_title;
 
 /// Enough to fill a wide terminal.
 const SAMPLES_KEPT: usize = 256;
 
 pub struct SwitchSample {
-    pub ports: Vec<PortSample>,
-    pub workers: Vec<WorkerSample>,
+    pub ports: Vec<PortRow>,
+    pub workers: Vec<WorkerRow>,
     pub taken: Instant,
-}
-
-#[derive(Deserialize)]
-pub struct PortSample {
-    pub name: String,
-    pub state: String,
-    rx_frames: u64,
-    rx_bytes: u64,
-    tx_frames: u64,
-    tx_bytes: u64,
-    drops: BTreeMap<String, u64>,
-    /// The first release did not send it.
-    #[serde(default)]
-    stats: Vec<StatRow>,
-}
-
-#[derive(Deserialize)]
-pub struct WorkerSample {
-    pub worker: WorkerId,
-    pub cpu: usize,
-    busy_seconds: f64,
-    polling_seconds: f64,
 }
 
 /// Amounts a second.

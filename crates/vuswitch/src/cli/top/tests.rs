@@ -14,6 +14,8 @@ fn history(ports: usize, totals: &[u64]) -> RateHistory {
         let port = |number| {
             json!({
                 "name": format!("p{number}"), "state": "up", "rx_frames": frames, "rx_bytes": frames * 100,
+                "socket": "/a", "settings": {}, "strategy": "copy", "workers": [],
+                "direct_frames": 0, "backlog_frames": 0, "swapped": {}, "copied": {},
                 "tx_frames": 0, "tx_bytes": 0, "drops": { "runt": step * 2, "over_mtu": step * 8 },
                 "stats": [
                     { "name": "mirrored", "labels": { "to": "b" }, "value": frames / 1_000_000 * 2 },
@@ -21,7 +23,10 @@ fn history(ports: usize, totals: &[u64]) -> RateHistory {
                 ],
             })
         };
-        let worker = json!({ "worker": 0, "cpu": 3, "busy_seconds": step, "polling_seconds": step as f64 / 2.0 });
+        let worker = json!({
+            "worker": 0, "cpu": 3, "busy_seconds": step, "polling_seconds": step as f64 / 2.0, "asleep_seconds": 0,
+            "queues": [],
+        });
         SwitchSample {
             ports: from_value((0..ports).map(port).collect()).unwrap(),
             workers: vec![from_value(worker).unwrap()],
