@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::output::{OutputFormat, print};
 use crate::control::{self, Request};
 use crate::keys::quoted;
-pub use nic::GuestNic;
+pub use nic::NicConfig;
 use qemu::{Accel, Qemu, QemuVersion};
 
 pub const EXAMPLES: &str = "\
@@ -66,7 +66,7 @@ pub fn run(control: Option<&Path>, show: &ShowFlags) -> Result<()> {
 
 /// What to paste, and what that leaves to the user.
 fn configuration(port: &Value, vmm: Vmm, show: &ShowFlags) -> Result<(String, Option<String>)> {
-    let nic = GuestNic::of_port(port)?;
+    let nic = NicConfig::of_port(port)?;
     let qemu = || Qemu::new(show.qemu_version, show.accel);
     Ok(match vmm {
         Vmm::Qemu => {
@@ -83,7 +83,7 @@ fn configuration(port: &Value, vmm: Vmm, show: &ShowFlags) -> Result<(String, Op
 }
 
 /// Lines of shell words for the installed QEMU, under KVM.
-pub fn qemu(nic: &GuestNic) -> Result<Vec<String>> {
+pub fn qemu(nic: &NicConfig) -> Result<Vec<String>> {
     Qemu::new(None, Some(Accel::Kvm)).flags(nic)
 }
 

@@ -16,7 +16,7 @@ pub(super) enum NicProtocol {
     Stream,
 }
 
-pub struct GuestNic {
+pub struct NicConfig {
     pub(super) protocol: NicProtocol,
     pub(super) socket: String,
     /// Tells this NIC from the guest's others in a VMM's configuration.
@@ -26,7 +26,7 @@ pub struct GuestNic {
     pub(super) mtu: Option<u16>,
 }
 
-impl GuestNic {
+impl NicConfig {
     /// For a port without keys.
     pub fn at(socket: &str) -> Result<Self> {
         let mac = address_of_socket(&std::path::absolute(socket)?).to_string();
@@ -86,14 +86,14 @@ mod tests {
 
     #[test]
     fn a_sockets_address_never_changes() {
-        assert_eq!(GuestNic::at("/run/vuswitch/a.sock").unwrap().mac, "02:d7:fe:a8:a6:59");
+        assert_eq!(NicConfig::at("/run/vuswitch/a.sock").unwrap().mac, "02:d7:fe:a8:a6:59");
     }
 
     #[test]
     fn a_ports_keys_shape_the_nic_however_they_were_typed() {
         let settings =
             json!({ "socket": "Connect", "mtu": "1400", "allow-mac": "02-AB-00-00-00-01+02:ab:00:00:00:02" });
-        let nic = GuestNic::of_port(&json!({ "socket": "/a.sock", "settings": settings })).unwrap();
+        let nic = NicConfig::of_port(&json!({ "socket": "/a.sock", "settings": settings })).unwrap();
         assert_eq!((&*nic.mac, nic.vmm_listens, nic.mtu), ("02:ab:00:00:00:01", true, Some(1400)));
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use rustix::fs::{Access, access};
 
-use super::nic::{GuestNic, NicProtocol};
+use super::nic::{NicConfig, NicProtocol};
 use crate::text::shell_word;
 
 /// In Mbit/s. It limits nothing, but a guest's bonding driver needs one.
@@ -63,8 +63,8 @@ impl Qemu {
     }
 
     /// Lines of shell words.
-    pub fn flags(&self, nic: &GuestNic) -> Result<Vec<String>> {
-        let GuestNic { id, mac, .. } = nic;
+    pub fn flags(&self, nic: &NicConfig) -> Result<Vec<String>> {
+        let NicConfig { id, mac, .. } = nic;
         let path = nic.socket.replace(',', ",,");
         let mut lines = match nic.protocol {
             NicProtocol::VhostUser => {
@@ -98,7 +98,7 @@ impl Qemu {
     }
 
     /// What the flags cannot do for this NIC, or had to guess.
-    pub fn note(&self, nic: &GuestNic) -> Option<String> {
+    pub fn note(&self, nic: &NicConfig) -> Option<String> {
         let QemuVersion(major, minor) = self.version;
         match nic.protocol {
             NicProtocol::Stream if !nic.vmm_listens && self.version < STREAM_RECONNECT => Some(format!(
@@ -113,7 +113,7 @@ impl Qemu {
         }
     }
 
-    pub fn properties(&self, nic: &GuestNic) -> Vec<(&'static str, DeviceProperty)> {
+    pub fn properties(&self, nic: &NicConfig) -> Vec<(&'static str, DeviceProperty)> {
         let mut properties =
             vec![("speed", DeviceProperty::Signed(LINK_SPEED)), ("duplex", DeviceProperty::Text("full"))];
         properties.extend(nic.mtu.map(|mtu| ("host_mtu", DeviceProperty::Unsigned(mtu))));

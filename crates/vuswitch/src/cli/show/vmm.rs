@@ -2,15 +2,15 @@
 
 use anyhow::{Result, ensure};
 
-use super::nic::GuestNic;
+use super::nic::NicConfig;
 use super::qemu::{DeviceProperty, Qemu};
 use crate::text::{is_printable, shell_word};
 
 const VIRTIO_ID_NET: u32 = 1;
 
 /// Children of `<domain>`.
-pub fn libvirt(nic: &GuestNic, qemu: &Qemu) -> Result<String> {
-    let GuestNic { id, mac, .. } = nic;
+pub fn libvirt(nic: &NicConfig, qemu: &Qemu) -> Result<String> {
+    let NicConfig { id, mac, .. } = nic;
     let path = xml_attribute(nic.vhost_user_socket()?)?;
     let source = match nic.vmm_listens {
         true => "mode='server'/>",
@@ -51,7 +51,7 @@ pub fn libvirt(nic: &GuestNic, qemu: &Qemu) -> Result<String> {
 }
 
 /// Lines of shell words. Cloud Hypervisor reconnects unasked, and has no option for the link's speed.
-pub fn cloud_hypervisor(nic: &GuestNic) -> Result<Vec<String>> {
+pub fn cloud_hypervisor(nic: &NicConfig) -> Result<Vec<String>> {
     let socket = nic.vhost_user_socket()?;
     ensure!(!socket.contains('"'), "Cloud Hypervisor cannot name a socket with a double quote; rename it");
     let quote = if socket.contains([',', '[', ']']) || socket.ends_with(char::is_whitespace) { "\"" } else { "" };
@@ -62,7 +62,7 @@ pub fn cloud_hypervisor(nic: &GuestNic) -> Result<Vec<String>> {
 }
 
 /// One shell word, which is a parameter of the kernel.
-pub fn uml(nic: &GuestNic) -> Result<String> {
+pub fn uml(nic: &NicConfig) -> Result<String> {
     let socket = nic.vhost_user_socket()?;
     ensure!(!nic.vmm_listens, "User-Mode Linux cannot listen; give the port socket=listen");
     ensure!(
@@ -77,7 +77,7 @@ pub fn uml(nic: &GuestNic) -> Result<String> {
     if is_plain { Ok(parameter) } else { Ok(shell_word(&parameter)?) }
 }
 
-pub fn uml_note(GuestNic { mac, .. }: &GuestNic) -> String {
+pub fn uml_note(NicConfig { mac, .. }: &NicConfig) -> String {
     format!(
         "User-Mode Linux picks a random address; to use the port's, run in the guest: ip link set eth0 address {mac}"
     )
