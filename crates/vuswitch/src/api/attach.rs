@@ -14,7 +14,7 @@ use vuswitch_vhost_port::{GuestMapper, InProcess, VhostUser};
 use super::error::{Error, ErrorKind};
 use super::running::PATIENCE;
 use crate::custom::{CustomMover, StrategyMaker};
-use crate::keys::{Attachment, Kind, PortSpec, SetterHome, SocketRole, StrategyName};
+use crate::keys::{Attachment, AttachmentKind, PortSpec, SetterHome, SocketRole, StrategyName};
 
 /// What a switch's ports need from the program that runs it.
 #[derive(Clone, Default)]
@@ -53,7 +53,7 @@ impl Attacher {
         busy: BusyDevice,
     ) -> Result<Option<PortServer>, Error> {
         let attachment = &spec.attachment;
-        if !spec.is_plugged() || attachment.kind == Kind::InProcess {
+        if !spec.is_plugged() || attachment.kind == AttachmentKind::InProcess {
             return Ok(None);
         }
         let server = match device(attachment) {
@@ -94,7 +94,7 @@ impl Attacher {
     }
 
     fn protocol(&self, port: &PortHandle, attachment: &Attachment) -> Result<Box<dyn SocketProtocol>, Error> {
-        if attachment.kind == Kind::Stream {
+        if attachment.kind == AttachmentKind::Stream {
             return Ok(Box::new(StreamProtocol));
         }
         let mapper: Box<dyn GuestMapper> = match attachment.strategy {
@@ -125,10 +125,10 @@ impl Attacher {
 
 fn device(attachment: &Attachment) -> Option<Box<dyn HostDevice>> {
     match attachment.kind.clone() {
-        Kind::VhostUser | Kind::Stream | Kind::InProcess => None,
-        Kind::Tap { name, queues } => Some(Box::new(TapDevice::new(name, queues))),
-        Kind::Xdp(xdp) => Some(Box::new(xdp)),
-        Kind::Nat(nat) => Some(Box::new(nat)),
+        AttachmentKind::VhostUser | AttachmentKind::Stream | AttachmentKind::InProcess => None,
+        AttachmentKind::Tap { name, queues } => Some(Box::new(TapDevice::new(name, queues))),
+        AttachmentKind::Xdp(xdp) => Some(Box::new(xdp)),
+        AttachmentKind::Nat(nat) => Some(Box::new(nat)),
     }
 }
 

@@ -13,7 +13,7 @@ use super::reach::{self, Solitude};
 use super::reports::PortSnapshot;
 use super::rows::Finding;
 use super::sync::lock;
-use crate::keys::{Kind, LinkState, PortSpec, SocketRole, StrategyName, quoted};
+use crate::keys::{AttachmentKind, LinkState, PortSpec, SocketRole, StrategyName, quoted};
 
 /// A problem's name for programs, and its cause and remedy for people.
 type Problem = (&'static str, String);
@@ -61,7 +61,7 @@ fn connection(snapshot @ PortSnapshot { spec, port, report }: &PortSnapshot) -> 
     let warning = port.handle.log().last_warning();
     let is_unshared = warning.as_ref().is_some_and(|warning| warning.kind == WarningKind::MemoryNotShared);
     let warning = warning.map(|warning| warning.text);
-    if !spec.attachment.kind.has_socket() && spec.attachment.kind != Kind::InProcess {
+    if !spec.attachment.kind.has_socket() && spec.attachment.kind != AttachmentKind::InProcess {
         // A device's warnings are forgotten when their cause has passed.
         return warning.map(|warning| ("device_unusable", warning)).into_iter().collect();
     }
@@ -153,7 +153,7 @@ fn traffic(PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
     let is_behind = report.backlog_frames > 0 && (report.egress.frames == 0 || recent.get(BacklogExpired) > 0);
     if is_behind || report.is_out_of_buffers {
         let message = match spec.attachment.kind {
-            Kind::VhostUser => {
+            AttachmentKind::VhostUser => {
                 "its guest posts no receive buffers, or too few; bring its interface up, and see that the guest is \
                  neither paused nor overloaded"
             }

@@ -6,7 +6,7 @@ use tracing::warn;
 use vuswitch_core::bridge::{VlanSet, Vlans};
 
 use super::port_set::PortSet;
-use crate::keys::{PortSpec, quoted};
+use crate::keys::{NETWORK, PortSpec, quoted};
 
 /// Why a port can reach no other.
 pub enum Solitude<'a> {
@@ -100,8 +100,9 @@ pub fn mixed_tenants(ports: &PortSet) -> Vec<[&PortSpec; 2]> {
     for members in networks(ports).into_values() {
         let tenants: Vec<_> = members.iter().filter(|member| member.spec.attachment.tenant.is_some()).collect();
         // Two ports that are both isolated, or both name their network, are no finding.
-        let excuses =
-            |it: &PortSpec| usize::from(it.policy.is_isolated) | usize::from(it.given.0.contains_key("network")) << 1;
+        let excuses = |it: &PortSpec| {
+            usize::from(it.policy.is_isolated) | usize::from(it.given.0.contains_key(NETWORK.info.name)) << 1
+        };
         // For each kind of excuse: the VLANs of the ports so far, those of each tenant, and those that tenants may share.
         let mut seen = [VlanSet::EMPTY; 4];
         let mut own: HashMap<_, VlanSet> = HashMap::new();

@@ -10,7 +10,7 @@ use super::recent::both_ways;
 use super::rows::{AddressRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
 use super::running::RunningPort;
 use super::sync::lock;
-use crate::keys::{Kind, PortSpec};
+use crate::keys::{AttachmentKind, PortSpec};
 
 /// A port, as it was at one time.
 pub struct PortSnapshot {
@@ -39,7 +39,7 @@ pub fn port_row(PortSnapshot { spec, port, report }: PortSnapshot) -> PortRow {
         link: spec.policy.link.name().to_owned(),
         network: spec.policy.network.clone(),
         strategy: match &spec.attachment.kind {
-            Kind::VhostUser => spec.attachment.strategy.to_string(),
+            AttachmentKind::VhostUser => spec.attachment.strategy.to_string(),
             kind => kind.name().to_owned(),
         },
         mode: lock(&port.server).as_ref().and_then(|server| server.mode()).map(str::to_owned),

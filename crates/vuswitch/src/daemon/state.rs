@@ -8,9 +8,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{PortSpec, SpecContext, StoredPort, StrategyName};
+use crate::keys::{GROUP, PortSpec, SpecContext, StoredPort, StrategyName};
 
-const GROUP_KEY: &str = "group";
 const VERSION: u64 = 1;
 const MOST_BYTES: u64 = 256 << 20;
 /// A temporary file's name is this, and some random letters and digits.
@@ -154,7 +153,7 @@ fn parse(file: File) -> Result<StateFileV1> {
 /// A group that has gone, or another default strategy, is no damage: such a port merely cannot start.
 pub fn spec_of_saved(port: &StoredPort, context: &SpecContext) -> Result<PortSpec> {
     let mut without_group = port.clone();
-    without_group.settings.remove(GROUP_KEY);
+    without_group.settings.remove(GROUP.info.name);
     let mut spec =
         PortSpec::from_stored(&without_group, &SpecContext { default_strategy: StrategyName::S2h, ..context.clone() })?;
     spec.given.0.clone_from(&port.settings);

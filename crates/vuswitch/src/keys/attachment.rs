@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use vuswitch_keys::{Key, KeyError, PortKind, ensure, normal_key, values};
 use vuswitch_vhost_port::FeatureOffer;
 
-use super::kind::Kind;
+use super::kind::AttachmentKind;
 use super::strategy::StrategyName;
 
 /// Unlike a port's other settings, this cannot change under a guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attachment {
-    pub kind: Kind,
+    pub kind: AttachmentKind,
     /// Absolute, or empty if the kind has no socket.
     pub path: PathBuf,
     pub role: SocketRole,
@@ -54,6 +54,14 @@ pub const SOCKET: AttachmentKey =
     .only_for(WITH_SOCKET)
     .not_live();
 
+pub const GROUP: AttachmentKey =
+    AttachmentKey::new("group", "GROUP", "Who besides the switch's user may connect to the socket.", |port, text| {
+        port.group = values::optional(text, parse_group)?;
+        Ok(())
+    })
+    .only_for(WITH_SOCKET)
+    .not_live();
+
 pub const KEYS: &[AttachmentKey] = &[
     AttachmentKey::new("swap-from", "BYTES", "The shortest frame that remap swaps. Default: 1024.", |port, text| {
         port.swap_from = values::number_or_auto(text, 0..=u16::MAX)?;
@@ -80,12 +88,7 @@ pub const KEYS: &[AttachmentKey] = &[
     .only_for(&[PortKind::VHOST_USER, PortKind::IN_PROCESS])
     .not_live(),
     SOCKET,
-    AttachmentKey::new("group", "GROUP", "Who besides the switch's user may connect to the socket.", |port, text| {
-        port.group = values::optional(text, parse_group)?;
-        Ok(())
-    })
-    .only_for(WITH_SOCKET)
-    .not_live(),
+    GROUP,
     AttachmentKey::new("disable", "packed+uso", "Features not to offer.", |port, text| {
         port.offer = offer_without(text)?;
         Ok(())
@@ -95,10 +98,10 @@ pub const KEYS: &[AttachmentKey] = &[
 ];
 
 impl Attachment {
-    pub(super) fn new(kind: Kind, strategy: StrategyName) -> Self {
+    pub(super) fn new(kind: AttachmentKind, strategy: StrategyName) -> Self {
         Self {
             // Other kinds have none, and must not differ when the default changes.
-            strategy: if kind == Kind::VhostUser { strategy } else { StrategyName::default() },
+            strategy: if kind == AttachmentKind::VhostUser { strategy } else { StrategyName::default() },
             kind,
             path: PathBuf::new(),
             role: SocketRole::Listen,
@@ -120,7 +123,7 @@ impl Attachment {
     /// What a spec of it starts with.
     pub fn target(&self) -> PathBuf {
         match (&self.kind, self.kind.interface()) {
-            (Kind::VhostUser, _) => self.path.clone(),
+            (AttachmentKind::VhostUser, _) => self.path.clone(),
             (kind, Some(interface)) => format!("{}:{interface}", kind.name()).into(),
             (kind, None) if kind.has_socket() => format!("{}:{}", kind.name(), self.path.display()).into(),
             (kind, None) => kind.name().into(),

@@ -8,7 +8,7 @@ use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 const MOST_FORWARDS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum AttachmentKind {
     VhostUser,
     Stream,
     Tap {
@@ -21,9 +21,9 @@ pub enum Kind {
     InProcess,
 }
 
-pub const KEYS: &[Key<Kind>] = &[
+pub const KEYS: &[Key<AttachmentKind>] = &[
     Key::new("queues", "N", "How many queues of the TAP to use. Default: 1.", |kind, text| {
-        if let Kind::Tap { queues, .. } = kind {
+        if let AttachmentKind::Tap { queues, .. } = kind {
             *queues = values::number_or_auto(text, 1..=MAX_QUEUE_PAIRS as u16)?.map_or(1, usize::from);
         }
         Ok(())
@@ -31,7 +31,7 @@ pub const KEYS: &[Key<Kind>] = &[
     .only_for(&[PortKind::TAP])
     .not_live(),
     Key::new("force", "on|off", "Takes an interface even if the host uses it.", |kind, text| {
-        if let Kind::Xdp(xdp) = kind {
+        if let AttachmentKind::Xdp(xdp) = kind {
             xdp.is_forced = values::switch(text)?;
         }
         Ok(())
@@ -43,7 +43,7 @@ pub const KEYS: &[Key<Kind>] = &[
         "2222:22+udp:5353:53",
         "Ports of the host that lead to guests, each as [udp:][HOST_ADDRESS:]PORT:[GUEST_ADDRESS:]PORT.",
         |kind, text| {
-            if let Kind::Nat(nat) = kind {
+            if let AttachmentKind::Nat(nat) = kind {
                 nat.forwards = forwards(text)?;
             }
             Ok(())
@@ -53,7 +53,7 @@ pub const KEYS: &[Key<Kind>] = &[
     .not_live(),
 ];
 
-impl Kind {
+impl AttachmentKind {
     /// Also returns the rest of the target: a socket's path, or else the port's default name.
     pub(super) fn of(target: &str) -> Result<(Self, &str), KeyError> {
         const NAMED_NAT: &str = "nat takes no name; write nat,name=NAME, or put ./ before a file of that name";

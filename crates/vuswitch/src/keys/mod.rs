@@ -14,13 +14,13 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use attachment::{Attachment, SOCKET, SetterHome, SocketRole, parse_group};
-pub use kind::Kind;
+pub use attachment::{Attachment, GROUP, SOCKET, SetterHome, SocketRole, parse_group};
+pub use kind::AttachmentKind;
 pub use neighbours::Neighbours;
 pub use parse::{SpecContext, split_settings};
-pub use policy::{ALLOW_MAC, ISOLATED, LinkState, MAC, TRUNK, VLAN};
+pub use policy::{ALLOW_MAC, ISOLATED, LinkState, MAC, NETWORK, TRUNK, VLAN};
 pub use scheduling::MTU;
-pub use spec::{NAME, PortSpec, StoredPort, address_of_socket};
+pub use spec::{NAME, PortSpec, STRATEGY, StoredPort, address_of_socket};
 pub use strategy::StrategyName;
 pub use table::{all_keys, is_placing_key, no_such_key};
 pub use vuswitch_keys::{normal_key, quoted};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use vuswitch_keys::{KeyError, ensure, normal_key, quoted, values};
 
 use super::attachment::{Attachment, SetterHome};
-use super::kind::Kind;
+use super::kind::AttachmentKind;
 use super::policy::TRUNK;
 use super::spec::{PortSpec, StoredPort};
 use super::strategy::StrategyName;
@@ -37,7 +37,7 @@ impl PortSpec {
 
     /// A port with no keys. Afterwards, `check` it.
     pub fn at(target: &str, context: &SpecContext) -> Result<Self, KeyError> {
-        let (kind, target) = Kind::of(target)?;
+        let (kind, target) = AttachmentKind::of(target)?;
         let file_name = Path::new(target).file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let is_file = !file_name.is_empty() && !target.ends_with('/');
         ensure!(is_file, "it must start with a socket's path, such as a.sock, or be a host port");
@@ -49,12 +49,12 @@ impl PortSpec {
         Ok(spec)
     }
 
-    /// A port of [`Kind::InProcess`] with no keys. Afterwards, `check` it.
+    /// A port of [`AttachmentKind::InProcess`] with no keys. Afterwards, `check` it.
     pub fn in_process(name: &str) -> Self {
-        Self::without_keys(name, Kind::InProcess, &SpecContext::default())
+        Self::without_keys(name, AttachmentKind::InProcess, &SpecContext::default())
     }
 
-    fn without_keys(name: &str, kind: Kind, context: &SpecContext) -> Self {
+    fn without_keys(name: &str, kind: AttachmentKind, context: &SpecContext) -> Self {
         Self {
             name: name.to_owned(),
             attachment: Attachment::new(kind, context.default_strategy),

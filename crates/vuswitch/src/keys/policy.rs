@@ -53,7 +53,7 @@ const LINK: PolicyKey = Key::new(
     },
 );
 
-const NETWORK: PolicyKey = PolicyKey::new("network", "NAME", "A broadcast domain of its own.", |port, text| {
+pub const NETWORK: PolicyKey = PolicyKey::new("network", "NAME", "A broadcast domain of its own.", |port, text| {
     port.network = values::optional(text, values::name)?;
     Ok(())
 })

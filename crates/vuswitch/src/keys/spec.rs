@@ -10,7 +10,7 @@ use vuswitch_core::{MacAddr, PortSettings};
 use vuswitch_keys::{Key, PortKind, values};
 
 use super::attachment::Attachment;
-use super::kind::Kind;
+use super::kind::AttachmentKind;
 use super::policy::{LinkState, PEER, PolicySpec, Trunk};
 use super::strategy::StrategyName;
 
@@ -78,7 +78,7 @@ impl PortSpec {
     pub fn identity(&self) -> PortIdentity {
         let Attachment { kind, path, tenant, .. } = &self.attachment;
         let mut listed: Vec<_> = self.policy.allowed_sources.iter().copied().chain(self.policy.mac).collect();
-        if matches!(kind, Kind::Nat(_)) {
+        if matches!(kind, AttachmentKind::Nat(_)) {
             listed.extend(NAT_ADDRESSES.map(MacAddr));
         }
         // As `port show` chooses it.

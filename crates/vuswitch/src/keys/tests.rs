@@ -33,7 +33,7 @@ fn host_ports_have_default_names_and_are_stored_whole() {
         let context = SpecContext { default_strategy: StrategyName::S2h, ..SpecContext::default() };
         assert_eq!(PortSpec::from_stored(&spec.to_stored(), &context).unwrap(), spec);
     }
-    assert_eq!(parse("./nat").unwrap().attachment.kind, Kind::VhostUser);
+    assert_eq!(parse("./nat").unwrap().attachment.kind, AttachmentKind::VhostUser);
     assert!(neighbours(&["tap:t0"]).insert(&parse("xdp:t0,name=x").unwrap()).is_err());
 }
 
@@ -153,7 +153,7 @@ fn a_port_of_this_process_takes_policy_and_no_socket() {
     let with = |keys: &str| PortSpec::in_process("vm").with(&split_settings(&[keys.to_owned()]));
     assert_eq!(with("vlan=7,priority=low").unwrap().policy.vlan, Some(7));
     assert!(with("group=0").unwrap_err().to_string().contains("not of in-process ports"));
-    assert_eq!(parse("in-process").unwrap().attachment.kind, Kind::VhostUser);
+    assert_eq!(parse("in-process").unwrap().attachment.kind, AttachmentKind::VhostUser);
 }
 
 /// The key's row in the manual, as far as its declaration determines it.

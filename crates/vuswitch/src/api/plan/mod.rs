@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::port_set::PortSet;
-use crate::keys::{Kind, PortSpec};
+use crate::keys::{AttachmentKind, PortSpec};
 
 /// Ports, by name. Each is in at most one of the lists.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -55,7 +55,7 @@ pub fn plan(running: &PortSet, wanted: &PortSet) -> Plan {
 }
 
 fn needs_restart(old: &PortSpec, new: &PortSpec) -> bool {
-    let has_server = new.attachment.kind != Kind::InProcess;
+    let has_server = new.attachment.kind != AttachmentKind::InProcess;
     has_server && (old.attachment != new.attachment || old.is_plugged() != new.is_plugged())
 }
 

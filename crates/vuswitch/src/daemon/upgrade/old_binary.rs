@@ -20,7 +20,7 @@ use crate::api::handover::{SavedSwitch, export};
 use crate::api::{PortSet, Switch};
 use crate::config::Options;
 use crate::daemon::origins::PortOrigins;
-use crate::keys::{Kind, PortSpec, StrategyName, quoted};
+use crate::keys::{AttachmentKind, PortSpec, STRATEGY, StrategyName, quoted};
 
 const LONGEST_QUESTION: Duration = Duration::from_secs(10);
 
@@ -77,8 +77,8 @@ pub fn hand_over(
 fn ask(ports: &PortSet, options: &Options, binary: &Path) -> Result<()> {
     let with_strategy = |spec: &Arc<PortSpec>| {
         let mut port = spec.to_stored();
-        if spec.attachment.kind == Kind::VhostUser {
-            port.settings.insert("strategy".to_owned(), spec.attachment.strategy.to_string());
+        if spec.attachment.kind == AttachmentKind::VhostUser {
+            port.settings.insert(STRATEGY.info.name.to_owned(), spec.attachment.strategy.to_string());
         }
         port
     };
