@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use vuswitch_core::eventfd;
 use vuswitch_core::offload::Offloads;
 use vuswitch_core::{
     Batch, Delivered, Fault, FrameGroup, Interrupts, MAX_FRAME, Notifications, PortHandle, PortQueues, SharedBytes,
     Sink, Source,
 };
-use vuswitch_port_runtime::eventfd;
 
 use super::sync::lock;
 
