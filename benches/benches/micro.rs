@@ -9,7 +9,7 @@ use vuswitch_benches::Xorshift;
 use vuswitch_benches::in_process::{InProcessNetwork, address, nic};
 use vuswitch_benches::load::{ethernet, submit};
 use vuswitch_benches::offloads::{FRAME_LEN, LargeFrames, PlainCopy};
-use vuswitch_benches::strategies::{DeliveryBench, DeliveryPath, LONGEST_FRAME};
+use vuswitch_benches::strategies::{DeliveryBench, LONGEST_FRAME, MeasuredPath};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::{BATCH, BatchStore, Budget, Forwarder, PortId, Routes, SharedBytes, Tick};
 use vuswitch_guest_driver::{GuestConfig, feature};
@@ -25,17 +25,25 @@ fn lookup(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("lookup");
     group.throughput(Throughput::Elements(BATCH as u64));
     for addresses in [1, 10, 100, 1_000, 10_000, 100_000] {
-        let (mut bridge, mut store, mut routes) = (Bridge::new(1 << 20), BatchStore::default(), Routes::default());
-        [0, 1].into_iter().for_each(|port| bridge.add_port(PortId(port), &vuswitch_core::PortLog::default()));
+        let mut bridge = Bridge::new(1 << 20);
+        let mut store = BatchStore::default();
+        let mut routes = Routes::default();
+        for port in [0, 1] {
+            bridge.add_port(PortId(port), &vuswitch_core::PortLog::default());
+        }
         let mut route = |from: u16, heads: &[[u8; 14]]| {
             let batch = store.open(Budget::FULL);
-            heads.iter().for_each(|head| batch.push(SharedBytes::EMPTY, head[..].into()));
+            for head in heads.iter() {
+                batch.push(SharedBytes::EMPTY, head[..].into());
+            }
             let frames = batch.snapshot();
             routes.clear();
             let time = timed(|| bridge.route(PortId(from), frames, Tick(0), &mut routes));
             (time, routes.iter().eq([(PortId(1), frames.set())]))
         };
-        (0..addresses).for_each(|number| _ = route(1, &[ethernet(address(1, 0), address(1, number))]));
+        for number in 0..addresses {
+            route(1, &[ethernet(address(1, 0), address(1, number))]);
+        }
         let mut random = Xorshift(1);
         group.bench_function(BenchmarkId::from_parameter(addresses), |bencher| {
             bencher.iter_custom(|batches| {
@@ -58,13 +66,17 @@ fn ring_walk(criterion: &mut Criterion) {
     for (layout, features) in [("split", 0), ("packed", feature::RING_PACKED)] {
         for (shape, cuts, indirect_from) in [("plain", 0, None), ("chained", 1, None), ("indirect", 1, Some(0))] {
             let mut config = GuestConfig::default().with(features | feature::INDIRECT_DESC);
-            (config.tx.cuts, config.tx.indirect_from) = (vec![12; cuts], indirect_from);
-            let ((mut guest, mut source, _), mut store) = (nic(&config, address(0, 0)), BatchStore::default());
+            config.tx.cuts = vec![12; cuts];
+            config.tx.indirect_from = indirect_from;
+            let (mut guest, mut source, _) = nic(&config, address(0, 0));
+            let mut store = BatchStore::default();
             source.disarm();
             group.bench_function(BenchmarkId::new(layout, shape), |bencher| {
                 bencher.iter_custom(|batches| {
                     let one = |_| {
-                        (0..BATCH).for_each(|_| submit(&mut guest.tx, &[], 64));
+                        for _ in 0..BATCH {
+                            submit(&mut guest.tx, &[], 64);
+                        }
                         guest.tx.ring.publish();
                         timed(|| {
                             let batch = store.open(Budget::FULL);
@@ -94,7 +106,9 @@ fn delivery(criterion: &mut Criterion) {
             group.bench_function(BenchmarkId::new(format!("{len}_bytes"), frames), |bencher| {
                 bencher.iter_custom(|batches| {
                     let one = |_| {
-                        (0..frames).for_each(|_| submit(&mut from.tx, &head, len));
+                        for _ in 0..frames {
+                            submit(&mut from.tx, &head, len);
+                        }
                         let time = network.run_until_sent(&mut from.tx);
                         assert_eq!(to.empty(), frames);
                         time
@@ -122,7 +136,7 @@ fn strategies(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("strategies");
     // Each sample asks the daemon for its counters.
     group.sample_size(20);
-    for path in DeliveryPath::available() {
+    for path in MeasuredPath::available() {
         // Started only if it is measured.
         let mut bench = None;
         // Both lengths are enough for remap to swap.

@@ -22,7 +22,8 @@ pub struct InProcessGuest {
 
 /// Address `number` of the guest `owner`.
 pub fn address(owner: u16, number: u32) -> Mac {
-    let ([a, b], [_, c, d, e]) = (owner.to_be_bytes(), number.to_be_bytes());
+    let [a, b] = owner.to_be_bytes();
+    let [_, c, d, e] = number.to_be_bytes();
     [0x02, a, b, c, d, e]
 }
 
@@ -45,7 +46,8 @@ pub fn nic(config: &GuestConfig, mac: Mac) -> (InProcessGuest, Box<dyn Source>, 
         let [descriptors, driver, device] =
             [ring.descriptor_area(), ring.driver_area(), ring.device_area()].map(|area| area.guest_address());
         let layout = RingLayout { size: ring.size().into(), descriptors, driver, device };
-        let (features, base) = (Features(config.features), RingBase::Claimed(ring.fresh_base() as u16));
+        let features = Features(config.features);
+        let base = RingBase::Claimed(ring.fresh_base() as u16);
         QueueSetup { number, features, memory: memory.clone(), layout, base, kick, call: None, log: None }
     };
     let sink = setup(0, &mut rx.ring).into_sink(Copier, &QueuePosition::default()).expect("the ring is sound");

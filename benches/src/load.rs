@@ -45,7 +45,9 @@ impl OneWayLoad {
         rx.refill();
         let most = tx.buffers() - BURST;
         if self.sent.saturating_sub(self.arrived) <= most as u64 && tx.reclaim().expect("the ring is sound") <= most {
-            (0..BURST).for_each(|_| submit(tx, &self.head, self.len));
+            for _ in 0..BURST {
+                submit(tx, &self.head, self.len);
+            }
             tx.ring.publish();
             self.sent += BURST as u64;
         }
@@ -76,7 +78,9 @@ impl PingPong {
             send(server.0, &self.heads[1]);
         }
         if has_mail(client.1) {
-            self.asked.take().inspect(|asked| self.times.saturating_record(asked.elapsed().as_nanos() as u64));
+            if let Some(asked) = self.asked.take() {
+                self.times.saturating_record(asked.elapsed().as_nanos() as u64);
+            }
         }
         if self.asked.is_none() {
             self.asked = Some(Instant::now());
@@ -100,7 +104,9 @@ impl PingPong {
 pub fn for_about(time: Duration, mut work: impl FnMut()) -> f64 {
     let start = Instant::now();
     while start.elapsed() < time {
-        (0..16).for_each(|_| work());
+        for _ in 0..16 {
+            work();
+        }
     }
     start.elapsed().as_secs_f64()
 }

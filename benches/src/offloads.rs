@@ -48,12 +48,16 @@ impl LargeFrames {
 
     /// The switch's time for this many frames.
     pub fn time(&mut self, frames: u64) -> Duration {
-        let (flags, gso_type, gso_size) = (DriverHeader::NEEDS_CSUM, DriverHeader::GSO_TCPV4, SEGMENT as u16);
+        let flags = DriverHeader::NEEDS_CSUM;
+        let gso_type = DriverHeader::GSO_TCPV4;
+        let gso_size = SEGMENT as u16;
         let header =
             DriverHeader { flags, gso_type, hdr_len: HEADERS as u16, gso_size, csum_start: 34, csum_offset: 16 };
         let [sender, receiver] = &mut self.guests;
         let one = |_| {
-            (0..BURST).for_each(|_| submit_offloaded(&mut sender.tx, header, &self.head, FRAME_LEN));
+            for _ in 0..BURST {
+                submit_offloaded(&mut sender.tx, header, &self.head, FRAME_LEN);
+            }
             let time = self.network.run_until_sent(&mut sender.tx);
             assert_eq!(receiver.empty(), BURST * self.buffers_a_frame);
             time / BURST as u32
@@ -77,7 +81,8 @@ impl Default for PlainCopy {
 
 impl PlainCopy {
     pub fn time(&mut self, frames: u64) -> Duration {
-        let (to, start) = (self.to.span(), Instant::now());
+        let to = self.to.span();
+        let start = Instant::now();
         for offset in (0..frames as usize).map(|frame| frame % BUFFERS * (FRAME_LEN & !63)) {
             to.write(offset, std::hint::black_box(&self.from[offset..][..FRAME_LEN]));
         }

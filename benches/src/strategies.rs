@@ -14,7 +14,7 @@ pub const LONGEST_FRAME: usize = PAGE - 96;
 
 /// How frames reach the receiver.
 #[derive(Clone, Copy, PartialEq)]
-pub enum DeliveryPath {
+pub enum MeasuredPath {
     Copy,
     RemapSwapping,
     /// What remap does for guests without a swap area, and so for all where kvm-helper is not loaded.
@@ -23,7 +23,7 @@ pub enum DeliveryPath {
     S2hOneTenant,
 }
 
-impl DeliveryPath {
+impl MeasuredPath {
     /// Those that this machine can take.
     pub fn available() -> Vec<Self> {
         let mut paths = vec![Self::Copy, Self::RemapCopying, Self::S2h, Self::S2hOneTenant];
@@ -54,19 +54,19 @@ impl DeliveryPath {
 
 /// Two guests whose buffers have a page each, so that every strategy gets the same rings.
 pub struct DeliveryBench {
-    path: DeliveryPath,
+    path: MeasuredPath,
     from: Guest,
     to: Guest,
     switch: TestSwitch,
 }
 
 impl DeliveryBench {
-    pub fn start(path: DeliveryPath) -> Self {
-        let keys = if path == DeliveryPath::S2hOneTenant { ",tenant=t" } else { "" };
+    pub fn start(path: MeasuredPath) -> Self {
+        let keys = if path == MeasuredPath::S2hOneTenant { ",tenant=t" } else { "" };
         let switch = daemon::start(path.strategy(), &[format!("from{keys}"), format!("to{keys}")]);
         let [mut from, mut to] = ["from", "to"].map(|port| {
             let mut config = GuestConfig::default().paged(LONGEST_FRAME);
-            if path == DeliveryPath::RemapSwapping {
+            if path == MeasuredPath::RemapSwapping {
                 config = config.in_swap_area().expect("this user may open kvm-helper");
             }
             join(&switch, port, &config)
@@ -116,8 +116,8 @@ impl DeliveryBench {
         let port = self.switch.port("to");
         assert_eq!(port.strategy, self.path.strategy());
         match self.path {
-            DeliveryPath::RemapSwapping => port.swapped.values().sum(),
-            DeliveryPath::RemapCopying => port.copied.get("no_area").copied().unwrap_or(0),
+            MeasuredPath::RemapSwapping => port.swapped.values().sum(),
+            MeasuredPath::RemapCopying => port.copied.get("no_area").copied().unwrap_or(0),
             _ => port.tx_frames,
         }
     }

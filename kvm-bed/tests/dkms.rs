@@ -9,7 +9,9 @@ use vuswitch_suite::{Debs, PrivateRoot};
 #[test]
 fn the_package_builds_and_installs_the_module_for_debians_kernel_and_removes_it_again() -> Result<()> {
     let kernel = DebianKernel::fetch(KernelSeries::V6_1, env!("CARGO_TARGET_TMPDIR").as_ref())?;
-    let (folder, headers, release) = (tempfile::tempdir()?, kernel.headers(), Path::new(kernel.release()));
+    let folder = tempfile::tempdir()?;
+    let headers = kernel.headers();
+    let release = Path::new(kernel.release());
     let deb = Debs::build(1, folder.path()).helper;
     let root = PrivateRoot::new(&[folder.path(), kernel.folder()]);
     let install = r#"

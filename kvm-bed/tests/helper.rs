@@ -73,7 +73,9 @@ fn boot(series: KernelSeries) -> Result<Transcript> {
         }
     }
     machine.step("unload", "unload_kvm");
-    machine.run().inspect(|transcript| println!("{transcript}"))
+    let transcript = machine.run()?;
+    println!("{transcript}");
+    Ok(transcript)
 }
 
 fn on_each_kernel(test: impl Fn(&Transcript) -> Result<()>) -> Result<()> {

@@ -171,7 +171,8 @@ static SHARED_BOOT: LazyLock<Result<Transcript>> = LazyLock::new(boot);
 
 fn boot() -> Result<Transcript> {
     let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let (kernel, folder) = (DebianKernel::fetch(KernelSeries::V6_1, scratch)?, tempfile::tempdir()?);
+    let kernel = DebianKernel::fetch(KernelSeries::V6_1, scratch)?;
+    let folder = tempfile::tempdir()?;
     let mut machine = EmulatedHost::with_systemd(&kernel)?;
     for revision in [1, 2] {
         machine.add_file(&format!("/opt/vuswitch-{revision}.deb"), &Debs::build(revision, folder.path()).vuswitch)?;
@@ -180,7 +181,11 @@ fn boot() -> Result<Transcript> {
         machine.add_file(&format!("/opt/{package}.deb"), &download(package, scratch)?)?;
     }
     machine.add_file("/opt/paged-blast", &vuswitch_suite::example("paged-blast"))?;
-    STEPS.iter().for_each(|(name, script)| machine.step(name, &format!("{PRELUDE}set -x{script}")));
+    for (name, script) in STEPS.iter() {
+        machine.step(name, &format!("{PRELUDE}set -x{script}"));
+    }
     machine.deadline(Duration::from_secs(1800));
-    machine.run().inspect(|transcript| println!("{transcript}"))
+    let transcript = machine.run()?;
+    println!("{transcript}");
+    Ok(transcript)
 }

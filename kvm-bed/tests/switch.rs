@@ -54,7 +54,9 @@ fn boot(series: KernelSeries) -> Result<Transcript> {
     machine.step("demo", "load_helper; vuswitch demo --strategy remap --json");
     machine.step("race", RACE);
     machine.step("unload", "unload kvm_helper");
-    machine.run().inspect(|transcript| println!("{transcript}"))
+    let transcript = machine.run()?;
+    println!("{transcript}");
+    Ok(transcript)
 }
 
 fn boots() -> impl Iterator<Item = Result<&'static Transcript>> {

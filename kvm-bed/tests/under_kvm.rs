@@ -74,7 +74,9 @@ fn a_kvm_guest_is_kicked_and_interrupted_past_qemu_also_after_an_upgrade_and_a_c
         // A setter's sandbox has to suit this older kernel too.
         ("setter", "crash; start_switch --strategy s2h"),
     ];
-    steps.iter().for_each(|(name, script)| machine.step(name, &format!("{PRELUDE}{script}\ncheck_traffic")));
+    for (name, script) in steps.iter() {
+        machine.step(name, &format!("{PRELUDE}{script}\ncheck_traffic"));
+    }
     let transcript = machine.run()?;
     println!("{transcript}");
     steps.iter().try_for_each(|(name, _)| transcript.passed(name).map(drop))?;

@@ -53,7 +53,8 @@ impl PrivateRoot {
         let mut unshare = Command::new("unshare");
         unshare.args(["--mount", "--net", "--pid", "--kill-child", "sh", "-ec", SET_UP, "sh"]);
         unshare.arg(mount_point.path()).args(shared).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let (mut namespaces, mut init) = (unshare.spawn().expect("unshare runs"), String::new());
+        let mut namespaces = unshare.spawn().expect("unshare runs");
+        let mut init = String::new();
         BufReader::new(namespaces.stdout.take().expect("it is piped")).read_line(&mut init).expect("the pipe reads");
         assert!(!init.is_empty(), "cannot make a private root, which takes root and overlayfs");
         Self { namespaces, init: init.trim().to_owned(), _mount_point: mount_point }

@@ -6,7 +6,7 @@ use rustix::process::Pid;
 
 /// What the processes of one group hold, summed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ProcessResources {
+pub struct ProcessGroupUsage {
     pub processes: usize,
     pub threads: usize,
     pub descriptors: usize,
@@ -14,7 +14,7 @@ pub struct ProcessResources {
     pub shared_mappings: usize,
 }
 
-impl ProcessResources {
+impl ProcessGroupUsage {
     pub(crate) fn of_group(group: Pid) -> Self {
         let mut sum = Self::default();
         for pid in members(group) {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 /// One row of `vuswitch ports`.
 #[derive(Clone, Debug, Deserialize)]
-pub struct ListedPort {
+pub struct TestPortRow {
     pub name: String,
     pub state: String,
     pub strategy: String,
@@ -24,7 +24,7 @@ pub struct ListedPort {
     pub backlog_frames: u64,
 }
 
-impl ListedPort {
+impl TestPortRow {
     /// Frames dropped for one reason.
     pub fn dropped(&self, reason: &str) -> u64 {
         self.drops.get(reason).copied().unwrap_or(0)
@@ -38,7 +38,7 @@ impl ListedPort {
 
 /// One row of `vuswitch fdb`.
 #[derive(Clone, Debug, Deserialize)]
-pub struct ListedAddress {
+pub struct TestFdbRow {
     pub mac: String,
     pub vlan: u16,
     pub port: String,

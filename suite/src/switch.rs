@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
 use crate::qemu::UnixUser;
-use crate::{ListedAddress, ListedPort, ProcessResources, binary, eventually, eventually_some, process};
+use crate::{ProcessGroupUsage, TestFdbRow, TestPortRow, binary, eventually, eventually_some, process};
 
 /// A daemon under test.
 ///
@@ -185,29 +185,29 @@ impl TestSwitch {
     }
 
     /// `vuswitch ports`.
-    pub fn ports(&self) -> Vec<ListedPort> {
+    pub fn ports(&self) -> Vec<TestPortRow> {
         self.json("ports")
     }
 
     /// One row of `vuswitch ports`.
-    pub fn port(&self, name: &str) -> ListedPort {
+    pub fn port(&self, name: &str) -> TestPortRow {
         self.ports().into_iter().find(|port| port.name == name).expect("the port is listed")
     }
 
     /// `vuswitch fdb`.
-    pub fn fdb(&self) -> Vec<ListedAddress> {
+    pub fn fdb(&self) -> Vec<TestFdbRow> {
         self.json("fdb")
     }
 
     /// Waits until a port's row satisfies `holds`, and returns that row.
     #[track_caller]
-    pub fn wait_for_port(&self, name: &str, what: &str, holds: impl Fn(&ListedPort) -> bool) -> ListedPort {
+    pub fn wait_for_port(&self, name: &str, what: &str, holds: impl Fn(&TestPortRow) -> bool) -> TestPortRow {
         eventually_some(&format!("port {name} {what}"), || Some(self.port(name)).filter(&holds))
     }
 
     /// Waits until a port is in `state`, and returns its row.
     #[track_caller]
-    pub fn wait_for_state(&self, name: &str, state: &str) -> ListedPort {
+    pub fn wait_for_state(&self, name: &str, state: &str) -> TestPortRow {
         self.wait_for_port(name, &format!("is {state}"), |port| port.state == state)
     }
 
@@ -230,8 +230,8 @@ impl TestSwitch {
     }
 
     /// What the daemon and its children hold.
-    pub fn resources(&self) -> ProcessResources {
-        ProcessResources::of_group(self.pid())
+    pub fn resources(&self) -> ProcessGroupUsage {
+        ProcessGroupUsage::of_group(self.pid())
     }
 
     /// The process ids of the daemon's living children.

@@ -25,10 +25,14 @@ pub fn large_frames() {
 /// Returns a measurement of the nanoseconds for a frame between two random ones of `count` addresses.
 fn frames_among(count: u32) -> impl FnMut() -> f64 {
     const BATCHES: usize = 10_000;
-    let (mut network, mut random, each) = (InProcessNetwork::new(1), Xorshift(1), count / 2);
+    let mut network = InProcessNetwork::new(1);
+    let mut random = Xorshift(1);
+    let each = count / 2;
     let mut guests = network.pair([&GuestConfig::default(); 2], 0);
     for (owner, guest) in (0..).zip(&mut guests) {
-        (0..each).for_each(|number| network.introduce(guest, address(owner, number)));
+        for number in 0..each {
+            network.introduce(guest, address(owner, number));
+        }
     }
     move || {
         let [from, to] = &mut guests;
@@ -49,7 +53,9 @@ pub fn many_addresses() {
     // With 2 addresses a whole batch shares one lookup. With 100, each frame has its own.
     for few in [2, 100] {
         let it = paired(21, frames_among(100_000), frames_among(few));
-        let (ours, ratio, baseline) = (it.ours, it.ratio, it.baseline);
+        let ours = it.ours;
+        let ratio = it.ratio;
+        let baseline = it.baseline;
         println!("  a 64 B frame: {ours:.1} ns with 100,000 addresses, {ratio:.2} x the {baseline:.1} ns with {few}");
     }
 }
@@ -58,14 +64,18 @@ pub fn broadcast() {
     const FRAMES: usize = 8;
     pin_to(SWITCH_CPU);
     let mut config = GuestConfig::default().sending(64);
-    (config.rx.size, config.rx.buffer_len, config.tx.size) = (FRAMES as u16, 128, FRAMES as u16);
+    config.rx.size = FRAMES as u16;
+    config.rx.buffer_len = 128;
+    config.tx.size = FRAMES as u16;
     vuswitch_benches::daemon::raise_descriptor_limit();
     for ports in [10, 100, 1000] {
         let mut network = InProcessNetwork::new(1);
         let mut sender = network.join(&config, 0);
         let mut receivers: Vec<_> = (0..ports).map(|_| network.join(&config, 0)).collect();
         let one = |_| {
-            (0..FRAMES).for_each(|_| submit(&mut sender.tx, &ethernet(MacAddr::BROADCAST.0, sender.mac), 64));
+            for _ in 0..FRAMES {
+                submit(&mut sender.tx, &ethernet(MacAddr::BROADCAST.0, sender.mac), 64);
+            }
             let time = network.run_until_sent(&mut sender.tx);
             assert!(receivers.iter_mut().all(|receiver| receiver.empty() == FRAMES));
             time.as_nanos() as f64 / (FRAMES * ports) as f64

@@ -30,20 +30,24 @@ pub fn equal_senders() {
 /// steps them in turn, which gives each queue one batch a round.
 fn round_trips(is_round_robin: bool) -> impl FnMut() -> f64 {
     let worker_of = |pair: usize| if is_round_robin { pair as u16 } else { 0 };
-    let (mut network, config) = (InProcessNetwork::new(usize::from(worker_of(SENDERS)) + 1), GuestConfig::default());
+    let mut network = InProcessNetwork::new(usize::from(worker_of(SENDERS)) + 1);
+    let config = GuestConfig::default();
     let pairs = (0..SENDERS).map(|pair| network.pair([&config; 2], worker_of(pair)));
     let mut bulk: Vec<_> = pairs.map(|guests| (OneWayLoad::new(guests[0].mac, guests[1].mac, 1514), guests)).collect();
     let [mut client, mut server] = network.pair([&config; 2], worker_of(SENDERS));
     let mut ping = PingPong::new(client.mac, server.mac);
     move || {
         // All of it, or the closure would keep only the fields that it names.
-        let (network, is_running) = (&network, AtomicBool::new(true));
+        let network = &network;
+        let is_running = AtomicBool::new(true);
         thread::scope(|scope| {
             let workers = &network.workers;
             scope.spawn(|| {
                 pin_to(SWITCH_CPU);
                 while is_running.load(Relaxed) {
-                    workers.iter().for_each(|worker| _ = worker.step(Tick::now()));
+                    for worker in workers.iter() {
+                        worker.step(Tick::now());
+                    }
                 }
             });
             pin_to(GUEST_CPU);
@@ -64,7 +68,9 @@ fn round_trips(is_round_robin: bool) -> impl FnMut() -> f64 {
 
 pub fn request_and_reply() {
     let it = paired(9, round_trips(false), round_trips(true));
-    let (ours, ratio, theirs) = (it.ours, it.ratio, it.baseline);
+    let ours = it.ours;
+    let ratio = it.ratio;
+    let theirs = it.baseline;
     println!(
         "  beside {SENDERS} bulk senders, 99th percentile: {ours:.1} us, {ratio:.2} x round robin ({theirs:.1} us)"
     );

@@ -17,8 +17,10 @@ fn connect(switch: &TestSwitch, ports: &[String]) -> Vec<Guest> {
 pub fn idle() {
     let ports = names(3);
     let switch = daemon::start("copy", &ports);
-    let (_guests, pid) = (connect(&switch, &ports), switch.pid().as_raw_pid());
-    let (cpu, memory) = (cpu_share(pid, IDLE_TIME), memory_kib(pid, "RssAnon") + memory_kib(pid, "RssFile"));
+    let _guests = connect(&switch, &ports);
+    let pid = switch.pid().as_raw_pid();
+    let cpu = cpu_share(pid, IDLE_TIME);
+    let memory = memory_kib(pid, "RssAnon") + memory_kib(pid, "RssFile");
     println!("  3 connected guests: {:.3}% of a core, {:.1} MiB besides guest memory", cpu * 100.0, memory / 1024.0);
 }
 
@@ -26,7 +28,8 @@ pub fn idle_neighbours() {
     let busy_pair_beside = |idle: usize| {
         let ports = names(2 + idle);
         let switch = daemon::start("copy", &ports);
-        let (neighbours, mut flow) = (connect(&switch, &ports[2..]), [GuestPair::new(&switch, ["p0", "p1"], 64)]);
+        let neighbours = connect(&switch, &ports[2..]);
+        let mut flow = [GuestPair::new(&switch, ["p0", "p1"], 64)];
         move || {
             let _connected = (&switch, &neighbours);
             rates(&mut flow, Duration::from_millis(80))[0] / 1e6
@@ -43,10 +46,14 @@ pub fn many_ports() {
     const PORTS: usize = 1024;
     let empty = daemon::start("copy", &[]);
     let without_ports = memory_kib(empty.pid().as_raw_pid(), "RssAnon");
-    let (ports, start) = (names(PORTS), Instant::now());
+    let ports = names(PORTS);
+    let start = Instant::now();
     let switch = daemon::start("copy", &ports);
-    let (_guests, ready, pid) = (connect(&switch, &ports), start.elapsed(), switch.pid().as_raw_pid());
-    let (cpu, memory) = (cpu_share(pid, IDLE_TIME), (memory_kib(pid, "RssAnon") - without_ports) / PORTS as f64);
+    let _guests = connect(&switch, &ports);
+    let ready = start.elapsed();
+    let pid = switch.pid().as_raw_pid();
+    let cpu = cpu_share(pid, IDLE_TIME);
+    let memory = (memory_kib(pid, "RssAnon") - without_ports) / PORTS as f64;
     assert!(switch.ports().iter().all(|port| port.state == "up"));
     println!(
         "  {PORTS} ports: all carrying frames after {ready:.2?}; idle {:.3}% of a core; {memory:.1} KiB a port",
@@ -63,7 +70,8 @@ pub fn upgrade() {
             ports.chunks(2).map(|pair| GuestPair::new(&switch, [&pair[0], &pair[1]], 1514)).collect();
         let longest_gap = |_| {
             rates(&mut flows, Duration::from_millis(200));
-            let (mut last, mut longest) = (vec![Instant::now(); flows.len()], Duration::ZERO);
+            let mut last = vec![Instant::now(); flows.len()];
+            let mut longest = Duration::ZERO;
             let mut pump = || {
                 for (flow, last) in flows.iter_mut().zip(&mut last) {
                     let before = flow.stream.arrived;

@@ -20,7 +20,8 @@ pub fn busy_guests() {
             let ports = names(guests);
             let switch = daemon::start("s2h", &ports);
             let rates = rates(&mut flows(&switch, &ports, len), Duration::from_secs(1));
-            let (total, least) = (rates.iter().sum::<f64>(), rates.iter().copied().fold(f64::MAX, f64::min));
+            let total = rates.iter().sum::<f64>();
+            let least = rates.iter().copied().fold(f64::MAX, f64::min);
             let share = least * rates.len() as f64 / total;
             format!("{len} B {:.2} Mpps in all (the slowest has {share:.2} of its share)", total / 1e6)
         });
@@ -66,10 +67,13 @@ pub fn one_frame() {
 pub fn high_priority() {
     for priority in ["high", "normal"] {
         let keys = format!(",priority={priority}");
-        let (mut three, mut one) = (round_trips("s2h", &keys, 3), round_trips("s2h", &keys, 1));
+        let mut three = round_trips("s2h", &keys, 3);
+        let mut one = round_trips("s2h", &keys, 1);
         for (name, quantile) in [("median", 0.5), ("99th percentile", 0.99)] {
             let it = paired(3, || three(quantile), || one(quantile));
-            let (ours, ratio, baseline) = (it.ours, it.ratio, it.baseline);
+            let ours = it.ours;
+            let ratio = it.ratio;
+            let baseline = it.baseline;
             println!(
                 "  {priority}, {name}: {ours:.0} us beside three senders, {ratio:.2} x beside one ({baseline:.0} us)"
             );

@@ -15,8 +15,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// Keeps one batch under way in each direction.
 fn measure(guests: &mut [Guest; 2], size: usize, time: Duration, batch: usize) -> std::io::Result<String> {
     let [a, b] = guests;
-    let (mut there, mut back, start) =
-        (TrafficFlow::new(a.mac, b.mac, size), TrafficFlow::new(b.mac, a.mac, size), Instant::now());
+    let mut there = TrafficFlow::new(a.mac, b.mac, size);
+    let mut back = TrafficFlow::new(b.mac, a.mac, size);
+    let start = Instant::now();
     while start.elapsed() < time + PATIENCE {
         there.receive(b.rx())?;
         back.receive(a.rx())?;

@@ -53,7 +53,8 @@ impl LoopbackDevice {
         assert_eq!(self.flow.send(&mut self.tx, count).unwrap(), count);
         let mut frames = Vec::new();
         while let Some(chain) = self.device_tx.pop_descriptor_chain(&self.memory) {
-            let (head, mut bytes) = (chain.head_index(), Vec::new());
+            let head = chain.head_index();
+            let mut bytes = Vec::new();
             chain.reader(&self.memory).unwrap().read_to_end(&mut bytes).unwrap();
             self.device_tx.add_used(&self.memory, head, 0).unwrap();
             frames.push(bytes.split_off(12));
@@ -86,7 +87,9 @@ fn frames_pass_in_every_shape() {
                 &QueueConfig { size: 32, cuts: cuts.clone(), indirect_from, ..Default::default() },
                 features,
             );
-            (0..30).for_each(|_| wire.carry(7, |_| {}));
+            for _ in 0..30 {
+                wire.carry(7, |_| {});
+            }
             assert_eq!(wire.counts(), [210, 0, 0]);
         }
     }
@@ -126,7 +129,9 @@ fn a_device_that_uses_a_buffer_twice_is_caught() {
 #[test]
 fn in_order_one_used_entry_may_stand_for_a_batch() {
     let mut wire = LoopbackDevice::new(&QueueConfig::default(), feature::IN_ORDER);
-    (0..5).for_each(|_| assert!(wire.tx.push(DriverHeader::default(), &[0; 60]).unwrap()));
+    for _ in 0..5 {
+        assert!(wire.tx.push(DriverHeader::default(), &[0; 60]).unwrap());
+    }
     wire.tx.ring.publish();
     // The first entry names the third buffer, and the index moves on by three.
     wire.tx.ring.device_area().store32(4, 2);

@@ -40,7 +40,9 @@ fn expect_all_to_fail() {
 }
 
 fn expect_all_to_work() {
-    FORBIDDEN.into_iter().for_each(|(what, attempt)| attempt().expect(what));
+    for (what, attempt) in FORBIDDEN {
+        attempt().expect(what);
+    }
 }
 
 fn a_worker_is_confined_and_other_threads_are_not() {

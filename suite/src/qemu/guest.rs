@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{ChildConsole, GUEST_PATIENCE, GuestNic, monitor, show_on_failure};
+use super::{ChildConsole, GUEST_PATIENCE, TestNic, monitor, show_on_failure};
 use crate::within;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,11 +19,11 @@ pub struct LinuxGuest {
     front_end: VmmKind,
     process: ChildConsole,
     folder: TempDir,
-    nics: Vec<GuestNic>,
+    nics: Vec<TestNic>,
 }
 
 impl LinuxGuest {
-    pub(crate) fn new(front_end: VmmKind, process: ChildConsole, folder: TempDir, nics: Vec<GuestNic>) -> Self {
+    pub(crate) fn new(front_end: VmmKind, process: ChildConsole, folder: TempDir, nics: Vec<TestNic>) -> Self {
         Self { front_end, process, folder, nics }
     }
 
@@ -46,7 +46,7 @@ impl LinuxGuest {
         self.await_boot();
     }
 
-    pub fn nic(&self, index: usize) -> &GuestNic {
+    pub fn nic(&self, index: usize) -> &TestNic {
         &self.nics[index]
     }
 
@@ -101,7 +101,7 @@ impl LinuxGuest {
 
     /// Pings until an answer comes. A starved guest misses frames and deadlines, so one try proves nothing.
     #[track_caller]
-    pub fn ping(&self, nic: &GuestNic) {
+    pub fn ping(&self, nic: &TestNic) {
         self.run_until_it_succeeds(&format!("ping -c 1 -W 1 {}", nic.ipv4()));
     }
 
@@ -141,7 +141,7 @@ impl LinuxGuest {
 impl Drop for LinuxGuest {
     fn drop(&mut self) {
         for log in ["qemu.log", "kernel.log"].into_iter().filter(|log| self.folder().join(log).exists()) {
-            show_on_failure(&format!("{log} of {:?}", self.nics.first().map(GuestNic::ipv4)), &self.folder().join(log));
+            show_on_failure(&format!("{log} of {:?}", self.nics.first().map(TestNic::ipv4)), &self.folder().join(log));
         }
     }
 }

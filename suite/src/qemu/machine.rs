@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{ChildConsole, GuestNic, LinuxGuest, UnixUser, VmmKind, image};
+use super::{ChildConsole, LinuxGuest, TestNic, UnixUser, VmmKind, image};
 use crate::qemu_10;
 
 /// When memory is a multiple of 256 KiB, QEMU 7.2 loses an emulated CPU's own writes during a migration.
@@ -19,7 +19,7 @@ const KERNEL_OPTIONS: &str =
 
 /// A guest that has yet to start.
 pub struct QemuMachine {
-    nics: Vec<GuestNic>,
+    nics: Vec<TestNic>,
     user: UnixUser,
     /// `None` if the arguments set up the memory.
     shares_memory: Option<bool>,
@@ -30,7 +30,7 @@ pub struct QemuMachine {
 
 impl QemuMachine {
     /// The NICs become `eth0`, `eth1` and so on.
-    pub fn new(nics: impl IntoIterator<Item = GuestNic>) -> Self {
+    pub fn new(nics: impl IntoIterator<Item = TestNic>) -> Self {
         Self {
             nics: nics.into_iter().collect(),
             user: UnixUser::current(),
@@ -78,7 +78,9 @@ impl QemuMachine {
             fs::copy(image::folder().join(name), &copy).expect("the image can be copied");
             fs::set_permissions(copy, fs::Permissions::from_mode(0o644)).expect("the copy is ours");
         }
-        self.program.iter().for_each(|program| image::add_program(folder.path(), program));
+        if let Some(program) = &self.program {
+            image::add_program(folder.path(), program);
+        }
         self.user.take_over(folder.path());
         let qemu = ChildConsole::spawn(&mut self.command(folder.path()), self.user);
         LinuxGuest::new(VmmKind::Qemu, qemu, folder, self.nics)

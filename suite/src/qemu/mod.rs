@@ -12,7 +12,7 @@ pub use child::{ChildConsole, GUEST_PATIENCE, UnixUser, show_on_failure};
 pub use guest::LinuxGuest;
 pub(crate) use guest::VmmKind;
 pub use machine::{MEMORY_BYTES, QemuMachine};
-pub use nic::GuestNic;
+pub use nic::TestNic;
 pub use stream::TcpTransfer;
 
 /// Builds the guests' image now, and not when the first of them starts.
@@ -23,6 +23,8 @@ pub fn prepare_image() {
 /// Boots machines side by side, and brings up the first NIC of each.
 pub fn boot<const N: usize>(machines: [QemuMachine; N]) -> [LinuxGuest; N] {
     let guests = machines.map(QemuMachine::launch);
-    guests.iter().for_each(LinuxGuest::await_boot);
+    for guest in &guests {
+        guest.await_boot();
+    }
     guests
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 /// A virtio NIC. Its number gives it its addresses.
 #[derive(Clone)]
-pub struct GuestNic {
+pub struct TestNic {
     socket: PathBuf,
     number: u8,
     mac: String,
@@ -14,7 +14,7 @@ pub struct GuestNic {
     listens: bool,
 }
 
-impl GuestNic {
+impl TestNic {
     pub fn new(socket: PathBuf, number: u8) -> Self {
         let mac = format!("52:54:00:00:00:{number:02x}");
         Self { socket, number, mac, pairs: 1, properties: String::new(), listens: false }

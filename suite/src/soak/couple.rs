@@ -89,9 +89,12 @@ impl GuestCouple {
 
     /// Stops both NICs and starts them with empty rings. What was taken and what arrived stays counted.
     pub fn reset(&mut self) {
-        self.guests.iter_mut().for_each(|guest| guest.stop().expect("the NIC stops"));
+        for guest in &mut self.guests {
+            guest.stop().expect("the NIC stops");
+        }
         self.pump(false);
-        (self.other_sent, self.other_arrived) = (self.taken(), self.arrived());
+        self.other_sent = self.taken();
+        self.other_arrived = self.arrived();
         for guest in &mut self.guests {
             guest.renew_rings().and_then(|()| guest.start()).expect("the NIC starts again");
         }

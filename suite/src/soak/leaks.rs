@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use crate::process::{private_kib, zombies};
-use crate::{PATIENCE, ProcessResources, TestSwitch, eventually, eventually_some};
+use crate::{PATIENCE, ProcessGroupUsage, TestSwitch, eventually, eventually_some};
 
 /// Memory is judged by the least that each of this many stretches of rounds saw.
 pub const STRETCHES: usize = 4;
@@ -16,7 +16,7 @@ const MOST_GROWTH_KIB: u64 = 16 << 10;
 
 pub struct LeakCheck<'a> {
     switch: &'a TestSwitch,
-    pub baseline: ProcessResources,
+    pub baseline: ProcessGroupUsage,
     /// The samples of the daemon, and then of each resident's setter.
     memory: Vec<(u32, Vec<u64>)>,
 }
@@ -30,12 +30,13 @@ impl<'a> LeakCheck<'a> {
     }
 
     /// Waits until the visitors have left nothing behind.
-    pub fn expect_no_more_held(&self) -> ProcessResources {
-        let counts = |it: ProcessResources| [it.processes, it.threads, it.descriptors, it.shared_mappings];
+    pub fn expect_no_more_held(&self) -> ProcessGroupUsage {
+        let counts = |it: ProcessGroupUsage| [it.processes, it.threads, it.descriptors, it.shared_mappings];
         let start = Instant::now();
         eventually_some("no more is held than at first", || {
             let is_late = start.elapsed() > PATIENCE;
-            let (held, zombies) = (self.switch.resources(), zombies(self.switch.pid()));
+            let held = self.switch.resources();
+            let zombies = zombies(self.switch.pid());
             let is_flat =
                 zombies.is_empty() && counts(held).iter().zip(counts(self.baseline)).all(|(&now, then)| now <= then);
             assert!(is_flat || !is_late, "{:?} has grown to {held:?} and the zombies {zombies:?}", self.baseline);
@@ -44,7 +45,9 @@ impl<'a> LeakCheck<'a> {
     }
 
     pub fn sample_memory(&mut self) {
-        self.memory.iter_mut().for_each(|(pid, samples)| samples.push(private_kib(*pid)));
+        for (pid, samples) in &mut self.memory {
+            samples.push(private_kib(*pid));
+        }
     }
 
     pub fn samples(&self) -> usize {

@@ -25,7 +25,9 @@ pub const MISHAPS: [FaultInjection; 8] = [
 ];
 
 fn vanish(couple: &mut GuestCouple, _: &SoakOperator) {
-    [0, 1].into_iter().for_each(|side| couple.flood_from(side));
+    for side in [0, 1] {
+        couple.flood_from(side);
+    }
     couple.guests[0].connection.stream().shutdown(Shutdown::Both).expect("it was connected");
     couple.talk(2);
 }
@@ -50,7 +52,8 @@ fn stop_reading(couple: &mut GuestCouple, operator: &SoakOperator) {
 }
 
 fn send_bad_frames(couple: &mut GuestCouple, _: &SoakOperator) {
-    let (own, peer) = (couple.guests[0].mac, couple.guests[1].mac);
+    let own = couple.guests[0].mac;
+    let peer = couple.guests[1].mac;
     let frame = |to: [u8; 6], from: [u8; 6]| [&to[..], &from, &[0x88; 48]].concat();
     for bad in [vec![0; 5], frame(peer, [0xff; 6]), frame([0x01, 0x80, 0xc2, 0, 0, 0x02], own), frame(own, own)] {
         couple.guests[0].send(&bad).expect("the ring is sound");
@@ -71,14 +74,16 @@ fn offer_a_bad_buffer(couple: &mut GuestCouple, operator: &SoakOperator) {
 
 fn send_a_bad_message(couple: &mut GuestCouple, _: &SoakOperator) {
     couple.flood_from(1);
-    let (connection, too_long) = (&couple.guests[0].connection, [request::SET_FEATURES, 1, u32::MAX]);
+    let connection = &couple.guests[0].connection;
+    let too_long = [request::SET_FEATURES, 1, u32::MAX];
     connection.send_raw(too_long.map(u32::to_ne_bytes).as_flattened(), &[]).expect("it is connected");
     connection.wait_for_close().expect("the switch hangs up");
 }
 
 /// The message brings a descriptor, which the switch must not keep.
 fn leave_in_mid_message(couple: &mut GuestCouple, operator: &SoakOperator) {
-    let (guest, header) = (&couple.guests[0], [request::SET_MEM_TABLE, 1, 40].map(u32::to_ne_bytes));
+    let guest = &couple.guests[0];
+    let header = [request::SET_MEM_TABLE, 1, 40].map(u32::to_ne_bytes);
     guest.connection.send_raw(header.as_flattened(), &[guest.regions[1].file()]).expect("it is connected");
     vanish(couple, operator);
 }

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::{ProcessResources, TestSwitch};
+use crate::{ProcessGroupUsage, TestSwitch};
 use leaks::LeakCheck;
 pub use leaks::memory_grew;
 use mishaps::MISHAPS;
@@ -40,7 +40,7 @@ pub struct SoakSummary {
     drops: BTreeMap<String, u64>,
     upgrades: usize,
     calm: Duration,
-    held: [ProcessResources; 2],
+    held: [ProcessGroupUsage; 2],
     memory: String,
 }
 
@@ -49,7 +49,8 @@ pub fn run(duration: Duration, seed: u64) -> SoakSummary {
     let mut switch = TestSwitch::new("copy", &[]);
     // With an arena for each thread, the allocator fills them for many minutes, which looks like a leak.
     switch.env("MALLOC_ARENA_MAX", "1").flags(&["--workers", "2"]).start();
-    let (operator, start) = (SoakOperator::new(&switch), Instant::now());
+    let operator = SoakOperator::new(&switch);
+    let start = Instant::now();
 
     let mut soak = Soak { operator: &operator, random: Rng::with_seed(seed), summary: SoakSummary::default() };
     let residents = BystanderGuests::move_in(&operator, &mut soak.random);
@@ -80,7 +81,8 @@ pub fn run(duration: Duration, seed: u64) -> SoakSummary {
             watch.expect_no_more_held();
             watch.sample_memory();
         }
-        (soak.summary.calm, soak.summary.memory) = (calm.elapsed(), watch.expect_flat_memory());
+        soak.summary.calm = calm.elapsed();
+        soak.summary.memory = watch.expect_flat_memory();
         upgrade_until(&mut soak, &watch, 1.0);
         soak.summary.held = [watch.baseline, watch.expect_no_more_held()];
 
@@ -99,11 +101,13 @@ struct Soak<'a> {
 
 impl Soak<'_> {
     fn round(&mut self, has_upgrade: bool) {
-        let (operator, mut mishaps) = (self.operator, MISHAPS);
+        let operator = self.operator;
+        let mut mishaps = MISHAPS;
         self.random.shuffle(&mut mishaps);
         thread::scope(|scope| {
             let lanes = mishaps.chunks(MISHAPS.len().div_ceil(VISITS_AT_ONCE)).enumerate().map(|(lane, mishaps)| {
-                let (network, mut random) = (format!("visit{lane}"), self.random.fork());
+                let network = format!("visit{lane}");
+                let mut random = self.random.fork();
                 let visit = move |mishap| visit::run(operator, &network, mishap, &mut random);
                 scope.spawn(|| mishaps.iter().map(visit).collect::<Vec<_>>())
             });

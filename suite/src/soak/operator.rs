@@ -2,7 +2,7 @@
 
 use std::sync::RwLock;
 
-use crate::{ListedPort, TestSwitch, eventually_some};
+use crate::{TestPortRow, TestSwitch, eventually_some};
 
 pub struct SoakOperator<'a> {
     pub switch: &'a TestSwitch,
@@ -35,7 +35,7 @@ impl<'a> SoakOperator<'a> {
     }
 
     /// Two rows of one listing.
-    pub fn ports(&self, names: &[String; 2]) -> [ListedPort; 2] {
+    pub fn ports(&self, names: &[String; 2]) -> [TestPortRow; 2] {
         let ports = self.between_upgrades(TestSwitch::ports);
         names.each_ref().map(|name| ports.iter().find(|port| port.name == *name).expect("the port is listed").clone())
     }
@@ -45,8 +45,8 @@ impl<'a> SoakOperator<'a> {
         &self,
         names: &[String; 2],
         what: &str,
-        holds: impl Fn(&[ListedPort; 2]) -> bool,
-    ) -> [ListedPort; 2] {
+        holds: impl Fn(&[TestPortRow; 2]) -> bool,
+    ) -> [TestPortRow; 2] {
         eventually_some(&format!("of the ports {names:?}, {what}"), || Some(self.ports(names)).filter(&holds))
     }
 }

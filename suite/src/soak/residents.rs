@@ -24,7 +24,9 @@ impl<'a> BystanderGuests<'a> {
     pub fn move_in(operator: &'a SoakOperator<'a>, random: &mut Rng) -> Self {
         let join = |(number, (attachments, frame_len)): (usize, ([usize; 2], usize))| {
             let ports = ["a", "b"].map(|side| format!("resident{number}{side}"));
-            ports.iter().zip(attachments).for_each(|(port, kind)| operator.add_port(port, ATTACHMENTS[kind]));
+            for (port, kind) in ports.iter().zip(attachments) {
+                operator.add_port(port, ATTACHMENTS[kind]);
+            }
             GuestCouple::join(operator, ports, frame_len, random)
         };
         let mut couples: Vec<_> = COUPLES.into_iter().enumerate().map(join).collect();
@@ -45,10 +47,14 @@ impl<'a> BystanderGuests<'a> {
     pub fn talk_until(mut self, stopped: Receiver<()>) -> u64 {
         let mut last_check = Instant::now();
         while stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout) {
-            self.couples.iter_mut().for_each(|couple| couple.pump(true));
+            for couple in &mut self.couples {
+                couple.pump(true);
+            }
             // A flow that has stalled or lost a frame should end the soak now, not after twenty minutes.
             if last_check.elapsed().as_secs() >= 1 {
-                self.couples.iter_mut().for_each(GuestCouple::expect_no_loss);
+                for couple in &mut self.couples {
+                    couple.expect_no_loss();
+                }
                 last_check = Instant::now();
             }
         }

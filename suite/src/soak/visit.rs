@@ -11,7 +11,7 @@ use super::couple::GuestCouple;
 use super::mishaps::FaultInjection;
 use super::operator::SoakOperator;
 use super::residents::ATTACHMENTS;
-use crate::{ListedPort, PATIENCE, eventually_some};
+use crate::{PATIENCE, TestPortRow, eventually_some};
 
 /// Returns the ports' counters after the mishap.
 pub fn run(
@@ -19,7 +19,7 @@ pub fn run(
     network: &str,
     (what, befall): &FaultInjection,
     random: &mut Rng,
-) -> [ListedPort; 2] {
+) -> [TestPortRow; 2] {
     let ports = ["a", "b"].map(|side| format!("{network}{side}"));
     let attachments = [(); 2].map(|()| ATTACHMENTS[random.usize(..ATTACHMENTS.len())]);
     let frame_len = [60, random.usize(60..=1514), 1514, random.usize(1514..=9014)][random.usize(..4)];
@@ -47,7 +47,7 @@ pub fn run(
 }
 
 /// The switch must have taken what the guests got back, delivered what they verified, and counted the rest.
-fn leave_and_audit(mut couple: GuestCouple, operator: &SoakOperator) -> [ListedPort; 2] {
+fn leave_and_audit(mut couple: GuestCouple, operator: &SoakOperator) -> [TestPortRow; 2] {
     for guest in &couple.guests {
         // The switch may have hung up first.
         let _ = guest.connection.stream().shutdown(Shutdown::Both);
@@ -57,9 +57,10 @@ fn leave_and_audit(mut couple: GuestCouple, operator: &SoakOperator) -> [ListedP
         let is_late = start.elapsed() > PATIENCE;
         let ports = operator.ports(&couple.ports);
         couple.pump(false);
-        let (taken, arrived) = (couple.taken(), couple.arrived());
+        let taken = couple.taken();
+        let arrived = couple.arrived();
         let agrees = |side: usize| {
-            let ListedPort { state, rx_frames, tx_frames, .. } = &ports[side];
+            let TestPortRow { state, rx_frames, tx_frames, .. } = &ports[side];
             state == "waiting" && *rx_frames == taken[side] && (*tx_frames == arrived[side] || !couple.reads[side])
         };
         let explained: u64 = ports.iter().map(|port| port.tx_frames + port.all_dropped()).sum();

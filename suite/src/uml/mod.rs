@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::downloads::{FolderOrError, made};
-use crate::qemu::{ChildConsole, GuestNic, LinuxGuest, UnixUser, VmmKind, image};
+use crate::qemu::{ChildConsole, LinuxGuest, TestNic, UnixUser, VmmKind, image};
 
 /// The shell is on the second serial port, as under QEMU. The kernel's messages go to standard error.
 const KERNEL_OPTIONS: &str =
@@ -30,14 +30,14 @@ fn image_folder() -> &'static Path {
 
 /// A guest that has yet to start.
 pub struct UmlMachine {
-    nics: Vec<GuestNic>,
+    nics: Vec<TestNic>,
     user: UnixUser,
     arguments: Vec<String>,
 }
 
 impl UmlMachine {
     /// The NICs become `eth0`, `eth1` and so on. Only their sockets and addresses matter.
-    pub fn new(nics: impl IntoIterator<Item = GuestNic>) -> Self {
+    pub fn new(nics: impl IntoIterator<Item = TestNic>) -> Self {
         let nics: Vec<_> = nics.into_iter().collect();
         let arguments = nics.iter().map(|nic| format!("virtio_uml.device={}:1", nic.socket().display())).collect();
         Self { nics, user: UnixUser::current(), arguments }

@@ -2,7 +2,7 @@
 
 use vuswitch_guest_driver::traffic::TrafficFlow;
 use vuswitch_guest_driver::{Guest, GuestConfig};
-use vuswitch_suite::{ListedPort, Rig, TestCase, TestSwitch, eventually, eventually_some};
+use vuswitch_suite::{Rig, TestCase, TestPortRow, TestSwitch, eventually, eventually_some};
 
 use crate::support::*;
 
@@ -37,8 +37,8 @@ fn burst(flow: &mut TrafficFlow, sender: &mut Guest, count: u64) {
 }
 
 /// Port b's row once it accounts for `sent` frames, none of them in the backlog.
-fn settled(switch: &TestSwitch, sent: u64) -> ListedPort {
-    let done = |port: &ListedPort| port.backlog_frames == 0 && port.tx_frames + port.all_dropped() >= sent;
+fn settled(switch: &TestSwitch, sent: u64) -> TestPortRow {
+    let done = |port: &TestPortRow| port.backlog_frames == 0 && port.tx_frames + port.all_dropped() >= sent;
     let port = switch.wait_for_port("b", "accounts for every frame", done);
     assert_eq!(port.tx_frames + port.all_dropped(), sent, "{port:?}");
     port

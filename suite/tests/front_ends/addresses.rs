@@ -1,6 +1,6 @@
 //! What Linux guests do with their addresses, on ports that have no keys.
 
-use vuswitch_suite::qemu::{GuestNic, LinuxGuest, TcpTransfer};
+use vuswitch_suite::qemu::{LinuxGuest, TcpTransfer, TestNic};
 use vuswitch_suite::uml::UmlMachine;
 use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
@@ -19,7 +19,7 @@ pub fn all() -> Vec<TestCase> {
 /// The ports `left` and `right`. Neither NIC has an IP address, or has sent anything.
 fn guest_with_two_nics(switch: &TestSwitch) -> LinuxGuest {
     let guest =
-        UmlMachine::new([GuestNic::new(switch.socket("left"), 3), GuestNic::new(switch.socket("right"), 4)]).boot();
+        UmlMachine::new([TestNic::new(switch.socket("left"), 3), TestNic::new(switch.socket("right"), 4)]).boot();
     guest.bring_up(1);
     guest.run("ip address flush dev eth0 && ip address flush dev eth1");
     guest

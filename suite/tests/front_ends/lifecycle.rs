@@ -1,7 +1,7 @@
 //! Drivers that reload, guests that pause, and a switch that crashes.
 
 use serde_json::json;
-use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, QemuMachine, TcpTransfer, TestNic, boot};
 use vuswitch_suite::{Rig, TestCase, tests, within};
 
 use crate::feature::RING_PACKED;
@@ -37,7 +37,7 @@ fn guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood(rig: &Rig)
 
 fn a_paused_guest_holds_up_nobody_and_carries_on_afterwards(rig: &Rig) {
     let switch = rig.switch(&["a", "b", "paused"]);
-    let sleeper = QemuMachine::new([GuestNic::new(switch.socket("paused"), 3).with("packed=on")]);
+    let sleeper = QemuMachine::new([TestNic::new(switch.socket("paused"), 3).with("packed=on")]);
     let ([paused], a, b) = (boot([sleeper]), uml(&switch, "a", 1), uml(&switch, "b", 2));
     let interrupted = TcpTransfer::start(&b, &paused, &paused.nic(0).ipv4());
 
@@ -60,7 +60,7 @@ fn a_paused_guest_holds_up_nobody_and_carries_on_afterwards(rig: &Rig) {
 /// QEMU keeps no record of a packed ring's position that outlasts its back end.
 fn after_a_crash_packed_rings_resume_or_say_that_their_position_is_unknown(rig: &Rig) {
     let mut switch = rig.switch(&["a", "packed"]);
-    let [packed] = boot([QemuMachine::new([GuestNic::new(switch.socket("packed"), 2).with("packed=on")])]);
+    let [packed] = boot([QemuMachine::new([TestNic::new(switch.socket("packed"), 2).with("packed=on")])]);
     let mut a = uml(&switch, "a", 1);
     assert!(packed.negotiated(0, RING_PACKED));
     let ping = format!("ping -c 1 -W 1 {}", packed.nic(0).ipv4());

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::json;
-use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, MEMORY_BYTES, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, LinuxGuest, MEMORY_BYTES, QemuMachine, TcpTransfer, TestNic, boot};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests, within};
 
 use crate::feature::GUEST_ANNOUNCE;
@@ -67,7 +67,7 @@ fn a_guest_migrates_during_a_transfer_with_all_its_pages_and_addresses(rig: &Rig
     let switch = rig.switch(&ports.iter().map(String::as_str).collect::<Vec<_>>());
     let machine = |host: &str| {
         QemuMachine::new(
-            (0..NICS.len()).map(|i| GuestNic::new(switch.socket(&port(host, i)), 10 + i as u8).with(NICS[i])),
+            (0..NICS.len()).map(|i| TestNic::new(switch.socket(&port(host, i)), 10 + i as u8).with(NICS[i])),
         )
     };
     let ([mut guest], peer) = (boot([machine("here")]), uml(&switch, "peer", 1));
@@ -138,7 +138,7 @@ pub fn assert_same_memory(source: &LinuxGuest, target: &LinuxGuest) {
     assert!(stale.is_empty(), "pages were left behind, which first differ at {stale:x?}");
 }
 
-pub fn await_address(switch: &TestSwitch, nic: &GuestNic, port: &str) {
+pub fn await_address(switch: &TestSwitch, nic: &TestNic, port: &str) {
     eventually(&format!("{} moves to {port}", nic.mac()), || {
         switch.fdb().iter().any(|entry| entry.mac == nic.mac() && entry.port == port)
     });

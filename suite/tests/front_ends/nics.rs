@@ -1,6 +1,6 @@
 //! The NICs that a person can configure in QEMU.
 
-use vuswitch_suite::qemu::{GuestNic, LinuxGuest, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::qemu::{LinuxGuest, QemuMachine, TcpTransfer, TestNic, boot};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, tests};
 
 use crate::feature::*;
@@ -69,7 +69,7 @@ impl NicVariant {
 fn every_kind_of_nic_exchanges_jumbo_frames_and_files_with_the_default_one(rig: &Rig) {
     let switch = rig.switch(&KINDS.iter().map(|kind| kind.port).chain(["peer"]).collect::<Vec<_>>());
     let nics =
-        KINDS.iter().zip(10..).map(|(kind, n)| GuestNic::new(switch.socket(kind.name()), n).with(kind.properties));
+        KINDS.iter().zip(10..).map(|(kind, n)| TestNic::new(switch.socket(kind.name()), n).with(kind.properties));
     let [peer, guest] = boot([plain(&switch, "peer", 1), QemuMachine::new(nics)]);
     enable_ipv6(&peer, 0);
 

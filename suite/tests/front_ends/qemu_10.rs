@@ -1,7 +1,7 @@
 //! QEMU 10, with MSI-X and several queue pairs.
 
 use serde_json::json;
-use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, LinuxGuest, QemuMachine, TcpTransfer, TestNic, boot};
 use vuswitch_suite::{Rig, TestCase, tests, within};
 
 use crate::memory::{assert_same_memory, await_address, migrate};
@@ -19,7 +19,7 @@ fn a_guest_with_four_pairs_outlasts_an_upgrade_a_migration_a_crash_and_a_reboot(
     let flags = switch.succeed(&["port", "show", "here", "--for", "qemu"]);
     let mac = flags.split(',').find_map(|property| property.strip_prefix("mac=")).expect("the flags have an address");
     let machine =
-        |port| QemuMachine::new([GuestNic::new(switch.socket(port), 2).with_mac(mac).pairs(PAIRS)]).on_qemu_10();
+        |port| QemuMachine::new([TestNic::new(switch.socket(port), 2).with_mac(mac).pairs(PAIRS)]).on_qemu_10();
     let ([guest], peer) = (boot([machine("here")]), uml(&switch, "peer", 1));
     assert!(guest.monitor("query-version", json!({}))["qemu"]["major"].as_u64() >= Some(10));
     guest.run(&format!("ethtool -L eth0 combined {PAIRS}"));

@@ -1,6 +1,6 @@
 //! Guests with several queue pairs.
 
-use vuswitch_suite::qemu::{GUEST_PATIENCE, GuestNic, LinuxGuest, QemuMachine, TcpTransfer, boot};
+use vuswitch_suite::qemu::{GUEST_PATIENCE, LinuxGuest, QemuMachine, TcpTransfer, TestNic, boot};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests, within};
 
 use crate::feature::MQ;
@@ -13,7 +13,7 @@ const PAIRS: u16 = 4;
 
 fn the_enabled_queues_carry_traffic_through_ethtool_changes_and_a_crash_of_the_switch(rig: &Rig) {
     let mut switch = rig.switch(&["a", "b"]);
-    let machine = |port, number| QemuMachine::new([GuestNic::new(switch.socket(port), number).pairs(PAIRS)]);
+    let machine = |port, number| QemuMachine::new([TestNic::new(switch.socket(port), number).pairs(PAIRS)]);
     let [a, b] = boot([machine("a", 1).on_qemu_10(), machine("b", 2)]);
     assert!(b.negotiated(0, MQ));
     a.run(&format!("ethtool -L eth0 combined {PAIRS}"));

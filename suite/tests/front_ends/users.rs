@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 
-use vuswitch_suite::qemu::{ChildConsole, GuestNic, QemuMachine, TcpTransfer, UnixUser, boot};
+use vuswitch_suite::qemu::{ChildConsole, QemuMachine, TcpTransfer, TestNic, UnixUser, boot};
 use vuswitch_suite::{Rig, TestCase, binary, eventually, tests, uml};
 
 use crate::support::plain;
@@ -33,7 +33,7 @@ fn two_guests_ping_and_copy_a_file_without_root_or_huge_pages(rig: &Rig) {
     assert_ne!(fs::metadata(switch.socket("a")).expect("the socket exists").uid(), 0);
 
     let [a] = boot([plain(&switch, "a", 1).run_by(user)]);
-    let b = uml::UmlMachine::new([GuestNic::new(switch.socket("b"), 2)]).run_by(user).boot();
+    let b = uml::UmlMachine::new([TestNic::new(switch.socket("b"), 2)]).run_by(user).boot();
     for (from, to) in [(&a, &b), (&b, &a)] {
         from.ping(to.nic(0));
         TcpTransfer::start(from, to, &to.nic(0).ipv4()).finish();
@@ -54,7 +54,7 @@ fn another_users_qemu_joins_by_group_or_by_listening_and_both_outlast_a_restart(
     assert_eq!(socket.gid(), user.gid);
     assert_eq!(socket.mode() & 0o022, 0o020, "the group may write to the socket, and the world may not");
 
-    let listener = QemuMachine::new([GuestNic::new(switch.socket("b"), 2).listening()]);
+    let listener = QemuMachine::new([TestNic::new(switch.socket("b"), 2).listening()]);
     let [a, b] = boot([plain(&switch, "a", 1).run_by(user), listener.run_by(user)]);
     a.ping(b.nic(0));
 

@@ -9,7 +9,7 @@ use std::thread;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, GuestNic, LinuxGuest, QemuMachine, UnixUser, boot};
+use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, LinuxGuest, QemuMachine, TestNic, UnixUser, boot};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
 
 use crate::host::*;
@@ -26,7 +26,7 @@ const HOST: &str = "192.0.2.254";
 const FILE_LEN: usize = 1_000_003;
 
 fn machine(switch: &TestSwitch, port: &str, number: u8) -> QemuMachine {
-    QemuMachine::new([GuestNic::new(switch.socket(port), number)])
+    QemuMachine::new([TestNic::new(switch.socket(port), number)])
 }
 
 /// Asks for an address, and returns it with the router and the name server.

@@ -8,7 +8,7 @@ use rustix::net::sockopt::{Timeout, set_socket_recv_buffer_size_force, set_socke
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, recv, send, socket_with};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use vuswitch_guest_driver::{Guest, Mac};
-use vuswitch_suite::{ListedPort, PATIENCE, Signal, TestSwitch, eventually};
+use vuswitch_suite::{PATIENCE, Signal, TestPortRow, TestSwitch, eventually};
 
 use crate::support::{GuestExt, assert_same, frame};
 
@@ -70,7 +70,7 @@ pub fn expect_host_drops(switch: &TestSwitch, port: &str, cable: &RawSocket, gue
         switch.signal(Signal::STOP);
         (0..frames).for_each(|_| drop(cable.try_send(&frame(guest.mac, OUTSIDE, 60))));
         switch.signal(Signal::CONT);
-        let is_counted = |row: &ListedPort| row.rx_frames + row.dropped("host_dropped") == round * frames;
+        let is_counted = |row: &TestPortRow| row.rx_frames + row.dropped("host_dropped") == round * frames;
         assert!(switch.wait_for_port(port, "counts every frame", is_counted).dropped("host_dropped") > 0);
         upgrade(switch);
         assert!(is_counted(&switch.port(port)));

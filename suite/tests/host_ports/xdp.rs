@@ -1,7 +1,7 @@
 //! AF_XDP ports, on veth pairs.
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use vuswitch_suite::{ListedPort, Rig, Signal, TestCase, eventually, tests};
+use vuswitch_suite::{Rig, Signal, TestCase, TestPortRow, eventually, tests};
 
 use crate::host::*;
 use crate::packets::{IpAddresses, TestPacket};
@@ -182,7 +182,7 @@ fn where_a_tag_cannot_be_kept_the_port_waits_for_the_remedy(rig: &Rig) {
         add_nic(1);
         sh("ethtool -K far txvlan on");
         let switch = rig.switch(&["xdp:nic"]);
-        let says_why = |row: &ListedPort| row.fault.as_ref().is_some_and(|fault| fault.contains("far txvlan off"));
+        let says_why = |row: &TestPortRow| row.fault.as_ref().is_some_and(|fault| fault.contains("far txvlan off"));
         let fault = switch.wait_for_port("nic", "names the remedy", says_why).fault.unwrap();
         sh(fault.split('`').nth(1).unwrap());
         switch.wait_for_state("nic", "up");

@@ -32,8 +32,8 @@ pub fn check(workspace: &Workspace) -> Result<()> {
 
     let registry = outside.path().join("registry");
     fill_registry(workspace, &registry)?;
-    let (replacement, source) =
-        ("source.crates-io.replace-with='packaged'", format!("source.packaged.directory={registry:?}"));
+    let replacement = "source.crates-io.replace-with='packaged'";
+    let source = format!("source.packaged.directory={registry:?}");
     // Dependencies from another folder are built anew, and would displace the workspace's own builds of them.
     let builds = outside.path().join("target");
     install_and_try(&outside.path().join("from-crates"), &["--config", replacement, "--config", &source], &builds)

@@ -55,7 +55,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("LICENSE-MIT"), "Do as you like.").unwrap();
         fs::write(folder.path().join("README.md"), "Read me.").unwrap();
-        let (manifest_path, license) = (folder.path().join("Cargo.toml"), Some("MIT".to_owned()));
+        let manifest_path = folder.path().join("Cargo.toml");
+        let license = Some("MIT".to_owned());
         let one = Crate { name: "one".into(), version: "1".into(), license, manifest_path, ..Crate::default() };
         let two = Crate { name: "two".into(), ..one.clone() };
         assert_eq!(notices(&[one, two]).unwrap(), "one 1: MIT\ntwo 1: MIT\n\n======== one, two\n\nDo as you like.\n");

@@ -7,7 +7,8 @@ use super::workspace::{Crate, Workspace, release_of};
 use crate::shell::{RunCommand, command, root};
 
 pub fn check() -> Result<()> {
-    let (workspace, mut problems) = (Workspace::read()?, Vec::new());
+    let workspace = Workspace::read()?;
+    let mut problems = Vec::new();
     for it in &workspace.published {
         let files = command("cargo package --list --allow-dirty --package").arg(&it.name).read()?;
         problems.extend(gaps(it, &files).into_iter().map(|gap| format!("{} lacks {gap}", it.name)));

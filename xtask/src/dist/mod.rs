@@ -27,7 +27,8 @@ pub struct DistOptions {
 pub fn run(options: &DistOptions) -> Result<()> {
     packages::install(&[packages::C_COMPILER, packages::DPKG_DEV])?;
     manifests::check()?;
-    let (workspace, folder) = (Workspace::read()?, target_dir().join("dist"));
+    let workspace = Workspace::read()?;
+    let folder = target_dir().join("dist");
     if options.check {
         installs::check(&workspace)?;
     }

@@ -50,7 +50,9 @@ impl ContenderProcesses {
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.groups.iter().for_each(|group| group.signal(signal));
+        for group in &self.groups {
+            group.signal(signal);
+        }
     }
 
     pub fn failure_of(&self, name: &str) -> String {

@@ -63,11 +63,13 @@ impl HostRace {
         processes: &mut ContenderProcesses,
         programs: &RacePrograms,
     ) -> Result<()> {
-        let (mut daemon, control) = (pinned(SWITCH_CPU), processes.folder().join("control"));
+        let mut daemon = pinned(SWITCH_CPU);
+        let control = processes.folder().join("control");
         daemon.arg(&programs.vuswitch).args(["run", "--control"]).arg(&control);
         daemon.args(["--strategy", if strategy == DIRECT { "copy" } else { strategy }]);
         for (device, socket) in DEVICES.into_iter().zip(processes.sockets()) {
-            let (kind, socket) = (if self == Self::Xdp { "xdp" } else { "tap" }, socket.display());
+            let kind = if self == Self::Xdp { "xdp" } else { "tap" };
+            let socket = socket.display();
             let ports = match self {
                 Self::Tcp => vec![format!("{kind}:{device}{keys}")],
                 _ if strategy == DIRECT => {
@@ -83,7 +85,8 @@ impl HostRace {
 
     /// Two bare wires: testpmd pairs its ports in order.
     fn start_dpdk(self, processes: &mut ContenderProcesses, options: &RaceOptions) -> Result<()> {
-        let (driver, sockets) = (if self == Self::Xdp { "net_af_xdp" } else { "net_tap" }, processes.sockets());
+        let driver = if self == Self::Xdp { "net_af_xdp" } else { "net_tap" };
+        let sockets = processes.sockets();
         let pair = |n: usize| {
             [format!("net_vhost{n},iface={}", sockets[n].display()), format!("{driver}{n},iface={}", DEVICES[n])]
         };
@@ -98,7 +101,8 @@ impl HostRace {
 
     fn bridges(self, mtu: u16, has_own_taps: bool) -> String {
         let half = |(n, guest): (usize, &str)| {
-            let (device, bridge) = (DEVICES[n], if self == Self::Tcp { 0 } else { n });
+            let device = DEVICES[n];
+            let bridge = if self == Self::Tcp { 0 } else { n };
             let port = |name: &str, kind: &str| {
                 format!(" -- add-port br{bridge} {name} -- set Interface {name} mtu_request={mtu} type={kind}")
             };

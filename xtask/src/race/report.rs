@@ -38,7 +38,8 @@ impl fmt::Display for RaceResults<'_> {
         writeln!(f, "|---:|---|---:|---:|---:|")?;
         for (size, row) in sizes.iter().zip(&self.rates) {
             for (name, rates) in contenders.iter().zip(row) {
-                let (rate, ratio) = (median(rates.clone()), paired_ratio(rates, &row[0]));
+                let rate = median(rates.clone());
+                let ratio = paired_ratio(rates, &row[0]);
                 writeln!(f, "| {size} B | `{name}` | {rate:.2} | {} | {ratio:.2} |", range(rates))?;
             }
         }
@@ -51,7 +52,8 @@ impl fmt::Display for RaceResults<'_> {
             write!(f, " Each frame leaves by one {} port and returns by another.", race.get_name())?;
         }
         writeln!(f, " Rounds: {rounds}. A ratio is the median of the rounds' own ratios.")?;
-        let (distance, floor) = (distance(&self.probes), range(&self.probes));
+        let distance = distance(&self.probes);
+        let floor = range(&self.probes);
         writeln!(f, "Cores: {distance}; with blast, the floor passed {floor} Mpps at {PROBE_SIZE} B.")
     }
 }

@@ -89,7 +89,8 @@ pub fn start_open_vswitch(processes: &mut ContenderProcesses, bridges: &str) -> 
         tool.envs(["OVS_RUNDIR", "OVS_LOGDIR", "OVS_DBDIR", "OVS_SYSCONFDIR"].map(|name| (name, &folder)));
         tool
     };
-    let (database, socket) = (folder.join("db"), folder.join("db.sock"));
+    let database = folder.join("db");
+    let socket = folder.join("db.sock");
 
     tool("ovsdb-tool create").arg(&database).arg("/usr/share/openvswitch/vswitch.ovsschema").read()?;
     processes.spawn(tool("ovsdb-server").arg(&database).arg(format!("--remote=punix:{}", socket.display())))?;

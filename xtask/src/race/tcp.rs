@@ -55,12 +55,14 @@ pub fn race(options: &RaceOptions, programs: &RacePrograms) -> Result<()> {
 
 impl TcpContender {
     fn start(name: &str, options: &RaceOptions, programs: &RacePrograms) -> Result<Self> {
-        let (mut processes, switch) = (ContenderProcesses::new()?, SwitchKind::named(name));
+        let mut processes = ContenderProcesses::new()?;
+        let switch = SwitchKind::named(name);
         HostRace::Tcp.start(&switch, &mut processes, options, programs).with_context(|| processes.failure_of(name))?;
         sleep(switch.time_to_notice_queues());
         let home = RaceNamespace::current()?;
         let end = |n: usize| -> Result<RaceNamespace> {
-            let (namespace, device) = (RaceNamespace::enter_new()?, DEVICES[n]);
+            let namespace = RaceNamespace::enter_new()?;
+            let device = DEVICES[n];
             home.enter()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), namespace.0.as_raw_fd());
             command(&format!("ip link set {device} netns {path}")).read()?;
@@ -110,7 +112,8 @@ fn receive(mut socket: TcpStream) -> Result<f64> {
     socket.set_read_timeout(Some(PATIENCE))?;
     let mut block = vec![0; BLOCK];
     let mut rate_over = |time: Duration| -> Result<f64> {
-        let (start, mut bytes) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut bytes = 0;
         while start.elapsed() < time {
             bytes += socket.read(&mut block)?;
         }

@@ -66,9 +66,11 @@ fn read(span: SharedBytes<'_>) -> Vec<u8> {
 /// Both ends of one ring. Until something is overwritten, it must behave as a queue.
 pub fn ring(choices: &[u8], may_lie: bool) {
     let channel = Channel::create().expect("a channel can be made");
-    let (mut producer, mut consumer) =
-        (Producer::new(channel.clone(), RingId::ToSwitch), Consumer::new(channel.clone(), RingId::ToSwitch));
-    let (mut model, mut is_honest, mut mark) = (VecDeque::new(), true, 0u8);
+    let mut producer = Producer::new(channel.clone(), RingId::ToSwitch);
+    let mut consumer = Consumer::new(channel.clone(), RingId::ToSwitch);
+    let mut model = VecDeque::new();
+    let mut is_honest = true;
+    let mut mark = 0u8;
     let mut step = |choices: &mut Unstructured<'_>| -> Result<()> {
         let count = choices.int_in_range(1..=64)?;
         match choices.int_in_range(0..=15)? {
@@ -91,7 +93,8 @@ pub fn ring(choices: &[u8], may_lie: bool) {
                 let mut left = count;
                 let outcome = consumer.consume(|header, bytes| {
                     let Some(fewer) = left.checked_sub(1) else { return false };
-                    let (got, expected) = ((Offload::read(header), read(bytes)), model.pop_front());
+                    let got = (Offload::read(header), read(bytes));
+                    let expected = model.pop_front();
                     assert!(!is_honest || Some(got) == expected);
                     left = fewer;
                     true
@@ -117,7 +120,8 @@ pub fn ring(choices: &[u8], may_lie: bool) {
 
 pub fn messages_to_a_setter(choices: &[u8]) {
     let (mut switch, socket) = UnixStream::pair().expect("there are descriptors");
-    let (mut reader, mut choices) = (ProtocolReader::new(socket, DescriptorPolicy::Keep), Unstructured::new(choices));
+    let mut reader = ProtocolReader::new(socket, DescriptorPolicy::Keep);
+    let mut choices = Unstructured::new(choices);
     while let (false, Ok(bytes)) = (choices.is_empty(), message(&mut choices, &TO_SETTER)) {
         let is_intact =
             TO_SETTER.iter().any(|text| bytes == [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat());
@@ -169,7 +173,8 @@ pub fn hostile_setter(SetterFixture(ports): &SetterFixture, choices: &[u8]) {
             }
             1 => scribble(choices, channel)?,
             _ => {
-                let (offload, len) = (Offload::read(choices.bytes(10)?.into()), choices.int_in_range(0..=70_000)?);
+                let offload = Offload::read(choices.bytes(10)?.into());
+                let len = choices.int_in_range(0..=70_000)?;
                 let head = choices.bytes(16)?;
                 let _ = producer.produce(|writer| _ = writer.add(len, &offload).map(|room| room.fill(head.into())));
             }

@@ -54,7 +54,9 @@ struct PlainStrategy;
 
 impl ByteMover for PlainStrategy {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
-        placements.for_each(Placement::copy);
+        for placement in placements {
+            placement.copy();
+        }
     }
 }
 
@@ -111,14 +113,13 @@ impl<'b> SteppedFrontEnd<'b> {
         let link = VhostConnection::new(theirs, bench.ports[port].connect(), FeatureOffer::default(), PlainStrategy);
         let socket = driver::FrontEndSocket::new(ours).unwrap();
         socket.stream().set_nonblocking(true).unwrap();
-        let (memory, features) =
-            (DriverRegion::new(MEMORY_AT, MEMORY_LEN).unwrap(), features | feature::PROTOCOL_FEATURES);
-        let (mut buffers, config) = (memory.span(), QueueConfig { size: RING_SIZE, buffer_len: 256, ..<_>::default() });
+        let memory = DriverRegion::new(MEMORY_AT, MEMORY_LEN).unwrap();
+        let features = features | feature::PROTOCOL_FEATURES;
+        let mut buffers = memory.span();
+        let config = QueueConfig { size: RING_SIZE, buffer_len: 256, ..<_>::default() };
         let mut rings = buffers.take(2 * config.ring_memory());
-        let (mut rx, mut tx) = (
-            DriverRx::new(&config, features, &mut rings, &mut buffers),
-            DriverTx::new(&config, features, &mut rings, &mut buffers),
-        );
+        let mut rx = DriverRx::new(&config, features, &mut rings, &mut buffers);
+        let mut tx = DriverTx::new(&config, features, &mut rings, &mut buffers);
         let event = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap();
         let kicks = [&mut rx.ring, &mut tx.ring].map(|ring| {
             let kick = event();
@@ -145,13 +146,16 @@ impl<'b> SteppedFrontEnd<'b> {
             RawMessage::number(request::SET_FEATURES, self.features),
             RawMessage::new(request::SET_MEM_TABLE, table, &[AttachedFile::Memory]),
         ];
-        (0..2).for_each(|index| script.extend(self.ring_script(index, self.ring(index).fresh_base())));
+        for index in 0..2 {
+            script.extend(self.ring_script(index, self.ring(index).fresh_base()));
+        }
         script.push(RawMessage::number(request::SET_STATUS, STATUS_RUNNING));
         script
     }
 
     pub fn ring_script(&self, index: usize, base: u32) -> [RawMessage; 6] {
-        let (ring, number) = (self.ring(index), index as u32);
+        let ring = self.ring(index);
+        let number = index as u32;
         let areas = [ring.descriptor_area(), ring.device_area(), ring.driver_area()];
         let addresses = areas.map(|area| area.guest_address() - MEMORY_AT + MAPPED_AT);
         let addresses = [halves(number, 1), words(&addresses), words(&[ring.device_area().guest_address()])].concat();

@@ -26,7 +26,8 @@ struct MessageScenario<'a> {
 
 pub fn run(bench: &TwoPortSwitch, choices: &[u8]) {
     let open_files = || std::fs::read_dir("/proc/self/fd").unwrap().count();
-    let (before, mut choices) = (open_files(), Unstructured::new(choices));
+    let before = open_files();
+    let mut choices = Unstructured::new(choices);
     let optional = [feature::RING_PACKED, feature::EVENT_IDX, feature::MRG_RXBUF, feature::CSUM];
     let features = feature::VERSION_1 | optional.into_iter().filter(|_| choices.arbitrary().unwrap()).sum::<u64>();
     let mut bystander = started(bench, 1, feature::VERSION_1);
@@ -55,7 +56,9 @@ pub fn run(bench: &TwoPortSwitch, choices: &[u8]) {
 
 fn started(bench: &TwoPortSwitch, port: usize, features: u64) -> SteppedFrontEnd<'_> {
     let mut guest = SteppedFrontEnd::new(bench, port, features);
-    guest.script().iter().for_each(|message| assert_eq!(guest.send(message, 0).unwrap(), None));
+    for message in guest.script().iter() {
+        assert_eq!(guest.send(message, 0).unwrap(), None);
+    }
     guest
 }
 
@@ -131,7 +134,8 @@ impl MessageScenario<'_> {
 
     /// A message that a running NIC must take in its stride.
     fn harmless(&mut self) -> RawMessage {
-        let (mut script, slot) = (self.guest.script(), 1 + self.below(3) as u64);
+        let mut script = self.guest.script();
+        let slot = 1 + self.below(3) as u64;
         let plugged = words(&[0, slot * 2 * MEMORY_AT, MEMORY_LEN as u64, MAPPED_AT + slot * MEMORY_AT, 0]);
         script.extend([
             RawMessage::new(QUERIES[self.below(QUERIES.len())], vec![], &[]),
@@ -162,7 +166,8 @@ impl MessageScenario<'_> {
     /// A well-formed message after which frames need not flow.
     fn disruptive(&mut self) -> RawMessage {
         self.is_honest = false;
-        let (ring, memory) = (self.below(3) as u32, words(&[0, MEMORY_AT, MEMORY_LEN as u64, MAPPED_AT, 0]));
+        let ring = self.below(3) as u32;
+        let memory = words(&[0, MEMORY_AT, MEMORY_LEN as u64, MAPPED_AT, 0]);
         match self.below(8) {
             0 => RawMessage::new([RESET_OWNER, RESET_DEVICE][self.below(2)], vec![], &[]),
             1 => RawMessage::number(SET_STATUS, 0),

@@ -113,7 +113,9 @@ impl CheckedMover {
 impl ByteMover for CheckedMover {
     fn fill<'a>(&mut self, placements: impl Iterator<Item = Placement<'a>>) {
         for placement in placements {
-            placement.destinations.iter().for_each(|room| self.assert_inside(room.as_readable()));
+            for room in placement.destinations.iter() {
+                self.assert_inside(room.as_readable());
+            }
             let room: usize = placement.destinations.iter().map(|room| room.len()).sum();
             assert_eq!(room, placement.header_len + placement.frame.len());
             placement.copy();

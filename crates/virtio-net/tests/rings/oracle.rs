@@ -51,7 +51,8 @@ impl OracleCase {
 
     fn lay_out(&self, machine: &QueueFixture, flags: u16) {
         machine.reset();
-        let (rings, mut ids) = (machine.regions[0].span(), &self.ids[..]);
+        let rings = machine.regions[0].span();
+        let mut ids = &self.ids[..];
         let link = |table_at: usize, chain: &[DriverDescriptor], ids: &[u16]| {
             for (index, &descriptor) in chain.iter().enumerate() {
                 let next = ids[..chain.len()].get(index + 1);
@@ -126,7 +127,8 @@ impl OracleQueue {
 fn a_transmit_ring_gives_what_virtio_queue_finds() {
     for_all(300, cases(), |machine, case| {
         case.lay_out(machine, 0);
-        let (mut oracle, mut expected) = (OracleQueue::new(machine, &case), Vec::<Vec<u8>>::new());
+        let mut oracle = OracleQueue::new(machine, &case);
+        let mut expected = Vec::<Vec<u8>>::new();
         oracle.drain(|offsets| {
             expected.push(offsets[HEADER.len()..].iter().map(|&at| pattern()[at]).collect());
             0
@@ -149,20 +151,26 @@ fn a_transmit_ring_gives_what_virtio_queue_finds() {
 fn a_receive_ring_is_filled_where_virtio_queue_says() {
     for_all(300, (cases(), 14..9000usize), |machine, (case, longest)| {
         case.lay_out(machine, DriverDescriptor::WRITE);
-        let (mut oracle, mut expected, mut frames) = (OracleQueue::new(machine, &case), machine.buffers(), Vec::new());
+        let mut oracle = OracleQueue::new(machine, &case);
+        let mut expected = machine.buffers();
+        let mut frames = Vec::new();
         oracle.drain(|offsets| {
             let frame = &pattern()[1 + frames.len()..][..longest.min(offsets.len() - HEADER.len())];
-            offsets.iter().zip(HEADER.iter().chain(frame)).for_each(|(&at, &byte)| expected[at] = byte);
+            for (&at, &byte) in offsets.iter().zip(HEADER.iter().chain(frame)) {
+                expected[at] = byte;
+            }
             frames.push(frame);
             HEADER.len() + frame.len()
         });
 
         let setup = machine.setup(case.features(), LAYOUT, RingBase::Claimed(!case.start), false);
-        let (mut sink, mut done) =
-            (setup.into_sink(machine.mover(), &QueuePosition::default()).unwrap(), Delivered::default());
+        let mut sink = setup.into_sink(machine.mover(), &QueuePosition::default()).unwrap();
+        let mut done = Delivered::default();
         machine.interrupts(&mut *sink);
         let batch = machine.store.open(Budget::FULL);
-        frames.into_iter().for_each(|frame| batch.push(SharedBytes::EMPTY, frame.into()));
+        for frame in frames {
+            batch.push(SharedBytes::EMPTY, frame.into());
+        }
         sink.deliver(batch.snapshot(), &mut done).unwrap();
         assert_eq!(done.frames, case.chains.len());
         assert!(machine.buffers() == expected);

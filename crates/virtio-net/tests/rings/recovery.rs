@@ -29,7 +29,8 @@ fn a_packed_ring_is_found_again_between_chains_and_never_guessed_within_one() {
         let setup = machine.setup(FEATURES, layout_of(&ring), RingBase::Claimed(WRAP), false);
         let mut source = setup.into_source(&QueuePosition::default()).unwrap();
         let position = |slots: u16| slots % size + if (slots / size).is_multiple_of(2) { WRAP } else { 0 };
-        let (table, mut passed) = (ring.descriptor_area().clone(), 0);
+        let table = ring.descriptor_area().clone();
+        let mut passed = 0;
         for (chains, stale) in rounds {
             for len in chains.into_iter().map(|len| len.min(size)) {
                 if len <= ring.free() {
@@ -67,13 +68,15 @@ fn a_packed_ring_is_taken_over_from_a_back_end_that_marks_only_the_first_slot_of
         machine.reset();
         let mut ring = DriverRing::new(&mut machine.regions[0].span(), size, FEATURES);
         let position = |slots: u16| slots % size + if (slots / size).is_multiple_of(2) { WRAP } else { 0 };
-        let (table, mut passed) = (ring.descriptor_area().clone(), 0);
+        let table = ring.descriptor_area().clone();
+        let mut passed = 0;
         for len in chains.into_iter().map(|len| len.min(size)) {
             ring.add(&vec![DriverDescriptor { address: BUFFERS_AT, len: 60, flags: 0 }; len.into()], 0);
             ring.publish();
             let [first, last] =
                 [passed, passed + len - 1].map(|slot| usize::from(slot % size) * DriverDescriptor::SIZE);
-            let (mut id, flags) = ([0; 2], if position(passed) & WRAP != 0 { 0x8080u16 } else { 0 });
+            let mut id = [0; 2];
+            let flags = if position(passed) & WRAP != 0 { 0x8080u16 } else { 0 };
             table.read(last + 12, &mut id);
             table.write(first + 12, [id, flags.to_le_bytes()].as_flattened());
             assert!(ring.pop().unwrap().is_some());

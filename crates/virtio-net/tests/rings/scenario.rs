@@ -81,10 +81,12 @@ pub fn run(machine: &mut QueueFixture, kind: QueueRole, choices: &[u8]) {
         false => size = 1 << size.ilog2(),
     }
     machine.reset();
-    let (mut ring, was_kicked) = (DriverRing::new(&mut machine.regions[0].span(), size, features), Arc::default());
+    let mut ring = DriverRing::new(&mut machine.regions[0].span(), size, features);
+    let was_kicked = Arc::default();
     let doorbell: Arc<AtomicBool> = Arc::clone(&was_kicked);
     ring.set_doorbell(move || doorbell.store(true, Relaxed));
-    let (is_logging, is_honest) = (choices.arbitrary().unwrap(), true);
+    let is_logging = choices.arbitrary().unwrap();
+    let is_honest = true;
     let (offered, next_token, position) = Default::default();
     let mut scenario = RingScenario {
         machine,
@@ -178,7 +180,8 @@ impl RingScenario<'_> {
 
     fn scribble(&mut self) {
         self.is_honest = false;
-        let (rings, page) = (self.machine.regions[0].span(), self.below(4) * PAGE);
+        let rings = self.machine.regions[0].span();
+        let page = self.below(4) * PAGE;
         let at = page + self.below(if page == TABLES_AT { PAGE } else { 16 * usize::from(self.ring.size()) });
         let near = [RINGS_AT, BUFFERS_AT, BUFFERS_AT + 2 * REGION_LEN as u64, 0][self.below(4)];
         match self.below(4) {
@@ -208,7 +211,8 @@ impl RingScenario<'_> {
         let result = work(self);
         let mut logged = None;
         for (span, before) in self.machine.regions.iter().map(|region| region.span()).zip(before) {
-            let (after, addresses) = (span.to_vec(), (span.guest_address()..).step_by(PAGE));
+            let after = span.to_vec();
+            let addresses = (span.guest_address()..).step_by(PAGE);
             let pages = before.chunks(PAGE).zip(after.chunks(PAGE)).zip(addresses);
             for (_, address) in pages.filter(|((before, after), _)| before != after) {
                 let own = if self.kind.is_packed { self.ring.descriptor_area() } else { self.ring.device_area() };
@@ -242,14 +246,17 @@ impl RingScenario<'_> {
 
     fn transmit(&mut self, source: &mut dyn Source) -> Result<Vec<UsedChain>, Fault> {
         let budget = Budget { frames: 1 + self.below(LARGEST_RING), ..Budget::FULL };
-        let (mover, header_len) = (self.machine.mover(), DriverHeader::len_for(self.features));
+        let mover = self.machine.mover();
+        let header_len = DriverHeader::len_for(self.features);
         let batch = self.machine.store.open(budget);
         let outcome = source.take(batch);
         assert!(batch.len() <= budget.frames);
         assert!(!self.is_honest || batch.len() == self.offered.len() || !batch.has_room(), "a frame was left behind");
         let mut used = Vec::new();
         for frame in batch.snapshot() {
-            frame.origin().for_each(|span| mover.assert_inside(span));
+            for span in frame.origin() {
+                mover.assert_inside(span);
+            }
             assert!(frame.len() <= MAX_FRAME + 1);
             if self.is_honest {
                 let OfferedBuffer { token, pieces, .. } = self.offered.pop_front().expect("the frame was sent");
@@ -268,11 +275,13 @@ impl RingScenario<'_> {
     fn receive(&mut self, sink: &mut dyn Sink) -> Result<Vec<UsedChain>, Fault> {
         let count = 1 + self.length(63) % 64 / 4;
         let frames: Vec<_> = (0..count).map(|n| &pattern()[n + 1..][..14 + self.length(MAX_FRAME - 14)]).collect();
-        let (mut memory, mut done, cut) = (self.machine.buffers(), Delivered::default(), self.length(MAX_FRAME));
+        let mut memory = self.machine.buffers();
+        let mut done = Delivered::default();
+        let cut = self.length(MAX_FRAME);
         let batch = self.machine.store.open(Budget::FULL);
-        frames.iter().for_each(|&frame| {
+        for &frame in frames.iter() {
             batch.push_pieces(Offload::NONE, <[_; 2]>::from(SharedBytes::from(frame).split_at(cut)))
-        });
+        }
         sink.deliver(batch.snapshot(), &mut done)?;
         let (served, left) = frames.split_at(done.frames + done.too_big);
         let mut used = Vec::new();
@@ -283,7 +292,8 @@ impl RingScenario<'_> {
                     0 => expected.too_big += 1,
                     buffers => {
                         self.land(frame, buffers, &mut memory, &mut used);
-                        (expected.frames, expected.bytes) = (expected.frames + 1, expected.bytes + frame.len());
+                        expected.frames = expected.frames + 1;
+                        expected.bytes = expected.bytes + frame.len();
                     }
                 }
             }
@@ -297,9 +307,11 @@ impl RingScenario<'_> {
 
     /// How many buffers a frame takes: 0 if it can never fit, and `None` if it has to wait.
     fn buffers_for(&self, frame: &[u8]) -> Option<usize> {
-        let (mut room, mut slots) = (0, 0);
+        let mut room = 0;
+        let mut slots = 0;
         self.offered.iter().zip(1..).find_map(|(buffer, count)| {
-            (room, slots) = (room + buffer.len(), slots + buffer.slots);
+            room = room + buffer.len();
+            slots = slots + buffer.slots;
             let is_last = self.features & feature::MRG_RXBUF == 0 || slots == usize::from(self.ring.size());
             (room >= DriverHeader::len_for(self.features) + frame.len()).then_some(count).or(is_last.then_some(0))
         })

@@ -104,7 +104,8 @@ impl ModelDriver for PackedDriver {
     const FEATURES: RingFeatures = RingFeatures::RING_PACKED;
 
     fn new(has_event_index: bool) -> Self {
-        let (driver_events, device_events) = (array::<AtomicU32>(LAYOUT.driver, 1), array(LAYOUT.device, 1));
+        let driver_events = array::<AtomicU32>(LAYOUT.driver, 1);
+        let device_events = array(LAYOUT.device, 1);
         driver_events[0].store(EVENTS_OFF, Relaxed);
         Self { descriptors: array(LAYOUT.descriptors, 4), driver_events, device_events, has_event_index }
     }

@@ -27,7 +27,8 @@ pub fn all() -> Vec<TestCase> {
 }
 
 fn paged() -> GuestConfig {
-    let (rx, tx) = (QueueConfig::paged(RING, PAGE), QueueConfig::paged(RING, 3 * PAGE));
+    let rx = QueueConfig::paged(RING, PAGE);
+    let tx = QueueConfig::paged(RING, 3 * PAGE);
     GuestConfig { rx, tx, ..GuestConfig::default() }
 }
 
@@ -75,7 +76,9 @@ fn short_flooded_converted_and_backlogged_frames_are_copied(rig: &Rig) {
 
     let flooded = frame([0xff; 6], a.mac, 1514);
     a.send(&flooded).expect("the frame is sent");
-    [&mut b, &mut c].into_iter().for_each(|guest| expect(guest, &flooded));
+    for guest in [&mut b, &mut c] {
+        expect(guest, &flooded);
+    }
     tell(&mut b, &mut a, 1023);
     tell(&mut a, &mut b, 499);
     tell(&mut a, &mut b, 500);
@@ -109,27 +112,40 @@ fn nothing_is_swapped_while_either_guest_migrates(rig: &Rig) {
         tell(&mut a, &mut b, 1514);
         tell(&mut b, &mut a, 1514);
     }
-    ["a", "b"].iter().for_each(|port| expect_outcomes(&switch, port, &[("migrating", 1), ("portable", 1)]));
+    for port in ["a", "b"].iter() {
+        expect_outcomes(&switch, port, &[("migrating", 1), ("portable", 1)]);
+    }
 }
 
 fn a_page_that_is_posted_twice_stays_with_its_guest(rig: &Rig) {
     let switch = rig.switch(&["a", "b"]);
     let mut a = join(&switch, "a", in_area(paged()));
     let mut b = join(&switch, "b", in_area(GuestConfig { refill: false, ..paged() }));
-    let (bytes, sent) = (frame(b.mac, a.mac, 1514), first_buffer(&a).part(0, HEADER + 1514));
+    let bytes = frame(b.mac, a.mac, 1514);
+    let sent = first_buffer(&a).part(0, HEADER + 1514);
     sent.write(HEADER, &bytes);
     b.rx().post(2);
-    (0..2).for_each(|_| a.tx().ring.add(&[DriverDescriptor::of(&sent, 0)], DriverTx::FOREIGN));
+    for _ in 0..2 {
+        a.tx().ring.add(&[DriverDescriptor::of(&sent, 0)], DriverTx::FOREIGN);
+    }
     a.tx().ring.publish();
-    (0..2).for_each(|_| expect(&mut b, &bytes));
+    for _ in 0..2 {
+        expect(&mut b, &bytes);
+    }
     assert!(sent.to_vec()[HEADER..] == bytes);
 
     let room = b.regions[1].span().part(0, PAGE);
-    (0..2).for_each(|_| b.rx().ring.add(&[DriverDescriptor::of(&room, DriverDescriptor::WRITE)], 0));
+    for _ in 0..2 {
+        b.rx().ring.add(&[DriverDescriptor::of(&room, DriverDescriptor::WRITE)], 0);
+    }
     b.rx().ring.publish();
-    (0..2).for_each(|_| assert!(a.tx().push(DriverHeader::default(), &bytes).expect("the ring is sound")));
+    for _ in 0..2 {
+        assert!(a.tx().push(DriverHeader::default(), &bytes).expect("the ring is sound"));
+    }
     a.tx().ring.publish();
-    (0..2).for_each(|_| expect(&mut b, &bytes));
+    for _ in 0..2 {
+        expect(&mut b, &bytes);
+    }
     expect_outcomes(&switch, "b", &[("page_in_use", 4)]);
 }
 
@@ -140,8 +156,8 @@ fn a_ring_in_the_area_follows_its_guest_and_not_its_page(rig: &Rig) {
     let mut b =
         Guest::unstarted(stream, in_area(GuestConfig { refill: false, ..paged() })).expect("the switch answers");
     // The receive ring takes the place of the transmit buffers.
-    let (mut rings, mut buffers) =
-        (b.regions[1].span().part(b.config.rx.buffer_memory(), 3 * PAGE), b.regions[1].span());
+    let mut rings = b.regions[1].span().part(b.config.rx.buffer_memory(), 3 * PAGE);
+    let mut buffers = b.regions[1].span();
     *b.rx() = DriverRx::new(&b.config.rx, b.features, &mut rings, &mut buffers);
     b.rx().post(1);
     let used_ring = b.rx().ring.device_area().guest_address();
@@ -161,7 +177,8 @@ fn a_ring_in_the_area_follows_its_guest_and_not_its_page(rig: &Rig) {
 fn a_pinned_page_is_copied_and_the_rest_of_its_frame_swapped(rig: &Rig) {
     let switch = rig.switch(&["a", "b"]);
     let [mut a, mut b] = pair(&switch);
-    let (buffer, (_reader, pipe)) = (first_buffer(&a), std::io::pipe().expect("a pipe"));
+    let buffer = first_buffer(&a);
+    let (_reader, pipe) = std::io::pipe().expect("a pipe");
     let middle = libc::iovec { iov_base: (buffer.host_address() as usize + PAGE) as *mut _, iov_len: 1 };
     // SAFETY: the byte is mapped, and the pipe only keeps a reference to its page.
     assert_eq!(unsafe { libc::vmsplice(pipe.as_raw_fd(), &middle, 1, 0) }, 1);
