@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{RunCommand, command, target_dir};
-use crate::{dist, fuzz, packages, race};
+use crate::shell::{RunCommand, command, root, target_dir};
+use crate::{dist, fuzz, packages, race, structure};
 
 #[derive(clap::Args)]
 pub struct TestOptions {
@@ -47,6 +47,7 @@ pub fn lint() -> Result<()> {
 
     command("cargo fmt --all --check").run()?;
     dist::manifests::check()?;
+    structure::check(root())?;
     command("cargo clippy --workspace --all-targets -- -D warnings").run()?;
     lint_library()?;
     command("cargo fmt --check --manifest-path").arg(fuzz::MANIFEST).run()?;
