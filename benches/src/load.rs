@@ -77,10 +77,10 @@ impl PingPong {
         if has_mail(server.1) {
             send(server.0, &self.heads[1]);
         }
-        if has_mail(client.1) {
-            if let Some(asked) = self.asked.take() {
-                self.times.saturating_record(asked.elapsed().as_nanos() as u64);
-            }
+        if has_mail(client.1)
+            && let Some(asked) = self.asked.take()
+        {
+            self.times.saturating_record(asked.elapsed().as_nanos() as u64);
         }
         if self.asked.is_none() {
             self.asked = Some(Instant::now());

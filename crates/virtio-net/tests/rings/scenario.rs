@@ -292,8 +292,8 @@ impl RingScenario<'_> {
                     0 => expected.too_big += 1,
                     buffers => {
                         self.land(frame, buffers, &mut memory, &mut used);
-                        expected.frames = expected.frames + 1;
-                        expected.bytes = expected.bytes + frame.len();
+                        expected.frames += 1;
+                        expected.bytes += frame.len();
                     }
                 }
             }
@@ -310,8 +310,8 @@ impl RingScenario<'_> {
         let mut room = 0;
         let mut slots = 0;
         self.offered.iter().zip(1..).find_map(|(buffer, count)| {
-            room = room + buffer.len();
-            slots = slots + buffer.slots;
+            room += buffer.len();
+            slots += buffer.slots;
             let is_last = self.features & feature::MRG_RXBUF == 0 || slots == usize::from(self.ring.size());
             (room >= DriverHeader::len_for(self.features) + frame.len()).then_some(count).or(is_last.then_some(0))
         })
