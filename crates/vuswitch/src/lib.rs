@@ -4,12 +4,16 @@
 //! |---|---|
 //! | switch frames between guests of this process | [`Switch`], [`Port`], [`Memory`], [`Queue`] |
 //! | do that in the VMM's own event loop | [`Poller`] |
+//! | add any port that the daemon can have, and set its keys | [`Switch::add`], [`Switch::set`], [`Switch::change`] |
+//! | send and receive plain frames | [`FramePort`] |
+//! | see what the switch does | [`Switch::ports`], [`Switch::doctor`], [`Capture`], [`Events`] |
+//! | choose its options, or move bytes in another way | [`SwitchBuilder`], [`Strategy`] |
 //! | join a switch in another process, which never maps the guest's memory | [`Setter`] |
 //! | serve vhost-user with the `vhost-user-backend` crate | `Backend`, with the feature of that name |
-//! | build the `vuswitch` command with another way to move bytes | `Strategy`, with the default feature `daemon` |
+//! | build the `vuswitch` command with such a strategy | `run_command_line_with`, with the default feature `daemon` |
 //!
 //! A VMM wants `default-features = false`, which leaves out the command with its tokio, clap and terminal crates.
-//! The library logs through `tracing`, and installs no signal handler unless asked to.
+//! The library logs through `tracing`, and installs no signal handler or seccomp filter unless asked to.
 //!
 //! ```
 //! use virtio_queue::Queue as VirtioQueue;

@@ -23,7 +23,9 @@ pub struct PortSet {
     specs: IndexMap<String, Arc<PortSpec>>,
     /// The ports that another has named as its peer. They stay off the bridge without it, until a key places them.
     pub(crate) wire_ends: BTreeSet<String>,
-    /// The VLANs of ports that do not run. Ports without VLAN keys stay out of them.
+    /// The ports that are wanted, but could not start.
+    pub(crate) left_out: BTreeMap<String, Arc<PortSpec>>,
+    /// Their VLANs, which ports without VLAN keys stay out of.
     pub(super) reserved_vlans: NetworkVlans,
     /// The ports that last as long as a handle of the program's.
     pub(super) owned: BTreeSet<String>,
@@ -73,12 +75,14 @@ impl PortSet {
         Ok(())
     }
 
-    /// Removes a port. The other end of its wire then exchanges nothing.
+    /// Removes a port, or one that was left out. The other end of its wire then exchanges nothing.
     ///
     /// # Errors
     /// If there is no such port, or it is one that is removed by dropping its handle.
     pub fn remove(&mut self, name: &str) -> Result<(), Error> {
-        self.find(name)?;
+        if self.left_out.remove(name).is_none() {
+            self.find(name)?;
+        }
         if self.owned.contains(name) {
             return Err(Error::new(ErrorKind::Conflict, "it lasts as long as its handle; drop that").in_port(name));
         }
@@ -111,6 +115,7 @@ impl PortSet {
 
     /// A port that is there already keeps its place in the order.
     pub(crate) fn insert(&mut self, spec: Arc<PortSpec>) {
+        self.left_out.remove(&spec.name);
         self.specs.insert(spec.name.clone(), spec);
     }
 
@@ -123,24 +128,20 @@ impl PortSet {
         self.specs.retain(|name, _| is_wanted(name));
     }
 
-    /// Keeps other ports out of the VLANs that these name, in place of those that were reserved.
-    #[cfg(feature = "daemon")]
-    pub(crate) fn reserve_vlans<'a>(&mut self, specs: impl Iterator<Item = &'a Arc<PortSpec>>) {
-        self.reserved_vlans.clear();
-        add_named_vlans(&mut self.reserved_vlans, specs);
-    }
-
     /// Leaves out ports that cannot start. Their peers stay off the bridge, and their VLANs stay closed.
     pub(super) fn leave_out(&mut self, failures: &[Error]) {
         let names: BTreeSet<_> = failures.iter().filter_map(Error::port).collect();
         let failed = || names.iter().filter_map(|&name| self.specs.get(name));
         self.wire_ends.extend(failed().filter_map(|spec| spec.policy.peer.clone()));
         add_named_vlans(&mut self.reserved_vlans, failed());
+        self.left_out.extend(failed().map(|spec| (spec.name.clone(), spec.clone())));
         self.specs.retain(|name, _| !names.contains(&**name));
     }
 
-    /// Brings `wire_ends` up to date after an edit.
-    pub(super) fn note_wires(&mut self) {
+    /// Brings `reserved_vlans` and `wire_ends` up to date.
+    pub(super) fn finish_edit(&mut self) {
+        self.reserved_vlans.clear();
+        add_named_vlans(&mut self.reserved_vlans, self.left_out.values());
         let peers = self.specs.values().filter_map(|spec| spec.policy.peer.as_ref());
         self.wire_ends.extend(peers.filter(|&peer| self.specs.contains_key(peer)).cloned());
         self.wire_ends.retain(|name| !self.specs.get(name).is_some_and(|spec| spec.policy.is_placed()));

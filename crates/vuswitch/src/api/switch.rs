@@ -92,7 +92,8 @@ impl Switch {
         Ok(outcome)
     }
 
-    /// Like [`change`](Self::change), but it leaves all waiting for other processes to the caller.
+    /// Like [`change`](Self::change), but it leaves the wait for setters and front ends to the caller. It waits
+    /// only for an idle external setter, to ask whether a guest forbids a key to change.
     ///
     /// # Errors
     /// If `edit` fails, or as `on_failure` says. Nothing has changed then.
@@ -166,7 +167,7 @@ impl Switch {
         let name = self.change(|ports| {
             let numbered = (2..).map(|number| format!("{stem}#{number}"));
             let mut names = [stem.to_owned()].into_iter().chain(numbered);
-            let name = names.find(|name| ports.get(name).is_none()).unwrap_or_default();
+            let name = names.find(|name| ports.get(name).is_none() && !ports.owned.contains(name)).unwrap_or_default();
             spec.name.clone_from(&name);
             ports.owned.insert(name.clone());
             ports.insert(Arc::new(spec));

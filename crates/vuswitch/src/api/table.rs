@@ -31,7 +31,8 @@ pub enum OnFailure {
     Undo,
     /// It fails if that can be told beforehand, and otherwise leaves those ports out, as for a reload.
     RefuseOrLeaveOut,
-    /// It leaves those ports out, as for saved ports at a start.
+    /// It leaves those ports out, as for saved ports at a start. The peer of such a port stays off the bridge, and its
+    /// VLANs stay closed until it is added again or removed.
     LeaveOut,
 }
 
@@ -61,7 +62,7 @@ impl PortTable {
 
     /// Makes `wanted` the running ports. Also returns what that has changed.
     pub fn change(&mut self, mut wanted: PortSet, on_failure: OnFailure) -> Result<(Plan, PendingChange), Error> {
-        wanted.note_wires();
+        wanted.finish_edit();
         let mut steps = plan(&self.ports, &wanted);
         let mut endpoints = HashMap::new();
         let mut pending = PendingChange::default();

@@ -13,7 +13,7 @@ use super::origins::{PortOrigins, cannot_start};
 use super::recorder::Recorders;
 use super::state::{DiskFull, SavedState, StateFile};
 use super::upgrade::{self, ProcessResources};
-use crate::api::{OnFailure, PendingChange, PortSet, Switch};
+use crate::api::{Error, OnFailure, PendingChange, PortSet, Switch};
 use crate::config::{AcceptedCopy, Config, Options};
 use crate::keys::{PortSpec, is_placing_key};
 use crate::signals::{PendingSignals, SignalOrder};
@@ -88,7 +88,7 @@ impl Daemon {
         let spec = PortSpec::parse(spec, &self.options.spec_context(directory))?;
         let name = spec.name.clone();
         let keys = spec.describe();
-        let pending = self.command(&name, |_, ports| Ok(ports.add_parsed(spec)?))?;
+        let pending = self.command(&name, |ports| ports.add_parsed(spec))?;
         if !pending.added().is_empty() {
             info!("port {name}: added as {keys}");
         }
@@ -96,30 +96,19 @@ impl Daemon {
     }
 
     pub fn set_port(&mut self, name: &str, settings: &[String]) -> Result<Completion> {
-        let pending = self.command(name, |_, ports| Ok(ports.set(name, settings)?))?;
+        let pending = self.command(name, |ports| ports.set(name, settings))?;
         info!("port {name}: set {:?}", settings.join(","));
         Ok(self.complete_command(pending))
     }
 
     pub fn remove_port(&mut self, name: &str) -> Result<Completion> {
-        let pending = self.command(name, |origins, ports| {
-            // A saved port that could not start can be removed too.
-            if origins.failed.contains(name) && origins.is_commanded(name) {
-                ports.wire_ends.remove(name);
-                return Ok(());
-            }
-            Ok(ports.remove(name)?)
-        })?;
+        let pending = self.command(name, |ports| ports.remove(name))?;
         Ok(self.complete_command(pending))
     }
 
-    fn command(
-        &mut self,
-        name: &str,
-        edit: impl FnOnce(&PortOrigins, &mut PortSet) -> Result<()>,
-    ) -> Result<PendingChange> {
+    fn command(&mut self, name: &str, edit: impl FnOnce(&mut PortSet) -> Result<(), Error>) -> Result<PendingChange> {
         reconcile(&self.switch, &mut self.origins, OnFailure::Undo, |origins, ports| {
-            edit(origins, ports)?;
+            edit(ports)?;
             origins.record(name, ports.get(name));
             Ok(())
         })

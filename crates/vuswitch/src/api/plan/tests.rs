@@ -9,7 +9,7 @@ use crate::api::{Error, ErrorKind, PortSet};
 fn edited(ports: &PortSet, edit: impl FnOnce(&mut PortSet)) -> PortSet {
     let mut ports = ports.clone();
     edit(&mut ports);
-    ports.note_wires();
+    ports.finish_edit();
     ports
 }
 
@@ -61,6 +61,7 @@ fn a_port_that_cannot_start_keeps_its_peer_and_its_vlans_closed() {
     let running = edited(&wanted, |ports| ports.leave_out(&failures));
     assert_eq!(running.wires().into_iter().collect::<Vec<_>>(), [("b", None)]);
     assert!(running.reserved_vlans[&None].contains(7) && plan(&wanted, &running).reserves_other_vlans);
+    assert!(edited(&running, |ports| ports.remove("c").unwrap()).reserved_vlans.is_empty());
 }
 
 /// Commands on a few ports, of which many are refused.

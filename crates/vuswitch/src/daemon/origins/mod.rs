@@ -56,7 +56,8 @@ impl PortOrigins {
                 wanted.insert(spec.clone());
             }
         }
-        wanted.reserve_vlans(self.failed.iter().filter_map(|name| self.spec(name)));
+        wanted.left_out =
+            self.failed.iter().filter_map(|name| Some((name.clone(), self.spec(name)?.clone()))).collect();
         wanted
     }
 
