@@ -13,17 +13,17 @@ const MOST_BYTES: usize = 4 << 20;
 const MOST_FRAMES: usize = 32 << 10;
 
 #[derive(Default)]
-pub(crate) struct Capture {
+pub(crate) struct CaptureStage {
     buffers: Vec<Arc<CaptureBuffer>>,
 }
 
-impl Feature for Capture {
+impl Feature for CaptureStage {
     const NAME: &'static str = "capture";
     /// A [`CaptureReader`] turns it on.
     const KEYS: &'static [Key<Self>] = &[];
 }
 
-impl Stage for Capture {
+impl Stage for CaptureStage {
     fn needs(&self) -> Needs {
         if self.buffers.is_empty() { Needs::Nothing } else { Needs::EveryFrame }
     }
@@ -53,7 +53,7 @@ impl CaptureReader {
     /// For a port that has the stages that [`crate::build`] makes. It misses no frame that is sent after it returns.
     pub fn start(port: &PortHandle) -> Self {
         let buffer = Arc::<CaptureBuffer>::default();
-        port.change_stage(|capture: &mut Capture| capture.buffers.push(buffer.clone()));
+        port.change_stage(|capture: &mut CaptureStage| capture.buffers.push(buffer.clone()));
         Self { port: port.clone(), buffer, recording: Recording::default() }
     }
 
@@ -70,7 +70,8 @@ impl CaptureReader {
 
 impl Drop for CaptureReader {
     fn drop(&mut self) {
-        self.port.change_stage(|capture: &mut Capture| capture.buffers.retain(|it| !Arc::ptr_eq(it, &self.buffer)));
+        self.port
+            .change_stage(|capture: &mut CaptureStage| capture.buffers.retain(|it| !Arc::ptr_eq(it, &self.buffer)));
     }
 }
 

@@ -13,7 +13,7 @@ use vuswitch_core::{PortHandle, Stages};
 use vuswitch_keys::{KeyError, KeyInfo};
 
 /// In the order in which they see what a port sends. They see what it is sent in reverse.
-const FEATURES: &[ListedFeature] = &[listed::<capture::Capture>()];
+const FEATURES: &[ListedFeature] = &[listed::<capture::CaptureStage>()];
 
 /// The keys of all features.
 pub fn keys() -> impl Iterator<Item = KeyInfo> {

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use vuswitch_core::balance::{BalanceDecision, Hysteresis, LoadSample, QueueLoad, decide};
 use vuswitch_core::{PortId, SwitchCore, Tick, WorkerId};
 
-use super::table::PortTable;
+use super::table::RunningPorts;
 
 pub const PERIOD: Duration = Duration::from_millis(250);
 /// Below this load a lone worker needs no decision, so its ports are not even looked at.
@@ -24,7 +24,7 @@ pub struct Balancer {
 }
 
 impl Balancer {
-    pub fn sample(&mut self, switch: &SwitchCore, ports: &PortTable) {
+    pub fn sample(&mut self, switch: &SwitchCore, ports: &RunningPorts) {
         let (decision, hysteresis) = decide(&self.measure(switch, ports), self.hysteresis);
         self.hysteresis = hysteresis;
         let shift =
@@ -67,7 +67,7 @@ impl Balancer {
     }
 
     /// A queue's share is its worker's busy time, split by the work that each queue caused.
-    fn measure(&mut self, switch: &SwitchCore, ports: &PortTable) -> LoadSample {
+    fn measure(&mut self, switch: &SwitchCore, ports: &RunningPorts) -> LoadSample {
         let now = Tick::now();
         let workers = switch.workers();
         let elapsed = (now - std::mem::replace(&mut self.last_sample, now)).as_secs_f64();

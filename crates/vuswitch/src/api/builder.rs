@@ -20,7 +20,7 @@ use super::events::Subscribers;
 use super::port_set::PortSet;
 use super::switch::{Switch, SwitchParts};
 use super::sync::lock;
-use super::table::PortTable;
+use super::table::RunningPorts;
 use crate::custom::Strategy;
 use crate::keys::{SpecContext, StrategyName};
 
@@ -168,7 +168,7 @@ impl SwitchBuilder {
         let listener = subscribers.clone();
         core.set_event_listener(move |port, event| listener.forward(port, event));
         Ok(Switch(Arc::new(SwitchParts {
-            table: Mutex::new(PortTable::new(core.clone(), self.attacher.clone(), ports)),
+            table: Mutex::new(RunningPorts::new(core.clone(), self.attacher.clone(), ports)),
             core,
             bridge,
             subscribers,

@@ -20,7 +20,7 @@ use super::recent::RecentDrops;
 use super::running::PATIENCE;
 use super::switch::Switch;
 use super::sync::lock;
-use super::table::PortTable;
+use super::table::RunningPorts;
 use crate::keys::{PortSpec, SpecContext, StoredPort, StrategyName};
 
 /// Each network's name with the VLANs that its ports name.
@@ -264,7 +264,7 @@ struct PortImporter<'a> {
 
 impl PortImporter<'_> {
     /// Each port comes with its place in the order and its backlog.
-    fn import(&mut self, table: &mut PortTable, ports: Vec<(usize, (&[u8], SavedPort))>) {
+    fn import(&mut self, table: &mut RunningPorts, ports: Vec<(usize, (&[u8], SavedPort))>) {
         let mut saved_ports = HashMap::new();
         let mut failures = Vec::new();
         for (place, (backlog, saved)) in ports {

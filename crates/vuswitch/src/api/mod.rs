@@ -1,7 +1,7 @@
 //! The public [`Switch`], which the daemon and other programs both use.
 //!
 //! Every change takes one road. An edit turns the running [`PortSet`] into the wanted one, `plan` compares the two,
-//! and `PortTable::apply` carries the plan out.
+//! and `RunningPorts::apply` carries the plan out.
 
 mod attach;
 mod balancer;

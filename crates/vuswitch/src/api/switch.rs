@@ -23,7 +23,7 @@ use super::reports::{self, PortSnapshot};
 use super::rows::{AddressRow, Finding, PortRow, WorkerRow};
 use super::running::ReportLock;
 use super::sync::lock;
-use super::table::{OnFailure, PortTable};
+use super::table::{OnFailure, RunningPorts};
 use super::{doctor, reach};
 use crate::keys::{PortSpec, SpecContext, StrategyName};
 use crate::library::memory::Memory;
@@ -44,7 +44,7 @@ pub(super) struct SwitchParts {
     pub core: SwitchCore,
     pub bridge: Bridge,
     /// Held for each change, but never while waiting for a setter or a front end.
-    pub table: Mutex<PortTable>,
+    pub table: Mutex<RunningPorts>,
     /// Locked after `table`.
     pub balancer: Mutex<Balancer>,
     pub report_lock: ReportLock,

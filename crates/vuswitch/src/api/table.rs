@@ -39,7 +39,7 @@ pub enum OnFailure {
 /// Gives a new or restarted port its socket or device, if it should have one.
 pub type StartPort<'a> = dyn FnMut(&Attacher, &PortHandle, &PortSpec) -> Result<Option<PortServer>, Error> + 'a;
 
-pub struct PortTable {
+pub struct RunningPorts {
     core: SwitchCore,
     attacher: Attacher,
     pub ports: PortSet,
@@ -47,7 +47,7 @@ pub struct PortTable {
     neighbours: Neighbours,
 }
 
-impl PortTable {
+impl RunningPorts {
     pub fn new(core: SwitchCore, attacher: Attacher, ports: PortSet) -> Self {
         Self { core, attacher, ports, running: HashMap::new(), neighbours: Neighbours::default() }
     }
@@ -65,14 +65,13 @@ impl PortTable {
         wanted.finish_edit();
         let mut steps = plan(&self.ports, &wanted);
         let mut endpoints = HashMap::new();
-        let mut pending = PendingChange::default();
-        pending.failures = self.prepare(&wanted, &steps, on_failure, &mut endpoints);
-        if !pending.failures.is_empty() {
+        let mut failures = self.prepare(&wanted, &steps, on_failure, &mut endpoints);
+        if !failures.is_empty() {
             if on_failure != OnFailure::LeaveOut {
                 self.index_neighbours();
-                return Err(explain_shortage(pending.failures.swap_remove(0), &wanted));
+                return Err(explain_shortage(failures.swap_remove(0), &wanted));
             }
-            wanted.leave_out(&pending.failures);
+            wanted.leave_out(&failures);
             steps = plan(&self.ports, &wanted);
         }
 
@@ -81,9 +80,9 @@ impl PortTable {
         let start = &mut |attacher: &Attacher, port: &PortHandle, spec: &PortSpec| {
             attacher.serve(port, spec, endpoints.remove(&spec.name), busy)
         };
-        let failures = self.apply(&former, &steps, start, &mut pending);
-        let failures = std::mem::take(&mut pending.failures).into_iter().chain(failures);
-        let mut failures: Vec<_> = failures.map(|error| explain_shortage(error, &self.ports)).collect();
+        let mut pending = PendingChange::default();
+        failures.extend(self.apply(&former, &steps, start, &mut pending));
+        let mut failures: Vec<_> = failures.into_iter().map(|error| explain_shortage(error, &self.ports)).collect();
         if !failures.is_empty() && on_failure == OnFailure::Undo {
             for error in self.replace(former, &mut start_plainly, &mut pending) {
                 warn!("a change was undone, but a port that it had stopped cannot start again: {error}");

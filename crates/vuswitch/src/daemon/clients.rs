@@ -15,13 +15,13 @@ use tokio::runtime::Runtime;
 
 use super::controller::Daemon;
 use super::metrics;
-use super::threads::{ControlQueue, SharedReport};
+use super::threads::{JobQueue, SharedReport};
 use crate::api::Switch;
 use crate::control::{self, Answer, Reply, Request, accept_clients};
 use crate::signals::PendingSignals;
 use crate::unit;
 
-pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: ControlQueue) -> io::Result<()> {
+pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: JobQueue) -> io::Result<()> {
     let entered = runtime.enter();
     let (control, metrics) = daemon.listeners()?;
     let control = UnixListener::from_std(control)?;
@@ -37,7 +37,7 @@ pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: 
     thread.spawn(move || tokio::task::LocalSet::new().block_on(&runtime, serve())).map(drop)
 }
 
-async fn serve_control(listener: UnixListener, switch: &Switch, queue: &ControlQueue) {
+async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue) {
     let router = Rc::new(RequestRouter {
         ports: SharedReport::new(switch, |switch| Answer::Result(switch.ports()).to_line()),
         addresses: SharedReport::new(switch, |switch| Answer::Result(AddressList(switch)).to_line()),
@@ -66,7 +66,7 @@ async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch) {
 }
 
 /// Only the control thread takes a signal, so that none is lost if that thread is about to `exec`.
-async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &ControlQueue) {
+async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &JobQueue) {
     while let Ok(mut readiness) = signals.readable().await {
         let pending = signals.get_ref().clone();
         // The log is the only place for the outcome, and has it.
@@ -82,7 +82,7 @@ struct RequestRouter {
     addresses: SharedReport,
     workers: SharedReport,
     findings: SharedReport,
-    queue: ControlQueue,
+    queue: JobQueue,
 }
 
 impl RequestRouter {

@@ -11,8 +11,8 @@ use tracing::{info, warn};
 
 use super::origins::{PortOrigins, cannot_start};
 use super::recorder::Recorders;
-use super::state::{DiskFull, SavedState, StateFile};
-use super::upgrade::{self, ProcessResources};
+use super::state::{DiskFull, SavedCommands, StateFile};
+use super::upgrade::{self, DaemonResources};
 use crate::api::{Error, OnFailure, PendingChange, PortSet, Switch};
 use crate::config::{AcceptedCopy, Config, Options};
 use crate::keys::{PortSpec, is_placing_key};
@@ -36,7 +36,7 @@ pub struct Daemon {
     options: Options,
     sources: DaemonSources,
     origins: PortOrigins,
-    resources: ProcessResources,
+    resources: DaemonResources,
     recorders: Recorders,
     is_stopping: bool,
 }
@@ -47,7 +47,7 @@ impl Daemon {
         options: Options,
         sources: DaemonSources,
         origins: PortOrigins,
-        resources: ProcessResources,
+        resources: DaemonResources,
     ) -> Self {
         Self { switch, options, sources, origins, resources, recorders: Recorders::default(), is_stopping: false }
     }
@@ -230,7 +230,7 @@ pub fn reconcile(
 pub fn populate(
     switch: &Switch,
     origins: &mut PortOrigins,
-    saved: SavedState,
+    saved: SavedCommands,
     options: &Options,
     sources: &DaemonSources,
 ) -> Result<()> {
@@ -265,5 +265,5 @@ pub fn populate(
 
 fn save_state(switch: &Switch, origins: &PortOrigins, sources: &DaemonSources) -> Result<()> {
     let Some(file) = &sources.state else { return Ok(()) };
-    file.save(SavedState { changes: origins.saved_changes(), wire_ends: switch.port_set().wire_ends })
+    file.save(SavedCommands { changes: origins.saved_changes(), wire_ends: switch.port_set().wire_ends })
 }

@@ -12,9 +12,9 @@ use vuswitch_port_runtime::SocketFile;
 use super::clients;
 use super::controller::{Daemon, DaemonSources, populate, reconcile};
 use super::origins::PortOrigins;
-use super::state::{SavedState, StateFile};
-use super::threads::ControlQueue;
-use super::upgrade::{self, Handover, ProcessResources};
+use super::state::{SavedCommands, StateFile};
+use super::threads::JobQueue;
+use super::upgrade::{self, DaemonResources, Handover};
 use crate::api::{OnFailure, SwitchBuilder};
 use crate::config::{AcceptedCopy, Config, Options, RunFlags, Workers};
 use crate::signals::PendingSignals;
@@ -38,7 +38,7 @@ pub fn run(arguments: &RunFlags, control_path: Option<&Path>, builder: SwitchBui
         Some(handover) => take_over(handover, arguments, sources, builder)?,
         None => start(arguments, control_path, sources, builder).map_err(unit::explain)?,
     };
-    let (queue, mut jobs) = ControlQueue::new();
+    let (queue, mut jobs) = JobQueue::new();
     clients::start(runtime, &daemon, signals, queue).context("cannot serve the control socket")?;
     // Without systemd there is nobody to tell.
     let _ = sd_notify::notify(&[NotifyState::Ready]);
@@ -86,7 +86,7 @@ fn start(
     let Config { options, ports } = config.unwrap_or_default();
     let options = sources.flags.clone().or(options);
     let mut origins = PortOrigins::new(upgrade::flagged_ports(arguments, &options)?, ports)?;
-    let mut saved = SavedState::default();
+    let mut saved = SavedCommands::default();
     if let Some(file) = &sources.state {
         saved = file.load(&options.spec_context(None))?;
         // What cannot be removed does no harm.
@@ -106,7 +106,7 @@ fn start(
         warn!("another switch runs at {other:?}; give each command --control, so that it reaches the right one");
     }
     info!("running with {} ports; the control socket is {control_path:?}", switch.port_set().names().count());
-    Ok(Daemon::new(switch, options, sources, origins, ProcessResources::new(control, metrics, log)))
+    Ok(Daemon::new(switch, options, sources, origins, DaemonResources::new(control, metrics, log)))
 }
 
 fn listen_for_scrapers(address: &str) -> Result<TcpListener> {

@@ -37,7 +37,7 @@ pub struct SavedChange {
 }
 
 #[derive(Default)]
-pub struct SavedState {
+pub struct SavedCommands {
     pub changes: Vec<SavedChange>,
     /// The ports that another has named as its peer. The next start may find that one gone from the config.
     pub wire_ends: BTreeSet<String>,
@@ -63,10 +63,10 @@ impl StateFile {
     }
 
     /// A file that is missing is empty. One that is damaged is refused, and left as it is.
-    pub fn load(&self, context: &SpecContext) -> Result<SavedState> {
+    pub fn load(&self, context: &SpecContext) -> Result<SavedCommands> {
         let read = || {
             let StateFileV1 { changes, loose_ends, .. } = match File::open(&self.path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(SavedState::default()),
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(SavedCommands::default()),
                 file => parse(file?)?,
             };
             for SavedChange { name, port, .. } in &changes {
@@ -76,14 +76,14 @@ impl StateFile {
                     "the port under the name {name:?} has another name"
                 );
             }
-            Ok(SavedState { changes, wire_ends: loose_ends })
+            Ok(SavedCommands { changes, wire_ends: loose_ends })
         };
         read().with_context(|| format!("the state file {:?} cannot be used; mend it, or move it away", self.path))
     }
 
     /// Replaces the file in one step, so that a crash leaves the old one or the new. A file that has these changes
     /// already is left alone.
-    pub fn save(&self, state: SavedState) -> Result<()> {
+    pub fn save(&self, state: SavedCommands) -> Result<()> {
         let contents = StateFileV1 { version: VERSION, changes: state.changes, loose_ends: state.wire_ends };
         if File::open(&self.path).is_ok_and(|file| parse(file).is_ok_and(|saved| saved == contents)) {
             return Ok(());

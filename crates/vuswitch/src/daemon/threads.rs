@@ -27,9 +27,9 @@ fn run_aside<Work: FnOnce() + Send + 'static>(work: Work) {
 
 /// Gives the control thread its work.
 #[derive(Clone)]
-pub struct ControlQueue(queue::Sender<Job>);
+pub struct JobQueue(queue::Sender<Job>);
 
-impl ControlQueue {
+impl JobQueue {
     pub fn new() -> (Self, queue::Receiver<Job>) {
         let (sender, jobs) = queue::channel(1);
         (Self(sender), jobs)

@@ -15,7 +15,7 @@ use vuswitch_guest_driver::{DriverRegion, DriverRing, DriverRx, DriverTx, QueueC
 
 fn main() -> Result<()> {
     let switch = Switch::new()?;
-    let mut guests = [Guest::boot(vuswitch::features())?, Guest::boot(vuswitch::features())?];
+    let mut guests = [BootedGuest::boot(vuswitch::features())?, BootedGuest::boot(vuswitch::features())?];
     let mut ports = Vec::new();
     for (name, guest) in ["a", "b"].into_iter().zip(&guests) {
         let mut port = switch.add_port(name, Memory::from_vm_memory(&guest.memory))?;
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
 }
 
 /// What a VMM knows of a guest whose driver has started its NIC, and that driver.
-struct Guest {
+struct BootedGuest {
     memory: GuestMemoryMmap,
     accepted_features: u64,
     /// Each with its ioeventfd and its irqfd.
@@ -41,7 +41,7 @@ struct Guest {
     tx: DriverTx,
 }
 
-impl Guest {
+impl BootedGuest {
     fn boot(offered_features: u64) -> Result<Self> {
         const HALF: usize = 4 << 20;
         let ram = DriverRegion::new(0, 2 * HALF)?;
@@ -72,7 +72,7 @@ fn transport(ring: &mut DriverRing) -> Result<(virtio_queue::Queue, EventFd, Eve
 }
 
 /// One guest sends numbered frames, and the other checks every byte.
-fn run_vcpus([sender, receiver]: &mut [Guest; 2]) -> Result<u64> {
+fn run_vcpus([sender, receiver]: &mut [BootedGuest; 2]) -> Result<u64> {
     let (mut flow, start) = (TrafficFlow::new([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], 1514), Instant::now());
     while flow.sent() < 100_000 || flow.under_way() > 0 {
         if flow.pump(&mut sender.tx, &mut receiver.rx, flow.sent() < 100_000)? == 0 {

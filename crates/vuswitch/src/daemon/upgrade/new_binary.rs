@@ -12,13 +12,13 @@ use vuswitch_port_runtime::SocketFile;
 
 use super::exec::AddressSpaceChild;
 use super::handover::{CONSENT, Handover, Question, VERSION};
-use super::resources::ProcessResources;
+use super::resources::DaemonResources;
 use crate::api::handover::{ImportedSwitch, SavedSwitch, import};
 use crate::api::{Switch, SwitchBuilder};
 use crate::config::{Config, Options, RunFlags};
 use crate::control::Answer;
 use crate::daemon::origins::PortOrigins;
-use crate::daemon::state::{SavedState, StateFile, spec_of_saved};
+use crate::daemon::state::{SavedCommands, StateFile, spec_of_saved};
 use crate::keys::PortSpec;
 use crate::logging;
 
@@ -47,8 +47,8 @@ pub fn flagged_ports(arguments: &RunFlags, options: &Options) -> Result<Vec<Port
     arguments.ports.iter().map(|text| Ok(PortSpec::parse(text, &context)?)).collect()
 }
 
-fn load_state(arguments: &RunFlags, options: &Options) -> Result<SavedState> {
-    let Some(path) = &arguments.state else { return Ok(SavedState::default()) };
+fn load_state(arguments: &RunFlags, options: &Options) -> Result<SavedCommands> {
+    let Some(path) = &arguments.state else { return Ok(SavedCommands::default()) };
     StateFile::new(path.clone()).load(&options.spec_context(None))
 }
 
@@ -56,7 +56,7 @@ pub struct Takeover {
     pub switch: Switch,
     pub options: Options,
     pub origins: PortOrigins,
-    pub resources: ProcessResources,
+    pub resources: DaemonResources,
     pub client: UpgradeClient,
 }
 
@@ -102,7 +102,7 @@ pub fn take_over(
     for pid in saved.dying_setters {
         vuswitch_port_runtime::reap_in_background(pid);
     }
-    Ok(Takeover { switch, options, origins, resources: ProcessResources::new(control, metrics, log), client })
+    Ok(Takeover { switch, options, origins, resources: DaemonResources::new(control, metrics, log), client })
 }
 
 impl UpgradeClient {

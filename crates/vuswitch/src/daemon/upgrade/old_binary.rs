@@ -15,7 +15,7 @@ use vuswitch_port_runtime::FdExporter;
 
 use super::exec::{AddressSpaceChild, exec};
 use super::handover::{CONSENT, Handover, Question, SavedDaemon, VARIABLE, VERSION};
-use super::resources::ProcessResources;
+use super::resources::DaemonResources;
 use crate::api::handover::{SavedSwitch, export};
 use crate::api::{PortSet, Switch};
 use crate::config::Options;
@@ -29,7 +29,7 @@ pub fn hand_over(
     switch: &Switch,
     options: &Options,
     origins: &PortOrigins,
-    resources: &ProcessResources,
+    resources: &DaemonResources,
     binary: Option<PathBuf>,
     client: BorrowedFd<'_>,
 ) -> Result<Infallible> {

@@ -11,7 +11,7 @@ use vuswitch_port_runtime::SocketFile;
 
 use crate::logging::Log;
 
-pub struct ProcessResources {
+pub struct DaemonResources {
     pub(super) control: (UnixListener, SocketFile),
     pub(super) metrics: Option<TcpListener>,
     pub(super) log: Log,
@@ -19,7 +19,7 @@ pub struct ProcessResources {
     pub(super) binary: Option<PathBuf>,
 }
 
-impl ProcessResources {
+impl DaemonResources {
     pub fn new(control: (UnixListener, SocketFile), metrics: Option<TcpListener>, log: Log) -> Self {
         let binary = std::path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes())).ok();
         Self { control, metrics, log, binary }
