@@ -54,6 +54,8 @@ mod control;
 mod custom;
 #[cfg(feature = "daemon")]
 mod daemon;
+// The command uses more of these than the library does.
+#[cfg_attr(not(feature = "daemon"), allow(dead_code, unused_imports))]
 mod keys;
 #[cfg(feature = "daemon")]
 mod logging;
