@@ -169,7 +169,7 @@ impl PortServer {
     }
 
     /// Has the thread stop between two messages, until the result is dropped.
-    pub fn freeze(&self) -> PausedServer<'_> {
+    pub fn pause(&self) -> PausedServer<'_> {
         let (requests, for_thread) = mpsc::channel();
         if let Some(pauses) = &self.pauses {
             let _ = pauses.send(for_thread);

@@ -113,12 +113,12 @@ pub fn export<Prepared, Outcome>(
     let _no_reports = parts.report_lock.0.write();
     let table = lock(&parts.table);
     let servers: Vec<_> = table.iter().map(|(_, port)| lock(&port.server)).collect();
-    let mut frozen: Vec<_> = servers.iter().map(|server| server.as_ref().map(PortServer::freeze)).collect();
+    let mut paused: Vec<_> = servers.iter().map(|server| server.as_ref().map(PortServer::pause)).collect();
     let mut exporter = FdExporter::default();
 
     // Ports without a link change no more, so they are dealt with before the pause.
     let mut idle = Vec::new();
-    for ((spec, port), server) in table.iter().zip(&mut frozen) {
+    for ((spec, port), server) in table.iter().zip(&mut paused) {
         let busy = "its front end keeps its thread busy; try again, or remove that port";
         let has_link = server.as_ref().map_or(Some(false), |server| server.wait(PATIENCE));
         if has_link.ok_or_else(|| Error::new(ErrorKind::Conflict, busy).in_port(&spec.name))? {
@@ -149,7 +149,7 @@ pub fn export<Prepared, Outcome>(
         for it in parts.bridge.learned(Tick::now()) {
             addresses.entry(it.port).or_default().push((it.mac.0, it.vlan, it.age_seconds));
         }
-        for (((spec, port), server), idle) in table.iter().zip(&frozen).zip(idle) {
+        for (((spec, port), server), idle) in table.iter().zip(&paused).zip(idle) {
             let handle = &port.handle;
             let mut port = idle.map_or_else(|| save_port(switch, spec, handle, server.as_ref(), &mut exporter), Ok)?;
             let backlog = handle.export_backlogs();

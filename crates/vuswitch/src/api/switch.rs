@@ -271,7 +271,7 @@ impl Switch {
         drop(table);
         for (_, port) in ports.iter().filter(|(spec, _)| spec.attachment.kind.interface().is_some()) {
             if let Some(server) = &*lock(&port.server) {
-                server.freeze().refresh_counters(DEVICE_PATIENCE);
+                server.pause().refresh_counters(DEVICE_PATIENCE);
             }
         }
         let reports = self.0.report_lock.reports(ports.iter().map(|(_, port)| port));

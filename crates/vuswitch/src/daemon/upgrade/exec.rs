@@ -8,10 +8,8 @@ use std::path::Path;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpid, getppid, kill_process, set_parent_process_death_signal,
-    waitid, waitpid,
-};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, waitid};
+use vuswitch_port_runtime::{Reaping, kill_child};
 
 /// Replaces this process with `binary`, with the same command line and one more variable. It returns
 /// only if that fails, with everything as it was.
@@ -104,7 +102,6 @@ impl AddressSpaceChild {
 impl Drop for AddressSpaceChild {
     fn drop(&mut self) {
         // It is our child and has not been waited for, so the id is still its own.
-        let _ = kill_process(self.pid, Signal::KILL);
-        while waitpid(Some(self.pid), WaitOptions::empty()).is_err_and(|error| error == rustix::io::Errno::INTR) {}
+        kill_child(self.pid, Reaping::InDrop);
     }
 }
