@@ -102,7 +102,7 @@ pub fn reload() {
             vlan += 1;
             write_config(&switch, &config(ports, &format!("vlan = {vlan}")));
             let time = command_time(&switch, &["reload"]);
-            assert_eq!(last_port(&switch)["vlan"], vlan);
+            assert_eq!(last_port(&switch)["settings"]["vlan"], vlan.to_string());
             time
         }
     });
