@@ -79,7 +79,18 @@ pub fn addresses(addresses: &[AddressRow]) -> String {
             format!("{} s", it.age),
         ]
     };
-    table(["MAC", "NETWORK", "VLAN", "PORT", "AGE"], addresses.iter().map(row))
+    // There may be millions of rows, and a `Table` takes over a kilobyte for each.
+    let rows =
+        || [["MAC", "NETWORK", "VLAN", "PORT", "AGE"].map(str::to_owned)].into_iter().chain(addresses.iter().map(row));
+    let mut widths = [0; 4];
+    for cells in rows() {
+        widths = std::array::from_fn(|column| widths[column].max(cells[column].chars().count()));
+    }
+    let line = |cells: [String; 5]| {
+        let padded = cells.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        padded.collect::<String>() + &cells[4]
+    };
+    rows().map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub fn workers(workers: &[WorkerRow]) -> String {
