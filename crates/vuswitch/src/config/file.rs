@@ -67,6 +67,8 @@ struct ConfigReader<'a> {
     broken_lines: BTreeSet<usize>,
     /// Each with its line.
     mistakes: Vec<(usize, String)>,
+    /// How many of them are the parser's. They must not crowd out the mistakes of earlier lines.
+    syntax_mistakes: usize,
 }
 
 /// A key in its normal form, where it stands, and its value.
@@ -75,7 +77,8 @@ type TableEntry<'t, 'i> = (String, Range<usize>, &'t DeValue<'i>);
 impl<'a> ConfigReader<'a> {
     fn new(text: &str, mut errors: Vec<toml::de::Error>, writable: Option<&'a WritableFolders>) -> Self {
         let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Self { writable, line_ends, broken_lines: BTreeSet::new(), mistakes: Vec::new() };
+        let mut reader =
+            Self { writable, line_ends, broken_lines: BTreeSet::new(), mistakes: Vec::new(), syntax_mistakes: 0 };
         errors.sort_by_key(syntax::offset);
         for error in &errors {
             let line = reader.line_of(syntax::offset(error));
@@ -83,6 +86,7 @@ impl<'a> ConfigReader<'a> {
                 reader.mistakes.push((line, syntax::explain(text, error)));
             }
         }
+        reader.syntax_mistakes = reader.mistakes.len();
         reader
     }
 
@@ -91,7 +95,7 @@ impl<'a> ConfigReader<'a> {
     }
 
     fn has_enough(&self) -> bool {
-        self.mistakes.len() > MOST_MISTAKES
+        self.mistakes.len() > self.syntax_mistakes + MOST_MISTAKES
     }
 
     fn note<T>(&mut self, place: &Range<usize>, outcome: Result<T>) -> Option<T> {

@@ -9,11 +9,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::output::{OutputFormat, print};
+use super::output::{OutputFormat, print, stat_title};
+use crate::api::StatRow;
 use crate::control::{self, Request};
 use crate::keys::quoted;
+use crate::text::{is_printable, printable};
 pub use nic::NicConfig;
 use qemu::{Accel, Qemu, QemuVersion};
 
@@ -100,12 +103,24 @@ fn details(port: &Value) -> String {
 fn plain(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
-        Value::String(text) if !text.chars().all(crate::text::is_printable) => format!("{text:?}"),
+        Value::String(text) if !text.chars().all(is_printable) => format!("{text:?}"),
         Value::String(text) => text.clone(),
         Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
+        Value::Object(_) if let Ok(stat) = StatRow::deserialize(value) => {
+            format!("{} {}", stat.value, printable(&stat_title(&stat)))
+        }
         Value::Object(fields) => {
             fields.iter().map(|(key, value)| format!("{key}={}", plain(value))).collect::<Vec<_>>().join(", ")
         }
         Value::Bool(_) | Value::Number(_) => value.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_stat_shows_as_its_count_and_title() {
+        let port = serde_json::json!({ "stats": [{ "name": "mirrored", "labels": { "to": "b" }, "value": 7 }] });
+        assert_eq!(super::details(&port), "stats           7 mirrored to=b");
     }
 }
