@@ -11,7 +11,7 @@ pub trait Feature: Stage + Default {
     /// Its state is saved under this name, which must never change.
     const NAME: &'static str;
     const KEYS: &'static [Key<Self>];
-    /// For each of its reasons to drop frames that an operator should hear of.
+    /// For each of its reasons to drop frames.
     const DROP_ADVICE: &'static [DropAdvice] = &[];
 
     /// Called once it has its keys. Here it can ask the port for counters.

@@ -1,5 +1,6 @@
 //! What a switch says of its ports and workers.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::{QueueReport, Stat, Traffic, WorkerId};
@@ -24,8 +25,9 @@ pub struct PortReport {
     pub ingress: Traffic,
     /// What was delivered to the port, and what could not be.
     pub egress: Traffic,
-    /// The same two, when the present connection began.
-    pub before_connection: [Traffic; 2],
+    /// How many frames had been taken when the present connection began, and the `drops` at that time.
+    pub frames_before_connection: u64,
+    pub drops_before_connection: BTreeMap<String, u64>,
     pub stats: Vec<Stat>,
     pub backlog_frames: usize,
     /// It has receive queues, and none of them has a buffer.
@@ -35,6 +37,20 @@ pub struct PortReport {
     /// The running sources: queue number, worker and counters.
     pub sources: Vec<(u16, WorkerId, QueueReport)>,
     pub sinks: Vec<(u16, QueueReport)>,
+}
+
+impl PortReport {
+    /// The frames that were dropped in either direction, by the core or by a stage, under the names of their reasons.
+    pub fn drops(&self) -> BTreeMap<String, u64> {
+        let of_stages = self.stats.iter().filter(|stat| stat.name == Stat::DROPS);
+        let mut drops: BTreeMap<_, _> =
+            of_stages.filter_map(|it| Some((it.labels.first()?.1.clone(), it.value))).collect();
+        for (reason, frames) in self.ingress.drops.iter().chain(self.egress.drops.iter()) {
+            let total = drops.entry(reason.name().to_owned()).or_default();
+            *total = total.wrapping_add(frames);
+        }
+        drops
+    }
 }
 
 /// How a worker has spent its life.

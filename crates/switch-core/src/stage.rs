@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use crate::stats::PortStats;
-use crate::{Fault, FrameGroup, FrameSet, PortLog, Routes, Tick};
+use crate::{Fault, FrameGroup, FrameSet, PortLog, Routes, Stat, Tick};
 
 /// A port's stages by name, in the order of ingress. Egress passes them in reverse.
 pub type Stages = Vec<(&'static str, Box<dyn Stage>)>;
@@ -68,7 +68,7 @@ impl<'a> StageContext<'a> {
     pub fn drop(&mut self, frames: FrameSet, reason: &'static str) {
         let dropped = self.kept & frames;
         if !dropped.is_empty() {
-            self.stats.counter("drops", &[("reason", reason)]).add(dropped.count() as u64);
+            self.stats.counter(Stat::DROPS, &[("reason", reason)]).add(dropped.count() as u64);
             self.kept -= dropped;
         }
     }

@@ -16,6 +16,11 @@ pub struct Stat {
     pub value: u64,
 }
 
+impl Stat {
+    /// The name under which stages count what they drop, with the label `reason`.
+    pub const DROPS: &str = "drops";
+}
+
 /// Clones are the same counter.
 #[derive(Clone, Default)]
 pub struct StatCounter(Arc<AtomicU64>);

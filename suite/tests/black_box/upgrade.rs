@@ -21,6 +21,8 @@ pub fn tests() -> Vec<TestCase> {
         a_binary_that_cannot_take_over_changes_nothing,
         a_signal_during_an_upgrade_is_not_lost,
         an_upgrade_follows_a_link_that_has_changed,
+        a_command_during_an_upgrade_is_answered_by_the_new_binary,
+        a_peer_that_never_existed_is_no_wires_end_afterwards,
     ];
     [both, others].concat()
 }
@@ -164,4 +166,25 @@ fn an_upgrade_follows_a_link_that_has_changed(rig: &Rig) {
     fs::remove_file(&link).unwrap();
     std::os::unix::fs::symlink("/bin/true", &link).unwrap();
     assert!(switch.refuse(&["upgrade"]).contains("cannot take over"));
+}
+
+fn a_command_during_an_upgrade_is_answered_by_the_new_binary(rig: &Rig) {
+    let switch = rig.switch(&["a"]);
+    let asked = switch.folder().join("asked");
+    let slow = script(&switch, "slow", &format!("#!/bin/bash\ntouch {asked:?}; sleep 0.3; exec {:?} \"$@\"", binary()));
+    std::thread::scope(|scope| {
+        scope.spawn(|| switch.succeed(&["upgrade", "--binary", &slow]));
+        eventually("the upgrade is under way", || asked.exists());
+        switch.succeed(&["port", "set", "a", "mtu=1400"]);
+    });
+    assert!(switch.succeed(&["ports", "--json"]).contains("1400"));
+}
+
+fn a_peer_that_never_existed_is_no_wires_end_afterwards(rig: &Rig) {
+    let switch = rig.switch(&["a,peer=e", "b"]);
+    upgrade(&switch);
+    switch.succeed(&["port", "remove", "a"]);
+    switch.succeed(&["port", "add", switch.socket("e").to_str().unwrap()]);
+    let [mut b, mut e] = ["b", "e"].map(|port| join(&switch, port, split()));
+    b.reach(&mut e);
 }

@@ -15,7 +15,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg,
 use serde_json::{Value, json};
 use vuswitch_suite::{PATIENCE, Rig, Signal, TestSwitch, eventually};
 
-use crate::{join_alone, signal, switch};
+use crate::{external, external_setter, join_alone, signal, switch};
 
 fn send(switch: &TestSwitch, mut request: Value) -> UnixStream {
     let mut socket = UnixStream::connect(switch.control()).unwrap();
@@ -58,6 +58,38 @@ fn a_stopped_setter_holds_up_only_the_requests_that_need_it() {
             expect_success(waiting);
             is_overtaken
         });
+    }
+}
+
+#[test]
+fn a_stopped_external_setter_that_may_have_a_guest_holds_up_no_other_request() {
+    eventually("other requests overtake it", || {
+        let switch = switch(&[&external("a"), "b"]);
+        let (setter, _connection) = external_setter(&switch, "a");
+        switch.wait_for_state("a", "connected");
+        stop(setter.id());
+        let waiting = send(&switch, json!({ "command": "port_set", "name": "a", "settings": ["disable=packed"] }));
+        make_other_requests(&switch);
+        let is_overtaken = !is_answered(&waiting);
+        signal(setter.id(), Signal::CONT);
+        is_overtaken
+    });
+}
+
+#[test]
+fn a_change_that_waits_for_a_setter_is_answered_before_an_upgrade_or_a_stop() {
+    for is_upgrade in [true, false] {
+        let switch = switch(&["a", "b"]);
+        let (_guest, setter) = join_alone(&switch, "a");
+        stop(setter);
+        let waiting = send(&switch, json!({ "command": "port_set", "name": "a", "settings": ["vlan=3"] }));
+        switch.wait_for_log(&["port a: set"]);
+        match is_upgrade {
+            true => expect_success(send(&switch, json!({ "command": "upgrade" }))),
+            false => switch.signal(Signal::TERM),
+        }
+        expect_success(waiting);
+        signal(setter, Signal::CONT);
     }
 }
 

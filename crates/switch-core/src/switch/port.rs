@@ -122,7 +122,7 @@ impl PortHandle {
         shared.receiver().describe(&mut report);
         let mut switch = self.switch();
         let record = switch.port(self.id());
-        report.before_connection = record.before_connection;
+        (report.frames_before_connection, report.drops_before_connection) = record.before_connection.clone();
         report.ingress = record.carried[0];
         report.egress.add(&record.carried[1]);
         for (&queue, source) in &record.sources {

@@ -9,7 +9,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::PortHandle;
 use crate::datapath::PrivateFrames;
-use crate::{DropReason, Fault, GuestId, PortLog, PortReport, Presence, QueueObserver, RouteCache, Sink, Source};
+use crate::{DropReason, Fault, GuestId, PortLog, Presence, QueueObserver, RouteCache, Sink, Source};
 
 /// How long `flush` waits for a source that keeps filling, or is throttled.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
@@ -36,8 +36,8 @@ impl PortHandle {
     /// The handle through which a new connection brings its queues. Drop the previous one first.
     pub fn connect(&self) -> PortQueues {
         self.log().forget_warning();
-        let PortReport { ingress, egress, .. } = self.local_report();
-        self.switch().port(self.id()).before_connection = [ingress, egress];
+        let report = self.local_report();
+        self.switch().port(self.id()).before_connection = (report.ingress.frames, report.drops());
         self.shared().set_connected(true);
         PortQueues { port: self.clone(), present: BTreeSet::new(), observer: None }
     }

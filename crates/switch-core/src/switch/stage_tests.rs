@@ -62,8 +62,7 @@ fn with_stages(stages: &[(&'static str, Needs)], calls: &HookCalls) -> PortConfi
 }
 
 fn unwanted(net: &TestNet, port: usize) -> u64 {
-    let stats = net.ports[port].port.report().stats;
-    stats.iter().filter(|it| it.name == "drops" && it.labels[0].1 == "unwanted").map(|it| it.value).sum()
+    net.ports[port].port.report().drops().get("unwanted").copied().unwrap_or(0)
 }
 
 #[test]

@@ -45,8 +45,8 @@ pub(super) struct PortRecord {
     pub remote_half: Option<Arc<dyn RemoteHalf>>,
     /// The ingress and egress that no present queue or remote half accounts for.
     pub carried: [Traffic; 2],
-    /// The ingress and egress before the present connection.
-    pub before_connection: [Traffic; 2],
+    /// The frames taken and the drops before the present connection.
+    pub before_connection: (u64, BTreeMap<String, u64>),
     /// Every source that the port ever had, for their counters.
     pub sources: BTreeMap<u16, SourceRecord>,
 }

@@ -65,7 +65,7 @@ fn connection(snapshot @ PortSnapshot { spec, port, report }: &PortSnapshot) -> 
         // A device's warnings are forgotten when their cause has passed.
         return warning.map(|warning| ("device_unusable", warning)).into_iter().collect();
     }
-    let is_mute = report.ingress.frames == report.before_connection[0].frames;
+    let is_mute = report.ingress.frames == report.frames_before_connection;
     let unshared = warning.as_ref().filter(|_| is_unshared && is_mute);
     let problem = match (&report.state, unshared) {
         (_, Some(warning)) => ("memory_not_shared", warning.clone()),
@@ -141,7 +141,7 @@ fn socket(PortSnapshot { spec, port, .. }: &PortSnapshot) -> Option<Problem> {
 
 fn traffic(PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
     use DropReason::*;
-    let recent = lock(&port.recent).drops(report);
+    let recent = |reason| lock(&port.recent).count(report, reason);
     let mut problems = Vec::new();
     if let Some(stall) = port.handle.recent_stall() {
         let remedy = "keep the guest's memory in RAM, and see that its VMM does not cut large holes in it";
@@ -150,7 +150,7 @@ fn traffic(PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
             format!("its memory made a worker wait for {stall:.0?}, so it was paused; {remedy}"),
         ));
     }
-    let is_behind = report.backlog_frames > 0 && (report.egress.frames == 0 || recent.get(BacklogExpired) > 0);
+    let is_behind = report.backlog_frames > 0 && (report.egress.frames == 0 || recent(BacklogExpired.name()) > 0);
     if is_behind || report.is_out_of_buffers {
         let message = match spec.attachment.kind {
             AttachmentKind::VhostUser => {
@@ -161,7 +161,7 @@ fn traffic(PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
         };
         problems.push(("no_receive_buffers", message.to_owned()));
     }
-    for (problem, reason, cause, remedy) in [
+    let of_core = [
         (
             "wrong_vlan",
             WrongVlan,
@@ -183,10 +183,13 @@ fn traffic(PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
             "came from an address that it may not use",
             "match allow-mac= to the guest",
         ),
-    ] {
+    ];
+    let of_core = of_core.map(|(problem, reason, cause, remedy)| (problem, reason.name(), cause, remedy));
+    let of_stages = vuswitch_stages::drop_advice().map(|it| (it.reason, it.reason, it.cause, it.remedy));
+    for (problem, reason, cause, remedy) in of_core.into_iter().chain(of_stages) {
         // An uplink brings all of its network's VLANs, and `trunk=` is there to drop some.
-        let is_meant = reason == WrongVlan && spec.attachment.kind.side() == PortRole::Uplink;
-        if let (frames @ 1.., false) = (recent.get(reason), is_meant) {
+        let is_meant = reason == WrongVlan.name() && spec.attachment.kind.side() == PortRole::Uplink;
+        if let (frames @ 1.., false) = (recent(reason), is_meant) {
             problems.push((problem, format!("{frames} recent frames {cause}; {remedy}")));
         }
     }

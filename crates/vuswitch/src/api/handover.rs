@@ -229,7 +229,8 @@ pub fn import(
     let may_wait = saved.named_vlans.is_some();
     let mut table = lock(&switch.0.table);
     let mut empty = table.ports.clone();
-    empty.wire_ends = saved.wire_ends;
+    empty.wire_ends = saved.wire_ends.clone();
+    // The port that names it may be among those that wait.
     empty.wire_ends.extend(saved.ports.iter().filter_map(|it| it.port.peer().map(str::to_owned)));
     let as_set = |(name, vlans): (_, Vec<u16>)| (name, vlans.into_iter().map(|vlan| vlan..=vlan).collect());
     empty.reserved_vlans = saved.named_vlans.into_iter().flatten().map(as_set).collect();
@@ -245,6 +246,8 @@ pub fn import(
     importer.import(&mut table, later);
 
     let lost = importer.lost;
+    let existing: BTreeSet<_> = importer.specs.values().map(|spec| &spec.name).collect();
+    table.ports.wire_ends.retain(|name| existing.contains(name) || saved.wire_ends.contains(name));
     let ports: Vec<_> = table.iter().map(|(_, port)| port.clone()).collect();
     drop(table);
     switch.0.report_lock.mark_drops(&ports, RecentDrops::start_over);

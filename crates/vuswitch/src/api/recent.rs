@@ -1,41 +1,30 @@
 //! Tells drops that are news from those that are history.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use vuswitch_core::{Drops, PortReport, Traffic};
+use vuswitch_core::PortReport;
 
 pub const AGEING_PERIOD: Duration = Duration::from_secs(60);
 
 /// News is at most two periods old, and came after the port's keys last changed and its guest connected.
 #[derive(Default)]
 pub struct RecentDrops {
-    marks: [Traffic; 2],
-}
-
-pub fn both_ways(report: &PortReport) -> Traffic {
-    let mut both = report.ingress;
-    both.add(&report.egress);
-    both
+    marks: [BTreeMap<String, u64>; 2],
 }
 
 impl RecentDrops {
     pub fn start_over(&mut self, report: &PortReport) {
-        self.marks = [both_ways(report); 2];
+        self.marks = [report.drops(), report.drops()];
     }
 
     /// Call once a period.
     pub fn age(&mut self, report: &PortReport) {
-        self.marks = [self.marks[1], both_ways(report)];
+        self.marks = [std::mem::take(&mut self.marks[1]), report.drops()];
     }
 
-    pub fn drops(&self, report: &PortReport) -> Drops {
-        let [mut before_connection, egress] = report.before_connection;
-        before_connection.add(&egress);
-        let of_connection = both_ways(report).since(&before_connection).drops;
-        let mut drops = Drops::default();
-        for (reason, frames) in both_ways(report).since(&self.marks[0]).drops.iter() {
-            drops.add(reason, frames.min(of_connection.get(reason)));
-        }
-        drops
+    pub fn count(&self, report: &PortReport, reason: &str) -> u64 {
+        let history = self.marks[0].get(reason).max(report.drops_before_connection.get(reason));
+        report.drops().get(reason).map_or(0, |frames| frames.saturating_sub(*history.unwrap_or(&0)))
     }
 }

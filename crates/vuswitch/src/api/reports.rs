@@ -6,7 +6,6 @@ use std::sync::Arc;
 use vuswitch_core::bridge::LearnedAddress;
 use vuswitch_core::{PortId, PortReport, PortState, QueueMode, QueueReport, Stat, WorkerReport};
 
-use super::recent::both_ways;
 use super::rows::{AddressRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
 use super::running::RunningPort;
 use super::sync::lock;
@@ -25,10 +24,7 @@ pub fn port_row(PortSnapshot { spec, port, report }: PortSnapshot) -> PortRow {
     let (state, fault) = describe_state(report.state.clone());
     let workers: BTreeSet<_> =
         report.sources.iter().map(|&(_, worker, _)| worker).chain(spec.settings.worker).collect();
-    let mut drops = by_label(&report.stats, "drops");
-    for (reason, frames) in both_ways(&report).drops.iter() {
-        *drops.entry(reason.name().to_owned()).or_default() += frames;
-    }
+    let drops = report.drops();
     let stat_row = |Stat { name, labels, value }| StatRow { name, labels: labels.into_iter().collect(), value };
     PortRow {
         name: spec.name.clone(),
@@ -54,7 +50,7 @@ pub fn port_row(PortSnapshot { spec, port, report }: PortSnapshot) -> PortRow {
         direct_frames: by_label(&report.stats, "direct_frames").into_values().sum(),
         swapped: by_label(&report.stats, "swapped"),
         copied: by_label(&report.stats, "copied"),
-        stats: report.stats.into_iter().filter(|stat| stat.name != "drops").map(stat_row).collect(),
+        stats: report.stats.into_iter().filter(|stat| stat.name != Stat::DROPS).map(stat_row).collect(),
     }
 }
 

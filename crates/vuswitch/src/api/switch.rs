@@ -25,7 +25,7 @@ use super::running::ReportLock;
 use super::sync::lock;
 use super::table::{OnFailure, RunningPorts};
 use super::{doctor, reach};
-use crate::keys::{PortSpec, SpecContext, StrategyName};
+use crate::keys::{PortSpec, SetterHome, SpecContext, StrategyName};
 use crate::library::memory::Memory;
 use crate::library::port::{Port, Report};
 
@@ -69,7 +69,18 @@ impl Switch {
     /// # Errors
     /// If there is no such port, a setting is not valid, or it cannot change under the port's guest.
     pub fn set(&self, name: &str, settings: &[impl AsRef<str>]) -> Result<(), Error> {
+        self.ask_external_setter(name);
         self.change(|ports| ports.set(name, settings))
+    }
+
+    /// A change of keys may have to ask it whether it has a guest. One that is slow to answer now is not waited for then,
+    /// when that would hold up others.
+    pub(crate) fn ask_external_setter(&self, name: &str) {
+        let table = lock(&self.0.table);
+        let is_external = table.ports.get(name).is_some_and(|spec| spec.attachment.setter == SetterHome::External);
+        let port = table.find(name).ok().filter(|_| is_external).cloned();
+        drop(table);
+        self.0.report_lock.reports(port.iter());
     }
 
     /// Removes a port that [`add`](Self::add) made.

@@ -13,9 +13,10 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::runtime::Runtime;
 
+use super::admission::Admission;
 use super::controller::Daemon;
 use super::metrics;
-use super::threads::{JobQueue, SharedReport};
+use super::threads::{JobQueue, SharedReport, in_background};
 use crate::api::Switch;
 use crate::control::{self, Answer, Reply, Request, accept_clients};
 use crate::signals::PendingSignals;
@@ -31,22 +32,29 @@ pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: 
     drop(entered);
     let switch = daemon.switch();
     let serve = async move || {
-        tokio::join!(serve_control(control, &switch, &queue), serve_metrics(metrics, &switch), watch(signals, &queue));
+        let admission = Admission::default();
+        tokio::join!(
+            serve_control(control, &switch, &queue, &admission),
+            serve_metrics(metrics, &switch, &admission),
+            watch(signals, &queue, &admission)
+        );
     };
     let thread = std::thread::Builder::new().name("clients".to_owned());
     thread.spawn(move || tokio::task::LocalSet::new().block_on(&runtime, serve())).map(drop)
 }
 
-async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue) {
+async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue, admission: &Admission) {
     let router = Rc::new(RequestRouter {
         ports: SharedReport::new(switch, |switch| Answer::Result(switch.ports()).to_line()),
         addresses: SharedReport::new(switch, |switch| Answer::Result(AddressList(switch)).to_line()),
         workers: SharedReport::new(switch, |switch| Answer::Result(switch.workers()).to_line()),
         findings: SharedReport::new(switch, |switch| Answer::Result(switch.doctor()).to_line()),
+        switch: switch.clone(),
         queue: queue.clone(),
+        admission: admission.clone(),
     });
     accept_clients(async || {
-        let (socket, _) = listener.accept().await?;
+        let (socket, _) = admission.accept(async || listener.accept().await).await?;
         let router = router.clone();
         Ok(control::converse(socket, async move |request, client| {
             router.answer(request, client).await.map_err(unit::explain)
@@ -55,22 +63,27 @@ async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue
     .await;
 }
 
-async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch) {
+async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch, admission: &Admission) {
     let Some(listener) = listener else { return };
     let page = SharedReport::new(switch, metrics::render);
     accept_clients(async || {
-        let (socket, _) = listener.accept().await?;
-        Ok(metrics::converse(socket, page.clone()))
+        let (socket, _) = admission.accept(async || listener.accept().await).await?;
+        Ok(metrics::converse(socket, page.clone(), admission.clone()))
     })
     .await;
 }
 
 /// Only the control thread takes a signal, so that none is lost if that thread is about to `exec`.
-async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &JobQueue) {
+async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &JobQueue, admission: &Admission) {
     while let Ok(mut readiness) = signals.readable().await {
         let pending = signals.get_ref().clone();
         // The log is the only place for the outcome, and has it.
         let _ = queue.change(move |daemon| daemon.obey(&pending)).await;
+        if queue.run(|daemon| daemon.is_stopping()).await.unwrap_or(true) {
+            let _closed = admission.close().await;
+            let _ = queue.run(Daemon::end).await;
+            return std::future::pending().await;
+        }
         if signals.get_ref().is_empty() {
             readiness.clear_ready();
         }
@@ -82,12 +95,15 @@ struct RequestRouter {
     addresses: SharedReport,
     workers: SharedReport,
     findings: SharedReport,
+    switch: Switch,
     queue: JobQueue,
+    admission: Admission,
 }
 
 impl RequestRouter {
     async fn answer(&self, request: Request, client: BorrowedFd<'_>) -> Result<Reply> {
         let queue = &self.queue;
+        let ticket = self.admission.begin_request();
         match request {
             Request::Ports => return self.ports.get().await.map(Reply::Line),
             Request::Fdb => return self.addresses.get().await.map(Reply::Line),
@@ -99,6 +115,8 @@ impl RequestRouter {
             }
             Request::PortRemove { name } => queue.change(move |daemon| daemon.remove_port(&name)).await?,
             Request::PortSet { name, settings } => {
+                let (switch, port) = (self.switch.clone(), name.clone());
+                in_background(move || switch.ask_external_setter(&port)).await?;
                 queue.change(move |daemon| daemon.set_port(&name, &settings)).await?;
             }
             Request::WorkersAdd { cpu } => {
@@ -113,6 +131,8 @@ impl RequestRouter {
             }
             Request::Upgrade { binary } => {
                 let client = client.try_clone_to_owned()?;
+                drop(ticket);
+                let _closed = self.admission.close().await;
                 return Err(queue.run(move |daemon| daemon.upgrade(binary, client.as_fd())).await?);
             }
         }

@@ -38,7 +38,9 @@ pub struct Daemon {
     origins: PortOrigins,
     resources: DaemonResources,
     recorders: Recorders,
+    /// It has been told to stop, and only finishes the requests that are under way.
     is_stopping: bool,
+    has_ended: bool,
 }
 
 impl Daemon {
@@ -49,7 +51,16 @@ impl Daemon {
         origins: PortOrigins,
         resources: DaemonResources,
     ) -> Self {
-        Self { switch, options, sources, origins, resources, recorders: Recorders::default(), is_stopping: false }
+        Self {
+            switch,
+            options,
+            sources,
+            origins,
+            resources,
+            recorders: Recorders::default(),
+            is_stopping: false,
+            has_ended: false,
+        }
     }
 
     pub fn switch(&self) -> Switch {
@@ -63,6 +74,14 @@ impl Daemon {
 
     pub fn is_stopping(&self) -> bool {
         self.is_stopping
+    }
+
+    pub fn end(&mut self) {
+        self.has_ended = true;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
     }
 
     /// Removes the sockets. A worker can be stalled by a guest's disk, so the end of the process does not wait for it.
@@ -197,6 +216,9 @@ impl Daemon {
 
     /// Returns only if the upgrade fails, with the switch running as before.
     pub fn upgrade(&self, binary: Option<PathBuf>, client: BorrowedFd<'_>) -> anyhow::Error {
+        if self.is_stopping {
+            return anyhow::anyhow!("the switch is stopping");
+        }
         let Err(error) =
             upgrade::hand_over(&self.switch, &self.options, &self.origins, &self.resources, binary, client);
         let error = error.context("the upgrade was called off, and the old binary runs on");

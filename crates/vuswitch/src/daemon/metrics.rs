@@ -9,6 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use vuswitch_core::DropReason;
 
+use super::admission::Admission;
 use super::threads::SharedReport;
 use crate::api::{PortRow, StatRow, Switch, WorkerRow};
 use crate::keys::LinkState;
@@ -16,11 +17,12 @@ use crate::keys::LinkState;
 const LONGEST_REQUEST: u64 = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub async fn converse(mut socket: TcpStream, page: SharedReport) -> io::Result<()> {
+pub async fn converse(mut socket: TcpStream, page: SharedReport, admission: Admission) -> io::Result<()> {
     let exchange = async {
         let mut lines = BufReader::new((&mut socket).take(LONGEST_REQUEST)).lines();
         let first = lines.next_line().await?.unwrap_or_default();
         while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
+        let _ticket = admission.begin_request();
         let (status, body) = match first.split([' ', '?']).take(2).collect::<Vec<_>>()[..] {
             ["GET", "/metrics"] => ("200 OK", page.get().await.map_err(io::Error::other)?),
             _ => ("404 Not Found", "The metrics are at GET /metrics.\n".to_owned().into()),

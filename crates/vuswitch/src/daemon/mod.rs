@@ -3,6 +3,7 @@
 //! The main thread is the control thread, which owns the `Daemon` and makes one change at a time. A second thread
 //! serves the sockets. Whatever may wait for a setter or a front end runs on neither.
 
+mod admission;
 mod clients;
 mod controller;
 mod metrics;

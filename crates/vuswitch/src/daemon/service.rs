@@ -42,7 +42,7 @@ pub fn run(arguments: &RunFlags, control_path: Option<&Path>, builder: SwitchBui
     clients::start(runtime, &daemon, signals, queue).context("cannot serve the control socket")?;
     // Without systemd there is nobody to tell.
     let _ = sd_notify::notify(&[NotifyState::Ready]);
-    while !daemon.is_stopping()
+    while !daemon.has_ended()
         && let Some(job) = jobs.blocking_recv()
     {
         job(&mut daemon);

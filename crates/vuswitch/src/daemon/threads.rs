@@ -12,6 +12,12 @@ const STOPPING: &str = "the switch is stopping";
 
 type Job = Box<dyn FnOnce(&mut Daemon) + Send>;
 
+pub async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let (reply, outcome) = oneshot::channel();
+    run_aside(move || drop(reply.send(work())));
+    outcome.await.context(STOPPING)
+}
+
 /// Runs work on a thread of its own, or on this one if the process is out of threads.
 fn run_aside<Work: FnOnce() + Send + 'static>(work: Work) {
     let (sender, receiver) = mpsc::channel::<Work>();
@@ -66,10 +72,8 @@ impl SharedReport {
         tokio::task::spawn_local(async move {
             let mut waiting = Vec::new();
             while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
-                let (reply, text) = oneshot::channel();
                 let switch = switch.clone();
-                run_aside(move || drop(reply.send(Arc::new(gather(&switch)))));
-                let Ok(text) = text.await else { return };
+                let Ok(text) = in_background(move || Arc::new(gather(&switch))).await else { return };
                 for client in waiting.drain(..) {
                     let _ = client.send(text.clone());
                 }

@@ -58,12 +58,13 @@ pub struct Report {
 impl Report {
     pub(crate) fn of(port: &vuswitch_core::PortHandle) -> Self {
         let report = port.report();
-        let mut both = report.ingress;
-        both.add(&report.egress);
+        let drops = report.drops();
+        let of_core = vuswitch_core::DropReason::ALL.map(|reason| reason.name());
+        let reasons = of_core.into_iter().chain(vuswitch_stages::drop_advice().map(|it| it.reason));
         Self {
             rx_frames: report.ingress.frames,
             tx_frames: report.egress.frames,
-            drops: both.drops.iter().map(|(reason, frames)| (reason.name(), frames)).collect(),
+            drops: reasons.filter_map(|reason| Some((reason, *drops.get(reason)?))).collect(),
             fault: if let PortState::Faulted(cause) = report.state { Some(cause) } else { None },
         }
     }
