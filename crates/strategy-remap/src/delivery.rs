@@ -155,7 +155,7 @@ impl<'a> SwapPlan<'a> {
             let first_buffer = [to.bytes(leases[0].1)];
             let mut start = ScatterWriter::new(&first_buffer);
             start.write(placement.header()[..placement.header_len].into());
-            start.write(placement.frame.head().into());
+            start.write(placement.frame.snapshot().into());
             counts.add(outcome(pairs));
         }
     }

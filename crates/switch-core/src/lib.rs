@@ -39,8 +39,8 @@ mod worker;
 pub use counters::{DropReason, Drops, QueueMode, QueueReport, Traffic};
 pub use forwarder::{Forwarder, Presence, RouteCache};
 pub use frame::{
-    BATCH, Batch, BatchStore, BatchWriter, Budget, Frame, FrameGroup, FrameSet, MAX_FRAME, ScatterWriter, SharedBytes,
-    SharedBytesMut,
+    BATCH, Batch, BatchStore, BatchWriter, Budget, Frame, FrameGroup, FrameSet, LONG_HEAD, MAX_FRAME, ScatterWriter,
+    SharedBytes, SharedBytesMut,
 };
 pub use id::{GuestId, MAX_PORTS, PortId, WorkerId};
 pub use log::{LogOutlet, PortEvent, PortLog, Warning, WarningKind};

@@ -1,6 +1,7 @@
 //! Up to 64 frames, taken from one source in one turn.
 
 use std::any::Any;
+use std::cell::{Cell, OnceCell};
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::offload::Offload;
@@ -11,6 +12,9 @@ pub const MAX_FRAME: usize = 65_535 + 40 + 22;
 
 /// How many bytes of each frame are copied to private memory before anything is decided.
 pub(crate) const HEAD: usize = 64;
+
+/// How many are, of a frame whose headers a stage must read further.
+pub const LONG_HEAD: usize = 256;
 
 /// A batch's record of one frame.
 #[derive(Clone, Copy)]
@@ -62,6 +66,9 @@ pub struct Batch<'m> {
     /// Some slot has a header, an offload or more pieces. Otherwise `push` finds those fields clear, and skips them.
     pub(super) has_extras: bool,
     pub(super) loan: Option<Loan<'m>>,
+    /// For each slot, the longer snapshot, once it has been asked for.
+    pub(super) long_heads: Box<[OnceCell<[u8; LONG_HEAD]>; BATCH]>,
+    pub(super) has_long_heads: Cell<bool>,
 }
 
 /// The storage of a batch, reused turn after turn.
@@ -89,6 +96,8 @@ impl Default for BatchStore {
             offloaded: FrameSet::EMPTY,
             has_extras: false,
             loan: None,
+            long_heads: Box::new([const { OnceCell::new() }; BATCH]),
+            has_long_heads: Cell::new(false),
         }))
     }
 }
@@ -105,9 +114,16 @@ impl BatchStore {
                 slot.offload = Offload::NONE;
             }
         }
+        if batch.has_long_heads.take() {
+            for long_head in &mut batch.long_heads[..batch.len] {
+                long_head.take();
+            }
+        }
         batch.pieces.clear();
         batch.loan = None;
-        (batch.len, batch.bytes, batch.descriptors) = (0, 0, 0);
+        batch.len = 0;
+        batch.bytes = 0;
+        batch.descriptors = 0;
         batch.budget = Budget { frames: budget.frames.min(BATCH), ..budget };
         // SAFETY: only the lifetime changes. Pieces are reached through a batch that `open` returned and
         // below its `len`, which is 0 now, and a push replaces the one piece that is left in a slot.
@@ -146,7 +162,8 @@ impl<'m> Batch<'m> {
     /// Lowers the budget to at most this many frames and bytes.
     #[inline]
     pub fn narrow(&mut self, frames: usize, bytes: usize) {
-        (self.budget.frames, self.budget.bytes) = (self.budget.frames.min(frames), self.budget.bytes.min(bytes));
+        self.budget.frames = self.budget.frames.min(frames);
+        self.budget.bytes = self.budget.bytes.min(bytes);
     }
 
     /// Adds a frame that lies in one piece. `header` is its virtio header, or empty for no offloads.
@@ -193,7 +210,8 @@ impl<'m> Batch<'m> {
     /// Copies each frame's virtio header and first bytes to private memory.
     #[inline]
     pub(super) fn copy_heads(&mut self) {
-        let (mut shortest, mut longest) = (u32::MAX, 0);
+        let mut shortest = u32::MAX;
+        let mut longest = 0;
         let mut offloaded = FrameSet::EMPTY;
         for slot in &mut self.slots[..self.len] {
             if let Some(head) = slot.first.read() {
@@ -216,7 +234,8 @@ impl<'m> Batch<'m> {
         }
         // Stops the compiler from reading the sender's memory again in place of the snapshot.
         compiler_fence(Ordering::SeqCst);
-        (self.shortest, self.longest) = (shortest as usize, longest as usize);
+        self.shortest = shortest as usize;
+        self.longest = longest as usize;
         self.offloaded = offloaded;
     }
 
@@ -284,7 +303,8 @@ impl Drop for BatchWriter<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.batch.descriptors += self.len - self.batch.len;
-        (self.batch.len, self.batch.bytes) = (self.len, self.bytes);
+        self.batch.len = self.len;
+        self.batch.bytes = self.bytes;
     }
 }
 

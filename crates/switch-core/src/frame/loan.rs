@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::batch::{FrameSlot, Loan};
+use super::batch::Loan;
 use super::offload::Offload;
 use super::{Batch, Frame, FrameSet, MAX_FRAME, SharedBytes};
 
@@ -59,8 +59,6 @@ impl<'a> Frame<'a> {
 
     /// Whether its memory is lent, and no other port needs it.
     pub fn may_be_taken(self) -> bool {
-        let index =
-            (std::ptr::from_ref(self.slot).addr() - self.batch.slots.as_ptr().addr()) / size_of::<FrameSlot<'_>>();
-        self.batch.loan.is_some_and(|loan| !loan.shared.contains(FrameSet::of(index)))
+        self.batch.loan.is_some_and(|loan| !loan.shared.contains(FrameSet::of(self.index())))
     }
 }

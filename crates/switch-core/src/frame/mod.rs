@@ -9,7 +9,7 @@ mod set;
 mod shared;
 mod view;
 
-pub use batch::{Batch, BatchStore, BatchWriter, Budget, MAX_FRAME};
+pub use batch::{Batch, BatchStore, BatchWriter, Budget, LONG_HEAD, MAX_FRAME};
 pub use group::FrameGroup;
 pub(crate) use retag::{Retagger, Retagging};
 pub use set::{BATCH, FrameSet};

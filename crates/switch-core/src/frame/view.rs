@@ -1,6 +1,8 @@
 //! One frame of a batch.
 
-use super::batch::{Batch, FrameSlot, HEAD};
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::batch::{Batch, FrameSlot, HEAD, LONG_HEAD};
 use super::offload::Offload;
 use super::{ScatterWriter, SharedBytes, SharedBytesMut};
 use crate::packet::ethernet::FrameStart;
@@ -34,6 +36,36 @@ impl<'a> Frame<'a> {
         &self.slot.head[..self.len().min(HEAD)]
     }
 
+    /// Extends the snapshot to the first 256 bytes, and returns it. Every later receiver gets these very bytes.
+    pub fn long_head(self) -> &'a [u8] {
+        if self.len() > HEAD {
+            self.batch.long_heads[self.index()].get_or_init(|| {
+                let mut bytes = [0; LONG_HEAD];
+                self.write_to(bytes.as_mut_slice().into());
+                // Stops the compiler from reading the sender's memory again in place of the copy.
+                compiler_fence(Ordering::SeqCst);
+                bytes
+            });
+            self.batch.has_long_heads.set(true);
+        }
+        self.snapshot()
+    }
+
+    /// All of the frame that is private: its head, or its long head if that has been asked for.
+    #[inline]
+    pub fn snapshot(self) -> &'a [u8] {
+        match self.batch.has_long_heads.get().then(|| self.batch.long_heads[self.index()].get()) {
+            Some(Some(long_head)) => &long_head[..self.len().min(LONG_HEAD)],
+            _ => self.head(),
+        }
+    }
+
+    /// Its place in its batch.
+    #[inline]
+    pub(super) fn index(self) -> usize {
+        (std::ptr::from_ref(self.slot).addr() - self.batch.slots.as_ptr().addr()) / size_of::<FrameSlot<'_>>()
+    }
+
     #[inline(always)]
     pub fn start(self) -> FrameStart {
         FrameStart(u128::from_le_bytes(self.slot.head.as_chunks().0[0]))
@@ -46,15 +78,16 @@ impl<'a> Frame<'a> {
         std::iter::once(self.slot.first).chain(self.batch.pieces[start as usize..end as usize].iter().copied())
     }
 
-    /// The frame's bytes in order: the snapshot, then the rest where it lies.
+    /// The frame's bytes in order: the head, any more of the snapshot, and then the rest where it lies.
     pub fn pieces(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
-        let mut skip = self.head().len();
+        let (head, extension) = self.snapshot().split_at(self.head().len());
+        let mut skip = head.len() + extension.len();
         let rest = self.origin().filter_map(move |piece| {
             let (skipped, kept) = piece.split_at(skip);
             skip -= skipped.len();
             (!kept.is_empty()).then_some(kept)
         });
-        std::iter::once(SharedBytes::from(self.head())).chain(rest)
+        [head, extension].map(SharedBytes::from).into_iter().take(1 + usize::from(!extension.is_empty())).chain(rest)
     }
 
     /// Copies as much of the frame as fits into one buffer.
@@ -68,7 +101,7 @@ impl<'a> Frame<'a> {
         if self.len() == HEAD {
             return;
         }
-        match self.slot.first.len() == self.len() {
+        match self.slot.first.len() == self.len() && !self.batch.has_long_heads.get() {
             true => _ = buffer.split_at(HEAD).1.fill(self.slot.first.split_at(HEAD).1),
             false => self.gather_to(buffer),
         }
@@ -76,7 +109,11 @@ impl<'a> Frame<'a> {
 
     #[inline(never)]
     fn gather_to(self, buffer: SharedBytesMut<'_>) {
-        self.scatter(&mut ScatterWriter::new(&[buffer]));
+        if self.slot.first.len() != self.len() {
+            return self.scatter(&mut ScatterWriter::new(&[buffer]));
+        }
+        let private = buffer.fill(self.snapshot().into());
+        buffer.split_at(private).1.fill(self.slot.first.split_at(private).1);
     }
 
     /// Copies as much of the frame as fits into a chain of buffers.
@@ -90,5 +127,36 @@ impl<'a> Frame<'a> {
         let mut bytes = vec![0; self.len()];
         self.write_to(bytes.as_mut_slice().into());
         bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{BatchStore, Budget};
+
+    #[test]
+    fn what_a_sender_rewrites_within_the_snapshot_never_arrives() {
+        let mut store = BatchStore::default();
+        for len in [14, 64, 65, 255, 256, 257, 1514] {
+            for (cut, is_long) in [len, 100, 10].into_iter().flat_map(|cut| [(cut, true), (cut, false)]) {
+                let mut memory = vec![1; len];
+                let shared = SharedBytesMut::from(&mut memory[..]);
+                let batch = store.open(Budget::FULL);
+                batch.push_pieces(Offload::NONE, <[_; 2]>::from(shared.as_readable().split_at(cut)));
+                let frame = batch.snapshot().first().unwrap();
+                let private = if is_long { frame.long_head() } else { frame.head() };
+                assert_eq!(private.len(), len.min(if is_long { LONG_HEAD } else { HEAD }));
+                shared.fill(vec![2; len][..].into());
+
+                let expected = [vec![1; private.len()], vec![2; len - private.len()]].concat();
+                let mut scattered = vec![0; len];
+                frame.scatter(&mut ScatterWriter::new(&[scattered.as_mut_slice().into()]));
+                assert_eq!(scattered, expected);
+                assert_eq!(frame.to_vec(), expected);
+                assert_eq!(frame.snapshot(), private);
+                assert_eq!(frame.pieces().next().unwrap().len(), frame.head().len());
+            }
+        }
     }
 }
