@@ -9,6 +9,7 @@ mod child;
 mod handover;
 mod link;
 mod messages;
+mod owner;
 mod reserve;
 mod server;
 mod socket;

@@ -14,6 +14,7 @@ use vuswitch_core::{PortHandle, eventfd};
 
 use crate::handover::{FdExporter, InheritedFds};
 use crate::link::{HostDevice, Link, OpenError, SocketProtocol};
+use crate::owner::PortUsers;
 use crate::socket::{self, SavedSocket, SocketError, SocketFile};
 use crate::sync::lock;
 use crate::thread::{Backoff, LinkOrigin, PauseRequest, PortThread, SuspendedThread};
@@ -44,6 +45,7 @@ pub struct PortServer {
     /// Hangs up when the thread has let go of the port.
     ended: mpsc::Receiver<()>,
     mode: Arc<Mutex<Option<&'static str>>>,
+    users: Arc<Mutex<PortUsers>>,
     first_failure: Option<OpenError>,
 }
 
@@ -53,6 +55,9 @@ pub struct SavedServer {
     /// `None` if the switch connects, or has a device.
     socket: Option<SavedSocket>,
     link: Option<Value>,
+    /// The user of the front end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    user: Option<u32>,
 }
 
 impl SavedServer {
@@ -62,8 +67,14 @@ impl SavedServer {
 }
 
 impl PortServer {
-    pub fn start(port: PortHandle, endpoint: Endpoint, protocol: Box<dyn SocketProtocol>) -> io::Result<Self> {
-        Self::serve(port, endpoint, protocol, None)
+    /// It refuses the front ends of all users but `owner`, if there is one.
+    pub fn start(
+        port: PortHandle,
+        endpoint: Endpoint,
+        protocol: Box<dyn SocketProtocol>,
+        owner: Option<u32>,
+    ) -> io::Result<Self> {
+        Self::serve(port, endpoint, protocol, None, PortUsers { owner, connected: None })
     }
 
     /// Takes a port over after an upgrade. If its connection cannot be, that alone is closed.
@@ -71,6 +82,7 @@ impl PortServer {
         port: PortHandle,
         path: &Path,
         mut protocol: Box<dyn SocketProtocol>,
+        owner: Option<u32>,
         saved: SavedServer,
         inherited: &mut InheritedFds,
     ) -> io::Result<Self> {
@@ -82,7 +94,9 @@ impl PortServer {
         if let Err(error) = &link {
             port.log().warn(format_args!("stopped: the upgrade lost its connection: {error}"));
         }
-        Self::serve(port, endpoint, protocol, link.unwrap_or(None))
+        let link = link.unwrap_or(None);
+        let users = PortUsers { owner, connected: saved.user.filter(|_| link.is_some()) };
+        Self::serve(port, endpoint, protocol, link, users)
     }
 
     fn serve(
@@ -90,12 +104,15 @@ impl PortServer {
         endpoint: Endpoint,
         protocol: Box<dyn SocketProtocol>,
         link: Option<Box<dyn Link>>,
+        users: PortUsers,
     ) -> io::Result<Self> {
         match endpoint {
-            Endpoint::Connect(path, at) => Self::spawn(port, LinkOrigin::Connect(path, at, protocol), link, None),
+            Endpoint::Connect(path, at) => {
+                Self::spawn(port, LinkOrigin::Connect(path, at, protocol), link, users, None)
+            }
             Endpoint::Listen(listener, file) => {
                 let listener = Arc::new(listener);
-                let mut server = Self::spawn(port, LinkOrigin::Listen(listener.clone(), protocol), link, None)?;
+                let mut server = Self::spawn(port, LinkOrigin::Listen(listener.clone(), protocol), link, users, None)?;
                 server.socket = Some((listener, file));
                 Ok(server)
             }
@@ -105,10 +122,10 @@ impl PortServer {
     /// Opens a device, and keeps trying if that fails.
     pub fn open(port: PortHandle, mut device: Box<dyn HostDevice>) -> io::Result<Self> {
         match device.open(&port) {
-            Ok(link) => Self::spawn(port, LinkOrigin::Device(device), Some(link), None),
+            Ok(link) => Self::spawn(port, LinkOrigin::Device(device), Some(link), PortUsers::default(), None),
             Err(error) => {
                 port.log().warn(format_args!("{error}"));
-                Self::spawn(port, LinkOrigin::Device(device), None, Some(error))
+                Self::spawn(port, LinkOrigin::Device(device), None, PortUsers::default(), Some(error))
             }
         }
     }
@@ -124,13 +141,14 @@ impl PortServer {
         if let Err(error) = &link {
             port.log().warn(format_args!("it must be opened anew after the upgrade: {error}"));
         }
-        Self::spawn(port, LinkOrigin::Device(device), link.unwrap_or(None), None)
+        Self::spawn(port, LinkOrigin::Device(device), link.unwrap_or(None), PortUsers::default(), None)
     }
 
     fn spawn(
         port: PortHandle,
         origin: LinkOrigin,
         link: Option<Box<dyn Link>>,
+        users: PortUsers,
         first_failure: Option<OpenError>,
     ) -> io::Result<Self> {
         let wakeup = Arc::new(eventfd::create()?);
@@ -138,10 +156,12 @@ impl PortServer {
         let (pause_sender, pauses) = mpsc::channel();
         let mode = Arc::new(Mutex::new(link.as_ref().and_then(|link| link.mode())));
         let backoff = Backoff::after(first_failure.as_ref().map(ToString::to_string));
+        let users = Arc::new(Mutex::new(users));
         let paid_until = Instant::now();
         PortThread {
             port,
             mode: mode.clone(),
+            users: users.clone(),
             wakeup: wakeup.clone(),
             pauses,
             link,
@@ -150,7 +170,18 @@ impl PortServer {
             _alive: alive,
         }
         .spawn(origin)?;
-        Ok(Self { socket: None, wakeup, pauses: Some(pause_sender), ended, mode, first_failure })
+        Ok(Self { socket: None, wakeup, pauses: Some(pause_sender), ended, mode, users, first_failure })
+    }
+
+    /// Refuses other users' front ends from now on, and has the thread hang up on one that is connected.
+    pub fn set_owner(&self, owner: Option<u32>) {
+        lock(&self.users).owner = owner;
+        eventfd::signal(&self.wakeup);
+    }
+
+    /// Gives `owner` permission to connect to the socket, if the switch listens.
+    pub fn open_to(&self, owner: Option<u32>, has_group: bool) -> Result<(), SocketError> {
+        self.socket.as_ref().map_or(Ok(()), |(_, file)| file.open_to(owner, has_group))
     }
 
     /// Why `open` could not open its device at once.
@@ -246,7 +277,7 @@ impl PausedServer<'_> {
         let (link, kept) = self.call(timeout, save).ok_or(io::ErrorKind::TimedOut)?;
         exporter.0.extend(kept.0);
         let socket = self.server.socket.as_ref().map(|(listener, file)| file.save(listener, exporter));
-        Ok(SavedServer { socket, link: link.transpose()? })
+        Ok(SavedServer { socket, link: link.transpose()?, user: lock(&self.server.users).connected })
     }
 
     fn call<R: Send + 'static>(&self, timeout: Duration, task: fn(Option<&dyn Link>) -> R) -> Option<R> {

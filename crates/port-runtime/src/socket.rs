@@ -12,6 +12,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, 
 use serde::{Deserialize, Serialize};
 
 use crate::handover::{FdExporter, InheritedFds, SavedFd};
+use crate::owner;
 
 const LONGEST_PATH: usize = 107;
 
@@ -27,6 +28,8 @@ pub enum SocketError {
     Create(PathBuf, io::Error),
     #[error("cannot give the socket {0:?} to its group: {1}; this user must be a member of that group")]
     Group(PathBuf, io::Error),
+    #[error("cannot open the socket {0:?} to its owner: {1}; put it on a file system with ACLs, or add group=")]
+    Owner(PathBuf, io::Error),
 }
 
 /// A socket's file, which is removed on drop unless something else has taken its place.
@@ -80,6 +83,19 @@ impl SocketFile {
 
     pub fn resume(saved: SavedSocket, inherited: &mut InheritedFds) -> io::Result<(UnixListener, Self)> {
         Ok((inherited.claim(saved.listener)?.into(), Self { path: saved.path, identity: saved.identity }))
+    }
+
+    /// Lets `owner` connect too, in place of any former one. `has_group` says whether the file has been given a group.
+    pub(crate) fn open_to(&self, owner: Option<u32>, has_group: bool) -> Result<(), SocketError> {
+        if !self.is_in_place() {
+            return Ok(());
+        }
+        let us = rustix::process::geteuid().as_raw();
+        let other = owner.filter(|&owner| owner != us);
+        let Err(error) = owner::open_to(&self.path, other, has_group) else { return Ok(()) };
+        // Without ACLs, root can give the file away, and a group may include the owner.
+        let is_given = std::os::unix::fs::lchown(&self.path, Some(other.unwrap_or(us)), None).is_ok();
+        if is_given || has_group { Ok(()) } else { Err(SocketError::Owner(self.path.clone(), error)) }
     }
 
     /// Whether the path still leads to this socket.

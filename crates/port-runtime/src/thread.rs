@@ -13,6 +13,7 @@ use rustix::net::SocketAddrUnix;
 use vuswitch_core::{Fault, PortHandle, WarningKind};
 
 use crate::link::{HostDevice, Link, Progress, SocketProtocol};
+use crate::owner::{PortUsers, user_of};
 use crate::socket::connect_without_waiting;
 use crate::sync::{lock, spawn_thread};
 
@@ -75,6 +76,7 @@ pub(crate) struct PortThread {
     pub link: Option<Box<dyn Link>>,
     /// See [`Link::mode`].
     pub mode: Arc<Mutex<Option<&'static str>>>,
+    pub users: Arc<Mutex<PortUsers>>,
     pub port: PortHandle,
     /// Signals a new entry of `pauses`, or its end, which stops the thread.
     pub wakeup: Arc<OwnedFd>,
@@ -116,6 +118,7 @@ impl PortThread {
 
     /// Waits for a message, a caller or the time to try again, and deals with it.
     fn turn(&mut self, origin: &mut LinkOrigin) -> Result<(), Stopped> {
+        self.hang_up_on_stranger();
         let listener = if let LinkOrigin::Listen(listener, _) = &*origin { Some(listener.as_fd()) } else { None };
         let link = self.link.as_ref().map(|link| link.as_fd());
         let retry_time = link.or(listener).is_none().then(|| self.backoff.delay());
@@ -135,7 +138,14 @@ impl PortThread {
         let log = self.port.log().clone();
         match origin {
             LinkOrigin::Listen(listener, protocol) => match listener.accept() {
-                Ok((caller, _)) => self.admit(caller, &mut **protocol)?,
+                Ok((caller, _)) => match self.objection_to(&caller) {
+                    None => self.admit(caller, &mut **protocol)?,
+                    Some(objection) => {
+                        drop(caller);
+                        self.note_refusal(&objection);
+                        self.pay(CONNECTION_TIME)?;
+                    }
+                },
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => {
                     log.warn(format_args!("cannot accept a connection: {error}; check `ulimit -n`"));
@@ -143,10 +153,14 @@ impl PortThread {
                 }
             },
             LinkOrigin::Connect(path, address, protocol) => match connect_without_waiting(address) {
-                Ok(connection) => {
-                    self.backoff = Backoff::after(None);
-                    self.attach(connection, &mut **protocol)?;
-                }
+                Ok(connection) => match self.objection_to(&connection) {
+                    None => {
+                        self.backoff = Backoff::after(None);
+                        self.attach(connection, &mut **protocol)?;
+                    }
+                    Some(objection) if self.backoff.note(Some(objection.clone())) => self.note_refusal(&objection),
+                    Some(_) => {}
+                },
                 Err(error) if self.backoff.note(Some(error.to_string())) => {
                     log.info(format_args!("waiting for a front end to listen at {path:?}: {error}"));
                 }
@@ -163,6 +177,27 @@ impl PortThread {
             },
         }
         Ok(())
+    }
+
+    /// Why the port must not serve this connection.
+    fn objection_to(&self, connection: &UnixStream) -> Option<String> {
+        let owner = lock(&self.users).owner?;
+        let user = user_of(connection);
+        (user != owner).then(|| format!("refused a front end of user {user}, because the port's owner is user {owner}"))
+    }
+
+    fn note_refusal(&self, objection: &str) {
+        self.port.counter("refused_connections", &[]).add(1);
+        let remedy = "run the VMM as that user, or change owner=";
+        self.port.log().warn_of(WarningKind::WrongUser, format_args!("{objection}; {remedy}"));
+    }
+
+    fn hang_up_on_stranger(&mut self) {
+        let users = *lock(&self.users);
+        if let Some((user, owner)) = users.stranger().zip(users.owner) {
+            self.note_refusal(&format!("hung up on a front end of user {user}, because the owner is now user {owner}"));
+            self.set_link(None);
+        }
     }
 
     /// A caller may be the old front end, back before we have read to the end of its last connection.
@@ -188,9 +223,11 @@ impl PortThread {
     }
 
     fn attach(&mut self, connection: UnixStream, protocol: &mut dyn SocketProtocol) -> Result<(), Stopped> {
+        let user = user_of(&connection);
         match contain(|| Ok(protocol.attach(connection, self.port.connect())?)) {
             Ok(link) => {
                 self.port.log().info(format_args!("connected"));
+                lock(&self.users).connected = Some(user);
                 self.set_link(Some(link));
             }
             Err(error) => self.port.log().warn(format_args!("cannot serve a new connection: {error}")),
@@ -214,6 +251,9 @@ impl PortThread {
 
     fn set_link(&mut self, link: Option<Box<dyn Link>>) {
         self.link = link;
+        if self.link.is_none() {
+            lock(&self.users).connected = None;
+        }
         *lock(&self.mode) = self.link.as_ref().and_then(|link| link.mode());
     }
 

@@ -4,6 +4,7 @@
 
 pub mod capture;
 mod feature;
+pub mod mirror;
 
 use std::collections::BTreeMap;
 
@@ -13,7 +14,7 @@ use vuswitch_core::{PortHandle, Stages};
 use vuswitch_keys::{KeyError, KeyInfo};
 
 /// In the order in which they see what a port sends. They see what it is sent in reverse.
-const FEATURES: &[ListedFeature] = &[listed::<capture::CaptureStage>()];
+const FEATURES: &[ListedFeature] = &[listed::<capture::CaptureStage>(), listed::<mirror::Mirroring>()];
 
 /// The keys of all features.
 pub fn keys() -> impl Iterator<Item = KeyInfo> {

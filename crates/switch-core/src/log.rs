@@ -33,6 +33,7 @@ pub struct Warning {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WarningKind {
     MemoryNotShared,
+    WrongUser,
     Other,
 }
 

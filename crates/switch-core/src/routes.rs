@@ -1,6 +1,6 @@
 //! The destinations of one batch.
 
-use crate::frame::Retagging;
+use crate::frame::{Retagging, TagChange, TagChanges};
 use crate::{BATCH, DropReason, Drops, FrameSet, MAX_PORTS, PortId};
 
 /// Frames are named by sets, so a broadcast keeps its place among unicasts.
@@ -16,8 +16,8 @@ pub struct Routes {
     pub(crate) withheld: Vec<(PortId, FrameSet, DropReason)>,
     /// The work of deciding, where it is more than a lookup.
     pub(crate) cost: u64,
-    /// By port: the frames that lose their tag, and those that get one. It grows as far as it is needed.
-    retagged: Vec<[FrameSet; 2]>,
+    /// By port: the frames whose tags change. It grows as far as it is needed.
+    retagged: Vec<TagChanges>,
     vlans: [u16; BATCH],
 }
 
@@ -52,26 +52,46 @@ impl Routes {
         self.ports.retain(|port| {
             let known = &mut self.sets[port.index() % MAX_PORTS];
             *known -= set;
-            for retagged in self.retagged.get_mut(port.index()).into_iter().flatten() {
-                *retagged -= set;
+            if let Some(retagged) = self.retagged.get_mut(port.index()) {
+                retagged.adopt(TagChanges::default(), set);
             }
             !known.is_empty()
         });
     }
 
-    /// Has frames that are sent to a port get this VLAN's tag, or lose theirs.
-    pub(crate) fn retag(&mut self, set: FrameSet, to: PortId, vlan: Option<u16>) {
-        self.retagged.resize(self.retagged.len().max(to.index() + 1), Default::default());
-        self.retagged[to.index()][usize::from(vlan.is_some())] |= set;
-        if let Some(vlan) = vlan {
-            set.indices().for_each(|index| self.vlans[index] = vlan);
+    /// Changes the tags of frames of `vlan` that are sent to a port.
+    pub(crate) fn retag(&mut self, set: FrameSet, to: PortId, change: TagChange, vlan: u16) {
+        self.tag_changes(to).add(set, change);
+        if matches!(change, TagChange::Set | TagChange::Push) {
+            for index in set.indices() {
+                self.vlans[index] = vlan;
+            }
+        }
+    }
+
+    fn tag_changes(&mut self, to: PortId) -> &mut TagChanges {
+        self.retagged.resize(self.retagged.len().max(to.index() + 1), TagChanges::default());
+        &mut self.retagged[to.index()]
+    }
+
+    /// The destination at this place in the order of delivery.
+    pub(crate) fn destination(&self, place: usize) -> Option<PortId> {
+        self.ports.get(place).copied()
+    }
+
+    /// Sends `to` the frames of `model` that it does not get yet, with the tags that `model` gets them with.
+    pub(crate) fn send_like(&mut self, model: PortId, to: PortId) {
+        let new = self.sets[model.index() % MAX_PORTS] - self.sets[to.index() % MAX_PORTS];
+        self.send(new, to);
+        if let Some(changes) = self.retagging(model).map(|how| how.changes).filter(|_| !new.is_empty()) {
+            self.tag_changes(to).adopt(changes, new);
         }
     }
 
     #[inline]
     pub(crate) fn retagging(&self, to: PortId) -> Option<Retagging<'_>> {
-        let &[stripped, tagged] = self.retagged.get(to.index())?;
-        (!(stripped | tagged).is_empty()).then_some(Retagging { stripped, tagged, vlans: &self.vlans })
+        let &changes = self.retagged.get(to.index())?;
+        (!changes.frames().is_empty()).then_some(Retagging { changes, vlans: &self.vlans })
     }
 
     /// Counts frames as dropped at their sender.
@@ -88,7 +108,7 @@ impl Routes {
 
     /// The frames that go to `port` because they are for it, and arrive there as they were sent.
     pub fn plainly_to(&self, port: PortId) -> FrameSet {
-        let retagged = self.retagging(port).map_or(FrameSet::EMPTY, |how| how.stripped | how.tagged);
+        let retagged = self.retagging(port).map_or(FrameSet::EMPTY, |how| how.changes.frames());
         self.sets[port.index() % MAX_PORTS] - self.flooded - retagged
     }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use crate::stats::PortStats;
-use crate::{Fault, FrameGroup, FrameSet, PortLog, Routes, Stat, Tick};
+use crate::{Fault, FrameGroup, FrameSet, PortId, PortLog, Routes, Stat, Tick};
 
 /// A port's stages by name, in the order of ingress. Egress passes them in reverse.
 pub type Stages = Vec<(&'static str, Box<dyn Stage>)>;
@@ -13,9 +13,9 @@ pub type Stages = Vec<(&'static str, Box<dyn Stage>)>;
 pub enum Needs {
     /// It is idle, and no hook is called.
     Nothing,
-    /// Those that the switch routes, which include every flood.
+    /// Those that the switch routes, which include every broadcast and multicast. None cuts through.
     RoutedFrames,
-    /// No frame to or from the port may follow a cached route, or cut through.
+    /// No frame to or from the port may follow a cached route either.
     EveryFrame,
 }
 
@@ -32,6 +32,12 @@ pub trait Stage: Any + Send {
 
     /// Sees what the port is sent, with the tags that it gets, and before offloads are converted for it.
     fn egress(&mut self, _frames: FrameGroup<'_>, _context: &mut StageContext<'_>) {}
+
+    /// Ports off the bridge that also get what the port sends and what is routed to it, each frame once.
+    /// Asked whenever `needs` is, which must then be [`Needs::EveryFrame`].
+    fn further_receivers(&self) -> &[PortId] {
+        &[]
+    }
 
     /// The state that must outlast an upgrade. Every later release must be able to `restore` it.
     fn save(&self) -> Option<Vec<u8>> {

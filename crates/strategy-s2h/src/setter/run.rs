@@ -102,8 +102,12 @@ pub fn run_external<T>(
         }
         // Only now, because the switch says which features to offer.
         if let Some(endpoint) = endpoint.take() {
-            server =
-                Some(PortServer::start(port.guest.clone(), endpoint, Box::new(ExternalSetterProtocol(port.clone())))?);
+            server = Some(PortServer::start(
+                port.guest.clone(),
+                endpoint,
+                Box::new(ExternalSetterProtocol(port.clone())),
+                None,
+            )?);
         }
         Ok(())
     })

@@ -144,8 +144,8 @@ impl Forwarder for Bridge {
             // Multicast addresses are never learned, so they are never found.
             match slots.find(run.destination).and_then(|slot| slot.port(seconds)) {
                 Some(port) if port == from => to.discard(run.frames, DropReason::NoDestination),
-                Some(port) => match policies.policy(port).leaves_tagged(run.vlan, sender, named) {
-                    Ok(leaves_tagged) => run.send(port, leaves_tagged, to),
+                Some(port) => match policies.policy(port).tagging(run.vlan, sender, named) {
+                    Ok(tagging) => run.send(port, tagging, to),
                     Err(reason) => to.discard(run.frames, reason),
                 },
                 None => floods = add_flood(&mut self.runs, floods, index),
@@ -289,7 +289,7 @@ fn vet_tags<'a>(
         }
         Vlans::Named { untagged, tagged: Some(tagged) } => announce(tagged, untagged.is_some(), to),
         Vlans::All { .. } if sender.role != PortRole::Uplink => announce(named, true, to),
-        Vlans::Named { tagged: None, .. } | Vlans::All { .. } => frames,
+        Vlans::Named { tagged: None, .. } | Vlans::All { .. } | Vlans::Tunnel(_) => frames,
     }
 }
 
@@ -349,10 +349,10 @@ fn flood(policies: &PortPolicies, from: PortId, run: &FrameRun, is_blocked: impl
         if port == from || stays_inside && receiver.role != PortRole::Guest {
             continue;
         }
-        if let Ok(leaves_tagged) = receiver.leaves_tagged(run.vlan, sender, named) {
+        if let Ok(tagging) = receiver.tagging(run.vlan, sender, named) {
             match is_blocked(port) {
                 true => to.withheld.push((port, run.frames, DropReason::Loop)),
-                false => run.send(port, leaves_tagged, to),
+                false => run.send(port, tagging, to),
             }
             has_gone = true;
         }

@@ -43,7 +43,7 @@ impl PortPolicies {
     pub fn is_in(&self, port: PortId, network: u16, vlan: u16) -> bool {
         let policy = self.policy(port);
         let named = self.named_vlans(network).unwrap_or(&VlanSet::EMPTY);
-        policy.is_bridged() && policy.network.id == network && policy.vlans.leaves_tagged(vlan, named).is_some()
+        policy.is_bridged() && policy.network.id == network && policy.vlans.tagging(vlan, named).is_some()
     }
 
     /// The ports that a flood in `network` may go to.

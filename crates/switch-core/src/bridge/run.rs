@@ -1,8 +1,9 @@
 //! Consecutive frames with the same addresses and tag, which share one decision.
 
 use super::table::{AddressKey, AddressSlots};
+use crate::frame::TagChange;
 use crate::packet::ethernet::{FrameStart, VlanTag};
-use crate::policy::{Policy, VlanSet};
+use crate::policy::{Policy, Tagging, VlanSet};
 use crate::{DropReason, FrameSet, MacAddr, PortId, Routes};
 
 /// 01:80:C2:00:00:00, first byte lowest. The fifteen addresses after it never cross a bridge; this one,
@@ -42,8 +43,7 @@ impl FrameRun {
         if !sender.allows_source(MacAddr(source_bytes)) {
             return Err(DropReason::SourceNotAllowed);
         }
-        let tag = start.tag();
-        let vlan = sender.vlans.of_frame(tag, named).ok_or(DropReason::WrongVlan)?;
+        let (vlan, tag) = sender.vlans.of_frame(start.tag(), named).ok_or(DropReason::WrongVlan)?;
         let [source, destination] = [source, destination].map(|mac| slots.prepare(mac, vlan, sender.network.id));
         Ok(Self { frames, source, destination, vlan, tag })
     }
@@ -57,17 +57,22 @@ impl FrameRun {
         matches!(self.destination.word & FrameStart::ADDRESS_BITS, SPANNING_TREE | VLAN_SPANNING_TREE)
     }
 
-    /// Sends the frames to a port, with or without their VLAN's tag.
+    /// Sends the frames to a port, in the form that their VLAN has there.
     #[inline(always)]
-    pub fn send(&self, port: PortId, leaves_tagged: bool, to: &mut Routes) {
-        let is_in_that_form = match self.tag {
-            VlanTag::Vlan(_) => leaves_tagged,
-            VlanTag::Priority => self.vlan == 0,
-            VlanTag::None | VlanTag::Foreign => !leaves_tagged,
+    pub fn send(&self, port: PortId, tagging: Tagging, to: &mut Routes) {
+        let change = match (self.tag, tagging) {
+            (VlanTag::None | VlanTag::Foreign, Tagging::Untagged | Tagging::InnerOnly)
+            | (VlanTag::Vlan(_), Tagging::Tagged)
+            | (VlanTag::Inner, Tagging::InnerOnly) => return to.send(self.frames, port),
+            (VlanTag::Priority, _) if self.vlan == 0 => return to.send(self.frames, port),
+            // The receiver would take the inner tag for the frame's VLAN.
+            (VlanTag::Inner, Tagging::Untagged) => return to.withheld.push((port, self.frames, DropReason::WrongVlan)),
+            (VlanTag::Inner, Tagging::Tagged) => TagChange::Push,
+            (VlanTag::Vlan(_), Tagging::InnerOnly) => TagChange::Pop,
+            (_, Tagging::Tagged) => TagChange::Set,
+            (_, Tagging::Untagged | Tagging::InnerOnly) => TagChange::Strip,
         };
         to.send(self.frames, port);
-        if !is_in_that_form {
-            to.retag(self.frames, port, leaves_tagged.then_some(self.vlan));
-        }
+        to.retag(self.frames, port, change, self.vlan);
     }
 }

@@ -61,6 +61,9 @@ impl Datapath {
         let valid = self.validate(batch, allowed, sender.port.mtu());
         let frames = sender.port.ingress(batch.group(valid), &mut self.routes.cost, now);
         self.route(frames, sender, now);
+        if sender.port.stages.further_receivers.are_in_use() {
+            self.add_further_receivers(valid, &sender.port);
+        }
         // Only now, or the frames before the fault would teach the port's addresses again.
         self.stop_at(fault, sender);
         batch.seal(self.routes.iter().map(|(_, frames)| frames));
@@ -128,6 +131,19 @@ impl Datapath {
             let mut ends = self.routes.iter().filter_map(|(to, _)| ports.get(to)).chain([&sender.port]);
             if !ends.any(|end| end.stages.needs(Needs::EveryFrame)) {
                 cache.routed(frames, &self.routes, now);
+            }
+        }
+    }
+
+    /// Call before the batch is sealed, so that no sink takes a frame's memory. They are served after the others.
+    #[inline(never)]
+    fn add_further_receivers(&mut self, sent: FrameSet, sender: &SharedPort) {
+        let ports = self.ports.load();
+        let routed = self.routes.iter().count();
+        sender.stages.further_receivers.visit(|further| self.routes.send(sent, further));
+        for place in 0..routed {
+            if let Some(to) = self.routes.destination(place).and_then(|to| ports.get(to)) {
+                to.stages.further_receivers.visit(|further| self.routes.send_like(to.id, further));
             }
         }
     }

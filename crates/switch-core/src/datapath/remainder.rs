@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::frame::Retagging;
+use crate::frame::{Retagging, TagChanges};
 use crate::offload::Offload;
 use crate::port::SharedPort;
 use crate::{BATCH, Batch, DropReason, FrameSet, Routes};
@@ -18,13 +18,12 @@ pub(crate) struct Remainder {
 pub(super) struct WaitingReceiver {
     pub port: Arc<SharedPort>,
     pub frames: FrameSet,
-    /// Those that lose their tag, and those that get one.
-    retagged: Option<[FrameSet; 2]>,
+    retagged: Option<TagChanges>,
 }
 
 impl WaitingReceiver {
     pub fn retagging<'r>(&self, vlans: &'r [u16; BATCH]) -> Option<Retagging<'r>> {
-        self.retagged.map(|[stripped, tagged]| Retagging { stripped, tagged, vlans })
+        self.retagged.map(|changes| Retagging { changes, vlans })
     }
 }
 
@@ -37,8 +36,11 @@ impl Remainder {
     ) -> Box<Self> {
         let mut vlans = [0; BATCH];
         let share = |(port, frames): (&Arc<SharedPort>, FrameSet)| {
-            let how = routes.retagging(port.id).inspect(|how| vlans = *how.vlans);
-            WaitingReceiver { port: port.clone(), frames, retagged: how.map(|how| [how.stripped, how.tagged]) }
+            let how = routes.retagging(port.id);
+            if let Some(how) = how {
+                vlans = *how.vlans;
+            }
+            WaitingReceiver { port: port.clone(), frames, retagged: how.map(|how| how.changes) }
         };
         let receivers: VecDeque<_> = receivers.map(share).collect();
         let wanted = receivers.iter().fold(FrameSet::EMPTY, |all, share| all | share.frames);

@@ -11,7 +11,7 @@ mod view;
 
 pub use batch::{Batch, BatchStore, BatchWriter, Budget, LONG_HEAD, MAX_FRAME};
 pub use group::FrameGroup;
-pub(crate) use retag::{Retagger, Retagging};
+pub(crate) use retag::{Retagger, Retagging, TagChange, TagChanges};
 pub use set::{BATCH, FrameSet};
 pub use shared::{ScatterWriter, SharedBytes, SharedBytesMut};
 pub use view::Frame;

@@ -74,6 +74,8 @@ pub(crate) enum VlanTag {
     Vlan(u16),
     /// A tag that is not ours to read, such as 802.1ad's.
     Foreign,
+    /// Any tag from a port whose frames all travel inside one VLAN. It is payload to the bridge.
+    Inner,
 }
 
 /// Equal for all frames that a bridge must treat alike. `None`: the frame is for a group, or has several tags.

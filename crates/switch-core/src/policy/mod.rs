@@ -7,4 +7,5 @@ mod vlan;
 pub use network::Network;
 pub(crate) use network::NetworkRegistry;
 pub use port::{Policy, PortIdentity, PortRole, Wire};
+pub(crate) use vlan::Tagging;
 pub use vlan::{VlanSet, Vlans};

@@ -1,6 +1,6 @@
 //! Whom a port may talk to.
 
-use super::{Network, VlanSet, Vlans};
+use super::{Network, Tagging, VlanSet, Vlans};
 use crate::{DropReason, MacAddr, PortId};
 
 /// The default lets a port talk to every other in the network without a name.
@@ -54,16 +54,16 @@ impl Policy {
         self.allowed_sources.is_empty() || self.allowed_sources.contains(&source)
     }
 
-    /// Whether a frame of `vlan` from `sender` leaves by this port tagged, or why it may not leave by it.
+    /// How a frame of `vlan` from `sender` leaves by this port, or why it may not leave by it.
     #[inline(always)]
-    pub(crate) fn leaves_tagged(&self, vlan: u16, sender: &Self, named: &VlanSet) -> Result<bool, DropReason> {
+    pub(crate) fn tagging(&self, vlan: u16, sender: &Self, named: &VlanSet) -> Result<Tagging, DropReason> {
         if self.is_isolated && sender.is_isolated {
             return Err(DropReason::Isolated);
         }
         if !self.is_bridged() || self.network.id != sender.network.id {
             return Err(DropReason::NoDestination);
         }
-        self.vlans.leaves_tagged(vlan, named).ok_or(DropReason::NoDestination)
+        self.vlans.tagging(vlan, named).ok_or(DropReason::NoDestination)
     }
 
     #[inline(always)]

@@ -69,6 +69,8 @@ pub enum Vlans {
         untagged: Option<u16>,
         tagged: Option<Box<VlanSet>>,
     },
+    /// One VLAN, inside which the port's frames keep their own tags.
+    Tunnel(u16),
 }
 
 impl Vlans {
@@ -78,6 +80,7 @@ impl Vlans {
             Self::Unnamed => return VlanSet::EMPTY,
             Self::All { untagged } => (VlanSet::EMPTY, Some(*untagged).filter(|&vlan| vlan != 0)),
             Self::Named { untagged, tagged } => (tagged.as_deref().cloned().unwrap_or_default(), *untagged),
+            Self::Tunnel(vlan) => (VlanSet::EMPTY, Some(*vlan)),
         };
         if let Some(vlan) = untagged {
             set.insert(vlan);
@@ -85,32 +88,45 @@ impl Vlans {
         set
     }
 
-    /// The VLAN of a frame from this port. `named` are those that the network's ports name.
+    /// The VLAN of a frame from this port, and what its tag means. `named` are those that the network's ports name.
     #[inline(always)]
-    pub(crate) fn of_frame(&self, tag: VlanTag, named: &VlanSet) -> Option<u16> {
-        match (self, tag) {
-            (Self::Unnamed, VlanTag::Vlan(vlan)) => (!named.contains(vlan)).then_some(vlan),
-            (Self::Unnamed, _) => Some(0),
-            (Self::All { .. }, VlanTag::Vlan(vlan)) => Some(vlan),
-            (Self::All { untagged: 0 }, _) => Some(0),
+    pub(crate) fn of_frame(&self, tag: VlanTag, named: &VlanSet) -> Option<(u16, VlanTag)> {
+        let vlan = match (self, tag) {
+            (Self::Unnamed, VlanTag::Vlan(vlan)) => (!named.contains(vlan)).then_some(vlan)?,
+            (Self::Unnamed, _) => 0,
+            (Self::Tunnel(vlan), VlanTag::None) => *vlan,
+            (Self::Tunnel(vlan), _) => return Some((*vlan, VlanTag::Inner)),
+            (Self::All { .. }, VlanTag::Vlan(vlan)) => vlan,
+            (Self::All { untagged: 0 }, _) => 0,
             // A receiver might read it as a VLAN that this port is not in.
-            (_, VlanTag::Foreign) => None,
-            (Self::All { untagged }, _) => Some(*untagged),
-            (Self::Named { tagged, .. }, VlanTag::Vlan(vlan)) => tagged.as_ref()?.contains(vlan).then_some(vlan),
-            (Self::Named { untagged, .. }, _) => *untagged,
-        }
+            (_, VlanTag::Foreign) => return None,
+            (Self::All { untagged }, _) => *untagged,
+            (Self::Named { tagged, .. }, VlanTag::Vlan(vlan)) => tagged.as_ref()?.contains(vlan).then_some(vlan)?,
+            (Self::Named { untagged, .. }, _) => (*untagged)?,
+        };
+        Some((vlan, tag))
     }
 
-    /// Whether a frame of `vlan` leaves by this port tagged. `None`: the port is not in that VLAN.
+    /// How a frame of `vlan` leaves by this port. `None`: the port is not in that VLAN.
     #[inline(always)]
-    pub(crate) fn leaves_tagged(&self, vlan: u16, named: &VlanSet) -> Option<bool> {
+    pub(crate) fn tagging(&self, vlan: u16, named: &VlanSet) -> Option<Tagging> {
         match self {
-            Self::Unnamed if vlan == 0 => Some(false),
-            Self::Unnamed => (!named.contains(vlan)).then_some(true),
-            Self::All { untagged } if *untagged == vlan => Some(false),
-            Self::All { .. } => (vlan != 0).then_some(true),
-            Self::Named { untagged, .. } if *untagged == Some(vlan) => Some(false),
-            Self::Named { tagged, .. } => tagged.as_ref()?.contains(vlan).then_some(true),
+            Self::Unnamed if vlan == 0 => Some(Tagging::Untagged),
+            Self::Unnamed => (!named.contains(vlan)).then_some(Tagging::Tagged),
+            Self::All { untagged } if *untagged == vlan => Some(Tagging::Untagged),
+            Self::All { .. } => (vlan != 0).then_some(Tagging::Tagged),
+            Self::Named { untagged, .. } if *untagged == Some(vlan) => Some(Tagging::Untagged),
+            Self::Named { tagged, .. } => tagged.as_ref()?.contains(vlan).then_some(Tagging::Tagged),
+            Self::Tunnel(outer) => (*outer == vlan).then_some(Tagging::InnerOnly),
         }
     }
+}
+
+/// The tags with which the frames of one VLAN leave by a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tagging {
+    Untagged,
+    Tagged,
+    /// Without the VLAN's tag, but with those behind it.
+    InnerOnly,
 }

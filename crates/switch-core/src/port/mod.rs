@@ -1,6 +1,7 @@
 //! What workers and control threads share about one port.
 
 mod backlog;
+mod further_receivers;
 mod output_queue;
 mod pipeline;
 mod pool;
@@ -10,6 +11,7 @@ mod shared;
 mod stalls;
 mod steering;
 
+pub(crate) use further_receivers::CopiedPortCount;
 pub(crate) use output_queue::{DeliveryContext, DrainState};
 pub(crate) use pool::{BacklogOwner, BacklogPool};
 pub(crate) use receiver::PortReceiver;

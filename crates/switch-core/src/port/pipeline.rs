@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use super::further_receivers::{CopiedPortCount, FurtherReceivers};
 use crate::sync::lock;
 use crate::{Needs, Routes, StageContext, Stages};
 
@@ -13,14 +14,18 @@ pub(super) enum StageHook<'a> {
     Egress,
 }
 
-#[derive(Default)]
 pub(crate) struct Pipeline {
     /// The most that any stage needs.
     needs: AtomicU8,
     stages: Mutex<Stages>,
+    pub further_receivers: FurtherReceivers,
 }
 
 impl Pipeline {
+    pub fn new(copied_ports: CopiedPortCount) -> Self {
+        Self { needs: 0.into(), stages: Mutex::default(), further_receivers: FurtherReceivers::new(copied_ports) }
+    }
+
     #[inline(always)]
     pub fn needs(&self, least: Needs) -> bool {
         self.needs.load(Relaxed) >= least as u8
@@ -30,6 +35,7 @@ impl Pipeline {
         let mut stages = lock(&self.stages);
         let result = change(&mut stages);
         self.needs.store(stages.iter().map(|(_, stage)| stage.needs() as u8).max().unwrap_or(0), Relaxed);
+        self.further_receivers.set(stages.iter().flat_map(|(_, stage)| stage.further_receivers()).copied().collect());
         result
     }
 

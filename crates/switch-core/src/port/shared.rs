@@ -7,6 +7,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
+use super::further_receivers::CopiedPortCount;
 use super::pipeline::{Pipeline, StageHook};
 use super::pool::BacklogShare;
 use super::rate::RateLimiter;
@@ -44,13 +45,13 @@ pub(crate) struct SharedPort {
 struct CacheAligned<T>(T);
 
 impl SharedPort {
-    pub fn new(id: PortId, log: PortLog, share: Arc<BacklogShare>) -> Self {
+    pub fn new(id: PortId, log: PortLog, share: Arc<BacklogShare>, copied_ports: CopiedPortCount) -> Self {
         Self {
             id,
             log,
             limiter: RateLimiter::default(),
             stalls: StallRecord::default(),
-            stages: Pipeline::default(),
+            stages: Pipeline::new(copied_ports),
             stats: PortStats::default(),
             mtu: DEFAULT_MTU.into(),
             priority: (Priority::Normal as u8).into(),

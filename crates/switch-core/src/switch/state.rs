@@ -10,7 +10,7 @@ use crate::datapath::{InputQueue, Remainder, SendingQueue};
 use crate::id::{PortMap, QueueKey};
 use crate::log::EventListener;
 use crate::policy::NetworkRegistry;
-use crate::port::{BacklogOwner, BacklogPool, PortTable, SharedPort};
+use crate::port::{BacklogOwner, BacklogPool, CopiedPortCount, PortTable, SharedPort};
 use crate::worker::WorkerHandle;
 use crate::{
     Forwarder, MAX_PORTS, PortId, PortLog, PortSettings, Presence, RemoteHalf, RouteCache, Sink, Source, Traffic,
@@ -29,6 +29,7 @@ pub(super) struct SwitchState {
     crowding: [u32; MAX_WORKERS],
     pub route_caches: BTreeMap<PortId, Arc<dyn RouteCache>>,
     pub pool: Arc<BacklogPool>,
+    copied_ports: CopiedPortCount,
     pub networks: NetworkRegistry,
     pub listener: EventListener,
 }
@@ -72,6 +73,7 @@ impl SwitchState {
             crowding: [0; MAX_WORKERS],
             route_caches: BTreeMap::new(),
             pool: Arc::default(),
+            copied_ports: CopiedPortCount::default(),
             networks: NetworkRegistry::default(),
             listener: EventListener::default(),
         }
@@ -88,7 +90,8 @@ impl SwitchState {
         }
         let id = self.free_ids.pop_first().unwrap_or(PortId(self.ports.len() as u16));
         let log = PortLog::new(name, self.listener.clone());
-        let shared = Arc::new(SharedPort::new(id, log, self.pool.share_of(BacklogOwner::Network(0))));
+        let share = self.pool.share_of(BacklogOwner::Network(0));
+        let shared = Arc::new(SharedPort::new(id, log, share, self.copied_ports.clone()));
         shared.apply(&settings, None);
         self.forwarder.add_port(id, &shared.log);
         let record = PortRecord {

@@ -60,10 +60,13 @@ impl Attacher {
             Some(device) => PortServer::open(port.clone(), device),
             None => {
                 let endpoint = endpoint.map_or_else(|| self::endpoint(attachment), Ok)?;
-                PortServer::start(port.clone(), endpoint, self.protocol(port, attachment)?)
+                PortServer::start(port.clone(), endpoint, self.protocol(port, attachment)?, spec.owner)
             }
         };
         let server = server.map_err(|error| Error::host(format!("cannot start its thread: {error}")))?;
+        if spec.owner.is_some() {
+            server.open_to(spec.owner, attachment.group.is_some()).map_err(Error::host)?;
+        }
         let is_fatal = |error: &&OpenError| match error {
             OpenError::Refused(_) => true,
             OpenError::Absent(_) => false,
@@ -81,14 +84,17 @@ impl Attacher {
     pub fn resume(
         &self,
         port: &PortHandle,
-        attachment: &Attachment,
+        spec: &PortSpec,
         saved: vuswitch_port_runtime::SavedServer,
         inherited: &mut vuswitch_port_runtime::InheritedFds,
     ) -> Result<PortServer, Error> {
+        let attachment = &spec.attachment;
         let path = socket_path(attachment);
         let server = match device(attachment) {
             Some(device) => PortServer::reopen(port.clone(), device, saved, inherited),
-            None => PortServer::resume(port.clone(), path, self.protocol(port, attachment)?, saved, inherited),
+            None => {
+                PortServer::resume(port.clone(), path, self.protocol(port, attachment)?, spec.owner, saved, inherited)
+            }
         };
         server.map_err(Error::host)
     }

@@ -22,7 +22,7 @@ use super::switch::{Switch, SwitchParts};
 use super::sync::lock;
 use super::table::RunningPorts;
 use crate::custom::Strategy;
-use crate::keys::{SpecContext, StrategyName};
+use crate::keys::{DefaultKeys, SpecContext, StrategyName};
 
 const MOST_ADDRESSES_PER_PORT: usize = 1 << 20;
 
@@ -59,6 +59,7 @@ pub struct SwitchBuilder {
     confines_workers: bool,
     addresses_per_port: Option<usize>,
     default_strategy: Option<String>,
+    default_keys: Vec<(String, String)>,
     attacher: Attacher,
 }
 
@@ -90,6 +91,12 @@ impl SwitchBuilder {
     /// The strategy of specs that name none. The default is `copy`.
     pub fn default_strategy(mut self, name: &str) -> Self {
         self.default_strategy = Some(name.to_owned());
+        self
+    }
+
+    /// Gives a key to every vhost-user port that lacks it, as `[defaults]` in the config does.
+    pub fn default_key(mut self, key: &str, value: &str) -> Self {
+        self.default_keys.push((key.to_owned(), value.to_owned()));
         self
     }
 
@@ -157,7 +164,10 @@ impl SwitchBuilder {
         let default_strategy =
             StrategyName::parse(self.default_strategy.as_deref().unwrap_or("copy"), &custom_strategies);
         let default_strategy = default_strategy.map_err(|error| invalid(error.within("the default strategy")))?;
-        let ports = PortSet::new(SpecContext { directory: None, default_strategy, custom_strategies });
+        let mut context = SpecContext { default_strategy, custom_strategies, ..SpecContext::default() };
+        let defaults = DefaultKeys::parse(self.default_keys.iter().map(|(key, value)| (&**key, &**value)), &context);
+        context.defaults = defaults.map_err(|error| invalid(error.within("the default keys")))?;
+        let ports = PortSet::new(context);
 
         let bridge = Bridge::new(addresses);
         let core = SwitchCore::new(bridge.clone());

@@ -31,9 +31,10 @@ pub fn examine(ports: &PortSet, snapshots: &[PortSnapshot], conflicts: Vec<Addre
             problems.extend(traffic(snapshot));
         }
         problems.extend(settings(spec));
-        if wires.get(&*spec.name) == Some(&None) {
+        if wires.get(&*spec.name) == Some(&None) && !spec.policy.is_mirror() {
             problems.push(("no_peer", missing_peer(spec)));
         }
+        problems.extend(missing_mirrored(spec, ports));
         problems.extend(solitary.get(&*spec.name).map(solitude));
         problems.extend(rivals.get(&spec.name).map(|rival| ("mixed_tenants", reach::describe_mixed_tenants(rival))));
         problems
@@ -56,10 +57,22 @@ fn missing_peer(spec: &PortSpec) -> String {
     )
 }
 
+fn missing_mirrored(spec: &PortSpec, ports: &PortSet) -> Option<Problem> {
+    let mut missing = spec.policy.mirrored.iter().filter(|name| ports.get(name).is_none());
+    let first = quoted(missing.next()?);
+    let others = match missing.count() {
+        0 => String::new(),
+        count => format!(", nor do {count} others"),
+    };
+    let message = format!("the port {first} that it mirrors does not exist{others}; add that port, or change mirror=");
+    Some(("no_mirrored_port", message))
+}
+
 fn connection(snapshot @ PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
     let name = &spec.name;
     let warning = port.handle.log().last_warning();
     let is_unshared = warning.as_ref().is_some_and(|warning| warning.kind == WarningKind::MemoryNotShared);
+    let is_refused = warning.as_ref().is_some_and(|warning| warning.kind == WarningKind::WrongUser);
     let warning = warning.map(|warning| warning.text);
     if !spec.attachment.kind.has_socket() && spec.attachment.kind != AttachmentKind::InProcess {
         // A device's warnings are forgotten when their cause has passed.
@@ -81,6 +94,7 @@ fn connection(snapshot @ PortSnapshot { spec, port, report }: &PortSnapshot) -> 
             let remedy = warning.unwrap_or("let the guest boot or resume, and load its virtio-net driver".to_owned());
             ("driver_not_started", format!("a VMM is connected, but the guest's driver has not started; {remedy}"))
         }
+        (PortState::Waiting, _) if is_refused => ("wrong_user", format!("it {}", warning.unwrap_or_default())),
         (PortState::Waiting, _) => {
             let last = warning.map(|warning| format!(" (the last connection: {warning})")).unwrap_or_default();
             let arguments = match as_argument(name) {
@@ -103,6 +117,7 @@ fn as_argument(name: &str) -> String {
 
 fn who_may_connect(spec: &PortSpec) -> &'static str {
     match (spec.attachment.role, spec.attachment.group) {
+        _ if spec.owner.is_some() => ". It must run as the user that owner= names",
         (SocketRole::Listen, None) => ". Only the switch's user has permission to connect: for another, set group=",
         _ => "",
     }
@@ -130,6 +145,12 @@ fn socket(PortSnapshot { spec, port, .. }: &PortSnapshot) -> Option<Problem> {
         return denied(format!(
             "the permissions of {path:?} were changed (mode {mode:o}); remove the port and add it again"
         ));
+    }
+    if let Some(owner) = spec.owner.filter(|&owner| owner != 0) {
+        // The owner may be in a folder's group, or in its ACL, whose mask the group's bits then show.
+        let bars_owner = |folder: &&Path| folder.metadata().is_ok_and(|it| it.uid() != owner && it.mode() & 0o011 == 0);
+        let folder = path.ancestors().skip(1).find(bars_owner)?;
+        return denied(format!("its owner has no permission to enter {folder:?}; let it, or put the socket elsewhere"));
     }
     let group = group?;
     let bars_group = |folder: &&Path| {

@@ -288,7 +288,7 @@ impl PortImporter<'_> {
             restore_counters(port, saved);
             port.restore_stages(&saved.stages);
             let server = std::mem::take(&mut saved.server);
-            spec.is_plugged().then(|| attacher.resume(port, &spec.attachment, server, self.inherited)).transpose()
+            spec.is_plugged().then(|| attacher.resume(port, spec, server, self.inherited)).transpose()
         };
         failures.extend(table.replace(wanted, start, &mut PendingChange::default()));
         for (spec, port) in table.iter() {

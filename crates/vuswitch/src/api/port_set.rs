@@ -8,13 +8,16 @@ use vuswitch_core::bridge::VlanSet;
 use vuswitch_keys::quoted;
 
 use super::error::{Error, ErrorKind, invalid};
-use crate::keys::{PortSpec, SpecContext, is_placing_key, normal_key, split_settings};
+use crate::keys::{LinkState, PortSpec, SpecContext, is_placing_key, normal_key, split_settings};
 
 /// By the name of their network.
 pub type NetworkVlans = BTreeMap<Option<String>, VlanSet>;
 
 /// The ports that are on a wire, each with the other end if that exists.
 pub type Wires<'a> = HashMap<&'a str, Option<&'a str>>;
+
+/// The ports that are mirrored, each with the names of its mirrors.
+pub type Mirrors<'a> = HashMap<&'a str, Vec<&'a str>>;
 
 /// The ports of a switch, as [`Switch::change`](crate::Switch::change) lends them for editing.
 #[derive(Clone, Default)]
@@ -144,12 +147,13 @@ impl PortSet {
         add_named_vlans(&mut self.reserved_vlans, self.left_out.values());
         let peers = self.specs.values().filter_map(|spec| spec.policy.peer.as_ref());
         self.wire_ends.extend(peers.filter(|&peer| self.specs.contains_key(peer)).cloned());
-        self.wire_ends.retain(|name| !self.specs.get(name).is_some_and(|spec| spec.policy.is_placed()));
+        self.wire_ends.retain(|name| !self.specs.get(name).is_some_and(|spec| spec.own().policy.is_placed()));
     }
 
     pub(super) fn wires(&self) -> Wires<'_> {
         let ends = self.wire_ends.iter().filter_map(|name| self.get(name));
-        let mut wires: Wires = ends.filter(|spec| !spec.policy.is_placed()).map(|spec| (&*spec.name, None)).collect();
+        let mut wires: Wires =
+            ends.filter(|spec| !spec.own().policy.is_placed()).map(|spec| (&*spec.name, None)).collect();
         for spec in self.specs() {
             let Some(peer) = spec.policy.peer.as_deref() else { continue };
             let exists = self.specs.contains_key(peer);
@@ -159,6 +163,18 @@ impl PortSet {
             }
         }
         wires
+    }
+
+    /// A port whose link is down neither gives copies nor gets them.
+    pub(super) fn mirrors(&self) -> Mirrors<'_> {
+        let is_up = |spec: &&Arc<PortSpec>| spec.policy.link == LinkState::Up;
+        let mut mirrors = Mirrors::new();
+        for mirror in self.specs().filter(is_up) {
+            for mirrored in mirror.policy.mirrored.iter().filter_map(|name| self.get(name)).filter(is_up) {
+                mirrors.entry(&mirrored.name).or_default().push(&mirror.name);
+            }
+        }
+        mirrors
     }
 }
 

@@ -25,7 +25,7 @@ struct BridgedPort<'a> {
 fn networks(ports: &PortSet) -> BTreeMap<Option<&str>, Vec<BridgedPort<'_>>> {
     let wires = ports.wires();
     let mut networks: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for spec in ports.specs().filter(|spec| !wires.contains_key(&*spec.name)) {
+    for spec in ports.specs().filter(|spec| !wires.contains_key(&*spec.name) && !spec.policy.is_mirror()) {
         networks
             .entry(spec.policy.network.as_deref())
             .or_default()
@@ -46,7 +46,7 @@ fn networks(ports: &PortSet) -> BTreeMap<Option<&str>, Vec<BridgedPort<'_>>> {
                     *vlans |= &untagged;
                 }
                 Vlans::All { .. } => *vlans |= &named,
-                Vlans::Named { .. } => {}
+                Vlans::Named { .. } | Vlans::Tunnel(_) => {}
             }
         }
     }
@@ -101,7 +101,7 @@ pub fn mixed_tenants(ports: &PortSet) -> Vec<[&PortSpec; 2]> {
         let tenants: Vec<_> = members.iter().filter(|member| member.spec.attachment.tenant.is_some()).collect();
         // Two ports that are both isolated, or both name their network, are no finding.
         let excuses = |it: &PortSpec| {
-            usize::from(it.policy.is_isolated) | usize::from(it.given.0.contains_key(NETWORK.info.name)) << 1
+            usize::from(it.policy.is_isolated) | usize::from(it.own().given.0.contains_key(NETWORK.info.name)) << 1
         };
         // For each kind of excuse: the VLANs of the ports so far, those of each tenant, and those that tenants may share.
         let mut seen = [VlanSet::EMPTY; 4];

@@ -180,6 +180,7 @@ impl Switch {
             let mut names = [stem.to_owned()].into_iter().chain(numbered);
             let name = names.find(|name| ports.get(name).is_none() && !ports.owned.contains(name)).unwrap_or_default();
             spec.name.clone_from(&name);
+            let spec = spec.finish().map_err(invalid)?;
             ports.owned.insert(name.clone());
             ports.insert(Arc::new(spec));
             Ok(name)

@@ -8,13 +8,14 @@ use tracing::warn;
 use vuswitch_core::bridge::{Policy, Wire};
 use vuswitch_core::{MAX_PORTS, PortConfig, PortHandle, PortState, SwitchCore, SwitchError};
 use vuswitch_port_runtime::{Endpoint, PortServer};
+use vuswitch_stages::mirror::Mirroring;
 
 use super::attach::{self, Attacher, BusyDevice};
 use super::error::{Error, ErrorKind, refused_by_core};
 use super::limits::descriptor_shortage;
 use super::pending::PendingChange;
 use super::plan::{Plan, plan};
-use super::port_set::{NetworkVlans, PortSet, Wires};
+use super::port_set::{Mirrors, NetworkVlans, PortSet, Wires};
 use super::running::{PATIENCE, RunningPort};
 use super::sync::lock;
 use crate::keys::{LinkState, Neighbours, PortSpec, SetterHome, SocketRole};
@@ -202,6 +203,17 @@ impl RunningPorts {
                 Err(error) => failures.push(error.in_port(&spec.name)),
             }
         }
+        for spec in plan.change.iter().filter_map(|name| self.ports.get(name)) {
+            if former.get(&spec.name).is_some_and(|old| old.owner != spec.owner)
+                && let Some(port) = self.running.get(&spec.name)
+                && let Some(server) = &*lock(&port.server)
+            {
+                match server.open_to(spec.owner, spec.attachment.group.is_some()) {
+                    Ok(()) => server.set_owner(spec.owner),
+                    Err(error) => failures.push(Error::host(error).in_port(&spec.name)),
+                }
+            }
+        }
         if let Err(error) = configured {
             let changed = plan.change.iter().filter(|&name| !plan.restart.contains(name));
             failures.extend(changed.map(|name| Error::new(ErrorKind::Invalid, error.to_string()).in_port(name)));
@@ -262,9 +274,11 @@ impl RunningPorts {
         pending: &mut PendingChange,
     ) -> Result<(), SwitchError> {
         let wires = self.ports.wires();
+        let mirrors = self.ports.mirrors();
         let names = plan.add.iter().chain(&plan.change).chain(&plan.rewire);
         let ports = names.filter_map(|name| self.running.get(name).zip(self.ports.get(name)));
-        let configs = ports.map(|(port, spec)| (port.handle.clone(), self.config(&port.handle, spec, &wires)));
+        let configs =
+            ports.map(|(port, spec)| (port.handle.clone(), self.config(&port.handle, spec, &wires, &mirrors)));
         let changes = gone.into_iter().map(off_the_bridge).chain(configs).collect();
         // No VLAN may open for a moment while it passes from a port to a reservation, or back.
         if plan.reserves_other_vlans {
@@ -287,22 +301,26 @@ impl RunningPorts {
         self.core.reserve_vlans(numbered.collect());
     }
 
-    fn config(&self, port: &PortHandle, spec: &PortSpec, wires: &Wires<'_>) -> PortConfig {
+    fn config(&self, port: &PortHandle, spec: &PortSpec, wires: &Wires<'_>, mirrors: &Mirrors<'_>) -> PortConfig {
         let wire_to = |peer: &Option<&str>| match peer.and_then(|peer| self.running.get(peer)) {
             Some(peer) => Wire::To(peer.handle.id()),
             None => Wire::Loose,
         };
+        let is_mirror = spec.policy.is_mirror();
         let policy = Policy {
             network: self.core.network(spec.policy.network.as_deref()),
             identity: spec.identity(),
-            wire: wires.get(&*spec.name).map(wire_to),
+            wire: if is_mirror { Some(Wire::Loose) } else { wires.get(&*spec.name).map(wire_to) },
             is_down: spec.policy.link != LinkState::Up,
             vlans: spec.vlans(),
             allowed_sources: spec.policy.allowed_sources.clone(),
             is_isolated: spec.policy.is_isolated,
             role: spec.attachment.kind.side(),
         };
-        PortConfig { settings: spec.settings, policy, stages: vuswitch_stages::build(port, &spec.feature_keys) }
+        let mut stages = vuswitch_stages::build(port, &spec.feature_keys);
+        let mirrors = mirrors.get(&*spec.name).into_iter().flatten().filter_map(|&name| self.running.get(name));
+        Mirroring { is_mirror, mirrors: mirrors.map(|mirror| mirror.handle.id()).collect() }.install(&mut stages);
+        PortConfig { settings: spec.settings, policy, stages }
     }
 }
 

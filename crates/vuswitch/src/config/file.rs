@@ -1,4 +1,4 @@
-//! The config file: the switch's options, and a `[[port]]` table for each port.
+//! The config file: the switch's options, `[defaults]`, and a `[[port]]` table for each port.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,7 +13,9 @@ use vuswitch_port_runtime::SocketFile;
 use super::options::{OPTION_KEYS, Options, Workers};
 use super::syntax;
 use super::text::ConfigText;
-use crate::keys::{Neighbours, PortSpec, SocketRole, SpecContext, all_keys, no_such_key, normal_key, quoted};
+use crate::keys::{
+    DefaultKeys, Neighbours, PortSpec, SocketRole, SpecContext, all_keys, no_such_key, normal_key, quoted,
+};
 use crate::unit::WritableFolders;
 
 pub const MOST_MISTAKES: usize = 50;
@@ -117,7 +119,12 @@ impl<'a> ConfigReader<'a> {
         beside: &[PortSpec],
     ) -> Config {
         let (lists, entries): (Vec<_>, _) = self.entries(document).into_iter().partition(|it| it.0 == "port");
-        let options = self.options(entries, flags);
+        let (defaults, entries): (Vec<_>, _) = entries.into_iter().partition(|it| it.0 == "defaults");
+        let mut options = self.options(entries, flags);
+        if let Some((_, place, table)) = defaults.first() {
+            let context = flags.clone().or(options.clone()).spec_context(directory);
+            options.defaults = self.defaults(place, table, &context).unwrap_or_default();
+        }
         let in_force = flags.clone().or(options.clone());
         let context = in_force.spec_context(directory);
         let mut neighbours = Neighbours::from_iter(beside);
@@ -146,13 +153,33 @@ impl<'a> ConfigReader<'a> {
             let outcome = if let Some((_, set)) = OPTION_KEYS.iter().find(|(name, _)| *name == key) {
                 text_of(value).and_then(|value| set(&mut options, value.trim()))
             } else if port_keys().any(|known| known == key) {
-                Err(anyhow!("it is a key of a port; move it below that port's [[port]]"))
+                Err(anyhow!("it is a key of a port; move it below that port's [[port]], or below [defaults]"))
             } else {
-                Err(no_such_key(&key, option_keys().chain(["port"])).into())
+                Err(no_such_key(&key, option_keys().chain(["port", "defaults"])).into())
             };
             self.note(&place, outcome.context(quoted(&key)));
         }
         options
+    }
+
+    fn defaults(&mut self, place: &Range<usize>, table: &DeValue<'_>, context: &SpecContext) -> Option<DefaultKeys> {
+        let table = self.note(place, table.as_table().context("write it as a [defaults] table, with one bracket"))?;
+        let mut defaults = DefaultKeys::default();
+        for (key, place, value) in self.entries(table) {
+            if self.has_enough() {
+                return None;
+            }
+            let outcome = if key == "path" {
+                Err(anyhow!("it cannot be the same for every port; put [[port]] above it"))
+            } else if !port_keys().any(|known| known == key) && option_keys().any(|known| known == key) {
+                Err(anyhow!("it is an option of the whole switch; move it above [defaults]"))
+            } else {
+                text_of(value).and_then(|value| Ok(defaults.set(&key, &value, context)?))
+            };
+            self.note(&place, outcome.context(quoted(&key)));
+        }
+        self.note(place, defaults.check(context).context("[defaults]"))?;
+        Some(defaults)
     }
 
     fn entries<'t, 'i>(&mut self, table: &'t DeTable<'i>) -> Vec<TableEntry<'t, 'i>> {
@@ -162,7 +189,7 @@ impl<'a> ConfigReader<'a> {
             let place = key.span();
             // A list may go on over several lines.
             let lines = self.line_of(place.start)..self.line_of(value.span().end.max(place.start)) + 1;
-            if name != "port" && self.broken_lines.range(lines.clone()).next().is_some() {
+            if !["port", "defaults"].contains(&&*name) && self.broken_lines.range(lines.clone()).next().is_some() {
                 self.broken_lines.insert(lines.start);
             }
             let once = if seen.insert(name.clone()) { Ok(()) } else { Err(anyhow!("{name} is given twice; keep one")) };
@@ -199,9 +226,12 @@ impl<'a> ConfigReader<'a> {
             };
             is_sound &= self.note(&place, outcome.context(quoted(&key))).is_some();
         }
-        let outcome = is_sound
-            .then(|| spec.check().map_err(Into::into).and_then(|()| can_start(&spec, options, self.writable)))?;
-        self.note(&whole, outcome).map(|()| spec)
+        if !is_sound {
+            return None;
+        }
+        let spec = self.note(&whole, spec.finish().map_err(Into::into))?;
+        self.note(&whole, can_start(&spec, options, self.writable))?;
+        Some(spec)
     }
 }
 

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use vuswitch_keys::values;
 
-use crate::keys::{SpecContext, StrategyName};
+use crate::keys::{DefaultKeys, SpecContext, StrategyName};
 use crate::logging::LogFormat;
 
 #[derive(Args, Clone)]
@@ -47,6 +47,9 @@ pub struct Options {
     /// The strategies that this program added to the command.
     #[arg(skip)]
     pub custom_strategies: Vec<&'static str>,
+    /// The config's `[defaults]`.
+    #[arg(skip)]
+    pub defaults: DefaultKeys,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +84,7 @@ impl Options {
             metrics: self.metrics.or(others.metrics),
             log_format: self.log_format.or(others.log_format),
             custom_strategies: self.custom_strategies,
+            defaults: if self.defaults.settings().is_empty() { others.defaults } else { self.defaults },
         }
     }
 
@@ -90,6 +94,7 @@ impl Options {
             directory: directory.map(Path::to_owned),
             default_strategy: self.strategy.unwrap_or_default(),
             custom_strategies: self.custom_strategies.clone(),
+            defaults: self.defaults.clone(),
         }
     }
 

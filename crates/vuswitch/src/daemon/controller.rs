@@ -192,6 +192,7 @@ impl Daemon {
             warn!("{warning}");
         }
         self.options.strategy = options.strategy;
+        self.options.defaults = options.defaults.clone();
         if options != self.options {
             warn!("of the config's options, only strategy changes on a reload; the others need a restart");
         }
@@ -266,7 +267,7 @@ pub fn populate(
     }
     let pending = reconcile(switch, origins, OnFailure::LeaveOut, |origins, ports| {
         ports.wire_ends = saved.wire_ends;
-        for spec in origins.given().filter(|spec| spec.given.0.keys().any(|key| is_placing_key(key))) {
+        for spec in origins.given().filter(|spec| spec.own().given.0.keys().any(|key| is_placing_key(key))) {
             ports.wire_ends.remove(&spec.name);
         }
         let unreadable = origins.failed.iter().filter_map(|name| origins.spec(name));

@@ -68,6 +68,8 @@ fn with_options(builder: SwitchBuilder, options: &Options) -> SwitchBuilder {
         Some(count) => builder.addresses_per_port(count),
         None => builder,
     };
+    let defaults = options.defaults.settings().iter();
+    let builder = defaults.fold(builder, |builder, (key, value)| builder.default_key(key, value));
     builder.default_strategy(options.strategy.unwrap_or_default().name())
 }
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{GROUP, PortSpec, SpecContext, StoredPort, StrategyName};
+use crate::keys::{DefaultKeys, GROUP, OWNER, PortSpec, SpecContext, StoredPort, StrategyName};
 
 const VERSION: u64 = 1;
 const MOST_BYTES: u64 = 256 << 20;
@@ -150,12 +150,14 @@ fn parse(file: File) -> Result<StateFileV1> {
 
 /// A spec that says where a saved port belongs and can be stored again, but that must not be started.
 ///
-/// A group that has gone, or another default strategy, is no damage: such a port merely cannot start.
+/// A group or a user that has gone, or other defaults, are no damage: such a port merely cannot start.
 pub fn spec_of_saved(port: &StoredPort, context: &SpecContext) -> Result<PortSpec> {
-    let mut without_group = port.clone();
-    without_group.settings.remove(GROUP.info.name);
-    let mut spec =
-        PortSpec::from_stored(&without_group, &SpecContext { default_strategy: StrategyName::S2h, ..context.clone() })?;
+    let mut without_accounts = port.clone();
+    without_accounts.settings.remove(GROUP.info.name);
+    without_accounts.settings.remove(OWNER.info.name);
+    let lenient =
+        SpecContext { default_strategy: StrategyName::S2h, defaults: DefaultKeys::default(), ..context.clone() };
+    let mut spec = PortSpec::from_stored(&without_accounts, &lenient)?;
     spec.given.0.clone_from(&port.settings);
     Ok(spec)
 }

@@ -44,7 +44,7 @@ pub enum SetterHome {
 
 type AttachmentKey = Key<Attachment>;
 
-const WITH_SOCKET: &[PortKind] = &[PortKind::VHOST_USER, PortKind::STREAM];
+pub(super) const WITH_SOCKET: &[PortKind] = &[PortKind::VHOST_USER, PortKind::STREAM];
 
 pub const SOCKET: AttachmentKey =
     AttachmentKey::new("socket", "listen|connect", "What the switch does. Default: listen.", |port, text| {
@@ -62,6 +62,19 @@ pub const GROUP: AttachmentKey =
     .only_for(WITH_SOCKET)
     .not_live();
 
+pub const SETTER: AttachmentKey = AttachmentKey::new(
+    "setter",
+    "child|fifo|external",
+    "Where s2h runs the guest's setter. Default: child.",
+    |port, text| {
+        use SetterHome::{Child, External, Fifo};
+        port.setter = values::choice(text, &[("child", Child), ("fifo", Fifo), ("external", External)])?;
+        Ok(())
+    },
+)
+.only_for(&[PortKind::VHOST_USER])
+.not_live();
+
 pub const KEYS: &[AttachmentKey] = &[
     AttachmentKey::new("swap-from", "BYTES", "The shortest frame that remap swaps. Default: 1024.", |port, text| {
         port.swap_from = values::number_or_auto(text, 0..=u16::MAX)?;
@@ -69,18 +82,7 @@ pub const KEYS: &[AttachmentKey] = &[
     })
     .only_for(&[PortKind::VHOST_USER])
     .not_live(),
-    AttachmentKey::new(
-        "setter",
-        "child|fifo|external",
-        "Where s2h runs the guest's setter. Default: child.",
-        |port, text| {
-            use SetterHome::{Child, External, Fifo};
-            port.setter = values::choice(text, &[("child", Child), ("fifo", Fifo), ("external", External)])?;
-            Ok(())
-        },
-    )
-    .only_for(&[PortKind::VHOST_USER])
-    .not_live(),
+    SETTER,
     AttachmentKey::new("tenant", "NAME", "Ports of one tenant trust each other.", |port, text| {
         port.tenant = values::optional(text, values::name)?;
         Ok(())
@@ -146,6 +148,12 @@ pub fn parse_group(text: &str) -> Result<u32, KeyError> {
     let by_name = nix::unistd::Group::from_name(text).ok().flatten().map(|group| group.gid.as_raw());
     let by_number = text.parse().ok().filter(|&id| id != u32::MAX);
     by_name.or(by_number).ok_or_else(|| KeyError::new("there is no such group; use a group's name or number"))
+}
+
+pub(super) fn parse_user(text: &str) -> Result<u32, KeyError> {
+    let by_name = nix::unistd::User::from_name(text).ok().flatten().map(|user| user.uid.as_raw());
+    let by_number = text.parse().ok().filter(|&id| id != u32::MAX);
+    by_name.or(by_number).ok_or_else(|| KeyError::new("there is no such user; use a user's name or number"))
 }
 
 fn offer_without(features: &str) -> Result<FeatureOffer, KeyError> {

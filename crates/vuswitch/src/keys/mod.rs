@@ -3,6 +3,7 @@
 //! Each key is declared beside the setting that it sets, and `table` joins them to the keys of the features.
 
 mod attachment;
+mod defaults;
 mod kind;
 mod neighbours;
 mod parse;
@@ -20,7 +21,7 @@ pub use neighbours::Neighbours;
 pub use parse::{SpecContext, split_settings};
 pub use policy::{ALLOW_MAC, ISOLATED, LinkState, MAC, NETWORK, TRUNK, VLAN};
 pub use scheduling::MTU;
-pub use spec::{NAME, PortSpec, STRATEGY, StoredPort, address_of_socket};
+pub use spec::{DefaultKeys, NAME, OWNER, PortSpec, STRATEGY, StoredPort, address_of_socket};
 pub use strategy::StrategyName;
 pub use table::{all_keys, is_placing_key, no_such_key};
 pub use vuswitch_keys::{normal_key, quoted};

@@ -33,7 +33,10 @@ enum ExclusiveClaim {
 }
 
 impl Neighbour {
-    fn of(PortSpec { attachment, policy, .. }: &PortSpec) -> Self {
+    fn of(spec: &PortSpec) -> Self {
+        // A wire ignores the defaults that it has no use for.
+        let policy = &spec.own().policy;
+        let attachment = &spec.attachment;
         let interface = attachment.kind.interface().map(|name| ExclusiveClaim::Interface(name.to_string()));
         let socket = attachment.kind.has_socket().then(|| ExclusiveClaim::Socket(attachment.path.clone()));
         Self { target: interface.or(socket), peer: policy.peer.clone(), has_filters: policy.has_filters() }
@@ -102,7 +105,7 @@ impl Neighbours {
             ensure!(
                 !(is_end && *has_filters),
                 "the wire between {name} and {partner} carries every frame unchanged, so {other} can have no vlan, \
-                 trunk, network, allow-mac or isolated; leave those out, or peer="
+                 trunk, qinq, network, allow-mac, isolated or mirror; leave those out, or peer="
             );
         }
         Ok(())

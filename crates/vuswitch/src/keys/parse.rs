@@ -7,7 +7,7 @@ use vuswitch_keys::{KeyError, ensure, normal_key, quoted, values};
 use super::attachment::{Attachment, SetterHome};
 use super::kind::AttachmentKind;
 use super::policy::TRUNK;
-use super::spec::{PortSpec, StoredPort};
+use super::spec::{DefaultKeys, PortSpec, StoredPort};
 use super::strategy::StrategyName;
 use super::table::{all_keys, find_key};
 
@@ -18,6 +18,7 @@ pub struct SpecContext {
     pub directory: Option<PathBuf>,
     pub default_strategy: StrategyName,
     pub custom_strategies: Vec<&'static str>,
+    pub defaults: DefaultKeys,
 }
 
 impl PortSpec {
@@ -35,7 +36,7 @@ impl PortSpec {
         spec.map_err(|error| error.within(format_args!("port {:?}", stored.path)))
     }
 
-    /// A port with no keys. Afterwards, `check` it.
+    /// A port with no keys. Afterwards, `finish` it.
     pub fn at(target: &str, context: &SpecContext) -> Result<Self, KeyError> {
         let (kind, target) = AttachmentKind::of(target)?;
         let file_name = Path::new(target).file_name().and_then(|name| name.to_str()).unwrap_or_default();
@@ -49,7 +50,7 @@ impl PortSpec {
         Ok(spec)
     }
 
-    /// A port of [`AttachmentKind::InProcess`] with no keys. Afterwards, `check` it.
+    /// A port of [`AttachmentKind::InProcess`] with no keys.
     pub fn in_process(name: &str) -> Self {
         Self::without_keys(name, AttachmentKind::InProcess, &SpecContext::default())
     }
@@ -57,6 +58,9 @@ impl PortSpec {
     fn without_keys(name: &str, kind: AttachmentKind, context: &SpecContext) -> Self {
         Self {
             name: name.to_owned(),
+            owner: None,
+            defaults: if kind == AttachmentKind::VhostUser { context.defaults.clone() } else { DefaultKeys::default() },
+            without_defaults: None,
             attachment: Attachment::new(kind, context.default_strategy),
             settings: Default::default(),
             policy: Default::default(),
@@ -69,7 +73,7 @@ impl PortSpec {
     /// A copy with these `key=value` settings.
     pub fn with(&self, settings: &[String]) -> Result<Self, KeyError> {
         const FORM: &str = "is not of the form key=value; join lists with +, and double a comma in a path";
-        let mut spec = self.clone();
+        let mut spec = self.own().clone();
         let mut seen = Vec::new();
         for setting in settings {
             let Some((key, value)) = setting.split_once('=') else {
@@ -80,12 +84,26 @@ impl PortSpec {
             spec.set(&key, value).map_err(|error| error.within(quoted(setting)))?;
             seen.push(key);
         }
+        spec.finish()
+    }
+
+    /// Gives a port whose own keys are set its defaults, and checks that all agree with each other.
+    pub fn finish(self) -> Result<Self, KeyError> {
+        let spec = self.take_defaults()?;
         spec.check()?;
         Ok(spec)
     }
 
-    /// Checks that the keys agree with each other.
-    pub fn check(&self) -> Result<(), KeyError> {
+    /// A copy that follows other defaults.
+    pub fn under(&self, defaults: &DefaultKeys) -> Result<Self, KeyError> {
+        let mut spec = self.own().clone();
+        if spec.attachment.kind == AttachmentKind::VhostUser {
+            spec.defaults = defaults.clone();
+        }
+        spec.finish()
+    }
+
+    fn check(&self) -> Result<(), KeyError> {
         values::name(&self.name).map_err(|error| error.within("give the port a name="))?;
         for key in all_keys().filter(|key| key.is_restriction).map(|key| key.name) {
             let is_empty = self.given.0.get(key).is_some_and(|value| values::items(value).next().is_none());
@@ -93,11 +111,36 @@ impl PortSpec {
             ensure!(!is_empty || is_harmless, "{key} is empty; give it a value, or write none to lift the restriction");
         }
         self.attachment.check()?;
+        self.policy.check(&self.name)?;
         ensure!(
             self.is_plugged() || self.attachment.kind.has_socket() && self.attachment.setter != SetterHome::External,
             "link=unplugged hangs up on a VMM, and none is connected to this port itself; use link=down"
         );
         Ok(())
+    }
+}
+
+impl DefaultKeys {
+    /// Sets one key. Afterwards, `check` the whole.
+    pub fn set(&mut self, key: &str, value: &str, context: &SpecContext) -> Result<(), KeyError> {
+        self.set_as_for(PortSpec::without_keys("port", AttachmentKind::VhostUser, context), key, value)
+    }
+
+    /// Checks that the keys agree with each other.
+    pub fn check(&self, context: &SpecContext) -> Result<(), KeyError> {
+        PortSpec::without_keys("port", AttachmentKind::VhostUser, context).under(self).map(drop)
+    }
+
+    pub fn parse<'a>(
+        keys: impl IntoIterator<Item = (&'a str, &'a str)>,
+        context: &SpecContext,
+    ) -> Result<Self, KeyError> {
+        let mut defaults = Self::default();
+        for (key, value) in keys {
+            defaults.set(&normal_key(key), value, context).map_err(|error| error.within(quoted(key)))?;
+        }
+        defaults.check(context)?;
+        Ok(defaults)
     }
 }
 

@@ -1,7 +1,9 @@
 //! The keys that say whom a port may talk to.
 
-use vuswitch_core::MacAddr;
+use std::collections::BTreeSet;
+
 use vuswitch_core::bridge::VlanSet;
+use vuswitch_core::{MAX_PORTS, MacAddr};
 use vuswitch_keys::{Key, KeyError, ensure, quoted, values};
 
 const MOST_ADDRESSES: usize = 1024;
@@ -13,9 +15,12 @@ pub struct PolicySpec {
     pub peer: Option<String>,
     pub vlan: Option<u16>,
     pub trunk: Trunk,
+    pub qinq: Option<u16>,
     pub mac: Option<MacAddr>,
     pub allowed_sources: Vec<MacAddr>,
     pub is_isolated: bool,
+    /// The names of the ports whose frames it gets copies of.
+    pub mirrored: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,7 +42,7 @@ pub enum Trunk {
 
 type PolicyKey = Key<PolicySpec>;
 
-pub const KEYS: &[PolicyKey] = &[LINK, NETWORK, PEER, VLAN, TRUNK, MAC, ALLOW_MAC, ISOLATED];
+pub const KEYS: &[PolicyKey] = &[LINK, NETWORK, PEER, VLAN, TRUNK, QINQ, MAC, ALLOW_MAC, ISOLATED, MIRROR];
 
 const LINK: PolicyKey = Key::new(
     "link",
@@ -82,6 +87,13 @@ pub const TRUNK: PolicyKey = PolicyKey::new("trunk", "20+30-40|all", "The tagged
 })
 .placing();
 
+pub const QINQ: PolicyKey =
+    PolicyKey::new("qinq", "100", "All of the port's frames, tagged or not, travel inside this VLAN.", |port, text| {
+        port.qinq = values::optional(text, vlan)?;
+        Ok(())
+    })
+    .placing();
+
 pub const MAC: PolicyKey = PolicyKey::new(
     "mac",
     "ADDRESS",
@@ -107,6 +119,17 @@ pub const ISOLATED: PolicyKey =
         Ok(())
     });
 
+pub const MIRROR: PolicyKey = PolicyKey::new(
+    "mirror",
+    "A+B",
+    "The port gets a copy of what those ports send and receive, and takes no other part.",
+    |port, text| {
+        port.mirrored = values::optional(text, port_names)?.unwrap_or_default();
+        Ok(())
+    },
+)
+.restriction();
+
 impl LinkState {
     pub const ALL: [Self; 3] = [Self::Up, Self::Down, Self::Unplugged];
 
@@ -117,7 +140,21 @@ impl LinkState {
 
 impl PolicySpec {
     pub fn has_vlans(&self) -> bool {
-        self.vlan.is_some() || self.trunk != Trunk::None
+        self.vlan.is_some() || self.trunk != Trunk::None || self.qinq.is_some()
+    }
+
+    pub fn is_mirror(&self) -> bool {
+        !self.mirrored.is_empty()
+    }
+
+    pub(super) fn check(&self, name: &str) -> Result<(), KeyError> {
+        ensure!(
+            self.qinq.is_none() || self.vlan.is_none() && self.trunk == Trunk::None,
+            "qinq= puts all of the port's frames into one VLAN, so it can have no vlan or trunk; set one side to none"
+        );
+        ensure!(!self.mirrored.contains(name), "a port cannot mirror itself; name other ports in mirror=");
+        ensure!(!self.is_mirror() || self.peer.is_none(), "a mirror exchanges no frames; leave out peer= or mirror=");
+        Ok(())
     }
 
     /// Whether a key's value says where the port belongs.
@@ -127,7 +164,8 @@ impl PolicySpec {
 
     /// Whether it has a key that a wire would have to ignore.
     pub(super) fn has_filters(&self) -> bool {
-        self.has_vlans() || self.network.is_some() || !self.allowed_sources.is_empty() || self.is_isolated
+        let limits_addresses = !self.allowed_sources.is_empty();
+        self.has_vlans() || self.network.is_some() || limits_addresses || self.is_isolated || self.is_mirror()
     }
 }
 
@@ -156,6 +194,11 @@ fn trunk(text: &str) -> Result<Trunk, KeyError> {
         start..=*range.end()
     });
     Ok(if ranges.is_empty() { Trunk::None } else { Trunk::Listed(Box::new(apart.collect())) })
+}
+
+fn port_names(text: &str) -> Result<BTreeSet<String>, KeyError> {
+    ensure!(values::items(text).count() <= MAX_PORTS, "a switch has at most {MAX_PORTS} ports; name fewer");
+    values::items(text).map(values::name).collect()
 }
 
 fn addresses(text: &str) -> Result<Vec<MacAddr>, KeyError> {

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use vuswitch_core::bridge::{PortIdentity, PortRole, Vlans};
 use vuswitch_core::{MacAddr, PortSettings};
 use vuswitch_keys::{Key, PortKind, values};
 
-use super::attachment::Attachment;
+use super::attachment::{Attachment, WITH_SOCKET, parse_user};
 use super::kind::AttachmentKind;
 use super::policy::{LinkState, PEER, PolicySpec, Trunk};
 use super::strategy::StrategyName;
@@ -29,7 +30,16 @@ pub struct PortSpec {
     pub given: GivenKeys,
     /// What `strategy` may name besides the built-in strategies.
     pub custom_strategies: Vec<&'static str>,
+    /// The only user whose front end may connect.
+    pub owner: Option<u32>,
+    pub(super) defaults: DefaultKeys,
+    /// The port as it was given, if it has taken any of the defaults since.
+    pub(super) without_defaults: Option<Arc<PortSpec>>,
 }
+
+/// The keys that a guest's port has unless it is given others, with their values as they are stored.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DefaultKeys(pub(super) Arc<BTreeMap<String, String>>);
 
 /// The keys that were given, with their values as typed. Two ways of typing the same are equal.
 #[derive(Clone, Debug, Default, Eq)]
@@ -60,12 +70,28 @@ pub const STRATEGY: Key<PortSpec> =
     .only_for(&[PortKind::VHOST_USER])
     .not_live();
 
+pub const OWNER: Key<PortSpec> =
+    Key::<PortSpec>::new("owner", "USER", "The only user whose VMM may connect.", |port, text| {
+        port.owner = values::optional(text, parse_user)?;
+        Ok(())
+    })
+    .only_for(WITH_SOCKET)
+    .restriction();
+
 impl PortSpec {
+    /// The port with only the keys that it was given itself.
+    pub fn own(&self) -> &Self {
+        self.without_defaults.as_deref().unwrap_or(self)
+    }
+
     pub fn is_plugged(&self) -> bool {
         self.policy.link != LinkState::Unplugged
     }
 
     pub fn vlans(&self) -> Vlans {
+        if let Some(outer) = self.policy.qinq {
+            return Vlans::Tunnel(outer);
+        }
         match (self.policy.vlan, &self.policy.trunk) {
             (None, Trunk::None) if self.attachment.kind.side() == PortRole::Uplink => Vlans::All { untagged: 0 },
             (None, Trunk::None) => Vlans::Unnamed,
@@ -87,8 +113,9 @@ impl PortSpec {
         PortIdentity { tenant: tenant.clone(), assigned, listed }
     }
 
+    /// It leaves out the defaults, which may be others when it is read.
     pub fn to_stored(&self) -> StoredPort {
-        StoredPort { path: self.attachment.target(), settings: self.given.0.clone() }
+        StoredPort { path: self.attachment.target(), settings: self.own().given.0.clone() }
     }
 
     /// The keys that were given, for the log.

@@ -17,7 +17,7 @@ struct KeyRow {
 
 static TABLE: LazyLock<Vec<KeyRow>> = LazyLock::new(|| {
     let mut table = Vec::new();
-    table.extend(rows(&[spec::NAME, spec::STRATEGY], |port| port));
+    table.extend(rows(&[spec::NAME, spec::STRATEGY, spec::OWNER], |port| port));
     table.extend(rows(attachment::KEYS, |port| &mut port.attachment));
     table.extend(rows(policy::KEYS, |port| &mut port.policy));
     table.extend(rows(scheduling::KEYS, |port| &mut port.settings));
@@ -67,7 +67,7 @@ pub fn no_such_key<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) 
 }
 
 impl PortSpec {
-    /// Sets one key. Afterwards, `check` the whole.
+    /// Sets one key. Afterwards, `finish` the whole.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), KeyError> {
         let row = TABLE.iter().find(|row| row.info.name == key);
         let row = row.ok_or_else(|| no_such_key(key, all_keys().map(|key| key.name)))?;

@@ -16,7 +16,7 @@ pub struct Plan {
     pub add: Vec<String>,
     /// Their keys change.
     pub change: Vec<String>,
-    /// Their keys stay, but the other end of their wire comes, goes or restarts.
+    /// Their keys stay, but the other end of their wire or one of their mirrors comes, goes or restarts.
     pub rewire: Vec<String>,
     /// Those of `change` whose socket or device must be closed, opened or both.
     pub restart: BTreeSet<String>,
@@ -44,10 +44,14 @@ pub fn plan(running: &PortSet, wanted: &PortSet) -> Plan {
     }
     let old_wires = running.wires();
     let new_wires = wanted.wires();
+    let old_mirrors = running.mirrors();
+    let new_mirrors = wanted.mirrors();
     for name in unchanged {
         let wire = new_wires.get(name);
-        let peer_restarts = wire.copied().flatten().is_some_and(|peer| plan.restart.contains(peer));
-        if peer_restarts || wire != old_wires.get(name) {
+        let mirrors = new_mirrors.get(name);
+        let mut partners = wire.into_iter().flatten().chain(mirrors.into_iter().flatten());
+        let partner_restarts = partners.any(|&partner| plan.restart.contains(partner));
+        if partner_restarts || wire != old_wires.get(name) || mirrors != old_mirrors.get(name) {
             plan.rewire.push(name.to_owned());
         }
     }

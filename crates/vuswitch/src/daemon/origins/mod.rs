@@ -11,7 +11,7 @@ use indexmap::IndexMap;
 
 use super::state::{SavedChange, spec_of_saved};
 use crate::api::PortSet;
-use crate::keys::{PortSpec, SpecContext, StoredPort, is_placing_key};
+use crate::keys::{DefaultKeys, PortSpec, SpecContext, StoredPort, is_placing_key};
 
 type SpecsByName = IndexMap<String, Arc<PortSpec>>;
 
@@ -151,6 +151,7 @@ impl PortOrigins {
         let (old_commands, kept): (IndexMap<_, _>, _) =
             std::mem::take(&mut self.commands).into_iter().partition(|(name, _)| is_configured(name));
         self.commands = kept;
+        self.follow_defaults(&context.defaults)?;
         let gone = old_config.values().filter(|old| !self.config.contains_key(&old.name));
         let renamed: HashMap<_, _> = gone.map(|old| (old.attachment.target(), old)).collect();
 
@@ -179,6 +180,18 @@ impl PortOrigins {
             self.commands.insert(name.clone(), command.map(Arc::new));
         }
         Ok(effects)
+    }
+
+    /// Gives the flags' ports and the commands' these defaults in place of their former ones.
+    fn follow_defaults(&mut self, defaults: &DefaultKeys) -> Result<()> {
+        for spec in self.flags.values_mut().chain(self.commands.values_mut().flatten()) {
+            // One that could not start is only stored, and may lack the keys that could not be read.
+            if !self.failed.contains(&spec.name) {
+                let clash = || format!("[defaults] disagrees with the keys of port {}; change either", spec.name);
+                *spec = Arc::new(spec.under(defaults).with_context(clash)?);
+            }
+        }
+        Ok(())
     }
 
     /// For an upgrade: the names of the config's ports, and those that commands have changed as the file has them.

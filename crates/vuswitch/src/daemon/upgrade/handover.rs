@@ -15,7 +15,7 @@ use vuswitch_port_runtime::{InheritedFds, SavedFd, SavedSocket};
 use super::exec;
 use crate::api::handover::{NamedVlans, SavedPort, SavedWorker};
 use crate::config::{Options, Workers};
-use crate::keys::{StoredPort, StrategyName};
+use crate::keys::{DefaultKeys, StoredPort, StrategyName};
 use crate::logging::LogFormat;
 
 pub const VERSION: u32 = 1;
@@ -67,6 +67,9 @@ pub struct SavedOptions {
     addresses_per_port: Option<usize>,
     metrics: Option<String>,
     log_format: Option<String>,
+    /// The keys of `[defaults]`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    defaults: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,13 +93,14 @@ impl From<&Options> for SavedOptions {
                 LogFormat::Plain => "plain".to_owned(),
                 LogFormat::Json => "json".to_owned(),
             }),
+            defaults: options.defaults.settings().clone(),
         }
     }
 }
 
 impl SavedOptions {
     pub fn restore(self, custom_strategies: &[&'static str]) -> Result<Options> {
-        Ok(Options {
+        let mut options = Options {
             strategy: self
                 .strategy
                 .map(|name| StrategyName::parse(&name, custom_strategies))
@@ -110,7 +114,11 @@ impl SavedOptions {
             metrics: self.metrics,
             log_format: self.log_format.as_deref().map(crate::config::parse_log_format).transpose()?,
             custom_strategies: custom_strategies.to_vec(),
-        })
+            defaults: DefaultKeys::default(),
+        };
+        let keys = self.defaults.iter().map(|(key, value)| (&**key, &**value));
+        options.defaults = DefaultKeys::parse(keys, &options.spec_context(None)).context("[defaults]")?;
+        Ok(options)
     }
 }
 

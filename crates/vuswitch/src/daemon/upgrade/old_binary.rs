@@ -20,7 +20,7 @@ use crate::api::handover::{SavedSwitch, export};
 use crate::api::{PortSet, Switch};
 use crate::config::Options;
 use crate::daemon::origins::PortOrigins;
-use crate::keys::{AttachmentKind, PortSpec, STRATEGY, StrategyName, quoted};
+use crate::keys::{AttachmentKind, PortSpec, STRATEGY, StoredPort, StrategyName, quoted};
 
 const LONGEST_QUESTION: Duration = Duration::from_secs(10);
 
@@ -76,7 +76,8 @@ pub fn hand_over(
 /// Runs the new binary beside the old, and has it read all that it would have to understand.
 fn ask(ports: &PortSet, options: &Options, binary: &Path) -> Result<()> {
     let with_strategy = |spec: &Arc<PortSpec>| {
-        let mut port = spec.to_stored();
+        // With its defaults, so that a binary that lacks one of their keys refuses.
+        let mut port = StoredPort { settings: spec.given.0.clone(), ..spec.to_stored() };
         if spec.attachment.kind == AttachmentKind::VhostUser {
             port.settings.insert(STRATEGY.info.name.to_owned(), spec.attachment.strategy.to_string());
         }
