@@ -22,6 +22,9 @@ pub struct TestPortRow {
     pub mode: Option<String>,
     pub direct_frames: u64,
     pub backlog_frames: u64,
+    /// The first release lacks it.
+    #[serde(default)]
+    pub delayed_frames: u64,
 }
 
 impl TestPortRow {

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::Duration;
 
 use vuswitch_core::{MacAddr, Rate};
 
@@ -63,15 +64,13 @@ pub fn number_or_auto(text: &str, range: RangeInclusive<u16>) -> Result<Option<u
 
 pub fn rate(text: &str) -> Result<Option<Rate>, KeyError> {
     const FORM: &str = "use a number above 0 with bit, kbit, mbit, gbit, pps, kpps or mpps, such as 100mbit, or off";
-    if ["", "off", "none", "unlimited"].iter().any(|word| word.eq_ignore_ascii_case(text)) {
+    if is_off(text) || text.eq_ignore_ascii_case("unlimited") {
         return Ok(None);
     }
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let unit = unit.trim().to_ascii_lowercase();
+    let (number, unit) = number_and_unit(text).ok_or_else(|| KeyError::new(FORM))?;
     let prefixes = [("k", 1e3), ("m", 1e6), ("g", 1e9), ("", 1.0)];
     let rate = prefixes.into_iter().find_map(|(prefix, factor)| {
-        let amount =
-            Some((number.parse::<f64>().ok()? * factor).round()).filter(|amount| (1.0..=1e15).contains(amount))?;
+        let amount = Some((number * factor).round()).filter(|amount| (1.0..=1e15).contains(amount))?;
         // "bps" is left out: it means bits to most people, and bytes to `tc`.
         match unit.strip_prefix(prefix)? {
             "bit" | "bit/s" | "bits" => Some(Rate::BitsPerSecond(amount as u64)),
@@ -80,6 +79,46 @@ pub fn rate(text: &str) -> Result<Option<Rate>, KeyError> {
         }
     });
     rate.map(Some).ok_or_else(|| KeyError::new(FORM))
+}
+
+/// A time such as `20ms` or `0.5s`. `off` is none.
+pub fn duration(text: &str, longest: Duration) -> Result<Duration, KeyError> {
+    let parse = || {
+        let (number, unit) = number_and_unit(text)?;
+        let nanos = match &*unit {
+            "us" | "µs" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "" if number == 0.0 => 0.0,
+            _ => return None,
+        };
+        Some(Duration::from_nanos((number * nanos).round() as u64)).filter(|&time| time <= longest)
+    };
+    let time = if is_off(text) { Some(Duration::ZERO) } else { parse() };
+    time.ok_or_else(|| {
+        KeyError::new(format_args!("use a time of up to {longest:?} with us, ms or s, such as 20ms, or off"))
+    })
+}
+
+/// A percentage, as a number from 0 to 1. `off` is 0. The sign is needed, because `0.1` could mean either.
+pub fn percentage(text: &str) -> Result<f64, KeyError> {
+    match number_and_unit(text) {
+        _ if is_off(text) => Ok(0.0),
+        Some((number, unit)) if unit == "%" && number <= 100.0 || unit.is_empty() && number == 0.0 => {
+            Ok(number / 100.0)
+        }
+        _ => Err(KeyError::new("use a percentage from 0% to 100% with its sign, such as 0.5%, or off")),
+    }
+}
+
+fn is_off(text: &str) -> bool {
+    unless_none(text).is_none_or(|text| text.eq_ignore_ascii_case("off"))
+}
+
+/// The number is not negative, and the unit is in lower case.
+fn number_and_unit(text: &str) -> Option<(f64, String)> {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    Some((number.parse().ok()?, unit.trim().to_ascii_lowercase()))
 }
 
 /// A source address: `02:ab:00:00:00:01`, `02-AB-00-00-00-01`, `2:ab:0:0:0:1`, `02ab.0000.0001` or `02ab00000001`.

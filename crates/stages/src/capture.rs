@@ -32,7 +32,7 @@ impl Stage for CaptureStage {
         self.buffers.iter().for_each(|buffer| buffer.record(context.all_frames, Direction::Ingress, context.now));
     }
 
-    fn egress(&mut self, frames: FrameGroup<'_>, context: &mut StageContext<'_>) {
+    fn departing(&mut self, frames: FrameGroup<'_>, context: &mut StageContext<'_>) {
         self.buffers.iter().for_each(|buffer| buffer.record(frames, Direction::Egress, context.now));
     }
 

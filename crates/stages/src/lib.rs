@@ -4,7 +4,13 @@
 
 pub mod capture;
 mod feature;
+mod flood_rate;
+mod impairment;
 pub mod mirror;
+mod receive_rate;
+#[cfg(test)]
+mod testing;
+mod token_bucket;
 
 use std::collections::BTreeMap;
 
@@ -14,7 +20,13 @@ use vuswitch_core::{PortHandle, Stages};
 use vuswitch_keys::{KeyError, KeyInfo};
 
 /// In the order in which they see what a port sends. They see what it is sent in reverse.
-const FEATURES: &[ListedFeature] = &[listed::<capture::CaptureStage>(), listed::<mirror::Mirroring>()];
+const FEATURES: &[ListedFeature] = &[
+    listed::<capture::CaptureStage>(),
+    listed::<mirror::Mirroring>(),
+    listed::<flood_rate::FloodRate>(),
+    listed::<receive_rate::ReceiveRate>(),
+    listed::<impairment::Impairment>(),
+];
 
 /// The keys of all features.
 pub fn keys() -> impl Iterator<Item = KeyInfo> {

@@ -18,6 +18,7 @@ mod id;
 mod log;
 mod notify;
 pub mod offload;
+mod pacer;
 pub mod packet;
 mod policy;
 mod port;
@@ -45,6 +46,7 @@ pub use frame::{
 pub use id::{GuestId, MAX_PORTS, PortId, WorkerId};
 pub use log::{LogOutlet, PortEvent, PortLog, Warning, WarningKind};
 pub use notify::{InterruptLine, Interrupts, Notifier};
+pub use pacer::{Departure, Pacer, WireSize};
 pub use packet::MacAddr;
 pub use policy::Network;
 pub use queue::{

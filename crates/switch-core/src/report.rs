@@ -30,6 +30,8 @@ pub struct PortReport {
     pub drops_before_connection: BTreeMap<String, u64>,
     pub stats: Vec<Stat>,
     pub backlog_frames: usize,
+    /// The frames in its delay line.
+    pub delayed_frames: usize,
     /// It has receive queues, and none of them has a buffer.
     pub is_out_of_buffers: bool,
     /// Its remote half does not answer.

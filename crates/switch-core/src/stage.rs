@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use crate::stats::PortStats;
-use crate::{Fault, FrameGroup, FrameSet, PortId, PortLog, Routes, Stat, Tick};
+use crate::{Fault, FrameGroup, FrameSet, Pacer, PortId, PortLog, Routes, Stat, Tick};
 
 /// A port's stages by name, in the order of ingress. Egress passes them in reverse.
 pub type Stages = Vec<(&'static str, Box<dyn Stage>)>;
@@ -38,6 +38,14 @@ pub trait Stage: Any + Send {
     fn further_receivers(&self) -> &[PortId] {
         &[]
     }
+
+    /// For a stage that puts off, repeats or drops those frames one by one. It must need every frame meanwhile.
+    fn pacer(&mut self) -> Option<&mut dyn Pacer> {
+        None
+    }
+
+    /// Sees the frames that every egress hook and pacer has kept, when they are due.
+    fn departing(&mut self, _frames: FrameGroup<'_>, _context: &mut StageContext<'_>) {}
 
     /// The state that must outlast an upgrade. Every later release must be able to `restore` it.
     fn save(&self) -> Option<Vec<u8>> {

@@ -13,8 +13,8 @@ use crate::offload::{Offloads, validate_frame};
 use crate::packet::ethernet;
 use crate::port::{MemoryAccess, PortTable, SharedPort};
 use crate::{
-    Batch, BatchStore, Budget, DropReason, Fault, Forwarder, FrameGroup, FrameSet, Needs, Notifier, Routes, Source,
-    Tick, WorkerId, cost,
+    Batch, BatchStore, Budget, DropReason, Fault, Forwarder, FrameGroup, FrameSet, Notifier, Routes, Source, Tick,
+    WorkerId, cost,
 };
 
 /// A worker's tools for moving frames.
@@ -129,7 +129,7 @@ impl Datapath {
         if let Some(cache) = &sender.route_cache {
             let ports = self.ports.load();
             let mut ends = self.routes.iter().filter_map(|(to, _)| ports.get(to)).chain([&sender.port]);
-            if !ends.any(|end| end.stages.needs(Needs::EveryFrame)) {
+            if !ends.any(|end| end.needs_every_frame()) {
                 cache.routed(frames, &self.routes, now);
             }
         }

@@ -17,7 +17,8 @@ impl Datapath {
         let from = &sender.port;
         let to = self.ports.load().get(self.forwarder.wire_from(from.id)?)?;
         let is_wanted = from.cuts_through() || to.cuts_through();
-        let has_stages = from.stages.needs(Needs::RoutedFrames) || to.stages.needs(Needs::RoutedFrames);
+        let has_stages =
+            from.stages.needs(Needs::RoutedFrames) || to.stages.needs(Needs::RoutedFrames) || to.is_paced();
         if !is_wanted || has_stages || to.is_faulted() || to.stalls.is_suspect(now) {
             return None;
         }

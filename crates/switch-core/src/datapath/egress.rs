@@ -9,21 +9,34 @@ use crate::{BatchStore, DropReason, Forwarder, FrameGroup, PortId, Tick, WorkerI
 
 /// A worker's scratch space for deliveries.
 pub(crate) struct Egress {
-    worker: WorkerId,
+    pub(super) worker: WorkerId,
     /// To be told of faults.
     forwarder: Box<dyn Forwarder>,
     retagger: Option<Box<Retagger>>,
-    converter: Converter,
+    pub(super) converter: Converter,
+    /// For the frames that leave a delay line.
+    pub(super) released: Option<BatchStore>,
     store: BatchStore,
     backlogged: Vec<u16>,
     /// The queues whose backlogs have become this worker's to drain.
     pub new_backlogs: Vec<(Arc<SharedPort>, u16)>,
+    /// The same for ports' delay lines.
+    pub new_delay_lines: Vec<Arc<SharedPort>>,
 }
 
 impl Egress {
     pub fn new(worker: WorkerId, forwarder: Box<dyn Forwarder>) -> Self {
-        let (converter, store, backlogged, new_backlogs) = Default::default();
-        Self { worker, forwarder, retagger: None, converter, store, backlogged, new_backlogs }
+        Self {
+            worker,
+            forwarder,
+            retagger: None,
+            converter: Converter::default(),
+            released: None,
+            store: BatchStore::default(),
+            backlogged: Vec::new(),
+            new_backlogs: Vec::new(),
+            new_delay_lines: Vec::new(),
+        }
     }
 
     /// Returns the work done.
@@ -49,14 +62,23 @@ impl Egress {
 
     #[inline]
     fn deliver_unchanged(&mut self, sender: PortId, to: &Arc<SharedPort>, frames: FrameGroup<'_>, now: Tick) -> u64 {
+        if to.is_paced() {
+            return self.deliver_paced(sender, to, frames, now);
+        }
         let mut cost = 0;
         let frames = to.egress(frames, &mut cost, now);
+        cost + self.hand_over(sender, to, frames, now)
+    }
+
+    /// Gives the receiver frames that its stages are done with, and returns the work done.
+    #[inline(always)]
+    pub(super) fn hand_over(&mut self, sender: PortId, to: &Arc<SharedPort>, frames: FrameGroup<'_>, now: Tick) -> u64 {
         self.with_receiver(sender, to, now, |receiver, converter, delivery| {
             match to.may_receive(now) {
                 true => receiver.deliver(frames, to.mtu(), converter, delivery),
                 false => receiver.refuse(frames.len(), DropReason::ReceiverStopped),
             }
-            cost + delivery.cost
+            delivery.cost
         })
     }
 

@@ -4,6 +4,7 @@ mod batch;
 mod cut_through;
 mod egress;
 mod input_queue;
+mod pacing;
 mod private_frames;
 mod remainder;
 mod stall_detector;
@@ -11,5 +12,6 @@ mod turn;
 
 pub(crate) use batch::Datapath;
 pub(crate) use input_queue::{BatchOutcome, InputQueue, SendingQueue};
+pub(crate) use pacing::NextRelease;
 pub(crate) use private_frames::PrivateFrames;
 pub(crate) use remainder::Remainder;

@@ -66,6 +66,15 @@ impl Policy {
         self.vlans.tagging(vlan, named).ok_or(DropReason::NoDestination)
     }
 
+    /// Whether a frame that was on its way to a port with this policy may still arrive under the other.
+    pub(crate) fn admits_the_same(&self, other: &Self) -> bool {
+        self.network == other.network
+            && self.vlans == other.vlans
+            && self.is_down == other.is_down
+            && self.is_isolated == other.is_isolated
+            && self.wire.is_some() == other.wire.is_some()
+    }
+
     #[inline(always)]
     pub(crate) fn is_bridged(&self) -> bool {
         !self.is_down && self.wire.is_none()

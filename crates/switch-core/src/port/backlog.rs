@@ -7,17 +7,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::frame_queue::FrameQueue;
 use super::pool::BacklogShare;
 use crate::offload::Offload;
-use crate::{Batch, Frame, FrameGroup, PortId, SharedBytes, Tick};
+use crate::{Batch, FrameGroup, PortId, SharedBytes, Tick};
 
 const MOST_BYTES: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
-/// What a shorter frame is charged, for its record.
-const SMALLEST_CHARGE: usize = 64;
 /// What each sender but one is charged, for its queue.
 const QUEUE_CHARGE: usize = 512;
-const LARGEST_CHUNK: usize = 32 << 10;
 
 pub(crate) struct Backlog {
     /// None is empty. It is the first one's turn.
@@ -72,18 +70,18 @@ impl Backlog {
         let mut dropped = 0;
         let mut largest = None;
         for frame in frames {
-            let charge = frame.len().max(SMALLEST_CHARGE);
+            let charge = FrameQueue::charge_for(frame.len());
             while self.bytes() + charge > limit {
                 let other = *largest.get_or_insert_with(|| self.largest_queue());
-                if self.queues[other].charged <= self.queues[own].charged + charge {
+                if self.queues[other].frames.charged() <= self.queues[own].frames.charged() + charge {
                     break;
                 }
-                self.charged -= self.queues[other].pop();
+                self.charged -= self.queues[other].frames.pop();
                 dropped += 1;
                 largest = None;
             }
             if self.bytes() + charge <= limit {
-                self.queues[own].push(frame, now);
+                self.queues[own].frames.push(frame, now);
                 self.charged += charge;
             } else {
                 dropped += 1;
@@ -95,7 +93,7 @@ impl Backlog {
     }
 
     fn largest_queue(&self) -> usize {
-        (0..self.queues.len()).max_by_key(|&index| self.queues[index].charged).unwrap_or(0)
+        (0..self.queues.len()).max_by_key(|&index| self.queues[index].frames.charged()).unwrap_or(0)
     }
 
     /// Each frame with its sender, in the order of delivery.
@@ -105,7 +103,7 @@ impl Backlog {
         std::iter::from_fn(move || {
             let (queue, index) = first_round.next().or_else(|| later.pop_front())?;
             later.extend((index + 1 < queue.frames.len()).then_some((queue, index + 1)));
-            let (offload, frame) = queue.get(index);
+            let (offload, frame) = queue.frames.get(index);
             Some((queue.sender, offload, frame))
         })
     }
@@ -125,7 +123,7 @@ impl Backlog {
         let before = self.bytes();
         for _ in 0..count {
             let Some(queue) = self.queues.front_mut() else { break };
-            self.charged -= queue.pop();
+            self.charged -= queue.frames.pop();
             if queue.frames.is_empty() { drop(self.queues.pop_front()) } else { self.queues.rotate_left(1) }
         }
         self.settle(before);
@@ -137,7 +135,7 @@ impl Backlog {
         let mut count = 0;
         self.queues.retain_mut(|queue| {
             while queue.deadline().is_some_and(|deadline| deadline <= now) {
-                self.charged -= queue.pop();
+                self.charged -= queue.frames.pop();
                 count += 1;
             }
             !queue.frames.is_empty()
@@ -160,63 +158,18 @@ impl Drop for Backlog {
     }
 }
 
-struct HeldFrame {
-    since: Tick,
-    /// Chunks are numbered from the first that the queue ever had.
-    chunk: u32,
-    start: u32,
-    len: u32,
-    offload: Offload,
-}
-
 struct SenderQueue {
     sender: PortId,
-    frames: VecDeque<HeldFrame>,
-    chunks: VecDeque<Vec<u8>>,
-    first_chunk: u32,
-    charged: usize,
+    /// Each with the time when it came.
+    frames: FrameQueue,
 }
 
 impl SenderQueue {
     fn new(sender: PortId) -> Self {
-        Self { sender, frames: VecDeque::new(), chunks: VecDeque::new(), first_chunk: 0, charged: 0 }
+        Self { sender, frames: FrameQueue::default() }
     }
 
     fn deadline(&self) -> Option<Tick> {
-        Some(self.frames.front()?.since + LONGEST_WAIT)
-    }
-
-    fn get(&self, index: usize) -> (Offload, &[u8]) {
-        let held = &self.frames[index];
-        let chunk = &self.chunks[held.chunk.wrapping_sub(self.first_chunk) as usize];
-        (held.offload, &chunk[held.start as usize..][..held.len as usize])
-    }
-
-    fn push(&mut self, frame: Frame<'_>, since: Tick) {
-        if self.chunks.back().is_none_or(|chunk| chunk.capacity() - chunk.len() < frame.len()) {
-            // A whole number of frames like this one, so that little of the chunk is wasted.
-            let size = self.charged.clamp(1, LARGEST_CHUNK).next_multiple_of(frame.len().max(1));
-            self.chunks.push_back(Vec::with_capacity(size));
-        }
-        let last = self.chunks.len() - 1;
-        let bytes = &mut self.chunks[last];
-        let start = bytes.len();
-        bytes.resize(start + frame.len(), 0);
-        frame.write_to((&mut bytes[start..]).into());
-        let chunk = self.first_chunk.wrapping_add(last as u32);
-        let offload = *frame.offload();
-        self.frames.push_back(HeldFrame { since, chunk, start: start as u32, len: frame.len() as u32, offload });
-        self.charged += frame.len().max(SMALLEST_CHARGE);
-    }
-
-    /// Removes the oldest frame, and returns what it was charged.
-    fn pop(&mut self) -> usize {
-        let charge = self.frames.pop_front().map_or(0, |held| (held.len as usize).max(SMALLEST_CHARGE));
-        self.charged -= charge;
-        if let Some(oldest) = self.frames.front().filter(|oldest| oldest.chunk != self.first_chunk) {
-            self.chunks.drain(..oldest.chunk.wrapping_sub(self.first_chunk) as usize);
-            self.first_chunk = oldest.chunk;
-        }
-        charge
+        Some(self.frames.time(0)? + LONGEST_WAIT)
     }
 }

@@ -1,6 +1,8 @@
 //! What workers and control threads share about one port.
 
 mod backlog;
+mod delay_line;
+mod frame_queue;
 mod further_receivers;
 mod output_queue;
 mod pipeline;
@@ -11,8 +13,10 @@ mod shared;
 mod stalls;
 mod steering;
 
+pub(crate) use delay_line::DelayLine;
 pub(crate) use further_receivers::CopiedPortCount;
 pub(crate) use output_queue::{DeliveryContext, DrainState};
+pub(crate) use pipeline::Pacers;
 pub(crate) use pool::{BacklogOwner, BacklogPool};
 pub(crate) use receiver::PortReceiver;
 pub(crate) use shared::{PortTable, SharedPort};

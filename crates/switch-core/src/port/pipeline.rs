@@ -3,15 +3,23 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use arrayvec::ArrayVec;
+
 use super::further_receivers::{CopiedPortCount, FurtherReceivers};
 use crate::sync::lock;
-use crate::{Needs, Routes, StageContext, Stages};
+use crate::{Needs, Pacer, Routes, Stage, StageContext, Stages};
+
+/// In the order of egress.
+pub(crate) type Pacers<'a> = ArrayVec<&'a mut dyn Pacer, 8>;
 
 #[derive(Clone, Copy)]
 pub(super) enum StageHook<'a> {
     Ingress,
     Routed(&'a Routes),
+    /// Both of the next two, for a port without pacers.
     Egress,
+    BeforePacing,
+    AfterPacing,
 }
 
 pub(crate) struct Pipeline {
@@ -42,11 +50,37 @@ impl Pipeline {
     /// Calls the hook of each stage that is not idle, with the frames that those before it have kept.
     pub(super) fn run(&self, hook: StageHook<'_>, context: &mut StageContext<'_>) {
         let mut stages = lock(&self.stages);
-        let active = stages.iter_mut().map(|(_, stage)| stage).filter(|stage| stage.needs() != Needs::Nothing);
         match hook {
-            StageHook::Ingress => active.for_each(|stage| stage.ingress(context.kept_frames(), context)),
-            StageHook::Routed(routes) => active.for_each(|stage| stage.routed(context.kept_frames(), routes, context)),
-            StageHook::Egress => active.rev().for_each(|stage| stage.egress(context.kept_frames(), context)),
+            StageHook::Ingress => active(&mut stages).for_each(|stage| stage.ingress(context.kept_frames(), context)),
+            StageHook::Routed(routes) => {
+                active(&mut stages).for_each(|stage| stage.routed(context.kept_frames(), routes, context));
+            }
+            StageHook::Egress => {
+                egress(&mut stages, context);
+                departing(&mut stages, context);
+            }
+            StageHook::BeforePacing => egress(&mut stages, context),
+            StageHook::AfterPacing => departing(&mut stages, context),
         }
+    }
+
+    pub fn with_pacers<R>(&self, work: impl FnOnce(Pacers<'_>) -> R) -> R {
+        work(lock(&self.stages).iter_mut().rev().filter_map(|(_, stage)| stage.pacer()).collect())
+    }
+}
+
+fn active(stages: &mut Stages) -> impl DoubleEndedIterator<Item = &mut Box<dyn Stage>> {
+    stages.iter_mut().map(|(_, stage)| stage).filter(|stage| stage.needs() != Needs::Nothing)
+}
+
+fn egress(stages: &mut Stages, context: &mut StageContext<'_>) {
+    for stage in active(stages).rev() {
+        stage.egress(context.kept_frames(), context);
+    }
+}
+
+fn departing(stages: &mut Stages, context: &mut StageContext<'_>) {
+    for stage in active(stages).rev() {
+        stage.departing(context.kept_frames(), context);
     }
 }

@@ -1,4 +1,4 @@
-//! The memory that backlogs may take.
+//! The memory that backlogs may take. Delay lines have a pool of their own.
 //!
 //! Half of it is open to all. The other half is shared out evenly, so that each network is sure of its part.
 
@@ -9,22 +9,32 @@ use std::sync::{Arc, Mutex, Weak};
 use crate::PortId;
 use crate::sync::lock;
 
-const HALF: usize = 64 << 20;
-
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum BacklogOwner {
     Network(u16),
     WireEnd(PortId),
 }
 
-#[derive(Default)]
 pub(crate) struct BacklogPool {
+    half: usize,
     held: AtomicUsize,
     shares: Mutex<HashMap<BacklogOwner, Weak<BacklogShare>>>,
     share_count: AtomicUsize,
 }
 
 impl BacklogPool {
+    pub fn for_backlogs() -> Arc<Self> {
+        Self::of(128 << 20)
+    }
+
+    pub fn for_delay_lines() -> Arc<Self> {
+        Self::of(512 << 20)
+    }
+
+    fn of(bytes: usize) -> Arc<Self> {
+        Arc::new(Self { half: bytes / 2, held: 0.into(), shares: Mutex::default(), share_count: 0.into() })
+    }
+
     pub fn share_of(self: &Arc<Self>, owner: BacklogOwner) -> Arc<BacklogShare> {
         let mut shares = lock(&self.shares);
         shares.get(&owner).and_then(Weak::upgrade).unwrap_or_else(|| {
@@ -46,8 +56,8 @@ impl BacklogShare {
     /// How much more a port that holds `held` bytes may take. It never holds more than stays free,
     /// so stuck receivers cannot use up what the others need for their bursts.
     pub fn allowance(&self, held: usize) -> usize {
-        let open = HALF.saturating_sub(self.pool.held.load(Relaxed));
-        let own = (HALF / self.pool.share_count.load(Relaxed)).saturating_sub(self.held.load(Relaxed));
+        let open = self.pool.half.saturating_sub(self.pool.held.load(Relaxed));
+        let own = (self.pool.half / self.pool.share_count.load(Relaxed)).saturating_sub(self.held.load(Relaxed));
         open.max(own).saturating_sub(held) / 2
     }
 

@@ -60,7 +60,7 @@ impl PortReceiver {
             self.steer_anew(None);
             self.outputs.iter_mut().for_each(|output| output.find_drainer(delivery));
         }
-        let held: usize = self.outputs.iter().map(|output| output.backlog.bytes()).sum();
+        let held = self.backlog_bytes();
         for (index, share) in self.steering.split(frames) {
             let output = &mut self.outputs[index];
             convert_for(output, share, held - output.backlog.bytes(), converter, delivery);
@@ -95,6 +95,10 @@ impl PortReceiver {
         for output in &self.outputs {
             output.backlog.iter().for_each(|(_, offload, frame)| visit(output.queue, offload, frame));
         }
+    }
+
+    pub fn backlog_bytes(&self) -> usize {
+        self.outputs.iter().map(|output| output.backlog.bytes()).sum()
     }
 
     pub fn has_queues(&self) -> bool {

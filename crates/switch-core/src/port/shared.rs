@@ -1,12 +1,13 @@
 //! A port's settings, state and stages, and the lock on its receiving side.
 
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
+use super::delay_line::DelayLine;
 use super::further_receivers::CopiedPortCount;
 use super::pipeline::{Pipeline, StageHook};
 use super::pool::BacklogShare;
@@ -17,8 +18,8 @@ use crate::id::PortMap;
 use crate::stats::PortStats;
 use crate::sync::lock;
 use crate::{
-    DEFAULT_MTU, Fault, Forwarder, FrameGroup, FrameSet, Needs, PortEvent, PortId, PortLog, PortSettings, PortState,
-    Presence, Priority, Routes, StageContext, Tick,
+    DEFAULT_MTU, DropReason, Fault, Forwarder, FrameGroup, FrameSet, Needs, PortEvent, PortId, PortLog, PortSettings,
+    PortState, Presence, Priority, Routes, StageContext, Tick,
 };
 
 /// Every port of a switch.
@@ -35,6 +36,9 @@ pub(crate) struct SharedPort {
     priority: AtomicU8,
     cuts_through: AtomicBool,
     is_faulted: AtomicBool,
+    /// It may have pacers, or frames in its delay line. Written under the line's lock.
+    is_paced: AtomicBool,
+    delay_line: Box<Mutex<DelayLine>>,
     /// Also held while the port's presence changes, so that a fault and a restart cannot cross.
     state: Mutex<PortState>,
     receiver: CacheAligned<SpinMutex<PortReceiver>>,
@@ -45,7 +49,13 @@ pub(crate) struct SharedPort {
 struct CacheAligned<T>(T);
 
 impl SharedPort {
-    pub fn new(id: PortId, log: PortLog, share: Arc<BacklogShare>, copied_ports: CopiedPortCount) -> Self {
+    pub fn new(
+        id: PortId,
+        log: PortLog,
+        share: Arc<BacklogShare>,
+        delay_share: Arc<BacklogShare>,
+        copied_ports: CopiedPortCount,
+    ) -> Self {
         Self {
             id,
             log,
@@ -57,6 +67,8 @@ impl SharedPort {
             priority: (Priority::Normal as u8).into(),
             cuts_through: false.into(),
             is_faulted: false.into(),
+            is_paced: false.into(),
+            delay_line: Box::new(Mutex::new(DelayLine::new(delay_share))),
             state: Mutex::default(),
             receiver: CacheAligned(SpinMutex::new(PortReceiver::new(share))),
         }
@@ -84,6 +96,41 @@ impl SharedPort {
                 _ => std::thread::sleep(Duration::from_micros(20)),
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn is_paced(&self) -> bool {
+        self.is_paced.load(Relaxed)
+    }
+
+    pub fn set_paced(&self, is_paced: bool) {
+        self.is_paced.store(is_paced, Relaxed);
+    }
+
+    /// Whether no frame to or from the port may follow a cached route, or cut through.
+    #[inline]
+    pub fn needs_every_frame(&self) -> bool {
+        self.stages.needs(Needs::EveryFrame) || self.is_paced()
+    }
+
+    /// Never call it with the stages or the receiver locked.
+    pub fn delay_line(&self) -> MutexGuard<'_, DelayLine> {
+        lock(&self.delay_line)
+    }
+
+    /// Call when the stages have changed. No frame then waits for longer than the new pacers could make it.
+    pub fn review_pacing(&self) {
+        let mut line = self.delay_line();
+        self.stages.with_pacers(|pacers| {
+            let longest = pacers.iter().fold(Duration::ZERO, |wait, pacer| pacer.longest_wait(wait));
+            line.hasten(Tick::now() + longest);
+            self.set_paced(!pacers.is_empty() || !line.is_empty());
+        });
+    }
+
+    pub fn discard_delayed(&self, reason: DropReason) {
+        let count = self.delay_line().clear();
+        self.receiver().refuse(count, reason);
     }
 
     #[inline]
@@ -146,6 +193,16 @@ impl SharedPort {
             return frames;
         }
         frames.only(self.run_stages(StageHook::Egress, frames, frames.set(), cost, now))
+    }
+
+    /// The first half of `egress`.
+    pub fn before_pacing<'a>(&self, frames: FrameGroup<'a>, cost: &mut u64, now: Tick) -> FrameGroup<'a> {
+        frames.only(self.run_stages(StageHook::BeforePacing, frames, frames.set(), cost, now))
+    }
+
+    /// The second half.
+    pub fn after_pacing<'a>(&self, frames: FrameGroup<'a>, cost: &mut u64, now: Tick) -> FrameGroup<'a> {
+        frames.only(self.run_stages(StageHook::AfterPacing, frames, frames.set(), cost, now))
     }
 
     #[inline(never)]

@@ -13,7 +13,8 @@ use crate::port::BacklogOwner;
 use crate::sync::lock;
 use crate::worker::WorkerHandle;
 use crate::{
-    Forwarder, PolledWorker, PortEvent, PortId, PortSettings, RemoteHalf, Stages, Tick, WorkerId, WorkerReport,
+    DropReason, Forwarder, PolledWorker, PortEvent, PortId, PortSettings, RemoteHalf, Stages, Tick, WorkerId,
+    WorkerReport,
 };
 
 /// All that can change about a port while it runs.
@@ -71,11 +72,18 @@ impl SwitchCore {
         }
         let mut policies = Vec::new();
         let mut halves = Vec::new();
+        let mut moved = Vec::new();
         for (port, PortConfig { settings, policy, stages }) in ports.iter().zip(configs) {
             let owner =
                 policy.wire.map_or(BacklogOwner::Network(policy.network.id), |_| BacklogOwner::WireEnd(port.id()));
             port.shared().receiver().set_share(state.pool.share_of(owner));
+            port.shared().delay_line().set_share(state.delay_pool.share_of(owner));
             port.replace_stages(stages);
+            port.shared().review_pacing();
+            state.assign_line_drainer(port.shared());
+            if !std::mem::replace(&mut state.port(port.id()).policy, policy.clone()).admits_the_same(&policy) {
+                moved.push((port, if policy.is_down { DropReason::LinkDown } else { DropReason::NoDestination }));
+            }
             state.apply_settings(port.id(), settings);
             if let Some(half) = state.port(port.id()).remote_half.clone() {
                 half.configure(settings);
@@ -84,6 +92,9 @@ impl SwitchCore {
             policies.push((port.id(), policy));
         }
         state.forwarder.set_policies(policies, &|| state.settle());
+        for (port, reason) in moved {
+            port.shared().discard_delayed(reason);
+        }
         Ok(Unconfirmed(halves, Instant::now()))
     }
 

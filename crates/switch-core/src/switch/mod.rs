@@ -3,6 +3,8 @@
 mod core;
 mod error;
 mod handover;
+#[cfg(test)]
+mod pacing_tests;
 mod port;
 mod queues;
 #[cfg(test)]

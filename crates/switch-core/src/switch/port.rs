@@ -76,6 +76,7 @@ impl PortHandle {
         let result = self.shared().stages.change(|stages| {
             stages.iter_mut().find_map(|(_, stage)| (&mut **stage as &mut dyn Any).downcast_mut()).map(change)
         });
+        self.shared().review_pacing();
         self.switch().settle();
         result
     }
@@ -119,7 +120,10 @@ impl PortHandle {
     fn report_with(&self, amend: impl FnOnce(&dyn RemoteHalf, &mut PortReport)) -> PortReport {
         let shared = self.shared();
         let mut report = PortReport { state: shared.state(), stats: shared.stats.read(), ..PortReport::default() };
+        let line = shared.delay_line();
+        report.delayed_frames = line.len();
         shared.receiver().describe(&mut report);
+        drop(line);
         let mut switch = self.switch();
         let record = switch.port(self.id());
         (report.frames_before_connection, report.drops_before_connection) = record.before_connection.clone();

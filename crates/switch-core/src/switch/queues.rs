@@ -186,6 +186,9 @@ impl PortQueues {
             false if self.present.is_empty() => Presence::Absent,
             false => Presence::Sending,
         };
+        if presence != Presence::Receiving {
+            shared.discard_delayed(DropReason::ReceiverStopped);
+        }
         let mut state = self.port.switch();
         state.assign_drainers(shared);
         if std::mem::replace(&mut state.port(shared.id).presence, presence) != presence || presence == Presence::Absent

@@ -9,7 +9,7 @@ use crate::counters::SourceCounters;
 use crate::datapath::{InputQueue, Remainder, SendingQueue};
 use crate::id::{PortMap, QueueKey};
 use crate::log::EventListener;
-use crate::policy::NetworkRegistry;
+use crate::policy::{NetworkRegistry, Policy};
 use crate::port::{BacklogOwner, BacklogPool, CopiedPortCount, PortTable, SharedPort};
 use crate::worker::WorkerHandle;
 use crate::{
@@ -30,6 +30,7 @@ pub(super) struct SwitchState {
     pub route_caches: BTreeMap<PortId, Arc<dyn RouteCache>>,
     pub pool: Arc<BacklogPool>,
     copied_ports: CopiedPortCount,
+    pub delay_pool: Arc<BacklogPool>,
     pub networks: NetworkRegistry,
     pub listener: EventListener,
 }
@@ -40,6 +41,7 @@ pub(super) type WorkerPreparation = fn() -> io::Result<()>;
 pub(super) struct PortRecord {
     pub shared: Arc<SharedPort>,
     pub settings: PortSettings,
+    pub policy: Policy,
     /// The MTU that the front end named.
     pub announced_mtu: Option<u16>,
     pub presence: Presence,
@@ -72,7 +74,8 @@ impl SwitchState {
             free_ids: BTreeSet::new(),
             crowding: [0; MAX_WORKERS],
             route_caches: BTreeMap::new(),
-            pool: Arc::default(),
+            pool: BacklogPool::for_backlogs(),
+            delay_pool: BacklogPool::for_delay_lines(),
             copied_ports: CopiedPortCount::default(),
             networks: NetworkRegistry::default(),
             listener: EventListener::default(),
@@ -91,12 +94,14 @@ impl SwitchState {
         let id = self.free_ids.pop_first().unwrap_or(PortId(self.ports.len() as u16));
         let log = PortLog::new(name, self.listener.clone());
         let share = self.pool.share_of(BacklogOwner::Network(0));
-        let shared = Arc::new(SharedPort::new(id, log, share, self.copied_ports.clone()));
+        let delay_share = self.delay_pool.share_of(BacklogOwner::Network(0));
+        let shared = Arc::new(SharedPort::new(id, log, share, delay_share, self.copied_ports.clone()));
         shared.apply(&settings, None);
         self.forwarder.add_port(id, &shared.log);
         let record = PortRecord {
             shared: shared.clone(),
             settings,
+            policy: Policy::default(),
             announced_mtu: None,
             presence: Presence::Absent,
             remote_half: None,
@@ -264,5 +269,21 @@ impl SwitchState {
             let port = port.clone();
             self.workers[&worker].send(move |worker| worker.drain(port, queue));
         }
+        self.assign_line_drainer(port);
+    }
+
+    /// The same for its delay line.
+    pub fn assign_line_drainer(&self, port: &Arc<SharedPort>) {
+        let mut line = port.delay_line();
+        if line.is_empty() {
+            line.drainer = None;
+            return;
+        }
+        let present = line.drainer.and_then(|id| self.workers.get_key_value(&id));
+        let Some((&id, worker)) = present.or(self.workers.first_key_value()) else { return };
+        line.drainer = Some(id);
+        drop(line);
+        let port = port.clone();
+        worker.send(move |worker| worker.drain_delay_line(port));
     }
 }

@@ -4,6 +4,7 @@ mod drains;
 mod handle;
 mod poll_loop;
 mod polled;
+mod releases;
 mod schedule;
 mod waiter;
 

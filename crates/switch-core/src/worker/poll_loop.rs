@@ -5,6 +5,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use super::drains::DrainSchedule;
+use super::releases::ReleaseSchedule;
 use super::schedule::Schedule;
 use super::waiter::{KickWaiter, WakeTarget};
 use crate::counters::Counter;
@@ -30,6 +31,7 @@ pub(crate) struct Worker {
     pub(super) datapath: Datapath,
     schedule: Schedule,
     drains: DrainSchedule,
+    releases: ReleaseSchedule,
     yielding: Yielding,
     pub(super) waiter: KickWaiter,
     pub(super) fired: Vec<WakeTarget>,
@@ -45,6 +47,7 @@ impl Worker {
             datapath: Datapath::new(id, forwarder, ports),
             schedule: Schedule::default(),
             drains: DrainSchedule::default(),
+            releases: ReleaseSchedule::default(),
             yielding: Yielding::default(),
             waiter,
             fired: Vec::new(),
@@ -61,13 +64,17 @@ impl Worker {
         let now = self.now;
         self.attend(now);
         let cost = self.schedule.step(&mut self.datapath, now);
+        while let Some(port) = self.datapath.egress.new_delay_lines.pop() {
+            self.releases.add(port);
+        }
+        let has_released = !self.releases.is_empty() && self.releases.step(&mut self.datapath, now);
         while let Some((port, queue)) = self.datapath.egress.new_backlogs.pop() {
             self.drains.add(port, queue, now);
         }
         let grant = cost.clamp(cost::IDLE_GRANT, cost::SHORTEST_TURN);
         let has_drained =
             self.drains.is_polling() && self.drains.step(&mut self.datapath, &mut self.waiter, grant, now);
-        cost > 0 || has_drained
+        cost > 0 || has_released || has_drained
     }
 
     /// Returns to polling whatever was kicked or has reached its deadline.
@@ -122,11 +129,12 @@ impl Worker {
 
     #[inline]
     pub(super) fn is_polling(&self) -> bool {
-        self.schedule.is_polling() || self.drains.is_polling()
+        self.schedule.is_polling() || self.drains.is_polling() || self.releases.is_polling()
     }
 
     pub(super) fn longest_sleep(&self) -> Option<Duration> {
-        self.schedule.deadline.into_iter().chain(self.drains.deadline).min().map(|deadline| deadline - self.now)
+        let deadlines = [self.schedule.deadline, self.drains.deadline, self.releases.deadline()];
+        deadlines.into_iter().flatten().min().map(|deadline| deadline - self.now)
     }
 
     /// A step for a caller that decides by itself when to give way.
@@ -177,6 +185,10 @@ impl Worker {
     pub fn notify(&mut self, queue: &mut dyn Notifications) {
         queue.notify(self.datapath.notifier.after_fence());
         self.datapath.notifier.signal();
+    }
+
+    pub fn drain_delay_line(&mut self, port: Arc<SharedPort>) {
+        self.releases.add(port);
     }
 
     pub fn drain(&mut self, port: Arc<SharedPort>, queue: u16) {

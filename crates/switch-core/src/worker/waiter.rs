@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use io_uring::register::Restriction;
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
-use rustix::event::{Timespec, epoll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
 use crate::id::QueueKey;
 
@@ -138,7 +138,12 @@ impl WaitBackend {
                 fired.extend(uring.completion().map(|done| (WatchId(done.user_data()), cqueue::more(done.flags()))));
             }
             Self::Epoll(epoll) => {
-                let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+                let mut timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+                if let Some(time) = timeout.filter(|&time| time != Timespec::default()) {
+                    // Epoll's own timeout is in whole milliseconds.
+                    let _ = poll(&mut [PollFd::new(epoll, PollFlags::IN)], Some(&time));
+                    timeout = Some(Timespec::default());
+                }
                 let mut events = [MaybeUninit::uninit(); 256];
                 if let Ok((events, _)) = epoll::wait(&*epoll, &mut events, timeout.as_ref()) {
                     fired.extend(events.iter().map(|event| (WatchId(event.data.u64()), true)));

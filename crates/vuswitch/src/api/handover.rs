@@ -29,7 +29,7 @@ pub type NamedVlans = Vec<(Option<String>, Vec<u16>)>;
 pub struct SavedSwitch {
     pub workers: Vec<SavedWorker>,
     pub ports: Vec<SavedPort>,
-    /// Each port's, one after another.
+    /// Each port's backlogs and then its delay line, one port after another.
     pub backlogs: Vec<u8>,
     pub wire_ends: BTreeSet<String>,
     /// `None` from a binary that kept nobody out of those.
@@ -70,6 +70,8 @@ pub struct SavedPort {
     /// Each source's number and worker.
     sources: Vec<(u16, u16)>,
     backlog_bytes: usize,
+    #[serde(default)]
+    delayed_bytes: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -155,8 +157,11 @@ pub fn export<Prepared, Outcome>(
             let backlog = handle.export_backlogs();
             port.addresses = addresses.remove(&handle.id()).unwrap_or_default();
             port.backlog_bytes = backlog.len();
-            saved.ports.push(port);
             saved.backlogs.extend(backlog);
+            let start = saved.backlogs.len();
+            handle.export_delayed(Tick(saved.held_at), &mut saved.backlogs);
+            port.delayed_bytes = saved.backlogs.len() - start;
+            saved.ports.push(port);
         }
         Ok(exec(prepared, saved, exporter))
     };
@@ -200,6 +205,7 @@ fn save_port(
         losses: switch.0.bridge.losses(port.id()).into_iter().map(|it| (it.mac.0, it.serial, it.at)).collect(),
         sources: report.sources.iter().map(|&(queue, worker, _)| (queue, worker)).collect(),
         backlog_bytes: 0,
+        delayed_bytes: 0,
     })
 }
 
@@ -235,7 +241,10 @@ pub fn import(
     let as_set = |(name, vlans): (_, Vec<u16>)| (name, vlans.into_iter().map(|vlan| vlan..=vlan).collect());
     empty.reserved_vlans = saved.named_vlans.into_iter().flatten().map(as_set).collect();
     let mut backlogs = &saved.backlogs[..];
-    let with_backlog = |port: SavedPort| (backlogs.split_off(..port.backlog_bytes).unwrap_or_default(), port);
+    let with_backlog = |port: SavedPort| {
+        let len = port.backlog_bytes.saturating_add(port.delayed_bytes);
+        (backlogs.split_off(..len).unwrap_or_default(), port)
+    };
     let ports = saved.ports.into_iter().map(with_backlog).enumerate();
     let (first, later): (Vec<_>, _) = ports.partition(|(_, (_, port))| port.server.is_connected() || !may_wait);
 
@@ -323,7 +332,9 @@ fn restore_counters(port: &PortHandle, saved: &SavedPort) {
 
 /// Call once the queues of all ports that it may clash with have started.
 fn restore_traffic(switch: &Switch, port: &PortHandle, saved: SavedPort, backlog: &[u8]) {
+    let (backlog, delayed) = backlog.split_at_checked(saved.backlog_bytes).unwrap_or_default();
     port.import_backlogs(backlog);
+    port.import_delayed(delayed);
     let port = port.id();
     for (queue, worker) in saved.sources {
         switch.0.core.move_source(port, queue, worker);

@@ -45,6 +45,7 @@ pub fn port_row(PortSnapshot { spec, port, report }: PortSnapshot) -> PortRow {
         tx_frames: report.egress.frames,
         tx_bytes: report.egress.bytes,
         backlog_frames: report.backlog_frames,
+        delayed_frames: report.delayed_frames,
         drops,
         // These three had fields before there was a list.
         direct_frames: by_label(&report.stats, "direct_frames").into_values().sum(),

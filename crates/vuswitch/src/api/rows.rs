@@ -42,6 +42,9 @@ pub struct PortRow {
     pub direct_frames: u64,
     /// Frames that wait for its buffers.
     pub backlog_frames: usize,
+    /// Frames that its `delay` or `receive-rate` holds back. The first release did not send it.
+    #[serde(default)]
+    pub delayed_frames: usize,
     /// Dropped frames, by reason.
     pub drops: BTreeMap<String, u64>,
     /// Frames that remap delivered to it by a swap, by path.

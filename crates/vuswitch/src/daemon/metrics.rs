@@ -74,6 +74,7 @@ fn gather(ports: &[PortRow], workers: &[WorkerRow], addresses: usize) -> prometh
         counter("port_bytes_total", "Bytes taken from a port (rx) or delivered to it (tx).", &["port", "direction"])?;
     let drops = counter("port_drops_total", "Frames dropped at a port.", &["port", "reason"])?;
     let backlog = gauge("port_backlog_frames", "Frames that wait for a port's buffers.", &["port"])?;
+    let delayed = gauge("port_delayed_frames", "Frames that are held until they are due at a port.", &["port"])?;
     let mut stat_families = HashMap::new();
     for port in ports {
         let name = port.name.as_str();
@@ -94,6 +95,7 @@ fn gather(ports: &[PortRow], workers: &[WorkerRow], addresses: usize) -> prometh
             drops(&[name, reason], count as f64);
         }
         backlog(&[name], port.backlog_frames as f64);
+        delayed(&[name], port.delayed_frames as f64);
         for stat in &port.stats {
             let family = stat_families.entry(&stat.name).or_insert_with(|| stat_family(&registry, stat));
             let labels: Vec<_> = [name].into_iter().chain(stat.labels.values().map(String::as_str)).collect();

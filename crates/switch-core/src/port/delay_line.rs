@@ -1,0 +1,112 @@
+//! The frames that a port's pacers have put off, in the order in which they are due.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::frame_queue::FrameQueue;
+use super::pool::BacklogShare;
+use crate::offload::Offload;
+use crate::{Batch, Frame, SharedBytes, Tick, WorkerId};
+
+const MOST_BYTES: usize = 64 << 20;
+
+pub(crate) struct DelayLine {
+    frames: FrameQueue,
+    share: Arc<BacklogShare>,
+    /// What the share knows of. It is told once a batch.
+    accounted: usize,
+    /// Whether the newest frame must be on time.
+    pub is_exact: bool,
+    /// The worker that wakes when the first frame is due.
+    pub drainer: Option<WorkerId>,
+}
+
+impl DelayLine {
+    pub fn new(share: Arc<BacklogShare>) -> Self {
+        Self { frames: FrameQueue::default(), share, accounted: 0, is_exact: false, drainer: None }
+    }
+
+    pub fn set_share(&mut self, share: Arc<BacklogShare>) {
+        share.adjust(0, self.accounted);
+        std::mem::replace(&mut self.share, share).adjust(self.accounted, 0);
+    }
+
+    pub fn len(&self) -> usize {
+        self.frames.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.frames.is_empty()
+    }
+
+    fn bytes(&self) -> usize {
+        self.frames.charged() + self.len() * FrameQueue::RECORD
+    }
+
+    /// How far the line may grow in this batch.
+    pub fn limit(&self) -> usize {
+        MOST_BYTES.min(self.accounted + self.share.allowance(self.accounted))
+    }
+
+    pub fn has_room(&self, len: usize, limit: usize) -> bool {
+        self.bytes() + FrameQueue::charge_for(len) + FrameQueue::RECORD <= limit
+    }
+
+    pub fn first_due(&self) -> Option<Tick> {
+        self.frames.time(0)
+    }
+
+    /// The frame is due no sooner than the one before it. Call `settle` after the last.
+    pub fn push(&mut self, frame: Frame<'_>, due: Tick) {
+        let previous = self.len().checked_sub(1).and_then(|last| self.frames.time(last));
+        self.frames.push(frame, due.max(previous.unwrap_or_default()));
+    }
+
+    /// Shows the first frames that are due, without removing them.
+    pub fn peek<'m>(&'m self, now: Tick, into: &mut Batch<'m>) {
+        while into.has_room() && self.frames.time(into.len()).is_some_and(|due| due <= now) {
+            let (offload, frame) = self.frames.get(into.len());
+            into.push_pieces(offload, [SharedBytes::from(frame)]);
+        }
+    }
+
+    /// Removes the first frames.
+    pub fn release(&mut self, count: usize) {
+        for _ in 0..count {
+            self.frames.pop();
+        }
+        self.frames.trim();
+        self.settle();
+    }
+
+    /// Removes every frame, and returns how many there were.
+    pub fn clear(&mut self) -> usize {
+        let count = std::mem::take(&mut self.frames).len();
+        self.drainer = None;
+        self.settle();
+        count
+    }
+
+    pub fn settle(&mut self) {
+        self.share.adjust(self.accounted, self.bytes());
+        self.accounted = self.bytes();
+    }
+
+    pub fn hasten(&mut self, latest: Tick) {
+        self.frames.cap_times(latest);
+    }
+
+    /// Each frame, with how long it has yet to wait.
+    pub fn iter(&self, now: Tick) -> impl Iterator<Item = (Duration, Offload, &[u8])> {
+        (0..self.len()).filter_map(move |index| {
+            let (offload, frame) = self.frames.get(index);
+            Some((self.frames.time(index)? - now, offload, frame))
+        })
+    }
+}
+
+impl Drop for DelayLine {
+    fn drop(&mut self) {
+        self.share.adjust(self.accounted, 0);
+    }
+}
