@@ -18,7 +18,7 @@ pub fn tests() -> Vec<TestCase> {
 }
 
 /// Returns once the capture runs.
-fn start(switch: &TestSwitch, arguments: &[&str]) -> (Child, BufReader<ChildStderr>) {
+pub fn start(switch: &TestSwitch, arguments: &[&str]) -> (Child, BufReader<ChildStderr>) {
     let mut command = Command::new(binary());
     command.arg("capture").args(arguments).arg("--control").arg(switch.control()).current_dir(switch.folder());
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -29,7 +29,7 @@ fn start(switch: &TestSwitch, arguments: &[&str]) -> (Child, BufReader<ChildStde
 }
 
 /// Reads all that it writes, and returns its numbers of frames captured and lost.
-fn finish((child, mut said): (Child, BufReader<ChildStderr>)) -> [u64; 2] {
+pub fn finish((child, mut said): (Child, BufReader<ChildStderr>)) -> [u64; 2] {
     let (output, mut summary) = (child.wait_with_output().unwrap(), String::new());
     said.read_to_string(&mut summary).unwrap();
     assert!(output.status.success(), "{summary}");

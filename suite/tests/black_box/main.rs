@@ -42,6 +42,7 @@ mod config;
 mod doctor;
 mod features;
 mod huge_pages;
+mod impairments;
 mod layouts;
 mod lifecycle;
 mod links;
@@ -81,6 +82,7 @@ fn main() -> ExitCode {
         doctor::tests(),
         features::tests(),
         huge_pages::tests(),
+        impairments::tests(),
         layouts::tests(),
         lifecycle::tests(),
         links::tests(),

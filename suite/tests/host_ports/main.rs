@@ -5,6 +5,7 @@ mod direct;
 mod evpn;
 mod guests;
 mod host;
+mod impairments;
 mod nat;
 mod operation;
 #[allow(dead_code)]
@@ -30,7 +31,17 @@ fn main() -> ExitCode {
         // It is downloaded, which no test's namespace allows.
         qemu::prepare_image();
     }
-    let modules = [guests::all, evpn::all, tap::all, direct::all, xdp::all, stream::all, nat::all, operation::all];
+    let modules = [
+        guests::all,
+        evpn::all,
+        tap::all,
+        direct::all,
+        xdp::all,
+        stream::all,
+        nat::all,
+        operation::all,
+        impairments::all,
+    ];
     run_where(modules.iter().flat_map(|tests| tests()).collect(), |strategy, test| {
         strategy == "copy" || UNDER_EVERY_STRATEGY.iter().any(|start| test.starts_with(start))
     })

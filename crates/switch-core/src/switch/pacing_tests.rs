@@ -99,7 +99,7 @@ fn a_gigabit_passes_with_100_ms_of_delay_in_the_shortest_and_in_full_frames() {
 fn a_full_line_counts_what_it_refuses_and_leaves_other_ports_their_backlogs() {
     let mut net = paced_net(3, &[(1000, 1)]);
     net.reach(1, BROADCAST, mac(1));
-    net.reach(2, BROADCAST, mac(2));
+    net.reach(2, mac(2), mac(2));
     for _ in 0..90 {
         net.queue(0, vec![numbered(0, 8192); 100]);
         net.settle();
