@@ -279,3 +279,16 @@ fn events_follow_a_ports_life_are_bounded_and_end_with_the_switch() {
     assert_eq!(drain().last().unwrap().kind, EventKind::Removed);
     assert_eq!(events.receive(PATIENCE), Err(RecvTimeoutError::Disconnected));
 }
+
+#[test]
+fn a_program_impairs_a_link() {
+    let switch = Switch::new().unwrap();
+    let [a, b] = frame_ports(&switch, ["a", "b"]);
+    switch.set("b", &["delay=20ms", "receive-rate=1gbit"]).unwrap();
+    let start = std::time::Instant::now();
+    expect_passage(&a, &b, 1);
+    assert!(start.elapsed() >= Duration::from_millis(20));
+    switch.set("b", &["loss=100%"]).unwrap();
+    a.send(&broadcast(1)).unwrap();
+    until(|| row(&switch, "b").drops.get("loss") == Some(&1));
+}
