@@ -49,6 +49,10 @@ pub const FOR_TESTS: &[Package] = &[
     package("git", "git"),
     package("frr", "/usr/lib/frr/bgpd"),
     IPROUTE,
+    package("iperf3", "iperf3"),
+    package("iputils-arping", "arping"),
+    package("iputils-ping", "ping"),
+    package("nmap", "nmap"),
     // It has the server too, without a service.
     package("redis-tools", "redis-check-rdb"),
     package("libc6-dev", "/usr/include/stdio.h"),

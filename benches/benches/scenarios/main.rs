@@ -5,6 +5,7 @@
 mod costs;
 mod fairness;
 mod growth;
+mod guards;
 mod scale;
 mod setters;
 
@@ -29,6 +30,8 @@ fn main() {
         growth::check,
         growth::behind_scrapes,
         growth::large_table,
+        guards::small_frames,
+        guards::large_frames,
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,

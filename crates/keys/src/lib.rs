@@ -23,6 +23,7 @@
 mod error;
 mod key;
 mod kind;
+pub mod rules;
 pub mod values;
 
 pub use error::{KeyError, quoted};

@@ -5,6 +5,7 @@
 pub mod capture;
 mod feature;
 mod flood_rate;
+mod guards;
 mod impairment;
 pub mod mirror;
 mod receive_rate;
@@ -23,6 +24,8 @@ use vuswitch_keys::{KeyError, KeyInfo};
 const FEATURES: &[ListedFeature] = &[
     listed::<capture::CaptureStage>(),
     listed::<mirror::Mirroring>(),
+    listed::<guards::SourceGuard>(),
+    listed::<guards::ConnectionFilter>(),
     listed::<flood_rate::FloodRate>(),
     listed::<receive_rate::ReceiveRate>(),
     listed::<impairment::Impairment>(),

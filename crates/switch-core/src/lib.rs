@@ -13,7 +13,7 @@ mod datapath;
 pub mod eventfd;
 mod forwarder;
 mod frame;
-mod hash;
+pub mod hash;
 mod id;
 mod log;
 mod notify;

@@ -41,6 +41,7 @@ mod commands;
 mod config;
 mod doctor;
 mod features;
+mod guards;
 mod huge_pages;
 mod impairments;
 mod layouts;
@@ -81,6 +82,7 @@ fn main() -> ExitCode {
         config::tests(),
         doctor::tests(),
         features::tests(),
+        guards::tests(),
         huge_pages::tests(),
         impairments::tests(),
         layouts::tests(),

@@ -3,6 +3,7 @@
 
 mod direct;
 mod evpn;
+mod guards;
 mod guests;
 mod host;
 mod impairments;
@@ -41,6 +42,7 @@ fn main() -> ExitCode {
         nat::all,
         operation::all,
         impairments::all,
+        guards::all,
     ];
     run_where(modules.iter().flat_map(|tests| tests()).collect(), |strategy, test| {
         strategy == "copy" || UNDER_EVERY_STRATEGY.iter().any(|start| test.starts_with(start))

@@ -3,11 +3,8 @@
 use super::headers::SegmentHeaders;
 use super::{Offload, Offloads};
 use crate::packet::ethernet;
-use crate::packet::transport::{DESTINATION_PORT_AT, UDP_CHECKSUM_AT};
+use crate::packet::transport::{DESTINATION_PORT_AT, DHCP_PORTS, UDP_CHECKSUM_AT};
 use crate::{Batch, DropReason, Frame, MAX_FRAME, ScatterWriter, SharedBytesMut};
-
-/// The servers' and the clients' ports, for IPv4 and for IPv6.
-const DHCP_PORTS: [u16; 4] = [67, 68, 547, 546];
 
 /// Checks a frame of a batch whose snapshot is taken, and leaves it only the meaningful fields of its offload.
 #[inline(never)]

@@ -7,6 +7,7 @@ pub(crate) const TAG: usize = 4;
 const SOURCE_AT: usize = 6;
 pub(crate) const TYPE_AT: usize = 12;
 pub(crate) const IPV4: u16 = 0x0800;
+pub(crate) const ARP: u16 = 0x0806;
 pub(crate) const IPV6: u16 = 0x86dd;
 pub(crate) const REVERSE_ARP: u16 = 0x8035;
 pub(crate) const CUSTOMER_TAG: u16 = 0x8100;

@@ -4,20 +4,28 @@ use std::ops::Range;
 
 use super::ethernet::{self, IPV4, IPV6, field};
 
-const V4_HEADER: usize = 20;
+pub(crate) const V4_HEADER: usize = 20;
 pub(crate) const V4_LENGTH_AT: usize = 2;
 pub(crate) const V4_ID_AT: usize = 4;
-const V4_FRAGMENT_AT: usize = 6;
-const V4_PROTOCOL_AT: usize = 9;
+pub(crate) const V4_FRAGMENT_AT: usize = 6;
+pub(crate) const V4_HOP_LIMIT_AT: usize = 8;
+pub(crate) const V4_PROTOCOL_AT: usize = 9;
 pub(crate) const V4_CHECKSUM_AT: usize = 10;
-const V4_ADDRESSES: Range<usize> = 12..V4_HEADER;
+pub(crate) const V4_ADDRESSES: Range<usize> = 12..V4_HEADER;
 /// The offset, and the flag that more follow.
-const V4_FRAGMENT_BITS: u16 = 0x3fff;
+pub(crate) const V4_FRAGMENT_BITS: u16 = 0x3fff;
+pub(crate) const V4_END_OF_OPTIONS: u8 = 0;
+pub(crate) const V4_PADDING: u8 = 1;
+pub(crate) const V4_SOURCE_ROUTES: [u8; 2] = [131, 137];
 
 pub(crate) const V6_HEADER: usize = 40;
 pub(crate) const V6_LENGTH_AT: usize = 4;
-const V6_NEXT_HEADER_AT: usize = 6;
-const V6_ADDRESSES: Range<usize> = 8..V6_HEADER;
+pub(crate) const V6_NEXT_HEADER_AT: usize = 6;
+pub(crate) const V6_HOP_LIMIT_AT: usize = 7;
+pub(crate) const V6_ADDRESSES: Range<usize> = 8..V6_HEADER;
+pub(crate) const V6_HOP_BY_HOP: u8 = 0;
+pub(crate) const V6_ROUTING: u8 = 43;
+pub(crate) const V6_DESTINATION_OPTIONS: u8 = 60;
 
 /// A packet that holds at least its fixed header.
 #[derive(Clone, Copy)]
@@ -80,13 +88,10 @@ impl<'a> IpPacket<'a> {
     }
 
     fn walk_options(self, mut payload: IpPayload<'a>) -> Option<IpPayload<'a>> {
-        const END: u8 = 0;
-        const PADDING: u8 = 1;
-        const SOURCE_ROUTES: [u8; 2] = [131, 137];
         let mut at = V4_HEADER;
-        while let Some(&option) = self.bytes.get(at).filter(|&&option| option != END) {
-            let len = if option == PADDING { 1 } else { usize::from(*self.bytes.get(at + 1)?).max(2) };
-            if SOURCE_ROUTES.contains(&option) && len >= 7 && usize::from(*self.bytes.get(at + 2)?) <= len {
+        while let Some(&option) = self.bytes.get(at).filter(|&&option| option != V4_END_OF_OPTIONS) {
+            let len = if option == V4_PADDING { 1 } else { usize::from(*self.bytes.get(at + 1)?).max(2) };
+            if V4_SOURCE_ROUTES.contains(&option) && len >= 7 && usize::from(*self.bytes.get(at + 2)?) <= len {
                 payload.final_destination = self.bytes.get(at + len - 4..at + len)?;
             }
             at += len;
@@ -95,15 +100,12 @@ impl<'a> IpPacket<'a> {
     }
 
     fn walk_extensions(self, mut payload: IpPayload<'a>) -> Option<IpPayload<'a>> {
-        const HOP_BY_HOP: u8 = 0;
-        const ROUTING: u8 = 43;
-        const DESTINATION_OPTIONS: u8 = 60;
         const SEGMENT_ROUTING: u8 = 4;
-        while matches!(payload.protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS) {
+        while matches!(payload.protocol, V6_HOP_BY_HOP | V6_ROUTING | V6_DESTINATION_OPTIONS) {
             let start = payload.offset;
             let &[next, units, routing_type, hops_left] = self.bytes.get(start..)?.first_chunk()?;
             let end = start + (usize::from(units) + 1) * 8;
-            if payload.protocol == ROUTING && hops_left > 0 {
+            if payload.protocol == V6_ROUTING && hops_left > 0 {
                 payload.final_destination = match routing_type {
                     0 | 2 if units >= 2 => self.bytes.get(end - 16..end)?,
                     SEGMENT_ROUTING if units >= 2 => self.bytes.get(start + 8..start + 24)?,

@@ -2,6 +2,9 @@
 
 pub mod ethernet;
 pub(crate) mod ip;
-pub(crate) mod transport;
+pub mod summary;
+#[cfg(test)]
+mod tests;
+pub mod transport;
 
 pub use ethernet::MacAddr;
