@@ -145,14 +145,14 @@ fn a_checksum_may_be_written_only_to_its_own_field_or_behind_what_was_read() {
         (0..20).filter(|&offset| judged(false, request(offset), frame).is_ok()).collect()
     };
     let segment = ip(OWN, tcp([1, 2], SYN));
-    assert_eq!(allowed_places(&segment, 14), []);
+    assert!(allowed_places(&segment, 14).is_empty());
     assert_eq!(allowed_places(&segment, 34), [16]);
-    assert_eq!(allowed_places(&segment, 36), []);
+    assert!(allowed_places(&segment, 36).is_empty());
     assert_eq!(allowed_places(&ip(OWN, udp([1, 4789], &[0; 100])), 84).len(), 20);
     assert_eq!(allowed_places(&bootp(OWN[0], OWN[0], "0.0.0.0", MAC), 34), [6]);
-    assert_eq!(allowed_places(&bootp(OWN[0], OWN[0], "0.0.0.0", MAC), 60), []);
+    assert!(allowed_places(&bootp(OWN[0], OWN[0], "0.0.0.0", MAC), 60).is_empty());
     assert_eq!(allowed_places(&discovery(136, OWN_V6[0], OWN_V6[0]), 54), [2]);
-    assert_eq!(allowed_places(&arp(1, OWN[0]), 14), []);
+    assert!(allowed_places(&arp(1, OWN[0]), 14).is_empty());
 }
 
 #[test]
