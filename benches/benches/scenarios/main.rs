@@ -6,6 +6,7 @@ mod costs;
 mod fairness;
 mod growth;
 mod guards;
+mod membership;
 mod scale;
 mod setters;
 
@@ -32,6 +33,7 @@ fn main() {
         growth::large_table,
         guards::small_frames,
         guards::large_frames,
+        membership::keys,
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,

@@ -9,6 +9,7 @@ mod guards;
 mod impairment;
 pub mod mirror;
 mod receive_rate;
+mod snooping;
 #[cfg(test)]
 mod testing;
 mod token_bucket;
@@ -24,6 +25,7 @@ use vuswitch_keys::{KeyError, KeyInfo};
 const FEATURES: &[ListedFeature] = &[
     listed::<capture::CaptureStage>(),
     listed::<mirror::Mirroring>(),
+    listed::<snooping::Snooping>(),
     listed::<guards::SourceGuard>(),
     listed::<guards::ConnectionFilter>(),
     listed::<flood_rate::FloodRate>(),

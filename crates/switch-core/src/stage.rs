@@ -33,6 +33,12 @@ pub trait Stage: Any + Send {
     /// Sees what the port is sent, with the tags that it gets, and before offloads are converted for it.
     fn egress(&mut self, _frames: FrameGroup<'_>, _context: &mut StageContext<'_>) {}
 
+    /// Tells a stage that is not idle whether its port can be sent frames, after each change of that or of the
+    /// port's keys. Returns frames to send it. No worker calls this.
+    fn set_receiving(&mut self, _is_receiving: bool, _now: Tick) -> Vec<Vec<u8>> {
+        Vec::new()
+    }
+
     /// Ports off the bridge that also get what the port sends and what is routed to it, each frame once.
     /// Asked whenever `needs` is, which must then be [`Needs::EveryFrame`].
     fn further_receivers(&self) -> &[PortId] {
@@ -71,6 +77,7 @@ pub struct StageContext<'a> {
     pub(crate) stats: &'a PortStats,
     pub(crate) kept: FrameSet,
     pub(crate) cost: u64,
+    pub(crate) sent: Vec<Vec<u8>>,
 }
 
 impl<'a> StageContext<'a> {
@@ -85,6 +92,11 @@ impl<'a> StageContext<'a> {
             self.stats.counter(Stat::DROPS, &[("reason", reason)]).add(dropped.count() as u64);
             self.kept -= dropped;
         }
+    }
+
+    /// From an egress hook: sends the port frames of the stage's own, which pass no stage.
+    pub fn send_to_port(&mut self, frames: impl IntoIterator<Item = Vec<u8>>) {
+        self.sent.extend(frames);
     }
 
     /// Adds to what the batch costs its sender, in the time that it takes to copy one byte.

@@ -39,6 +39,7 @@ mod bad_rings;
 mod capture;
 mod commands;
 mod config;
+mod defaults;
 mod doctor;
 mod features;
 mod guards;
@@ -50,18 +51,22 @@ mod links;
 mod memory;
 mod metrics;
 mod migration;
+mod mirrors;
 mod mixing;
 mod multiqueue;
 mod offloads;
+mod owners;
 mod ownership;
 mod packets;
 mod policy;
 mod privacy;
+mod qinq;
 mod reserves;
 mod restart;
 mod saved_ports;
 mod scene;
 mod sleep;
+mod snooping;
 mod sockets;
 mod stalls;
 mod storms;
@@ -80,6 +85,7 @@ fn main() -> ExitCode {
         capture::tests(),
         commands::tests(),
         config::tests(),
+        defaults::tests(),
         doctor::tests(),
         features::tests(),
         guards::tests(),
@@ -91,16 +97,20 @@ fn main() -> ExitCode {
         memory::tests(),
         metrics::tests(),
         migration::tests(),
+        mirrors::tests(),
         mixing::tests(),
         multiqueue::tests(),
         offloads::tests(),
+        owners::tests(),
         ownership::tests(),
         policy::tests(),
         privacy::tests(),
+        qinq::tests(),
         reserves::tests(),
         restart::tests(),
         saved_ports::tests(),
         sleep::tests(),
+        snooping::tests(),
         sockets::tests(),
         stalls::tests(),
         storms::tests(),

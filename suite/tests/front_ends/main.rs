@@ -5,6 +5,7 @@ mod dpdk;
 mod feature;
 mod ipxe;
 mod lifecycle;
+mod membership;
 mod memory;
 mod nics;
 mod qemu_10;
@@ -23,6 +24,7 @@ fn main() -> ExitCode {
         nics::all,
         lifecycle::all,
         memory::all,
+        membership::all,
         queues::all,
         qemu_10::all,
         users::all,

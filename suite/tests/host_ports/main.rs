@@ -7,6 +7,7 @@ mod guards;
 mod guests;
 mod host;
 mod impairments;
+mod multicast;
 mod nat;
 mod operation;
 #[allow(dead_code)]
@@ -40,6 +41,7 @@ fn main() -> ExitCode {
         xdp::all,
         stream::all,
         nat::all,
+        multicast::all,
         operation::all,
         impairments::all,
         guards::all,

@@ -18,6 +18,7 @@ pub fn all() -> Vec<TestCase> {
         whatever_looks_meant_for_the_hook_and_is_not_understood_is_refused,
         other_programs_metadata_is_left_alone,
         a_port_gets_its_interfaces_address_unless_its_keys_say_otherwise,
+        a_domains_port_has_the_configs_defaults,
         the_hook_and_the_switch_may_be_of_different_releases,
         a_domain_that_stopped_unseen_does_not_keep_its_socket_from_its_new_name,
         only_a_domain_that_asks_for_ports_needs_a_switch_and_only_to_start,
@@ -187,6 +188,16 @@ fn a_port_gets_its_interfaces_address_unless_its_keys_say_otherwise(rig: &Rig) {
         call(&switch, "web", "prepare", &(metadata(&switch, keys) + &interface(&switch, ""))).unwrap();
         assert_eq!(settings(&switch)["mac"].as_str(), mac, "{keys}");
     }
+}
+
+fn a_domains_port_has_the_configs_defaults(rig: &Rig) {
+    let mut switch = rig.unstarted_switch(&[]);
+    let config = switch.folder().join("config.toml");
+    fs::write(&config, "[defaults]\nisolated = 'on'\nvlan = 10\n").unwrap();
+    switch.flags(&["--config", config.to_str().unwrap()]).start();
+    call(&switch, "web", "prepare", &(metadata(&switch, "vlan='5'") + &interface(&switch, ""))).unwrap();
+    let settings = settings(&switch);
+    assert_eq!([&settings["isolated"], &settings["vlan"]], ["on", "5"]);
 }
 
 fn the_hook_and_the_switch_may_be_of_different_releases(rig: &Rig) {

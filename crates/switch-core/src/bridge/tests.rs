@@ -250,6 +250,29 @@ proptest! {
     }
 
     #[test]
+    fn a_tunnel_carries_any_stack_of_tags_inside_its_vlan_alone(
+        tags in prop::collection::vec((prop::sample::select(&[TAG, 0x88a8, 0x9100][..]), prop::sample::select(&[0, 10, 100, 0xe00a][..])), 0..4),
+        len in 2..300usize,
+    ) {
+        let tunnel = |vlan| Policy { vlans: Vlans::Tunnel(vlan), ..Policy::default() };
+        let others = [tunnel(10), vlans(Some(10), &[]), Policy::default()];
+        let policies = [tunnel(100), tunnel(100), every_vlan(), vlans(Some(100), &[])];
+        let mut net = TestNet::with_policies(&[&policies[..], &others].concat());
+        let words: Vec<_> = tags.iter().flat_map(|&(kind, vlan)| [kind, vlan]).collect();
+        let priority = tags.first().filter(|tag| tag.0 == TAG).map_or(0, |tag| tag.1 & 0xf000);
+        let inner = |from| frame(BROADCAST, mac(from), &words, &vec![7; len]);
+        let outer = |from| frame(BROADCAST, mac(from), &[&[TAG, priority | 100], &words[..]].concat(), &vec![7; len]);
+        let untagged = |from| tags.is_empty().then(|| (3, inner(from)));
+        let outward: Vec<_> = [(1, inner(0)), (2, outer(0))].into_iter().chain(untagged(0)).collect();
+        prop_assert_eq!(net.carry(0, inner(0)), outward);
+        let inward: Vec<_> = [(0, inner(2)), (1, inner(2))].into_iter().chain(untagged(2)).collect();
+        prop_assert_eq!(net.carry(2, outer(2)), inward);
+        for (port, got) in net.carry(3, inner(3)) {
+            prop_assert!(port == 2 || got == frame(BROADCAST, mac(3), &[], &vec![7; len]));
+        }
+    }
+
+    #[test]
     fn no_stack_of_tags_lets_a_frame_appear_in_another_vlan(
         tags in prop::collection::vec((prop::sample::select(&[TAG, 0x88a8, 0x9100][..]), prop::sample::select(&[0, 10, 20, 0xe000, 0xfff][..])), 0..4),
         from in 0..2usize,

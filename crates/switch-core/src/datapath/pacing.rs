@@ -127,7 +127,7 @@ impl Egress {
         line.settle();
         // The sender releases more than it has added, so that no number of senders can outrun the drainer.
         let grant = 2 * cost;
-        if !passing.is_empty() {
+        if !passing.is_empty() || to.receiver().has_stage_frames {
             cost += self.deliver_due(sender, to, frames.only(passing), now);
         }
         cost += self.release(to, &mut line, grant, now);

@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 
 use super::further_receivers::{CopiedPortCount, FurtherReceivers};
 use crate::sync::lock;
-use crate::{Needs, Pacer, Routes, Stage, StageContext, Stages};
+use crate::{Needs, Pacer, Routes, Stage, StageContext, Stages, Tick};
 
 /// In the order of egress.
 pub(crate) type Pacers<'a> = ArrayVec<&'a mut dyn Pacer, 8>;
@@ -45,6 +45,11 @@ impl Pipeline {
         self.needs.store(stages.iter().map(|(_, stage)| stage.needs() as u8).max().unwrap_or(0), Relaxed);
         self.further_receivers.set(stages.iter().flat_map(|(_, stage)| stage.further_receivers()).copied().collect());
         result
+    }
+
+    /// Returns the frames that the stages send the port.
+    pub fn set_receiving(&self, is_receiving: bool, now: Tick) -> Vec<Vec<u8>> {
+        active(&mut lock(&self.stages)).flat_map(|stage| stage.set_receiving(is_receiving, now)).collect()
     }
 
     /// Calls the hook of each stage that is not idle, with the frames that those before it have kept.

@@ -8,7 +8,9 @@ use super::pool::BacklogShare;
 use super::steering::Steering;
 use crate::offload::{Converter, Offload, payload_on_wire};
 use crate::packet::ethernet;
-use crate::{BatchStore, Budget, DropReason, FrameGroup, Interrupts, PortReport, Sink, Tick, Traffic, WorkerId};
+use crate::{
+    BatchStore, Budget, DropReason, FrameGroup, Interrupts, PortId, PortReport, Sink, Tick, Traffic, WorkerId,
+};
 
 pub(crate) struct PortReceiver {
     outputs: Vec<OutputQueue>,
@@ -16,11 +18,19 @@ pub(crate) struct PortReceiver {
     /// What no present queue accounts for.
     other: Traffic,
     share: Arc<BacklogShare>,
+    /// A backlog has frames from the port's stages, and may have no drainer yet.
+    pub has_stage_frames: bool,
 }
 
 impl PortReceiver {
     pub fn new(share: Arc<BacklogShare>) -> Self {
-        Self { outputs: Vec::new(), steering: Steering::new(std::iter::empty()), other: Traffic::default(), share }
+        Self {
+            outputs: Vec::new(),
+            steering: Steering::new(std::iter::empty()),
+            other: Traffic::default(),
+            share,
+            has_stage_frames: false,
+        }
     }
 
     pub fn set_share(&mut self, share: Arc<BacklogShare>) {
@@ -37,6 +47,9 @@ impl PortReceiver {
         converter: &mut Converter,
         delivery: &mut DeliveryContext<'_>,
     ) {
+        if self.has_stage_frames {
+            self.find_drainers(delivery);
+        }
         let mut frames = all;
         if frames.batch().length_range().1 > mtu + ethernet::HEADER {
             frames = frames.select(|frame| payload_on_wire(frame) <= mtu);
@@ -58,12 +71,43 @@ impl PortReceiver {
         }
         if has_new_queue {
             self.steer_anew(None);
-            self.outputs.iter_mut().for_each(|output| output.find_drainer(delivery));
+            self.find_drainers(delivery);
         }
         let held = self.backlog_bytes();
         for (index, share) in self.steering.split(frames) {
             let output = &mut self.outputs[index];
             convert_for(output, share, held - output.backlog.bytes(), converter, delivery);
+        }
+    }
+
+    #[cold]
+    fn find_drainers(&mut self, delivery: &mut DeliveryContext<'_>) {
+        self.has_stage_frames = false;
+        for output in &mut self.outputs {
+            output.find_drainer(delivery);
+        }
+    }
+
+    /// Puts frames from the port's own stages in its backlog. The next delivery finds that a drainer.
+    #[cold]
+    pub fn hold_stage_frames(&mut self, port: PortId, frames: &[Vec<u8>], now: Tick) {
+        if !self.has_queues() {
+            return self.refuse(frames.len(), DropReason::ReceiverStopped);
+        }
+        let mut store = BatchStore::default();
+        for frame in frames {
+            self.hold_copy(&mut store, (port, Offload::NONE, frame), now);
+        }
+        self.has_stage_frames = true;
+    }
+
+    /// Adds a frame, given with its sender, to the backlog of its flow's queue.
+    fn hold_copy(&mut self, store: &mut BatchStore, (sender, offload, frame): (PortId, Offload, &[u8]), now: Tick) {
+        let batch = store.open(Budget::FULL);
+        batch.push_pieces(offload, [frame.into()]);
+        for (index, frame) in self.steering.split(batch.snapshot()) {
+            let output = &mut self.outputs[index];
+            output.sink.count_drops(DropReason::BacklogFull, output.backlog.hold(sender, frame, 0, now));
         }
     }
 
@@ -143,12 +187,7 @@ impl PortReceiver {
             let frames: Vec<_> = old.iter().map(|(sender, offload, frame)| (sender, offload, frame.to_vec())).collect();
             drop(old);
             for (sender, offload, frame) in frames {
-                let batch = store.open(Budget::FULL);
-                batch.push_pieces(offload, [frame[..].into()]);
-                for (index, frame) in self.steering.split(batch.snapshot()) {
-                    let output = &mut self.outputs[index];
-                    output.sink.count_drops(DropReason::BacklogFull, output.backlog.hold(sender, frame, 0, now));
-                }
+                self.hold_copy(&mut store, (sender, offload, &frame), now);
             }
         }
     }

@@ -214,8 +214,12 @@ impl SharedPort {
         cost: &mut u64,
         now: Tick,
     ) -> FrameSet {
-        let mut context = StageContext { now, log: &self.log, all_frames: all, stats: &self.stats, kept, cost: 0 };
+        let mut context =
+            StageContext { now, log: &self.log, all_frames: all, stats: &self.stats, kept, cost: 0, sent: Vec::new() };
         self.stages.run(hook, &mut context);
+        if !context.sent.is_empty() {
+            self.receiver().hold_stage_frames(self.id, &context.sent, now);
+        }
         *cost += context.cost;
         context.kept
     }

@@ -95,6 +95,9 @@ impl SwitchCore {
         for (port, reason) in moved {
             port.shared().discard_delayed(reason);
         }
+        for port in &ports {
+            state.tell_stages(port.id());
+        }
         Ok(Unconfirmed(halves, Instant::now()))
     }
 

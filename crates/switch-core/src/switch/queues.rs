@@ -191,8 +191,11 @@ impl PortQueues {
         }
         let mut state = self.port.switch();
         state.assign_drainers(shared);
-        if std::mem::replace(&mut state.port(shared.id).presence, presence) != presence || presence == Presence::Absent
-        {
+        let former = std::mem::replace(&mut state.port(shared.id).presence, presence);
+        if (former == Presence::Receiving) != (presence == Presence::Receiving) {
+            state.tell_stages(shared.id);
+        }
+        if former != presence || presence == Presence::Absent {
             shared.set_presence(presence, &*state.forwarder);
         }
         drop(state);

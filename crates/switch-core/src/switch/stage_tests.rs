@@ -171,3 +171,55 @@ fn a_network_keeps_its_number_while_names_come_and_go_for_ever() {
     }
     assert_eq!(net.switch.network(Some("lab")), lab);
 }
+
+struct CopyingStage([PortId; 1]);
+
+impl Stage for CopyingStage {
+    fn needs(&self) -> Needs {
+        Needs::EveryFrame
+    }
+
+    fn further_receivers(&self) -> &[PortId] {
+        &self.0
+    }
+}
+
+proptest::proptest! {
+    #![proptest_config(seeded(64))]
+
+    /// Ports 0 and 1 are in a VLAN that 2 and 3 have tagged, and port 4 gets the copies.
+    #[test]
+    fn a_further_receiver_gets_each_frame_once_as_one_of_its_ports_has_it(
+        copied in proptest::sample::subsequence(vec![0, 1, 2, 3], 0..=4),
+        from in 0..4usize,
+        destinations in proptest::collection::vec(0..5u32, 1..100),
+    ) {
+        let mut net = TestNet::with_ports(5);
+        let tags_of = |port: usize| if port < 2 { &[][..] } else { &[0x8100, 5] };
+        let off_the_bridge = Policy { wire: Some(bridge::Wire::Loose), ..Policy::default() };
+        net.set_policy(4, off_the_bridge);
+        for port in 0..4 {
+            let vlans = Vlans::All { untagged: if port < 2 { 5 } else { 0 } };
+            let mut config = PortConfig { policy: Policy { vlans, ..Policy::default() }, ..PortConfig::default() };
+            if copied.contains(&port) {
+                config.stages.push(("copying", Box::new(CopyingStage([PortId(4)]))));
+            }
+            net.configure(port, config);
+        }
+        for port in 0..4 {
+            net.carry(port, frame(BROADCAST, mac(port as u32), tags_of(port), &[]));
+        }
+        let mut expected = Vec::new();
+        for (number, to) in (0..).zip(destinations) {
+            let as_at = |port| frame(mac(to), mac(from as u32), tags_of(port), &[number]);
+            net.queue(from, [as_at(from)]);
+            let ends = copied.iter().filter(|&&port| port == from || to == 4 || port == to as usize);
+            let forms: Vec<_> = ends.filter(|&&port| port == from || !copied.contains(&from)).map(|&port| as_at(port)).collect();
+            expected.extend((!forms.is_empty()).then_some(forms));
+        }
+        net.settle();
+        let got = net.ports[4].rx.drain();
+        proptest::prop_assert_eq!(got.len(), expected.len());
+        proptest::prop_assert!(got.iter().zip(expected).all(|(frame, forms)| forms.contains(frame)));
+    }
+}

@@ -13,7 +13,7 @@ use crate::policy::{NetworkRegistry, Policy};
 use crate::port::{BacklogOwner, BacklogPool, CopiedPortCount, PortTable, SharedPort};
 use crate::worker::WorkerHandle;
 use crate::{
-    Forwarder, MAX_PORTS, PortId, PortLog, PortSettings, Presence, RemoteHalf, RouteCache, Sink, Source, Traffic,
+    Forwarder, MAX_PORTS, PortId, PortLog, PortSettings, Presence, RemoteHalf, RouteCache, Sink, Source, Tick, Traffic,
     WorkerId,
 };
 
@@ -259,6 +259,17 @@ impl SwitchState {
             worker.notify(&mut *sink);
             sink
         })
+    }
+
+    /// Tells a port's stages whether it can be sent frames, and has it sent theirs.
+    pub fn tell_stages(&self, id: PortId) {
+        let PortRecord { shared, presence, policy, .. } = &self.ports[&id];
+        let now = Tick::now();
+        let frames = shared.stages.set_receiving(*presence == Presence::Receiving && !policy.is_down, now);
+        if !frames.is_empty() {
+            shared.receiver().hold_stage_frames(id, &frames, now);
+            self.assign_drainers(shared);
+        }
     }
 
     /// Makes sure that some worker looks at each of the port's backlogs, after its queues changed.

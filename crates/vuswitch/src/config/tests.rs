@@ -179,3 +179,24 @@ proptest! {
         prop_assert!(load(text).err().is_none_or(|complaint| complaint.contains(", line ")));
     }
 }
+
+#[test]
+fn defaults_hold_wherever_they_stand_and_their_mistakes_have_lines() {
+    let config = load("[[port]]\npath = 'a'\n[[port]]\npath = 'tap:t'\n[Defaults]\nVLAN = 7\n").unwrap();
+    assert_eq!(config.ports.iter().map(|port| port.policy.vlan).collect::<Vec<_>>(), [Some(7), None]);
+    for (text, line, words) in [
+        ("[defaults]\nvlna = 7", 2, "nearest is vlan"),
+        ("[defaults]\nvlan = 0", 2, "not a VLAN"),
+        ("[defaults]\nname = 'x'", 2, "every port"),
+        ("[defaults]\npath = 'x'", 2, "[[port]]"),
+        ("[defaults]\nworkers = 2", 2, "above [defaults]"),
+        ("[defaults]\nqueues = 2", 2, "tap ports"),
+        ("[defaults]\nowner = ''", 1, "owner is empty"),
+        ("[defaults]\nvlan = 7\nqinq = 8", 1, "qinq"),
+        ("[[defaults]]\nvlan = 7", 1, "one bracket"),
+        ("[default]\nvlan = 7", 1, "nearest is defaults"),
+    ] {
+        let complaint = load(text).unwrap_err();
+        assert!(complaint.contains(&format!("line {line}: ")) && complaint.contains(words), "{complaint}");
+    }
+}

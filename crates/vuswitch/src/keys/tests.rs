@@ -206,3 +206,42 @@ fn a_key_is_live_exactly_if_it_leaves_the_attachment_alone() {
         assert_eq!(attempts.any(changes_attachment), !key.is_live, "{}", key.name);
     }
 }
+
+fn with_defaults(keys: &[(&str, &str)]) -> SpecContext {
+    let defaults = DefaultKeys::parse(keys.iter().copied(), &SpecContext::default()).unwrap();
+    SpecContext { defaults, ..SpecContext::default() }
+}
+
+#[test]
+fn a_default_gives_way_to_a_key_that_leaves_no_room_for_it() {
+    let keys = [("vlan", "10"), ("group", "0"), ("snooping", "on"), ("setter", "fifo"), ("strategy", "s2h")];
+    let context = with_defaults(&keys);
+    for (own, lacking) in [
+        ("", &[][..]),
+        ("qinq=5", &["vlan"]),
+        ("socket=connect", &["group"]),
+        ("mirror=b", &["snooping"]),
+        ("strategy=copy", &["setter"]),
+    ] {
+        let spec = PortSpec::parse(&format!("a,{own}"), &context).unwrap();
+        let missing: Vec<_> = keys.iter().map(|it| it.0).filter(|&key| !spec.given.0.contains_key(key)).collect();
+        assert_eq!(missing, lacking, "{own}");
+    }
+    assert_eq!(PortSpec::parse("a,vlan=none", &context).unwrap().policy.vlan, None);
+    assert_eq!(PortSpec::parse("tap:t", &context).unwrap().policy.vlan, None);
+}
+
+#[test]
+fn a_port_depends_on_its_own_keys_and_the_last_defaults_alone() {
+    let keys = [("vlan", "10"), ("mtu", "1400"), ("snooping", "on"), ("owner", "0"), ("isolated", "on")];
+    let subsets = (0..1 << keys.len()).map(|bits| (0..).zip(keys).filter(move |(place, _)| bits >> place & 1 == 1));
+    let contexts: Vec<_> = subsets.map(|keys| with_defaults(&keys.map(|it| it.1).collect::<Vec<_>>())).collect();
+    for (old, new) in contexts.iter().zip(contexts.iter().rev()) {
+        for own in ["qinq=5", "mtu=1400", "mirror=b", "owner=none"] {
+            let changed = PortSpec::parse("a", old).unwrap().with(&[own.to_owned()]).unwrap();
+            let expected = PortSpec::parse(&format!("a,{own}"), new).unwrap();
+            assert_eq!(changed.under(&new.defaults).unwrap(), expected);
+            assert_eq!(changed.to_stored().settings.len(), 1);
+        }
+    }
+}

@@ -292,3 +292,20 @@ fn a_program_impairs_a_link() {
     a.send(&broadcast(1)).unwrap();
     until(|| row(&switch, "b").drops.get("loss") == Some(&1));
 }
+
+#[test]
+fn a_program_gives_its_ports_default_keys_and_mirrors_them() {
+    let refused = Switch::builder().default_key("vlan", "0").start();
+    assert_eq!(refused.err().map(|error| error.kind()), Some(ErrorKind::Invalid));
+    let switch = Switch::builder().default_key("qinq", "100").start().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let _port = switch.add_socket_port("vm", folder.path().join("vm.sock")).unwrap();
+    let [trunk, mirror] = frame_ports(&switch, ["trunk", "mirror"]);
+    switch.change(|ports| ports.set("trunk", &["trunk=all"])).unwrap();
+    switch.change(|ports| ports.set("mirror", &["mirror=vm"])).unwrap();
+    let mut guest = Guest::connect(folder.path().join("vm.sock"), GuestConfig::default()).unwrap();
+    let frame = broadcast(1);
+    guest.send(&frame).unwrap();
+    assert_eq!(trunk.receive(PATIENCE), Some([&frame[..12], &[0x81, 0, 0, 100], &frame[12..]].concat()));
+    assert_eq!(mirror.receive(PATIENCE), Some(frame));
+}
