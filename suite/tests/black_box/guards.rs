@@ -15,6 +15,7 @@ pub fn tests() -> Vec<TestCase> {
         connections_outlast_an_upgrade_and_end_with_their_rule,
         offloads_pass_a_guard_unless_they_point_into_a_header,
         a_sender_that_rewrites_its_frames_gets_none_past_a_guard,
+        a_guarded_guest_is_announced_after_a_migration,
         a_bad_or_empty_list_is_refused,
     ]
 }
@@ -82,7 +83,7 @@ fn a_port_keeps_to_its_addresses_beside_tenants_wires_and_vlans(rig: &Rig) {
 }
 
 fn connections_outlast_an_upgrade_and_end_with_their_rule(rig: &Rig) {
-    for [ours, theirs] in [["tenant=t", "b,tenant=t"], ["peer=b", "b"]] {
+    for [ours, theirs] in [["tenant=t", "b,tenant=t"], ["peer=b", "b"], ["qinq=9,delay=1ms", "b,qinq=9"]] {
         let (switch, pair) = guests(rig, [&format!("a,{ours},allow-in=22+80,allow-out=udp:53"), theirs], split());
         let [mut a, mut b] = pair;
         let [ssh, web, telnet] = [22, 80, 23].map(|port| segment(&b, &a, OUTSIDE, [4000, port], true));
@@ -171,6 +172,12 @@ fn a_sender_that_rewrites_its_frames_gets_none_past_a_guard(rig: &Rig) {
             arrived > 300 && switch.port(guarded).dropped(reason) > 300
         });
     }
+}
+
+fn a_guarded_guest_is_announced_after_a_migration(rig: &Rig) {
+    let (_switch, [a, mut b]) = guests(rig, ["a,trunk=7,allow-ip=nothing,allow-out=nothing", "b,vlan=7"], split());
+    a.send_rarp().unwrap();
+    assert_same(&b.next_frame().bytes[6..14], &[&a.mac[..], &[0x80, 0x35]].concat());
 }
 
 fn a_bad_or_empty_list_is_refused(rig: &Rig) {

@@ -10,16 +10,17 @@ use std::thread;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use vuswitch_suite::qemu::{ChildConsole, GUEST_PATIENCE, LinuxGuest, QemuMachine, TestNic, UnixUser, boot};
-use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, tests};
+use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, slow, tests};
 
 use crate::host::*;
 
 pub fn all() -> Vec<TestCase> {
-    tests![
+    let plain = tests![
         a_guest_reaches_the_host_through_nat_without_root,
         a_guest_reaches_the_host_through_a_tap_and_then_on_a_wire,
         an_emulated_nic_on_a_stream_port_reaches_the_host_through_xdp,
-    ]
+    ];
+    [plain, slow(tests![a_guest_gets_its_lease_and_its_replies_behind_guards])].concat()
 }
 
 const HOST: &str = "192.0.2.254";
@@ -92,6 +93,25 @@ fn a_guest_reaches_the_host_through_a_tap_and_then_on_a_wire(rig: &Rig) {
     switch.succeed(&["port", "set", "t0", "peer=a", "direct=on"]);
     transfer(&switch, &guest, || {});
     assert_eq!(switch.port("t0").direct_frames > 0, rig.strategy == "copy");
+    guest.assert_unharmed();
+}
+
+fn a_guest_gets_its_lease_and_its_replies_behind_guards(rig: &Rig) {
+    isolate();
+    let guarded = format!("a,allow-ip=192.0.2.50,allow-in=nothing,allow-out={HOST}:1024-65535");
+    let switch = rig.switch(&[&guarded, "tap:t0,peer=a,direct=on"]);
+    let [guest] = boot([machine(&switch, "a", 1)]);
+    let _dhcp = serve_dhcp(&switch, "t0");
+    assert_eq!(lease(&guest), format!("192.0.2.50 {HOST}"));
+    transfer(&switch, &guest, || upgrade(&switch));
+    let row = switch.port("a");
+    assert_eq!(["ip_not_allowed", "in_not_allowed", "uncheckable"].map(|reason| row.dropped(reason)), [0; 3]);
+
+    sh("! ping -c 1 -W 0.1 192.0.2.50");
+    switch.wait_for_port("a", "drops the echo", |row| row.dropped("in_not_allowed") > 0);
+    guest.run(&format!("ifconfig eth0 192.0.2.51; ! ping -c 1 -W 1 {HOST}"));
+    switch.wait_for_port("a", "drops the new address", |row| row.dropped("ip_not_allowed") > 0);
+    assert_eq!(switch.port("t0").direct_frames, 0);
     guest.assert_unharmed();
 }
 
