@@ -70,6 +70,16 @@ fn a_frame_port_pushes_back_and_loses_nothing_while_it_is_read() {
 }
 
 #[test]
+fn a_port_of_this_process_can_be_guarded() {
+    let switch = Switch::new().unwrap();
+    let [a, b] = frame_ports(&switch, ["a", "b"]);
+    switch.set("a", &["allow-out=22"]).unwrap();
+    expect_drop(&switch, &a, 1, "out_not_allowed");
+    switch.set("a", &["allow-out=none", "allow-ip=10.0.0.1"]).unwrap();
+    expect_passage(&a, &b, 1);
+}
+
+#[test]
 fn ports_of_this_process_take_keys_and_appear_in_the_lists() {
     let switch = Switch::new().unwrap();
     let vms = [(); 2].map(|()| Vm::boot(&switch, SPLIT));
