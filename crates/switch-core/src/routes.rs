@@ -79,6 +79,20 @@ impl Routes {
         self.ports.get(place).copied()
     }
 
+    /// Of the destinations from this place on, takes back all frames of those that `keep` refuses.
+    pub(crate) fn retain_from(&mut self, place: usize, mut keep: impl FnMut(PortId, FrameSet) -> bool) {
+        for index in (place..self.ports.len()).rev() {
+            let port = self.ports[index];
+            if !keep(port, self.sets[port.index() % MAX_PORTS]) {
+                self.ports.swap_remove(index);
+                self.sets[port.index() % MAX_PORTS] = FrameSet::EMPTY;
+                if let Some(retagged) = self.retagged.get_mut(port.index()) {
+                    *retagged = TagChanges::default();
+                }
+            }
+        }
+    }
+
     /// Sends `to` the frames of `model` that it does not get yet, with the tags that `model` gets them with.
     pub(crate) fn send_like(&mut self, model: PortId, to: PortId) {
         let new = self.sets[model.index() % MAX_PORTS] - self.sets[to.index() % MAX_PORTS];

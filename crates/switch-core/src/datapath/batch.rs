@@ -17,6 +17,9 @@ use crate::{
     WorkerId, cost,
 };
 
+/// A backlog that holds this much has no room for another batch.
+const FULL_BACKLOG: usize = 896 << 10;
+
 /// A worker's tools for moving frames.
 pub(crate) struct Datapath {
     pub forwarder: Box<dyn Forwarder>,
@@ -146,6 +149,15 @@ impl Datapath {
                 to.stages.further_receivers.visit(|further| self.routes.send_like(to.id, further));
             }
         }
+        // One that is far behind must cost the sender no conversion or copy.
+        self.routes.retain_from(routed, |further, frames| {
+            let Some(mut receiver) = ports.get(further).map(|port| port.receiver()) else { return false };
+            let has_room = receiver.backlog_bytes() < FULL_BACKLOG;
+            if !has_room {
+                receiver.refuse(frames.count(), DropReason::BacklogFull);
+            }
+            has_room
+        });
     }
 
     /// Serves receivers while the turn lasts, and leaves the others a remainder. Also returns how many it served.

@@ -184,6 +184,23 @@ impl Stage for CopyingStage {
     }
 }
 
+#[test]
+fn a_further_receiver_that_is_stuck_holds_less_than_a_full_backlog_and_counts_the_rest() {
+    let mut net = TestNet::with_ports(3);
+    net.set_policy(2, Policy { wire: Some(bridge::Wire::Loose), ..Policy::default() });
+    net.configure(
+        0,
+        PortConfig { stages: vec![("copying", Box::new(CopyingStage([PortId(2)])))], ..PortConfig::default() },
+    );
+    net.ports[2].rx.ring().room = 0;
+    for _ in 0..1100 {
+        let sent = frame(mac(1), mac(0), &[], &[0; 1010]);
+        assert_eq!(net.carry(0, sent.clone()), [(1, sent)]);
+    }
+    assert_eq!(net.ports[2].port.report().backlog_frames, 896);
+    assert_eq!(net.dropped(2, DropReason::BacklogFull), 1100 - 896);
+}
+
 proptest::proptest! {
     #![proptest_config(seeded(64))]
 
