@@ -6,9 +6,11 @@ mod costs;
 mod fairness;
 mod growth;
 mod guards;
+mod links;
 mod membership;
 mod scale;
 mod setters;
+mod tcp;
 
 macro_rules! scenarios {
     ($($scenario:path),* $(,)?) => { [$((stringify!($scenario), $scenario as fn())),*] };
@@ -34,6 +36,10 @@ fn main() {
         guards::small_frames,
         guards::large_frames,
         membership::keys,
+        links::delay,
+        links::loss,
+        links::rate_limits,
+        links::cost,
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,
@@ -42,6 +48,7 @@ fn main() {
         setters::one_frame,
         setters::high_priority,
         setters::idle_setter,
+        tcp::receive_rate,
     ];
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let chosen: Vec<_> =
