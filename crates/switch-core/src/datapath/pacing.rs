@@ -4,7 +4,6 @@
 //! one that another worker is releasing.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::batch::Datapath;
 use super::egress::Egress;
@@ -15,7 +14,6 @@ use crate::{Budget, Departure, DropReason, Frame, FrameGroup, FrameSet, PortId, 
 /// A worker that was late, or jitter, makes many frames due at once. They stay in the line while the port's backlogs
 /// hold this much, unless they are overdue.
 const CROWDED_BACKLOG: usize = 256 << 10;
-const OVERDUE: Duration = Duration::from_millis(100);
 /// What the drainer spends on one line in a step.
 const DRAIN_TURN: u64 = 4 * cost::SHORTEST_TURN;
 
@@ -148,8 +146,8 @@ impl Egress {
     fn release(&mut self, to: &Arc<SharedPort>, line: &mut DelayLine, grant: u64, now: Tick) -> u64 {
         let mut spent = 0;
         while spent < grant
-            && let Some(due) = line.first_due().filter(|&due| due <= now)
-            && (now - due > OVERDUE || to.receiver().backlog_bytes() < CROWDED_BACKLOG)
+            && line.first_due().is_some_and(|due| due <= now)
+            && (line.is_overdue(now) || to.receiver().backlog_bytes() < CROWDED_BACKLOG)
         {
             let mut store = self.released.take().unwrap_or_default();
             let batch = store.open(Budget::FULL);

@@ -9,12 +9,15 @@ use crate::offload::Offload;
 use crate::{Batch, Frame, SharedBytes, Tick, WorkerId};
 
 const MOST_BYTES: usize = 64 << 20;
+const OVERDUE: Duration = Duration::from_millis(100);
 
 pub(crate) struct DelayLine {
     frames: FrameQueue,
     share: Arc<BacklogShare>,
     /// What the share knows of. It is told once a batch.
     accounted: usize,
+    /// When the frames that were hastened would all have been due.
+    patient_until: Tick,
     /// Whether the newest frame must be on time.
     pub is_exact: bool,
     /// The worker that wakes when the first frame is due.
@@ -23,7 +26,14 @@ pub(crate) struct DelayLine {
 
 impl DelayLine {
     pub fn new(share: Arc<BacklogShare>) -> Self {
-        Self { frames: FrameQueue::default(), share, accounted: 0, is_exact: false, drainer: None }
+        Self {
+            frames: FrameQueue::default(),
+            share,
+            accounted: 0,
+            patient_until: Tick(0),
+            is_exact: false,
+            drainer: None,
+        }
     }
 
     pub fn set_share(&mut self, share: Arc<BacklogShare>) {
@@ -56,10 +66,18 @@ impl DelayLine {
         self.frames.time(0)
     }
 
+    fn last_due(&self) -> Tick {
+        self.len().checked_sub(1).and_then(|last| self.frames.time(last)).unwrap_or_default()
+    }
+
+    /// Whether the first frame has waited long enough for a receiver that is behind.
+    pub fn is_overdue(&self, now: Tick) -> bool {
+        self.first_due().is_some_and(|due| now - due.max(self.patient_until) > OVERDUE)
+    }
+
     /// The frame is due no sooner than the one before it. Call `settle` after the last.
     pub fn push(&mut self, frame: Frame<'_>, due: Tick) {
-        let previous = self.len().checked_sub(1).and_then(|last| self.frames.time(last));
-        self.frames.push(frame, due.max(previous.unwrap_or_default()));
+        self.frames.push(frame, due.max(self.last_due()));
     }
 
     /// Shows the first frames that are due, without removing them.
@@ -76,6 +94,9 @@ impl DelayLine {
             self.frames.pop();
         }
         self.frames.trim();
+        if self.is_empty() {
+            self.patient_until = Tick(0);
+        }
         self.settle();
     }
 
@@ -83,6 +104,7 @@ impl DelayLine {
     pub fn clear(&mut self) -> usize {
         let count = std::mem::take(&mut self.frames).len();
         self.drainer = None;
+        self.patient_until = Tick(0);
         self.settle();
         count
     }
@@ -93,6 +115,9 @@ impl DelayLine {
     }
 
     pub fn hasten(&mut self, latest: Tick) {
+        if self.last_due() > latest {
+            self.patient_until = self.patient_until.max(self.last_due());
+        }
         self.frames.cap_times(latest);
     }
 

@@ -88,9 +88,12 @@ impl FrameQueue {
         charge
     }
 
-    /// Frees the records that a burst has left behind.
+    /// Frees what a burst has left behind.
     pub fn trim(&mut self) {
-        if self.frames.capacity() > 4 * self.frames.len().max(64) {
+        if self.is_empty() && self.chunks.capacity() > 64 {
+            // The newest chunk lies at the top of the heap, and would keep the allocator from giving back the rest.
+            *self = Self::default();
+        } else if self.frames.capacity() > 4 * self.frames.len().max(64) {
             self.frames.shrink_to(2 * self.frames.len());
         }
     }

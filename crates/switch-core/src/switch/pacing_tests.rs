@@ -145,6 +145,20 @@ fn without_the_pacer_what_it_held_arrives_at_once_and_first() {
 }
 
 #[test]
+fn a_slow_receiver_loses_nothing_when_a_long_delay_ends() {
+    let mut net = paced_net(2, &[(10_000, 1)]);
+    net.queue(0, vec![numbered(0, 1500); 3000]);
+    net.settle();
+    net.configure(1, PortConfig::default());
+    let mut arrived = 0;
+    for _ in 0..300 {
+        net.ports[1].rx.ring().room = 10;
+        arrived += after(&mut net, MILLISECOND).len();
+    }
+    assert_eq!(arrived, 3000);
+}
+
+#[test]
 fn held_frames_reach_neither_the_next_guest_nor_another_network() {
     type Change = fn(&mut TestNet);
     fn set(net: &TestNet, policy: Policy) {
