@@ -90,8 +90,8 @@ fn broadcast_pings_are_cut_to_the_flood_rate(rig: &Rig) {
     ping("-c 100 -i 0.001 -W 1 192.0.2.255");
     switch.wait_for_port("t0", "counts the excess", |row| row.dropped("flood_rate") > 0);
     // An ARP request and a reply may have passed too.
-    let passed = switch.port("t1").tx_frames - before;
-    assert!(passed >= 8 && passed as f64 <= 11.0 + 10.0 * start.elapsed().as_secs_f64(), "{passed}");
+    let passed = switch.wait_for_port("t1", "gets the burst", |row| row.tx_frames >= before + 8).tx_frames - before;
+    assert!(passed as f64 <= 11.0 + 10.0 * start.elapsed().as_secs_f64(), "{passed}");
     assert!(ping("-c 1 -W 20 192.0.2.2").contains("seq=0"));
 }
 

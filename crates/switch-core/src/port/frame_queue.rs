@@ -91,7 +91,6 @@ impl FrameQueue {
     /// Frees what a burst has left behind.
     pub fn trim(&mut self) {
         if self.is_empty() && self.chunks.capacity() > 64 {
-            // The newest chunk lies at the top of the heap, and would keep the allocator from giving back the rest.
             *self = Self::default();
         } else if self.frames.capacity() > 4 * self.frames.len().max(64) {
             self.frames.shrink_to(2 * self.frames.len());
