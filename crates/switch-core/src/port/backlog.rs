@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::frame_queue::FrameQueue;
+use super::held_frames::HeldFrames;
 use super::pool::BacklogShare;
 use crate::offload::Offload;
 use crate::{Batch, FrameGroup, PortId, SharedBytes, Tick};
@@ -70,7 +70,7 @@ impl Backlog {
         let mut dropped = 0;
         let mut largest = None;
         for frame in frames {
-            let charge = FrameQueue::charge_for(frame.len());
+            let charge = HeldFrames::charge_for(frame.len());
             while self.bytes() + charge > limit {
                 let other = *largest.get_or_insert_with(|| self.largest_queue());
                 if self.queues[other].frames.charged() <= self.queues[own].frames.charged() + charge {
@@ -161,12 +161,12 @@ impl Drop for Backlog {
 struct SenderQueue {
     sender: PortId,
     /// Each with the time when it came.
-    frames: FrameQueue,
+    frames: HeldFrames,
 }
 
 impl SenderQueue {
     fn new(sender: PortId) -> Self {
-        Self { sender, frames: FrameQueue::default() }
+        Self { sender, frames: HeldFrames::default() }
     }
 
     fn deadline(&self) -> Option<Tick> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::frame_queue::FrameQueue;
+use super::held_frames::HeldFrames;
 use super::pool::BacklogShare;
 use crate::offload::Offload;
 use crate::{Batch, Frame, SharedBytes, Tick, WorkerId};
@@ -12,7 +12,7 @@ const MOST_BYTES: usize = 64 << 20;
 const OVERDUE: Duration = Duration::from_millis(100);
 
 pub(crate) struct DelayLine {
-    frames: FrameQueue,
+    frames: HeldFrames,
     share: Arc<BacklogShare>,
     /// What the share knows of. It is told once a batch.
     accounted: usize,
@@ -27,7 +27,7 @@ pub(crate) struct DelayLine {
 impl DelayLine {
     pub fn new(share: Arc<BacklogShare>) -> Self {
         Self {
-            frames: FrameQueue::default(),
+            frames: HeldFrames::default(),
             share,
             accounted: 0,
             patient_until: Tick(0),
@@ -50,7 +50,7 @@ impl DelayLine {
     }
 
     fn bytes(&self) -> usize {
-        self.frames.charged() + self.len() * FrameQueue::RECORD
+        self.frames.charged() + self.len() * HeldFrames::RECORD
     }
 
     /// How far the line may grow in this batch.
@@ -59,7 +59,7 @@ impl DelayLine {
     }
 
     pub fn has_room(&self, len: usize, limit: usize) -> bool {
-        self.bytes() + FrameQueue::charge_for(len) + FrameQueue::RECORD <= limit
+        self.bytes() + HeldFrames::charge_for(len) + HeldFrames::RECORD <= limit
     }
 
     pub fn first_due(&self) -> Option<Tick> {

@@ -2,8 +2,8 @@
 
 mod backlog;
 mod delay_line;
-mod frame_queue;
 mod further_receivers;
+mod held_frames;
 mod output_queue;
 mod pipeline;
 mod pool;

@@ -19,14 +19,14 @@ struct HeldFrame {
 }
 
 #[derive(Default)]
-pub(super) struct FrameQueue {
+pub(super) struct HeldFrames {
     frames: VecDeque<HeldFrame>,
     chunks: VecDeque<Vec<u8>>,
     first_chunk: u32,
     charged: usize,
 }
 
-impl FrameQueue {
+impl HeldFrames {
     /// The memory that each frame takes besides its bytes.
     pub const RECORD: usize = size_of::<HeldFrame>();
 
