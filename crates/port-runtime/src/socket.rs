@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, fchmod};
+use rustix::fs::{Access, Mode, access, fchmod};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with};
 use serde::{Deserialize, Serialize};
 
@@ -70,6 +70,13 @@ pub struct SavedSocket {
 impl SocketFile {
     pub fn check_length(path: &Path) -> Result<(), SocketError> {
         if path.as_os_str().len() > LONGEST_PATH { Err(SocketError::TooLong(path.to_owned())) } else { Ok(()) }
+    }
+
+    /// Fails if `listen` could not make a file there.
+    pub fn check_folder(path: &Path) -> Result<(), SocketError> {
+        let folder = path.parent().unwrap_or(path);
+        access(folder, Access::WRITE_OK | Access::EXEC_OK)
+            .map_err(|error| SocketError::Create(path.to_owned(), error.into()))
     }
 
     /// Fails if `listen` would find the path taken.

@@ -88,7 +88,7 @@ fn setters_and_workers_run_in_their_sandboxes() {
     let threads = tasks(switch.pid().as_raw_pid() as u32);
     let workers = threads.iter().filter(|task| status(task, "Name").starts_with("worker"));
     assert_eq!(workers.map(|task| filters(task)).collect::<Vec<_>>(), [filters("/proc/self") + 1; 2]);
-    assert_eq!(switch.log_lines(&["Landlock"]), [""; 0]);
+    assert_eq!(switch.log_lines(&["is not available"]), [""; 0]);
 }
 
 #[test]

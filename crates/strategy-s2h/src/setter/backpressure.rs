@@ -23,7 +23,6 @@ use crate::urgency;
 /// The most frames on their way to the switch. Each is one more that a newer frame waits behind.
 const WINDOW: usize = 512;
 
-#[derive(Default)]
 pub(super) struct Backpressure {
     pub control: ControlLink,
     shared: Arc<SetterShared>,
@@ -53,7 +52,14 @@ enum Admission {
 
 impl Backpressure {
     pub fn new(shared: Arc<SetterShared>) -> Self {
-        Self { shared, ..Self::default() }
+        Self {
+            control: ControlLink::default(),
+            shared,
+            uplink: Mutex::default(),
+            sleepers: Mutex::default(),
+            has_sleepers: false.into(),
+            has_refused: false.into(),
+        }
     }
 
     /// Nothing is admitted until `set_open`.

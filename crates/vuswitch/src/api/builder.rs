@@ -11,6 +11,7 @@ use std::time::Duration;
 use tracing::warn;
 use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
 use vuswitch_core::{PolledWorker, SwitchCore};
+use vuswitch_port_runtime::lock;
 use vuswitch_strategy_s2h::SetterLauncher;
 
 use super::attach::Attacher;
@@ -19,7 +20,6 @@ use super::error::{Error, ErrorKind, invalid, refused_by_core};
 use super::events::Subscribers;
 use super::port_set::PortSet;
 use super::switch::{Switch, SwitchParts};
-use super::sync::lock;
 use super::table::RunningPorts;
 use crate::custom::Strategy;
 use crate::keys::{DefaultKeys, SpecContext, StrategyName};
@@ -178,7 +178,7 @@ impl SwitchBuilder {
         let listener = subscribers.clone();
         core.set_event_listener(move |port, event| listener.forward(port, event));
         Ok(Switch(Arc::new(SwitchParts {
-            table: Mutex::new(RunningPorts::new(core.clone(), self.attacher.clone(), ports)),
+            table: Mutex::new(RunningPorts::new(core.clone(), self.attacher.clone(), ports, subscribers.clone())),
             core,
             bridge,
             subscribers,

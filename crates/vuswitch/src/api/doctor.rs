@@ -7,12 +7,12 @@ use std::path::Path;
 use rustix::fs::Access;
 use vuswitch_core::bridge::{AddressConflict, ConflictKind, PortRole};
 use vuswitch_core::{DropReason, PortState, WarningKind};
+use vuswitch_port_runtime::lock;
 
 use super::port_set::PortSet;
 use super::reach::{self, Solitude};
 use super::reports::PortSnapshot;
 use super::rows::Finding;
-use super::sync::lock;
 use crate::keys::{AttachmentKind, LinkState, PortSpec, SocketRole, StrategyName, quoted};
 
 /// A problem's name for programs, and its cause and remedy for people.

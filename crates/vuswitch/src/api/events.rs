@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use vuswitch_core::PortEvent;
+use vuswitch_port_runtime::lock;
 
 use super::rows::describe_state;
-use super::sync::lock;
 
 const MOST_WAITING: usize = 1024;
 

@@ -13,8 +13,7 @@ use vuswitch_core::{
     Batch, Delivered, Fault, FrameGroup, Interrupts, MAX_FRAME, Notifications, PortHandle, PortQueues, SharedBytes,
     Sink, Source,
 };
-
-use super::sync::lock;
+use vuswitch_port_runtime::lock;
 
 const MOST_WAITING: usize = 256;
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use vuswitch_core::bridge::{AddressLoss, AddressUsage, FirstAddress, LearnedAddress};
 use vuswitch_core::{MacAddr, PortHandle, Stat, Tick};
-use vuswitch_port_runtime::{FdExporter, InheritedFds, PausedServer, PortServer, SavedServer};
+use vuswitch_port_runtime::{FdExporter, InheritedFds, PausedServer, PortServer, SavedServer, lock};
 use vuswitch_strategy_s2h::protocol::Counts;
 
 use super::attach::Attacher;
@@ -19,7 +19,6 @@ use super::port_set::{PortSet, add_named_vlans};
 use super::recent::RecentDrops;
 use super::running::PATIENCE;
 use super::switch::Switch;
-use super::sync::lock;
 use super::table::RunningPorts;
 use crate::keys::{PortSpec, SpecContext, StoredPort, StrategyName};
 

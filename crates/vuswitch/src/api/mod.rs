@@ -24,7 +24,6 @@ mod reports;
 mod rows;
 mod running;
 mod switch;
-mod sync;
 mod table;
 
 pub use builder::{Poller, SwitchBuilder};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use vuswitch_core::bridge::LearnedAddress;
 use vuswitch_core::{PortId, PortReport, PortState, QueueMode, QueueReport, Stat, WorkerReport};
+use vuswitch_port_runtime::lock;
 
 use super::rows::{AddressRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
 use super::running::RunningPort;
-use super::sync::lock;
 use crate::keys::{AttachmentKind, PortSpec};
 
 /// A port, as it was at one time.

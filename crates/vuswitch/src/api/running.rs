@@ -4,10 +4,9 @@ use std::sync::{Arc, Mutex, RwLock};
 use std::time::Duration;
 
 use vuswitch_core::{PortHandle, PortReport};
-use vuswitch_port_runtime::PortServer;
+use vuswitch_port_runtime::{PortServer, lock};
 
 use super::recent::RecentDrops;
-use super::sync::lock;
 
 /// How long a command waits for a port's thread, which a hostile front end can hold up.
 pub const PATIENCE: Duration = Duration::from_secs(2);

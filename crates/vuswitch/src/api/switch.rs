@@ -8,21 +8,20 @@ use std::time::Duration;
 use tracing::{info, warn};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::{PortHandle, SwitchCore, Tick};
+use vuswitch_port_runtime::lock;
 
 use super::balancer::Balancer;
 use super::capture::Capture;
-use super::error::{Error, invalid, refused_by_core};
-use super::events::{EventKind, Events, Subscribers};
+use super::error::{Error, ErrorKind, invalid, refused_by_core};
+use super::events::{Events, Subscribers};
 use super::frame_port::FramePort;
 use super::pending::PendingChange;
 use super::periodic::PeriodicThread;
-use super::plan::Plan;
 use super::port_set::PortSet;
 use super::recent::{AGEING_PERIOD, RecentDrops};
 use super::reports::{self, PortSnapshot};
 use super::rows::{AddressRow, Finding, PortRow, WorkerRow};
 use super::running::ReportLock;
-use super::sync::lock;
 use super::table::{OnFailure, RunningPorts};
 use super::{doctor, reach};
 use crate::keys::{PortSpec, SetterHome, SpecContext, StrategyName};
@@ -96,7 +95,8 @@ impl Switch {
     /// `edit` must neither call the switch nor drop one of its ports.
     ///
     /// # Errors
-    /// If `edit` fails, or a port cannot run. Nothing has changed then.
+    /// If `edit` fails, or a port cannot run. The ports are then as they were, though a guest may have to reconnect
+    /// if the change had closed a device in order to open another.
     pub fn change<T>(&self, edit: impl FnOnce(&mut PortSet) -> Result<T, Error>) -> Result<T, Error> {
         let (outcome, pending) = self.begin_change(OnFailure::Undo, edit)?;
         pending.wait();
@@ -113,29 +113,34 @@ impl Switch {
         on_failure: OnFailure,
         edit: impl FnOnce(&mut PortSet) -> Result<T, E>,
     ) -> Result<(T, PendingChange), E> {
+        self.edit_ports(on_failure, |ports| {
+            let owned = ports.owned.clone();
+            let outcome = edit(ports)?;
+            if ports.owned != owned {
+                let cause = "that set of ports is older than a port that lasts as long as its handle; edit the set that is lent";
+                return Err(Error::new(ErrorKind::Conflict, cause).into());
+            }
+            Ok(outcome)
+        })
+    }
+
+    fn edit_ports<T, E: From<Error>>(
+        &self,
+        on_failure: OnFailure,
+        edit: impl FnOnce(&mut PortSet) -> Result<T, E>,
+    ) -> Result<(T, PendingChange), E> {
         let mut table = lock(&self.0.table);
         let mut wanted = table.ports.clone();
         let outcome = edit(&mut wanted)?;
         let (plan, mut pending) = table.change(wanted, on_failure)?;
-        self.announce(&plan, &table.ports);
+        for name in &plan.remove {
+            info!("port {name}: removed");
+        }
+        reach::warn_of_mixed_tenants(&table.ports, plan.add.iter().chain(&plan.change));
         pending.added = plan.add;
         pending.changed = plan.change;
         pending.report_lock = self.0.report_lock.clone();
         Ok((outcome, pending))
-    }
-
-    fn announce(&self, plan: &Plan, ports: &PortSet) {
-        for name in &plan.remove {
-            info!("port {name}: removed");
-        }
-        let lists =
-            [(&plan.remove, EventKind::Removed), (&plan.add, EventKind::Added), (&plan.change, EventKind::Changed)];
-        for (names, kind) in lists {
-            for name in names {
-                self.0.subscribers.publish(name, &kind);
-            }
-        }
-        reach::warn_of_mixed_tenants(ports, plan.add.iter().chain(&plan.change));
     }
 
     /// Adds a port for a guest of this process. Give it keys with [`set`](Self::set) before its queues start.
@@ -175,7 +180,7 @@ impl Switch {
         let printable = name.replace(char::is_control, "?");
         let fits = |&end: &usize| printable.is_char_boundary(end);
         let stem = (1..=LONGEST_OWN_NAME).rev().find(fits).map_or("port", |end| &printable[..end]);
-        let name = self.change(|ports| {
+        let (name, pending) = self.edit_ports(OnFailure::Undo, |ports| {
             let numbered = (2..).map(|number| format!("{stem}#{number}"));
             let mut names = [stem.to_owned()].into_iter().chain(numbered);
             let name = names.find(|name| ports.get(name).is_none() && !ports.owned.contains(name)).unwrap_or_default();
@@ -183,8 +188,9 @@ impl Switch {
             let spec = spec.finish().map_err(invalid)?;
             ports.owned.insert(name.clone());
             ports.insert(Arc::new(spec));
-            Ok(name)
+            Ok::<_, Error>(name)
         })?;
+        pending.wait();
         let handle = lock(&self.0.table).find(&name)?.handle.clone();
         Ok(OwnedPort { switch: self.clone(), handle })
     }
@@ -326,7 +332,7 @@ impl Drop for OwnedPort {
     fn drop(&mut self) {
         let name = self.handle.log().name();
         // It fails only if the port is gone already.
-        let _ = self.switch.begin_change(OnFailure::LeaveOut, |ports| {
+        let _ = self.switch.edit_ports(OnFailure::LeaveOut, |ports| {
             ports.owned.remove(name);
             ports.remove(name)
         });

@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 use tracing::warn;
 use vuswitch_core::bridge::{Policy, Wire};
 use vuswitch_core::{MAX_PORTS, PortConfig, PortHandle, PortState, SwitchCore, SwitchError};
-use vuswitch_port_runtime::{Endpoint, PortServer};
+use vuswitch_port_runtime::{Endpoint, PortServer, SocketFile, lock};
 use vuswitch_stages::mirror::Mirroring;
 
 use super::attach::{self, Attacher, BusyDevice};
 use super::error::{Error, ErrorKind, refused_by_core};
+use super::events::{EventKind, Subscribers};
 use super::limits::descriptor_shortage;
 use super::pending::PendingChange;
 use super::plan::{Plan, plan};
 use super::port_set::{Mirrors, NetworkVlans, PortSet, Wires};
 use super::running::{PATIENCE, RunningPort};
-use super::sync::lock;
 use crate::keys::{LinkState, Neighbours, PortSpec, SetterHome, SocketRole};
 
 /// How long a restart waits for a thread that had no connection, in case it was just accepting one.
@@ -46,11 +46,12 @@ pub struct RunningPorts {
     pub ports: PortSet,
     running: HashMap<String, Arc<RunningPort>>,
     neighbours: Neighbours,
+    subscribers: Subscribers,
 }
 
 impl RunningPorts {
-    pub fn new(core: SwitchCore, attacher: Attacher, ports: PortSet) -> Self {
-        Self { core, attacher, ports, running: HashMap::new(), neighbours: Neighbours::default() }
+    pub fn new(core: SwitchCore, attacher: Attacher, ports: PortSet, subscribers: Subscribers) -> Self {
+        Self { core, attacher, ports, running: HashMap::new(), neighbours: Neighbours::default(), subscribers }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<PortSpec>, &Arc<RunningPort>)> + Clone {
@@ -76,10 +77,16 @@ impl RunningPorts {
             steps = plan(&self.ports, &wanted);
         }
 
+        let mut devices = HashMap::new();
+        if on_failure == OnFailure::Undo {
+            devices = self.open_devices(&wanted, &steps).inspect_err(|_| self.index_neighbours())?;
+        }
+
         let former = std::mem::replace(&mut self.ports, wanted);
         let busy = if on_failure == OnFailure::Undo { BusyDevice::Fail } else { BusyDevice::Wait };
-        let start = &mut |attacher: &Attacher, port: &PortHandle, spec: &PortSpec| {
-            attacher.serve(port, spec, endpoints.remove(&spec.name), busy)
+        let start = &mut |attacher: &Attacher, port: &PortHandle, spec: &PortSpec| match devices.remove(&spec.name) {
+            Some(server) => Ok(server),
+            None => attacher.serve(port, spec, endpoints.remove(&spec.name), busy),
         };
         let mut pending = PendingChange::default();
         failures.extend(self.apply(&former, &steps, start, &mut pending));
@@ -163,13 +170,65 @@ impl RunningPorts {
             }
             let attachment = &spec.attachment;
             self.attacher.check(attachment)?;
-            if spec.is_plugged() && attachment.kind.has_socket() && !freed_sockets.contains(&attachment.path) {
-                endpoints.insert(spec.name.clone(), attach::endpoint(attachment)?);
+            if !spec.is_plugged() || !attachment.kind.has_socket() {
+                return Ok(());
             }
+            if freed_sockets.contains(&attachment.path) {
+                return SocketFile::check_folder(&attachment.path).map_err(Error::host);
+            }
+            endpoints.insert(spec.name.clone(), attach::endpoint(attachment)?);
             Ok(())
         };
         let specs = plan.change.iter().chain(&plan.add).filter_map(|name| wanted.get(name));
         specs.filter_map(|spec| Some(prepare_port(spec).err()?.in_port(&spec.name))).collect()
+    }
+
+    /// Opens the new ports' devices, off the bridge, so that one that fails has cost no other port its connection.
+    ///
+    /// It opens none if no other port is at stake, or if one that stops may hold a device that is wanted.
+    fn open_devices(&mut self, wanted: &PortSet, plan: &Plan) -> Result<HashMap<String, Option<PortServer>>, Error> {
+        let mut stopping = plan.remove.iter().chain(&plan.restart).filter_map(|name| self.ports.get(name));
+        let must_wait = stopping.any(|spec| spec.attachment.kind.is_device()) || self.needs_numbers(plan);
+        let mut servers = HashMap::new();
+        if must_wait || plan.remove.is_empty() && plan.change.is_empty() {
+            return Ok(servers);
+        }
+        let mut opened = Vec::new();
+        let mut devices =
+            plan.add.iter().filter_map(|name| wanted.get(name)).filter(|it| it.attachment.kind.is_device());
+        let outcome = devices.try_for_each(|spec| {
+            let in_port = |error: Error| error.in_port(&spec.name);
+            let port = self.add_to_core(spec).map_err(in_port)?;
+            self.subscribers.publish(&spec.name, &EventKind::Added);
+            opened.push(&spec.name);
+            let config = PortConfig { settings: spec.settings, ..off_the_bridge(port.clone()).1 };
+            self.core.configure(vec![(port.clone(), config)]).map_err(refused_by_core).map_err(in_port)?;
+            servers
+                .insert(spec.name.clone(), self.attacher.serve(&port, spec, None, BusyDevice::Fail).map_err(in_port)?);
+            Ok(())
+        });
+        if let Err(error) = outcome {
+            for server in servers.into_values().flatten() {
+                server.stop(PATIENCE);
+            }
+            for name in opened {
+                self.running.remove(name);
+                self.subscribers.publish(name, &EventKind::Removed);
+            }
+            return Err(explain_shortage(error, wanted));
+        }
+        Ok(servers)
+    }
+
+    fn add_to_core(&mut self, spec: &PortSpec) -> Result<PortHandle, Error> {
+        let port = self.core.add_port(&spec.name, spec.settings).map_err(refused_by_core)?;
+        self.running.insert(spec.name.clone(), RunningPort::new(port.clone()));
+        Ok(port)
+    }
+
+    /// At the limit, the ports that start need the numbers of those that stop.
+    fn needs_numbers(&self, plan: &Plan) -> bool {
+        self.running.len() + plan.add.len() + plan.restart.len() > MAX_PORTS
     }
 
     /// Carries out the plan that leads from `former` to `self.ports`, and returns why ports did not start.
@@ -184,18 +243,27 @@ impl RunningPorts {
         pending: &mut PendingChange,
     ) -> Vec<Error> {
         let lingering = self.stop(former, plan, pending);
-        let starting = || plan.add.iter().chain(&plan.restart).filter_map(|name| self.ports.get(name));
+        let starting: Vec<_> =
+            plan.add.iter().chain(&plan.restart).filter_map(|name| self.ports.get(name)).cloned().collect();
         let mut failures = Vec::new();
-        for spec in starting() {
-            if !self.running.contains_key(&spec.name) {
-                match self.core.add_port(&spec.name, spec.settings) {
-                    Ok(handle) => _ = self.running.insert(spec.name.clone(), RunningPort::new(handle)),
-                    Err(error) => failures.push(refused_by_core(error).in_port(&spec.name)),
-                }
+        for name in &plan.remove {
+            self.subscribers.publish(name, &EventKind::Removed);
+        }
+        for name in plan.add.iter().filter(|&name| !self.running.contains_key(name)) {
+            self.subscribers.publish(name, &EventKind::Added);
+        }
+        for spec in &starting {
+            if !self.running.contains_key(&spec.name)
+                && let Err(error) = self.add_to_core(spec)
+            {
+                failures.push(error.in_port(&spec.name));
             }
         }
         let configured = self.configure(former, plan, lingering, pending);
-        for spec in starting() {
+        for name in &plan.change {
+            self.subscribers.publish(name, &EventKind::Changed);
+        }
+        for spec in &starting {
             let Some(port) = self.running.get(&spec.name) else { continue };
             let configured = configured.as_ref().map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()));
             match configured.and_then(|()| start(&self.attacher, &port.handle, spec)) {
@@ -224,8 +292,7 @@ impl RunningPorts {
     /// Closes the ports that go or restart. Returns those that are out of the table, but that a guest or a capture
     /// may keep alive.
     fn stop(&mut self, former: &PortSet, plan: &Plan, pending: &mut PendingChange) -> Vec<PortHandle> {
-        // At the limit, the ports that start need the numbers of those that stop.
-        let needs_numbers = self.running.len() + plan.add.len() + plan.restart.len() > MAX_PORTS;
+        let needs_numbers = self.needs_numbers(plan);
         let mut awaited = Vec::new();
         let mut lingering = Vec::new();
         for old in plan.remove.iter().chain(&plan.restart).filter_map(|name| former.get(name)) {

@@ -12,13 +12,13 @@ type Tickets = watch::Sender<()>;
 pub type Ticket = watch::Receiver<()>;
 
 #[derive(Clone, Default)]
-pub struct Admission {
+pub struct RequestAdmission {
     requests: Tickets,
     closures: Tickets,
     has_closed: Tickets,
 }
 
-impl Admission {
+impl RequestAdmission {
     /// Hold the ticket until the request is answered.
     pub fn begin_request(&self) -> Ticket {
         self.requests.subscribe()

@@ -13,7 +13,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::runtime::Runtime;
 
-use super::admission::Admission;
+use super::admission::RequestAdmission;
 use super::controller::Daemon;
 use super::metrics;
 use super::threads::{JobQueue, SharedReport, in_background};
@@ -32,7 +32,7 @@ pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: 
     drop(entered);
     let switch = daemon.switch();
     let serve = async move || {
-        let admission = Admission::default();
+        let admission = RequestAdmission::default();
         tokio::join!(
             serve_control(control, &switch, &queue, &admission),
             serve_metrics(metrics, &switch, &admission),
@@ -43,7 +43,7 @@ pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: 
     thread.spawn(move || tokio::task::LocalSet::new().block_on(&runtime, serve())).map(drop)
 }
 
-async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue, admission: &Admission) {
+async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue, admission: &RequestAdmission) {
     let router = Rc::new(RequestRouter {
         ports: SharedReport::new(switch, |switch| Answer::Result(switch.ports()).to_line()),
         addresses: SharedReport::new(switch, |switch| Answer::Result(AddressList(switch)).to_line()),
@@ -63,7 +63,7 @@ async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue
     .await;
 }
 
-async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch, admission: &Admission) {
+async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch, admission: &RequestAdmission) {
     let Some(listener) = listener else { return };
     let page = SharedReport::new(switch, metrics::render);
     accept_clients(async || {
@@ -74,7 +74,7 @@ async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch, admission
 }
 
 /// Only the control thread takes a signal, so that none is lost if that thread is about to `exec`.
-async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &JobQueue, admission: &Admission) {
+async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &JobQueue, admission: &RequestAdmission) {
     while let Ok(mut readiness) = signals.readable().await {
         let pending = signals.get_ref().clone();
         // The log is the only place for the outcome, and has it.
@@ -97,7 +97,7 @@ struct RequestRouter {
     findings: SharedReport,
     switch: Switch,
     queue: JobQueue,
-    admission: Admission,
+    admission: RequestAdmission,
 }
 
 impl RequestRouter {

@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use vuswitch_core::DropReason;
 
-use super::admission::Admission;
+use super::admission::RequestAdmission;
 use super::threads::SharedReport;
 use crate::api::{PortRow, StatRow, Switch, WorkerRow};
 use crate::keys::LinkState;
@@ -17,7 +17,7 @@ use crate::keys::LinkState;
 const LONGEST_REQUEST: u64 = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub async fn converse(mut socket: TcpStream, page: SharedReport, admission: Admission) -> io::Result<()> {
+pub async fn converse(mut socket: TcpStream, page: SharedReport, admission: RequestAdmission) -> io::Result<()> {
     let exchange = async {
         let mut lines = BufReader::new((&mut socket).take(LONGEST_REQUEST)).lines();
         let first = lines.next_line().await?.unwrap_or_default();

@@ -83,6 +83,10 @@ impl AttachmentKind {
         self.port_kind().name
     }
 
+    pub fn is_device(&self) -> bool {
+        !self.has_socket() && *self != Self::InProcess
+    }
+
     pub fn has_socket(&self) -> bool {
         self.port_kind().has_socket
     }

@@ -154,6 +154,51 @@ fn a_change_of_several_ports_is_whole_or_nothing_and_errors_have_kinds() {
     assert!(!good.exists());
 }
 
+#[test]
+fn a_device_that_fails_costs_no_other_port_of_the_change_its_peer() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("s.sock");
+    let switch = Switch::new().unwrap();
+    let [a] = frame_ports(&switch, ["a"]);
+    switch.add(&format!("stream:{}", path.display())).unwrap();
+    let mut peer = UnixStream::connect(&path).unwrap();
+    until(|| row(&switch, "s").state == "up");
+    let events = switch.events();
+    let error = switch.change(|ports| ports.remove("s").and_then(|()| ports.add("tap:lo"))).unwrap_err();
+    assert_eq!((error.port(), names(&switch)), (Some("lo"), vec!["a".to_owned(), "s".to_owned()]));
+    peer.write_all(&[&60u32.to_be_bytes()[..], &broadcast(2)].concat()).unwrap();
+    assert_eq!(a.receive(PATIENCE), Some(broadcast(2)));
+
+    let all = std::iter::from_fn(|| events.receive(Duration::ZERO).ok());
+    let of_the_device: Vec<_> = all.filter(|event| event.port == "lo").map(|event| event.kind).collect();
+    assert!(
+        matches!(of_the_device[..], [EventKind::Added, EventKind::Warning(_), EventKind::Removed]),
+        "{of_the_device:?}"
+    );
+}
+
+#[test]
+fn a_port_whose_socket_cannot_be_made_again_refuses_the_change_and_stays() {
+    let folder = tempfile::tempdir().unwrap();
+    let switch = Switch::new().unwrap();
+    switch.add(&spec(&folder.path().join("c.sock"), "")).unwrap();
+    folder.close().unwrap();
+    assert!(switch.set("c", &["disable=packed"]).unwrap_err().to_string().contains("its folder must exist"));
+    assert_eq!(names(&switch), ["c"]);
+}
+
+#[test]
+fn an_earlier_set_of_ports_cannot_remove_or_revive_a_port_that_has_a_handle() {
+    let switch = Switch::new().unwrap();
+    let restore = |earlier| switch.change(|ports| Ok(_ = std::mem::replace(ports, earlier))).unwrap_err().kind();
+    let without = switch.port_set();
+    let port = switch.add_frame_port("a").unwrap();
+    let with = switch.port_set();
+    assert_eq!((restore(without), names(&switch).len()), (ErrorKind::Conflict, 1));
+    drop(port);
+    assert_eq!((restore(with), names(&switch).len()), (ErrorKind::Conflict, 0));
+}
+
 struct CountingStrategy(Arc<AtomicUsize>);
 
 impl Strategy for CountingStrategy {
