@@ -12,7 +12,7 @@ use crate::{DirtyBitmap, DriverBytes, DriverRegion, DriverRing, Guest, feature, 
 const LOG_RING: u32 = 1;
 
 impl Guest {
-    /// Sends the features, the memory and every ring, each at its [`base`](crate::Vring::base).
+    /// Sends the features, the memory and every ring, each at its [`base`](crate::FrontEndVring::base).
     pub fn start(&mut self) -> io::Result<()> {
         self.send_features()?;
         self.send_memory_table()?;
