@@ -6,18 +6,9 @@
  * Each line is answered with "MPPS LOST WRONG".
  */
 #define _GNU_SOURCE
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/eventfd.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <time.h>
-#include <unistd.h>
 
-#include "ring.h"
+#include "front_end.h"
 
 enum { SLOTS = 256, STRIDE = 2112, PAD = 64 - NET_HDR, MEMORY = 2 << 20, NUMBER_AT = 16, PAGE = 4096 };
 
@@ -25,48 +16,17 @@ struct queue { struct ring ring; char *buffers; uint16_t avail, used; int kick; 
 struct port { struct queue rx, tx; uint32_t sent, expected; };
 static uint64_t arrived, lost, wrong;
 
-static void say(int fd, uint32_t request, const void *body, uint32_t size, int pass)
-{
-	uint32_t head[3] = { request, 1, size };
-	struct iovec iov[2] = { { head, 12 }, { (void *)body, size } };
-	char control[CMSG_SPACE(sizeof(int))] = { 0 };
-	struct msghdr h = { .msg_iov = iov, .msg_iovlen = 2 };
-	if (pass >= 0) {
-		h.msg_control = control, h.msg_controllen = sizeof control;
-		*CMSG_FIRSTHDR(&h) = (struct cmsghdr){ CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS };
-		memcpy(CMSG_DATA(CMSG_FIRSTHDR(&h)), &pass, sizeof pass);
-	}
-	if (sendmsg(fd, &h, 0) < 0)
-		perror("send"), exit(1);
-}
-
-static uint64_t features(int fd)
-{
-	struct __attribute__((packed)) { uint32_t head[3]; uint64_t value; } reply;
-	say(fd, GET_FEATURES, NULL, 0, -1);
-	if (recv(fd, &reply, 20, MSG_WAITALL) != 20)
-		perror("recv"), exit(1);
-	return reply.value;
-}
-
 static char *buffer(struct queue *q, uint16_t n) { return q->buffers + n % SLOTS * STRIDE + PAD; }
 
 static void attach(struct port *p, const char *path)
 {
-	struct sockaddr_un a = { .sun_family = AF_UNIX };
-	strncpy(a.sun_path, path, sizeof a.sun_path - 1);
-	int fd = socket(AF_UNIX, SOCK_STREAM, 0), memory = memfd_create("guest", MFD_HUGETLB);
-	if (connect(fd, (void *)&a, sizeof a) || ftruncate(memory, MEMORY))
+	int fd = meet_switch(path), memory = memfd_create("guest", MFD_HUGETLB);
+	if (ftruncate(memory, MEMORY))
 		perror(path), exit(1);
 	char *base = mmap(NULL, MEMORY, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, memory, 0);
 	if (base == MAP_FAILED)
 		perror("no huge page for the guest"), exit(1);
-	say(fd, SET_OWNER, NULL, 0, -1);
-	uint64_t offered = features(fd), wanted = offered & (F_VERSION_1 | F_PROTOCOL_FEATURES | F_MRG_RXBUF), none = 0;
-	if (wanted & F_PROTOCOL_FEATURES)
-		say(fd, SET_PROTOCOL_FEATURES, &none, 8, -1);
-	say(fd, SET_FEATURES, &wanted, 8, -1);
-	say(fd, SET_MEM_TABLE, (uint64_t[]){ 1, 0, MEMORY, (uint64_t)base, 0 }, 40, memory);
+	uint64_t agreed = negotiate(fd, F_MRG_RXBUF, memory, base, MEMORY);
 	for (uint32_t i = 0; i < 2; i++) {
 		struct queue *q = i ? &p->tx : &p->rx;
 		char *half = base + i * MEMORY / 2;
@@ -78,15 +38,7 @@ static void attach(struct port *p, const char *path)
 		}
 		q->ring.avail->flags = AVAIL_NO_INTERRUPT;
 		q->ring.avail->idx = q->avail = i ? 0 : SLOTS;
-		uint64_t index = i;
-		say(fd, SET_VRING_CALL, &index, 8, eventfd(0, EFD_NONBLOCK));
-		say(fd, SET_VRING_NUM, (uint32_t[]){ i, SLOTS }, 8, -1);
-		say(fd, SET_VRING_BASE, (uint32_t[]){ i, 0 }, 8, -1);
-		uint64_t where[] = { i, (uint64_t)q->ring.desc, (uint64_t)q->ring.used, (uint64_t)q->ring.avail, 0 };
-		say(fd, SET_VRING_ADDR, where, sizeof where, -1);
-		say(fd, SET_VRING_KICK, &index, 8, q->kick = eventfd(1, EFD_NONBLOCK));
-		if (wanted & F_PROTOCOL_FEATURES)
-			say(fd, SET_VRING_ENABLE, (uint32_t[]){ i, 1 }, 8, -1);
+		q->kick = start_ring(fd, agreed, i, &q->ring, eventfd(0, EFD_NONBLOCK));
 	}
 	features(fd);
 }
@@ -128,13 +80,6 @@ static void pump(struct port *from, struct port *to, unsigned size, unsigned win
 	for (unsigned i = 0; i < burst; i++)
 		*(uint32_t *)(buffer(tx, tx->avail++) + NET_HDR + NUMBER_AT) = from->sent++;
 	publish(tx);
-}
-
-static double now(void)
-{
-	struct timespec t;
-	clock_gettime(CLOCK_MONOTONIC, &t);
-	return t.tv_sec + t.tv_nsec / 1e9;
 }
 
 static double run(struct port *p, unsigned size, double seconds, unsigned window)

@@ -55,9 +55,28 @@ impl ContenderProcesses {
         }
     }
 
+    /// Of every process but the guest, which was started last.
+    pub fn switch_cpu_time(&self) -> Result<Duration> {
+        self.groups.iter().rev().skip(1).map(|group| cpu_time(group.0.id())).sum()
+    }
+
     pub fn failure_of(&self, name: &str) -> String {
         let log = fs::read(self.folder().join("log")).unwrap_or_default();
         let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(600)..]);
         format!("{name} did not finish the race\n{}", tail.trim_end())
     }
+}
+
+/// Of a process and its descendants.
+fn cpu_time(pid: u32) -> Result<Duration> {
+    let mut total = Duration::ZERO;
+    for task in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let task = task?.path();
+        let times = fs::read_to_string(task.join("schedstat"))?;
+        total += Duration::from_nanos(times.split(' ').next().unwrap_or_default().parse()?);
+        for child in fs::read_to_string(task.join("children"))?.split_whitespace() {
+            total += cpu_time(child.parse()?)?;
+        }
+    }
+    Ok(total)
 }

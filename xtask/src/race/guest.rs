@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::contender_processes::ContenderProcesses;
-use super::options::{GUEST_CPU, GuestKind, RaceOptions, RacePrograms};
+use super::options::{GUEST_CPU, GuestKind, RaceOptions, RacePrograms, SWITCH_CPU};
 use super::process::{ProcessGroup, pinned, wait_for};
 
 const MACS: [&str; 2] = ["02:00:00:00:00:01", "02:00:00:00:00:02"];
 const SLICE: Duration = Duration::from_millis(80);
+const SLICE_OF_REQUESTS: Duration = Duration::from_millis(250);
 
 /// dpdk-testpmd on one CPU. Further arguments go to the application, not to DPDK's runtime.
 pub fn testpmd(
@@ -26,7 +27,7 @@ pub fn testpmd(
     command.args(["-oL", "dpdk-testpmd", "--lcores", &format!("0@{cpu},1@{cpu}")]);
     command.args(["--in-memory", "--no-pci", "--no-telemetry"]).args(runtime);
     command.args(devices.into_iter().map(|device| format!("--vdev={device}")));
-    let buffer_size = (options.largest_size() + 64).max(2048) + 128;
+    let buffer_size = options.largest_size().saturating_add(64).max(2048).saturating_add(128);
     command.args(["--", "--total-num-mbufs=4096", &format!("--mbuf-size={buffer_size}")]);
     command
 }
@@ -40,9 +41,24 @@ pub struct LoadGenerator {
 
 impl LoadGenerator {
     /// Returns once both of the guest's ports are set up.
-    pub fn start(processes: &mut ContenderProcesses, options: &RaceOptions, programs: &RacePrograms) -> Result<Self> {
+    pub fn start(
+        processes: &mut ContenderProcesses,
+        has_switch: bool,
+        options: &RaceOptions,
+        programs: &RacePrograms,
+    ) -> Result<Self> {
         let sockets = processes.sockets();
         let mut command = match options.guest {
+            _ if !has_switch => {
+                let mut command = pinned(SWITCH_CPU);
+                command.arg(&programs.cold_floor);
+                command
+            }
+            kind @ (GuestKind::Kernel | GuestKind::KernelTouch) => {
+                let mut command = pinned(GUEST_CPU);
+                command.arg(&programs.kernel).args(&sockets).args((kind == GuestKind::KernelTouch).then_some("touch"));
+                command
+            }
             kind @ (GuestKind::Blast | GuestKind::Paged) => {
                 let mut command = pinned(GUEST_CPU);
                 command
@@ -69,8 +85,8 @@ impl LoadGenerator {
 
         let mut guest = Self { kind: options.guest, window: options.window, input, lines: lines_of(output) };
         match guest.kind {
-            GuestKind::Blast | GuestKind::Paged => drop(guest.tell("", "ready", 1)?),
             GuestKind::Testpmd => drop(guest.testpmd_rate()?),
+            _ => drop(guest.tell("", "ready", 1)?),
         }
         Ok(guest)
     }
@@ -79,12 +95,10 @@ impl LoadGenerator {
     pub fn measure(&mut self, size: u16) -> Result<f64> {
         match self.kind {
             GuestKind::Blast | GuestKind::Paged => {
-                let answer = self.tell(&format!("{size} {} {}", SLICE.as_millis(), self.window), "", 1)?;
-                let [rate, lost, wrong] = answer.split_whitespace().collect::<Vec<_>>()[..] else {
-                    bail!("blast answered {answer:?}");
-                };
-                ensure!(lost == "0" && wrong == "0", "at {size} B, {lost} frames were lost and {wrong} wrong");
-                Ok(rate.parse()?)
+                Ok(self.ask(&format!("{size} {} {}", SLICE.as_millis(), self.window))?[0])
+            }
+            GuestKind::Kernel | GuestKind::KernelTouch => {
+                Ok(self.ask(&format!("{size} {} {} 0", SLICE.as_millis(), self.window))?[0])
             }
             GuestKind::Testpmd => {
                 self.tell(&format!("set txpkts {size}\nstart tx_first 4"), "TX RS bit", 2)?;
@@ -98,6 +112,21 @@ impl LoadGenerator {
                 Ok(rate)
             }
         }
+    }
+
+    /// The median microseconds from a request to its answer, with a rest of `gap` microseconds before each.
+    pub fn time_requests(&mut self, gap: u32) -> Result<f64> {
+        let answer = self.ask(&format!("{} {} 1 {gap}", self.kind.sizes().start(), SLICE_OF_REQUESTS.as_millis()))?;
+        answer.get(3).copied().context("that guest does not time its requests")
+    }
+
+    /// The numbers of an answer: a rate, the frames that were lost and wrong, and any more.
+    fn ask(&mut self, command: &str) -> Result<Vec<f64>> {
+        let answer = self.tell(command, "", 1)?;
+        let numbers: Vec<f64> = answer.split_whitespace().map_while(|word| word.parse().ok()).collect();
+        let [_, lost, wrong, ..] = numbers[..] else { bail!("the guest answered {answer:?}") };
+        ensure!(lost + wrong == 0.0, "for `{command}`, {lost} frames were lost and {wrong} wrong");
+        Ok(numbers)
     }
 
     /// The rate since the last call.

@@ -37,7 +37,7 @@ impl HostRace {
             (SwitchKind::Vuswitch { strategy, keys }, _) => self.start_vuswitch(strategy, keys, processes, programs)?,
             (SwitchKind::Dpdk, Self::Tap | Self::Xdp) => self.start_dpdk(processes, options)?,
             (SwitchKind::OpenVswitch { has_own_taps }, Self::Tap | Self::Tcp) => {
-                start_open_vswitch(processes, &self.bridges(mtu, *has_own_taps))?;
+                start_open_vswitch(processes, false, &self.bridges(mtu, *has_own_taps))?;
             }
             _ => bail!("it has no part in this race; name one of {}, or a strategy", self.default_field().join(", ")),
         }

@@ -5,6 +5,7 @@ mod contender_processes;
 mod guest;
 mod host;
 mod host_ports;
+mod light_load;
 mod namespace;
 mod options;
 mod plot;
@@ -24,9 +25,7 @@ pub use options::RaceOptions;
 use options::{DEFAULT_FIELD, DEFAULT_WINDOW, GuestKind, HostRace, PROBE_SIZE, RacePrograms};
 use switch::SwitchKind;
 
-pub const C_PROGRAMS: [&str; 2] = ["blast", "floor"];
-/// blast has 2 KiB buffers, each of which starts with a virtio header.
-const LARGEST_BLAST_FRAME: u16 = 2048 - 12;
+pub const C_PROGRAMS: [&str; 4] = ["blast", "floor", "kernel", "cold_floor"];
 const HELPER: &str = "/dev/kvm-helper";
 
 pub fn source_of(program: &str) -> PathBuf {
@@ -34,15 +33,30 @@ pub fn source_of(program: &str) -> PathBuf {
 }
 
 pub fn run(options: &RaceOptions) -> Result<()> {
+    let sizes = options.guest.sizes();
     ensure!(
-        options.guest != GuestKind::Blast || options.largest_size() <= LARGEST_BLAST_FRAME,
-        "blast sends at most {LARGEST_BLAST_FRAME} bytes a frame: use --guest testpmd for larger ones"
+        options.sizes.iter().all(|size| sizes.contains(size)),
+        "that guest sends frames of {} to {} bytes: choose other --sizes, or another --guest",
+        sizes.start(),
+        sizes.end()
+    );
+    ensure!(
+        !options.guest.is_like_linux() || options.host.is_none_or(|race| race == HostRace::Tcp),
+        "a race of TAP or AF_XDP ports needs --guest blast or --guest testpmd"
     );
     ensure!(options.host != Some(HostRace::Tcp) || options.plot.is_none(), "a race of TCP has no sizes to plot");
     host::require_cores()?;
     let mut options = options.clone();
     if let Some(race) = options.host.filter(|_| options.contenders == DEFAULT_FIELD) {
         options.contenders = race.default_field().iter().map(ToString::to_string).collect();
+    }
+    if options.sizes.is_empty() {
+        let is_like_linux = options.guest.is_like_linux() && options.host.is_none();
+        options.sizes = if is_like_linux { vec![66, 1514, 65_226] } else { vec![64, 512, 1514] };
+    }
+    if !options.gaps.is_empty() {
+        // It has no guest, so it answers no request.
+        options.contenders.retain(|name| name != "floor");
     }
     let options = &options;
     let races = with_remap(options, Path::new(HELPER).exists());
@@ -75,6 +89,9 @@ fn race(options: &RaceOptions, programs: &RacePrograms) -> Result<()> {
     let mut field = (options.contenders.iter())
         .map(|name| Contender::start(name, options, programs))
         .collect::<Result<Vec<_>>>()?;
+    if !options.gaps.is_empty() {
+        return light_load::race(&mut field, options);
+    }
     // The floor's rate depends on little but the distance between the cores, which can change at any moment.
     let probing = RaceOptions { guest: GuestKind::Blast, window: DEFAULT_WINDOW, host: None, ..options.clone() };
     let mut probe = Contender::start("floor", &probing, programs)?;
@@ -120,6 +137,8 @@ fn prepare(options: &RaceOptions, has_paged_guests: bool) -> Result<RacePrograms
         vuswitch: given.unwrap_or_else(|| target_dir().join("release/vuswitch")),
         blast: compile("blast", &folder)?,
         floor: compile("floor", &folder)?,
+        kernel: compile("kernel", &folder)?,
+        cold_floor: compile("cold_floor", &folder)?,
         paged_blast: target_dir().join("release/examples/paged-blast"),
     })
 }

@@ -1,5 +1,6 @@
 //! What is raced, with which programs, and on which cores.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 pub const GUEST_CPU: usize = 0;
@@ -32,6 +33,10 @@ impl HostRace {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum GuestKind {
+    /// A driver that behaves as Linux's does: cold pages, offloads, kicks and interrupts
+    Kernel,
+    /// The same, which also writes and reads every byte
+    KernelTouch,
     /// DPDK's own virtio driver
     Testpmd,
     /// A driver so light that the switch is the bottleneck
@@ -40,23 +45,42 @@ pub enum GuestKind {
     Paged,
 }
 
+impl GuestKind {
+    pub fn is_like_linux(self) -> bool {
+        matches!(self, Self::Kernel | Self::KernelTouch)
+    }
+
+    /// The frames that it can send, in bytes.
+    pub fn sizes(self) -> RangeInclusive<u16> {
+        match self {
+            Self::Kernel | Self::KernelTouch => 66..=65_226,
+            // Its buffers have 2 KiB, and start with a virtio header.
+            Self::Blast => 60..=2048 - 12,
+            Self::Testpmd | Self::Paged => 60..=9014,
+        }
+    }
+}
+
 #[derive(Clone, clap::Args)]
 pub struct RaceOptions {
     /// dpdk, ovs, floor, or a strategy with keys for both ports, such as copy or s2h,tenant=t.
     /// The first is the baseline of every ratio. Where kvm-helper is loaded, races of remap follow the default one
     #[arg(value_name = "CONTENDER", default_values = DEFAULT_FIELD)]
     pub contenders: Vec<String>,
-    /// Frame sizes in bytes
-    #[arg(long, value_delimiter = ',', default_value = "64,512,1514")]
-    #[arg(value_parser = clap::value_parser!(u16).range(60..=9014))]
+    /// Frame sizes in bytes [default: 66,1514,65226 for the kernel guests, and otherwise 64,512,1514]
+    #[arg(long, value_delimiter = ',')]
     pub sizes: Vec<u16>,
+    /// In place of rates, measure requests that each follow a rest of so many microseconds
+    #[arg(long, value_delimiter = ',', value_name = "MICROSECONDS", conflicts_with_all = ["sizes", "guest", "host", "plot"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=50_000))]
+    pub gaps: Vec<u32>,
     /// How many slices each contender runs for each size
     #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
     pub rounds: u16,
     /// What sends and receives the frames
-    #[arg(long, value_enum, default_value_t = GuestKind::Testpmd)]
+    #[arg(long, value_enum, default_value_t = GuestKind::Kernel)]
     pub guest: GuestKind,
-    /// blast's frames in flight each way, of which 1 measures latency; or paged's frames in a batch
+    /// The frames in flight, of which 1 measures latency; or paged's frames in a batch
     #[arg(long, default_value_t = DEFAULT_WINDOW, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub window: u16,
     /// testpmd's virtio-user options, such as packed_vq=1,in_order=0
@@ -76,7 +100,7 @@ impl RaceOptions {
     }
 
     pub fn mtu(&self) -> u16 {
-        (self.largest_size() - 14).max(1500)
+        if self.guest.is_like_linux() { 1500 } else { (self.largest_size() - 14).max(1500) }
     }
 }
 
@@ -85,5 +109,7 @@ pub struct RacePrograms {
     pub vuswitch: PathBuf,
     pub blast: PathBuf,
     pub floor: PathBuf,
+    pub kernel: PathBuf,
+    pub cold_floor: PathBuf,
     pub paged_blast: PathBuf,
 }

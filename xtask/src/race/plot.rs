@@ -19,14 +19,13 @@ const COLOURS: [RGBColor; 6] = [
 /// How much of a frame size's share of the axis its bars fill.
 const GROUP_WIDTH: f64 = 0.8;
 
-/// `rates` is in Mpps, by size and contender.
+/// `rates` is by size and contender. Each size has its own scale, since rates differ a hundredfold between sizes.
 pub fn draw(title: &str, contenders: &[String], sizes: &[u16], rates: &[Vec<f64>]) -> Result<String> {
     let mut svg = String::new();
     let page = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
     let text = |size: u32, across, down| ("sans-serif", size).into_font().color(&INK).pos(Pos::new(across, down));
-    let highest = rates.iter().flatten().copied().fold(f64::EPSILON, f64::max);
     let chart = (ChartBuilder::on(&page).margin(12).margin_top(76).margin_bottom(34))
-        .build_cartesian_2d(0.0..sizes.len() as f64, 0.0..highest * 1.08)?;
+        .build_cartesian_2d(0.0..sizes.len() as f64, 0.0..1.08)?;
     let at = |x: f64, y: f64| chart.backend_coord(&(x, y));
     page.draw_text(title, &text(21, HPos::Left, VPos::Top), (12, 8))?;
 
@@ -43,8 +42,9 @@ pub fn draw(title: &str, contenders: &[String], sizes: &[u16], rates: &[Vec<f64>
 
         for (row, rate) in rates.iter().map(|row| row[column]).enumerate() {
             let left = row as f64 + (1.0 - GROUP_WIDTH) / 2.0 + column as f64 * bar_width;
-            page.draw(&Rectangle::new([at(left + 0.04 * bar_width, rate), at(left + 0.96 * bar_width, 0.0)], fill))?;
-            let (x, y) = at(left + bar_width / 2.0, rate);
+            let height = rate / rates[row].iter().copied().fold(f64::EPSILON, f64::max);
+            page.draw(&Rectangle::new([at(left + 0.04 * bar_width, height), at(left + 0.96 * bar_width, 0.0)], fill))?;
+            let (x, y) = at(left + bar_width / 2.0, height);
             let figure = if rate < 10.0 { format!("{rate:.2}") } else { format!("{rate:.1}") };
             page.draw_text(&figure, &text(figure_size, HPos::Center, VPos::Bottom), (x, y - 3))?;
         }
@@ -80,12 +80,12 @@ mod tests {
     }
 
     #[test]
-    fn each_rate_is_a_labelled_bar_in_proportion_to_it() {
+    fn each_rate_is_a_labelled_bar_in_proportion_to_the_others_of_its_size() {
         let contenders = ["dpdk", "copy"].map(String::from);
-        let svg = draw("Mpps", &contenders, &[64, 1514], &[vec![10.0, 20.0], vec![2.5, 5.0]]).unwrap();
+        let svg = draw("Mpps", &contenders, &[64, 1514], &[vec![10.0, 20.0], vec![2.5, 10.0]]).unwrap();
         let heights = [heights_of_bars(&svg, "#E69F00"), heights_of_bars(&svg, "#CC79A7")].concat();
         let in_eighths: Vec<_> = heights.iter().map(|height| (8.0 * height / heights[2]).round()).collect();
-        assert_eq!(in_eighths, [4.0, 1.0, 8.0, 2.0]);
+        assert_eq!(in_eighths, [4.0, 2.0, 8.0, 8.0]);
         for words in ["DPDK", "vuswitch copy", "1514-byte frames", "20.0", "2.50"] {
             assert!(svg.lines().any(|line| line == words), "{words} is missing from {svg}");
         }

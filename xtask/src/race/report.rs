@@ -24,9 +24,12 @@ impl<'a> RaceResults<'a> {
     /// The median rates, as SVG.
     pub fn plot(&self) -> anyhow::Result<String> {
         let RaceOptions { contenders, sizes, guest, .. } = self.options;
-        let medians: Vec<_> = self.rates.iter().map(|row| row.iter().cloned().map(median).collect()).collect();
+        let in_gigabits = |(&size, row): (&u16, &Vec<Vec<f64>>)| {
+            row.iter().map(|rates| median(rates.clone()) * f64::from(size) * 8e-3).collect()
+        };
+        let medians: Vec<_> = sizes.iter().zip(&self.rates).map(in_gigabits).collect();
         let guest = clap::ValueEnum::to_possible_value(guest).expect("every guest has a name");
-        let title = format!("Million frames a second through one core (guest: {})", guest.get_name());
+        let title = format!("Gigabits a second through one core (guest: {})", guest.get_name());
         super::plot::draw(&title, contenders, sizes, &medians)
     }
 }
@@ -34,16 +37,19 @@ impl<'a> RaceResults<'a> {
 impl fmt::Display for RaceResults<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let RaceOptions { contenders, sizes, rounds, guest, window, virtio, .. } = self.options;
-        writeln!(f, "| frame | contender | Mpps | range | ÷ {} |", contenders[0])?;
-        writeln!(f, "|---:|---|---:|---:|---:|")?;
+        writeln!(f, "| frame | contender | Mpps | Gbit/s | range | ÷ {} |", contenders[0])?;
+        writeln!(f, "|---:|---|---:|---:|---:|---:|")?;
         for (size, row) in sizes.iter().zip(&self.rates) {
             for (name, rates) in contenders.iter().zip(row) {
                 let rate = median(rates.clone());
                 let ratio = paired_ratio(rates, &row[0]);
-                writeln!(f, "| {size} B | `{name}` | {rate:.2} | {} | {ratio:.2} |", range(rates))?;
+                let gigabits = rate * f64::from(*size) * 8e-3;
+                writeln!(f, "| {size} B | `{name}` | {rate:.3} | {gigabits:.1} | {} | {ratio:.2} |", range(rates))?;
             }
         }
         match guest {
+            GuestKind::Kernel => write!(f, "\nGuest: kernel, window {window}.")?,
+            GuestKind::KernelTouch => write!(f, "\nGuest: kernel-touch, window {window}.")?,
             GuestKind::Blast => write!(f, "\nGuest: blast, window {window}.")?,
             GuestKind::Paged => write!(f, "\nGuest: paged, batches of {window}.")?,
             GuestKind::Testpmd => write!(f, "\nGuest: testpmd, `{virtio}`.")?,

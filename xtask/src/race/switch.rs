@@ -38,7 +38,7 @@ impl<'a> SwitchKind<'a> {
         }
     }
 
-    /// Returns once both sockets exist.
+    /// Returns once the guest can start.
     pub fn start(
         &self,
         processes: &mut ContenderProcesses,
@@ -48,17 +48,28 @@ impl<'a> SwitchKind<'a> {
         let sockets = processes.sockets();
         match self {
             Self::Dpdk => {
-                let devices = [0, 1].map(|n| format!("net_vhost{n},iface={}", sockets[n].display()));
+                let offloads = if options.guest.is_like_linux() { ",tso=1" } else { "" };
+                let devices = [0, 1].map(|n| format!("net_vhost{n},iface={}{offloads}", sockets[n].display()));
                 let mut wire = testpmd(SWITCH_CPU, &[], devices, options);
                 processes.spawn(wire.args(["--forward-mode=io", "--stats-period=1000"]))?;
             }
             Self::OpenVswitch { .. } => {
                 let mtu = options.mtu();
-                let [a, b] = ["a", "b"].map(|port| {
-                    format!("-- add-port br0 {port} -- set Interface {port} type=dpdkvhostuser mtu_request={mtu}")
+                // It offers segmentation offload only on ports where it is the client.
+                let connects = options.guest.is_like_linux();
+                let [a, b] = [("a", &sockets[0]), ("b", &sockets[1])].map(|(port, socket)| {
+                    let role = match connects {
+                        true => format!("type=dpdkvhostuserclient options:vhost-server-path={}", socket.display()),
+                        false => "type=dpdkvhostuser".to_owned(),
+                    };
+                    format!("-- add-port br0 {port} -- set Interface {port} {role} mtu_request={mtu}")
                 });
                 RaceNamespace::enter_new()?;
-                start_open_vswitch(processes, &format!("add-br br0 -- set bridge br0 datapath_type=netdev {a} {b}"))?;
+                let bridge = format!("add-br br0 -- set bridge br0 datapath_type=netdev {a} {b}");
+                start_open_vswitch(processes, connects, &bridge)?;
+                if connects {
+                    return Ok(());
+                }
             }
             Self::Floor => processes.spawn(pinned(SWITCH_CPU).arg(&programs.floor).args(&sockets))?,
             Self::Vuswitch { strategy, keys } => {
@@ -81,7 +92,7 @@ impl<'a> SwitchKind<'a> {
 }
 
 /// It makes devices, so this thread must be in a namespace of its own. `bridges` are words for `ovs-vsctl`.
-pub fn start_open_vswitch(processes: &mut ContenderProcesses, bridges: &str) -> Result<()> {
+pub fn start_open_vswitch(processes: &mut ContenderProcesses, has_offloads: bool, bridges: &str) -> Result<()> {
     let folder = processes.folder().to_owned();
     // These keep every tool away from an Open vSwitch that the host itself runs.
     let tool = |words: &str| -> Command {
@@ -99,6 +110,7 @@ pub fn start_open_vswitch(processes: &mut ContenderProcesses, bridges: &str) -> 
     tool("ovs-vsctl --timeout=20 --no-wait init -- set Open_vSwitch . other_config:dpdk-init=true")
         .args(["pmd-cpu-mask", "dpdk-lcore-mask"].map(|mask| format!("other_config:{mask}={:x}", 1 << SWITCH_CPU)))
         .arg("other_config:dpdk-extra=--no-pci --no-telemetry")
+        .arg(format!("other_config:userspace-tso-enable={has_offloads}"))
         .read()?;
     let mut daemon = tool("/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
     processes.spawn(daemon.arg(format!("unix:{}", socket.display())))?;
