@@ -18,6 +18,7 @@ const LEN: usize = 60;
 thread_local! {
     static HEADER: Cell<Option<&'static ChannelHeader>> = const { Cell::new(None) };
     static NOTIFIER: RefCell<Notifier> = RefCell::default();
+    static STORE: RefCell<BatchStore> = RefCell::default();
 }
 
 impl Channel {
@@ -48,6 +49,8 @@ impl ChannelSide for PlainSide {
 
 /// Runs `scenario` with both ends of a new ring.
 fn model(scenario: fn(RingSink, RingSource<PlainSide>)) {
+    // The stack of one of loom's threads is too small to make it on.
+    STORE.with(|_| {});
     loom::model(move || {
         HEADER.set(Some(Box::leak(Box::new(new_header()))));
         let channel = Channel::create().unwrap();
@@ -73,11 +76,12 @@ fn send(sink: &mut RingSink) {
 
 /// Returns how many frames there were.
 fn receive(source: &mut RingSource<PlainSide>) -> usize {
-    let mut store = BatchStore::default();
-    let batch = store.open(Budget::FULL);
-    source.take(batch).unwrap();
-    let frames = batch.len();
-    assert_eq!(batch.bytes(), frames * LEN, "a frame was taken before its descriptor was written");
+    let frames = STORE.with_borrow_mut(|store| {
+        let batch = store.open(Budget::FULL);
+        source.take(batch).unwrap();
+        assert_eq!(batch.bytes(), batch.len() * LEN, "a frame was taken before its descriptor was written");
+        batch.len()
+    });
     source.give_back();
     frames
 }
