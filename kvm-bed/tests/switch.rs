@@ -14,6 +14,7 @@ macro_rules! scenes {
         const SCENES: &[(&str, &str)] = &[$(($parameters, $filter)),+];
         $(
             #[test]
+            #[ignore = "slow: cargo xtask test --all"]
             fn $name() -> Result<()> {
                 on_each_kernel($filter, |output| assert!(output.contains(concat!("ok. ", $count, " passed")), "{output}"))
             }
@@ -69,6 +70,7 @@ fn on_each_kernel(step: &str, check: impl Fn(&str)) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: cargo xtask test --all"]
 fn the_demo_swaps() -> Result<()> {
     boots().try_for_each(|boot| {
         let report: Value = serde_json::from_str(boot?.passed("demo")?)?;
@@ -79,6 +81,7 @@ fn the_demo_swaps() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: cargo xtask test --all"]
 fn the_races_guests_get_their_frames_by_swaps_which_the_table_of_ports_shows() -> Result<()> {
     on_each_kernel("race", |output| {
         assert!(output.lines().nth(1).is_some_and(|answer| answer.ends_with(" 0 0")), "{output}");
@@ -88,6 +91,7 @@ fn the_races_guests_get_their_frames_by_swaps_which_the_table_of_ports_shows() -
 }
 
 #[test]
+#[ignore = "slow: cargo xtask test --all"]
 fn the_kernel_never_warns_and_no_area_is_left() -> Result<()> {
     on_each_kernel("unload", |_| {})?;
     boots().try_for_each(|boot| boot?.kernel_was_content())

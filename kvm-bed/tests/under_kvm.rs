@@ -57,6 +57,7 @@ const BOOT: &str = r#"
     for event in kvm_msi_set_irq kvm_userspace_exit; do echo 1 >/sys/kernel/debug/tracing/events/kvm/$event/enable; done"#;
 
 #[test]
+#[ignore = "slow: cargo xtask test --all"]
 fn a_kvm_guest_is_kicked_and_interrupted_past_qemu_also_after_an_upgrade_and_a_crash() -> Result<()> {
     let kernel = DebianKernel::fetch(KernelSeries::V6_1, Path::new(env!("CARGO_TARGET_TMPDIR")))?;
     let qemu = vuswitch_suite::qemu_10_root().canonicalize()?;

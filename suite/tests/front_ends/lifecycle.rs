@@ -2,17 +2,17 @@
 
 use serde_json::json;
 use vuswitch_suite::qemu::{GUEST_PATIENCE, QemuMachine, TcpTransfer, TestNic, boot};
-use vuswitch_suite::{Rig, TestCase, tests, within};
+use vuswitch_suite::{Rig, TestCase, slow, tests, within};
 
 use crate::feature::RING_PACKED;
 use crate::support::{plain, uml};
 
 pub fn all() -> Vec<TestCase> {
-    tests![
-        guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood,
+    let quick = tests![
         a_paused_guest_holds_up_nobody_and_carries_on_afterwards,
         after_a_crash_packed_rings_resume_or_say_that_their_position_is_unknown,
-    ]
+    ];
+    [quick, slow(tests![guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood])].concat()
 }
 
 fn guests_are_reachable_after_each_of_50_driver_reloads_under_a_flood(rig: &Rig) {
