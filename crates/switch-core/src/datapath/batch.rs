@@ -9,7 +9,7 @@ use super::input_queue::{BatchOutcome, SendingQueue};
 use super::remainder::Remainder;
 use super::stall_detector::StallDetector;
 use crate::id::PortMap;
-use crate::offload::{Offloads, validate_frame};
+use crate::offload::{Offloads, has_plain_checksum, validate_frame};
 use crate::packet::ethernet;
 use crate::port::{MemoryAccess, PortTable, SharedPort};
 use crate::{
@@ -92,7 +92,10 @@ impl Datapath {
         let mut valid = batch.snapshot().set();
         let (shortest, longest) = batch.length_range();
         let lengths_are_fine = shortest >= ethernet::HEADER && longest <= mtu + ethernet::HEADER;
-        let doubtful = if lengths_are_fine { batch.offloaded() } else { valid };
+        let mut doubtful = if lengths_are_fine { batch.offloaded() } else { valid };
+        if lengths_are_fine && allowed.contains(Offloads::CHECKSUM) {
+            doubtful = batch.group(doubtful).select(|frame| !has_plain_checksum(frame)).set();
+        }
         for index in doubtful.indices() {
             self.routes.cost += cost::INSPECTION;
             if let Err(reason) = validate_frame(batch, index, allowed, mtu) {

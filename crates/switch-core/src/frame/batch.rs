@@ -289,6 +289,8 @@ impl<'m> BatchWriter<'_, 'm> {
         frame.prefetch();
         if !header.is_empty() {
             header.prefetch();
+            // Behind a header, the snapshot reaches into a second line.
+            frame.split_at(HEAD - 1).1.prefetch();
             slot.header = header;
             self.batch.has_extras = true;
         }

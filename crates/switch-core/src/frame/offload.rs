@@ -99,6 +99,12 @@ impl Offload {
         Self { fields: kept | moved(self.header_len()) << 16 | moved(self.checksum_start()) << 48, ..*self }
     }
 
+    /// Whether it asks for a checksum alone, and has no field set that means nothing.
+    #[inline(always)]
+    pub(crate) fn is_bare_checksum(&self) -> bool {
+        self.fields << 16 == u64::from(NEEDS_CHECKSUM) << 16
+    }
+
     /// With only its meaningful fields. `header_len` is that of a frame to be segmented, and else 0.
     pub(crate) fn normalised(&self, header_len: usize) -> Option<Self> {
         let sizes = if self.is_segmented() { header_len | self.segment_size() << 16 } else { 0 };

@@ -221,6 +221,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             32..=64 => words::<Vector, 4>(from, to, [0, 16, len - 32, len - 16]),
             16..32 => words::<Vector, 2>(from, to, [0, len - 16]),
             8..16 => words::<u64, 2>(from, to, [0, len - 8]),
+            4..8 => words::<u32, 2>(from, to, [0, len - 4]),
+            1..4 => words::<u8, 3>(from, to, [0, len / 2, len - 1]),
             _ => ptr::copy(from, to, len),
         }
     }

@@ -2,7 +2,7 @@
 
 use super::headers::SegmentHeaders;
 use super::{Offload, Offloads};
-use crate::packet::ethernet;
+use crate::packet::ethernet::{self, VlanTag};
 use crate::packet::transport::{DESTINATION_PORT_AT, DHCP_PORTS, UDP_CHECKSUM_AT};
 use crate::{Batch, DropReason, Frame, MAX_FRAME, ScatterWriter, SharedBytesMut};
 
@@ -26,6 +26,16 @@ pub fn validate_frame<'b>(
         batch.set_offload(index, checked.ok_or(DropReason::BadOffload)?);
     }
     Some(batch.frame(index)).filter(|&frame| payload_on_wire(frame) <= mtu).ok_or(DropReason::Oversize)
+}
+
+/// Whether a frame of a legal length is untagged and asks for a checksum within it, as nearly all of Linux's do.
+/// Such a frame would pass [`validate_frame`] unchanged, from a sender that may ask for checksums.
+#[inline(always)]
+pub(crate) fn has_plain_checksum(frame: Frame<'_>) -> bool {
+    let asked = frame.offload();
+    let start = asked.checksum_start();
+    let is_inside = start >= ethernet::HEADER && start + usize::from(asked.checksum_offset) + 2 <= frame.len();
+    asked.is_bare_checksum() && is_inside && frame.start().tag() == VlanTag::None
 }
 
 impl Offload {

@@ -7,6 +7,7 @@ mod headers;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use check::has_plain_checksum;
 pub(crate) use check::payload_on_wire;
 pub use check::{may_pass_unfinished, validate_frame};
 pub use convert::Converter;

@@ -1,7 +1,7 @@
 //! A strategy's second question: how do bytes move?
 
 use vuswitch_core::offload::Offload;
-use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut};
+use vuswitch_core::{Frame, ScatterWriter, SharedBytesMut, StreamingStores};
 use vuswitch_virtqueue::Backing;
 
 use crate::hook::SourceHook;
@@ -37,6 +37,8 @@ pub struct Placement<'a> {
     pub destinations: &'a [SharedBytesMut<'a>],
     pub header_len: usize,
     pub(super) buffers: u16,
+    /// For destinations that are in no cache.
+    pub(super) streaming: Option<&'a StreamingStores>,
 }
 
 impl Placement<'_> {
@@ -56,21 +58,32 @@ impl Placement<'_> {
     #[inline(always)]
     pub fn copy(self) {
         match self.destinations {
-            [destination] if self.header_len == HEADER_LEN && destination.len() >= HEADER_LEN => {
+            [destination]
+                if self.streaming.is_none() && self.header_len == HEADER_LEN && destination.len() >= HEADER_LEN =>
+            {
                 let (start, end) = self.header_words();
                 destination.update(start);
                 destination.split_at(start.len()).1.update(end);
                 self.frame.write_to(destination.split_at(HEADER_LEN).1);
             }
-            destinations => scatter(self.frame, destinations, self.header_len, self.buffers),
+            destinations => scatter(self.frame, destinations, self.header_len, self.buffers, self.streaming),
         }
     }
 }
 
 /// It takes a placement's parts, which fit in registers. A whole one would be stored for each frame.
 #[inline(never)]
-fn scatter(frame: Frame<'_>, destinations: &[SharedBytesMut<'_>], header_len: usize, buffers: u16) {
+fn scatter(
+    frame: Frame<'_>,
+    destinations: &[SharedBytesMut<'_>],
+    header_len: usize,
+    buffers: u16,
+    streaming: Option<&StreamingStores>,
+) {
     let mut into = ScatterWriter::new(destinations);
-    into.write(Placement { frame, destinations, header_len, buffers }.header()[..header_len].into());
-    frame.scatter(&mut into);
+    into.write(Placement { frame, destinations, header_len, buffers, streaming }.header()[..header_len].into());
+    match streaming {
+        Some(stores) => frame.pieces().for_each(|piece| into.place(piece, |piece, buffer| stores.fill(buffer, piece))),
+        None => frame.scatter(&mut into),
+    }
 }

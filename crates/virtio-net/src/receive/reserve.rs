@@ -128,7 +128,10 @@ impl<R: DeviceRing> Reserver<'_, R> {
                 break BufferSearch::Starved;
             };
             walk.buffer(self.ring, &mut chain, first, |address, destination| {
-                destination.prefetch();
+                // Later buffers may get non-temporal stores, which a cached line would slow down.
+                if buffers == 0 {
+                    destination.prefetch();
+                }
                 spread.destinations.push(destination);
                 spread.addresses.extend(self.is_logging.then_some(address));
             })?;
@@ -152,4 +155,8 @@ pub(super) fn prefetch_buffer(buffer: SharedBytesMut<'_>, header_len: usize) {
     // The header is only read, if it is right already.
     buffer.as_readable().prefetch();
     buffer.split_at(header_len).1.prefetch();
+    // Behind the header, even the shortest frame reaches into a second line.
+    if buffer.len() > 64 {
+        buffer.split_at(header_len + 63).1.prefetch();
+    }
 }

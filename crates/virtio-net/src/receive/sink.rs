@@ -4,16 +4,24 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Delivered, Fault, Frame, FrameGroup, Interrupts, Notifications, PostedBuffers, Sink};
+use vuswitch_core::{
+    Delivered, Fault, Frame, FrameGroup, Interrupts, Notifications, PostedBuffers, Sink, StreamingStores,
+};
 use vuswitch_virtqueue::{DescriptorChain, DeviceRing};
 
+use super::footprint::Footprint;
 use super::mover::{ByteMover, Placement};
 use super::reserve::{ReservedBuffers, Reserver, prefetch_buffer};
 use crate::queue::Virtqueue;
 
+/// Frames that are shorter on average have too few whole lines to gain from non-temporal stores.
+const STREAM_FROM: usize = 1000;
+
 pub(crate) struct ReceiveQueue<R: DeviceRing, M> {
     pub(super) queue: Virtqueue<R>,
     mover: M,
+    /// Of the buffers that long frames have gone to.
+    footprint: Option<Box<Footprint>>,
     pub(super) header_len: usize,
     /// Where the ring ran out, and how many bytes it had to offer up to there.
     pub(super) starved: Option<(u16, usize)>,
@@ -25,7 +33,14 @@ impl<R: DeviceRing, M: ByteMover> ReceiveQueue<R, M> {
     pub fn new(mut queue: Virtqueue<R>, mut mover: M) -> Self {
         mover.start();
         queue.disarm();
-        Self { header_len: queue.setup.features.header_len(), queue, mover, starved: None, lent: Vec::new() }
+        Self {
+            header_len: queue.setup.features.header_len(),
+            queue,
+            mover,
+            footprint: None,
+            starved: None,
+            lent: Vec::new(),
+        }
     }
 
     /// Whether the last search ran out of buffers, and one for this group would end the same way.
@@ -59,13 +74,24 @@ impl<R: DeviceRing, M: ByteMover> Sink for ReceiveQueue<R, M> {
         self.queue.ring.has_buffer_at(self.queue.ring.cursor())
     }
 
+    fn interrupts_a_guest(&self) -> bool {
+        true
+    }
+
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
         if self.is_still_starved(group) {
             return self.queue.setup.verdict(Ok(()));
         }
         self.starved = None;
         self.queue.ring.prepare_to_publish();
-        let Self { queue: Virtqueue { ring, setup, used, recent_region, .. }, mover, starved, header_len, .. } = self;
+        let Self {
+            queue: Virtqueue { ring, setup, used, recent_region, .. },
+            mover,
+            footprint,
+            starved,
+            header_len,
+            ..
+        } = self;
         let header_len = *header_len;
         let features = setup.features;
         let is_logging = setup.log.is_some();
@@ -77,18 +103,24 @@ impl<R: DeviceRing, M: ByteMover> Sink for ReceiveQueue<R, M> {
 
         let placed = group.only(reservation.set);
         let ReservedBuffers { whole, spread, .. } = &reservation;
+        let bytes = placed.bytes();
+        let is_cold = bytes > whole.len() * STREAM_FROM
+            && footprint.get_or_insert_default().is_cold(whole.iter().chain(&spread.destinations));
+        let streaming = is_cold.then(StreamingStores::default);
         let placements = placed.into_iter().zip(whole).map(|(frame, destination)| Placement {
             frame,
             destinations: std::slice::from_ref(destination),
             header_len,
             buffers: 1,
+            streaming: None,
         });
         let mut spread_places = spread.places.iter();
-        if spread.places.is_empty() {
+        if spread.places.is_empty() && !is_cold {
             // The same, but the mover's loop is compiled for it.
             mover.fill(placements);
         } else {
             mover.fill(placements.map(|placement| {
+                let placement = Placement { streaming: streaming.as_ref(), ..placement };
                 match placement.destinations[0].is_empty().then(|| spread_places.next()).flatten() {
                     Some((destinations, buffers)) => Placement {
                         destinations: &spread.destinations[destinations.clone()],
@@ -99,6 +131,7 @@ impl<R: DeviceRing, M: ByteMover> Sink for ReceiveQueue<R, M> {
                 }
             }));
         }
+        drop(streaming);
         if let Some((log, _)) = &setup.log {
             spread
                 .addresses
@@ -107,7 +140,7 @@ impl<R: DeviceRing, M: ByteMover> Sink for ReceiveQueue<R, M> {
                 .for_each(|(&address, destination)| log.mark(address, destination.len() as u64));
         }
         done.frames = whole.len();
-        done.bytes = placed.bytes();
+        done.bytes = bytes;
         drop(reservation);
         self.queue.publish();
         self.prefetch_next_buffer();
