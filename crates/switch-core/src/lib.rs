@@ -41,7 +41,7 @@ pub use counters::{DropReason, Drops, QueueMode, QueueReport, Traffic};
 pub use forwarder::{Forwarder, Presence, RouteCache};
 pub use frame::{
     BATCH, Batch, BatchStore, BatchWriter, Budget, Frame, FrameGroup, FrameSet, LONG_HEAD, MAX_FRAME, ScatterWriter,
-    SharedBytes, SharedBytesMut,
+    SharedBytes, SharedBytesMut, StreamingStores,
 };
 pub use id::{GuestId, MAX_PORTS, PortId, WorkerId};
 pub use log::{LogOutlet, PortEvent, PortLog, Warning, WarningKind};
@@ -61,4 +61,4 @@ pub use stage::{Needs, Stage, StageContext, Stages};
 pub use stats::{Stat, StatCounter};
 pub use switch::{MtuTooLarge, PortConfig, PortHandle, PortQueues, SwitchCore, SwitchError, Unconfirmed};
 pub use time::Tick;
-pub use worker::PolledWorker;
+pub use worker::{PolledWorker, Polling};

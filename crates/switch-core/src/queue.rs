@@ -94,6 +94,11 @@ pub trait Sink: Notifications {
         true
     }
 
+    /// Whether `notify` does nothing but interrupt a guest. Under load, the worker then calls it less often.
+    fn interrupts_a_guest(&self) -> bool {
+        false
+    }
+
     /// Nothing that `deliver` had no room for waits any longer.
     fn backlog_ended(&mut self) {}
 

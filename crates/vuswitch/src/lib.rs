@@ -81,3 +81,4 @@ pub use library::memory::{Memory, Region, survive_shrinking_memory};
 pub use library::port::{Port, Report, features};
 pub use library::queue::Queue;
 pub use library::setter::Setter;
+pub use vuswitch_core::Polling;

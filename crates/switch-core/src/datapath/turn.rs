@@ -59,6 +59,19 @@ impl Datapath {
         outcome
     }
 
+    /// Gives the interrupts that were held back.
+    #[inline(never)]
+    pub fn release_interrupts(&mut self) {
+        let interrupts = self.notifier.after_fence();
+        interrupts.held.may_hold = false;
+        while let Some(id) = interrupts.held.pop() {
+            if let Some(port) = self.ports.load().get(id) {
+                port.receiver().notify(interrupts);
+            }
+        }
+        self.notifier.signal();
+    }
+
     /// Moves one batch from a backlog to its sink.
     pub fn drain(&mut self, port: &Arc<SharedPort>, queue: u16, grant: u64, now: Tick) -> DrainState {
         self.stalls.start(port, now);

@@ -11,7 +11,9 @@ use loom::sync::atomic::fence;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::aio::{AioContext, DEPTH};
+use super::moderation::HeldInterrupts;
 use super::yielding::CoreSharing;
+use crate::id::QueueKey;
 
 #[derive(Clone)]
 pub enum InterruptLine {
@@ -31,11 +33,15 @@ impl InterruptLine {
 }
 
 /// The interrupts that are due. Only [`Notifier::after_fence`] gives access to it.
+#[derive(Default)]
 pub struct Interrupts {
     eventfds: Vec<Arc<OwnedFd>>,
     callbacks: Vec<Arc<dyn Fn() + Send + Sync>>,
     deferred: Vec<Arc<OwnedFd>>,
     pub core_sharing: CoreSharing,
+    pub(crate) held: HeldInterrupts,
+    /// The sinks whose other ends have been woken, and may answer.
+    pub(crate) woken: Vec<QueueKey>,
 }
 
 impl Interrupts {
@@ -60,6 +66,11 @@ impl Interrupts {
     #[inline]
     fn len(&self) -> usize {
         self.eventfds.len() + self.callbacks.len()
+    }
+
+    #[inline]
+    pub(crate) fn deferred(&self) -> usize {
+        self.deferred.len()
     }
 
     #[inline]
@@ -92,8 +103,7 @@ impl Default for Notifier {
 
 impl Notifier {
     fn with(aio: Option<AioContext>) -> Self {
-        let (eventfds, callbacks, deferred, core_sharing) = Default::default();
-        Self { due: Interrupts { eventfds, callbacks, deferred, core_sharing }, aio }
+        Self { due: Interrupts::default(), aio }
     }
 
     /// Orders the stores that published a batch before the loads of the guests' wishes for interrupts.
@@ -107,6 +117,16 @@ impl Notifier {
     #[inline]
     pub(crate) fn core_sharing(&mut self) -> &mut CoreSharing {
         &mut self.due.core_sharing
+    }
+
+    #[inline]
+    pub(crate) fn held(&mut self) -> &mut HeldInterrupts {
+        &mut self.due.held
+    }
+
+    #[inline]
+    pub(crate) fn next_woken(&mut self) -> Option<QueueKey> {
+        self.due.woken.pop()
     }
 
     /// Signals what was added, but not what was deferred.

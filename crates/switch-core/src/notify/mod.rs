@@ -2,7 +2,11 @@
 
 mod aio;
 mod interrupts;
+mod moderation;
 mod yielding;
 
 pub use interrupts::{InterruptLine, Interrupts, Notifier};
+#[cfg(test)]
+pub(crate) use moderation::INTERRUPT_SPACING;
+pub(crate) use moderation::InterruptTimer;
 pub(crate) use yielding::Yielding;

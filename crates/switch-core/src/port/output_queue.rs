@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::backlog::Backlog;
 use super::pool::BacklogShare;
+use crate::id::QueueKey;
+use crate::notify::InterruptTimer;
 use crate::offload::Offloads;
 use crate::{
     BATCH, BatchStore, Budget, Delivered, DropReason, Fault, FrameGroup, Interrupts, PortId, PostedBuffers,
@@ -54,6 +56,7 @@ pub(crate) struct MeteredSink {
     /// pays for them by waiting, so that they do not eat into its senders' turns.
     debt: u64,
     has_published: bool,
+    timer: InterruptTimer,
     pub report: QueueReport,
 }
 
@@ -198,9 +201,20 @@ impl MeteredSink {
     }
 
     #[inline]
-    pub fn notify(&mut self, interrupts: &mut Interrupts) {
-        if let (true, Some(sink)) = (std::mem::take(&mut self.has_published), &mut self.running) {
-            self.report.interrupts += interrupts.count_added(|interrupts| sink.notify(interrupts));
+    pub fn notify(&mut self, key @ (port, _): QueueKey, interrupts: &mut Interrupts) {
+        if !self.has_published || self.timer.holds(port, &mut interrupts.held) {
+            return;
+        }
+        self.has_published = false;
+        let Some(sink) = &mut self.running else { return };
+        let deferred = interrupts.deferred();
+        let added = interrupts.count_added(|interrupts| sink.notify(interrupts));
+        if added > 0 || interrupts.deferred() > deferred {
+            self.report.interrupts += added;
+            interrupts.woken.push(key);
+            if sink.interrupts_a_guest() {
+                self.timer.interrupted(interrupts.held.now);
+            }
         }
     }
 }

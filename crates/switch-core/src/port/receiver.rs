@@ -13,6 +13,7 @@ use crate::{
 };
 
 pub(crate) struct PortReceiver {
+    port: PortId,
     outputs: Vec<OutputQueue>,
     steering: Steering,
     /// What no present queue accounts for.
@@ -23,8 +24,9 @@ pub(crate) struct PortReceiver {
 }
 
 impl PortReceiver {
-    pub fn new(share: Arc<BacklogShare>) -> Self {
+    pub fn new(port: PortId, share: Arc<BacklogShare>) -> Self {
         Self {
+            port,
             outputs: Vec::new(),
             steering: Steering::new(std::iter::empty()),
             other: Traffic::default(),
@@ -120,7 +122,7 @@ impl PortReceiver {
 
     #[inline]
     pub fn notify(&mut self, interrupts: &mut Interrupts) {
-        self.outputs.iter_mut().for_each(|output| output.sink.notify(interrupts));
+        self.outputs.iter_mut().for_each(|output| output.sink.notify((self.port, output.queue), interrupts));
     }
 
     pub fn output(&mut self, queue: u16) -> Option<&mut OutputQueue> {

@@ -70,7 +70,7 @@ impl SharedPort {
             is_paced: false.into(),
             delay_line: Box::new(Mutex::new(DelayLine::new(delay_share))),
             state: Mutex::default(),
-            receiver: CacheAligned(SpinMutex::new(PortReceiver::new(share))),
+            receiver: CacheAligned(SpinMutex::new(PortReceiver::new(id, share))),
         }
     }
 

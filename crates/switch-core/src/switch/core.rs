@@ -13,7 +13,7 @@ use crate::port::BacklogOwner;
 use crate::sync::lock;
 use crate::worker::WorkerHandle;
 use crate::{
-    DropReason, Forwarder, PolledWorker, PortEvent, PortId, PortSettings, RemoteHalf, Stages, Tick, WorkerId,
+    DropReason, Forwarder, PolledWorker, Polling, PortEvent, PortId, PortSettings, RemoteHalf, Stages, Tick, WorkerId,
     WorkerReport,
 };
 
@@ -135,6 +135,11 @@ impl SwitchCore {
     /// Has each worker thread that starts from now on call `prepare` before it gets a queue.
     pub fn prepare_workers(&self, prepare: fn() -> io::Result<()>) {
         self.lock().preparation = Some(prepare);
+    }
+
+    /// For the workers that start from now on.
+    pub fn set_polling(&self, polling: Polling) {
+        self.lock().polling = polling;
     }
 
     /// Adds a worker that runs only when the caller steps it.

@@ -13,8 +13,8 @@ use crate::policy::{NetworkRegistry, Policy};
 use crate::port::{BacklogOwner, BacklogPool, CopiedPortCount, PortTable, SharedPort};
 use crate::worker::WorkerHandle;
 use crate::{
-    Forwarder, MAX_PORTS, PortId, PortLog, PortSettings, Presence, RemoteHalf, RouteCache, Sink, Source, Tick, Traffic,
-    WorkerId,
+    Forwarder, MAX_PORTS, Polling, PortId, PortLog, PortSettings, Presence, RemoteHalf, RouteCache, Sink, Source, Tick,
+    Traffic, WorkerId,
 };
 
 pub(super) struct SwitchState {
@@ -22,6 +22,7 @@ pub(super) struct SwitchState {
     pub workers: BTreeMap<WorkerId, WorkerHandle>,
     pub ports: BTreeMap<PortId, PortRecord>,
     pub preparation: Option<WorkerPreparation>,
+    pub polling: Polling,
     published: Arc<PortTable>,
     /// The numbers of removed ports.
     free_ids: BTreeSet<PortId>,
@@ -70,6 +71,7 @@ impl SwitchState {
             workers: BTreeMap::new(),
             ports: BTreeMap::new(),
             preparation: None,
+            polling: Polling::default(),
             published: Arc::default(),
             free_ids: BTreeSet::new(),
             crowding: [0; MAX_WORKERS],
@@ -166,6 +168,8 @@ impl SwitchState {
         let id = (from..MAX_WORKERS as WorkerId).find(|id| !self.workers.contains_key(id));
         let id = id.ok_or(SwitchError::TooManyWorkers)?;
         let (handle, result) = start(id, self.forwarder.fork(), self.published.clone())?;
+        let polling = self.polling;
+        handle.send(move |worker| worker.set_polling(polling));
         self.workers.insert(id, handle);
         Ok(result)
     }

@@ -132,7 +132,7 @@ fn run(mut worker: Worker, mailbox: &Mailbox) {
             worker.counters.cpu.set(sched_getcpu() as u64);
             let jobs = std::mem::take(&mut *lock(&mailbox.jobs));
             for job in jobs {
-                let Some(job) = job else { return worker.datapath.notifier.signal_all() };
+                let Some(job) = job else { return worker.signal_all() };
                 job(&mut worker);
             }
         }

@@ -2,6 +2,10 @@
 
 mod drains;
 mod handle;
+#[cfg(test)]
+mod interrupt_tests;
+mod pacing;
+mod patience;
 mod poll_loop;
 mod polled;
 mod releases;
@@ -9,4 +13,5 @@ mod schedule;
 mod waiter;
 
 pub(crate) use handle::WorkerHandle;
+pub use patience::Polling;
 pub use polled::PolledWorker;

@@ -5,6 +5,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use super::drains::DrainSchedule;
+use super::patience::Polling;
 use super::releases::ReleaseSchedule;
 use super::schedule::Schedule;
 use super::waiter::{KickWaiter, WakeTarget};
@@ -63,6 +64,9 @@ impl Worker {
     fn step(&mut self) -> bool {
         let now = self.now;
         self.attend(now);
+        let held = self.datapath.notifier.held();
+        held.now = now;
+        held.may_hold = true;
         let cost = self.schedule.step(&mut self.datapath, now);
         while let Some(port) = self.datapath.egress.new_delay_lines.pop() {
             self.releases.add(port);
@@ -74,7 +78,43 @@ impl Worker {
         let grant = cost.clamp(cost::IDLE_GRANT, cost::SHORTEST_TURN);
         let has_drained =
             self.drains.is_polling() && self.drains.step(&mut self.datapath, &mut self.waiter, grant, now);
-        cost > 0 || has_released || has_drained
+        let has_moved = cost > 0 || has_released || has_drained;
+        if !has_moved && self.waiter.knows_of_news() {
+            // An idle worker need not be spared the call, where it is made only for a real kick.
+            self.next_kick_check = now;
+        }
+        has_moved
+    }
+
+    /// Ends a step that took until `self.now`.
+    #[inline]
+    fn follow_up(&mut self, has_moved: bool) {
+        let held = self.datapath.notifier.held();
+        held.may_hold = false;
+        if !held.is_empty() && (held.is_due(self.now) || !has_moved || !self.is_polling()) {
+            self.release_interrupts();
+        }
+        while let Some(sink) = self.datapath.notifier.next_woken() {
+            self.schedule.expect_answer(sink, self.now);
+        }
+    }
+
+    /// Gives every interrupt that is held back.
+    pub(super) fn release_interrupts(&mut self) {
+        self.datapath.notifier.held().now = self.now;
+        self.datapath.release_interrupts();
+    }
+
+    /// For a worker that is about to give up its core, or its queues.
+    pub(super) fn signal_all(&mut self) {
+        if !self.datapath.notifier.held().is_empty() {
+            self.release_interrupts();
+        }
+        self.datapath.notifier.signal_all();
+    }
+
+    pub fn set_polling(&mut self, polling: Polling) {
+        self.schedule.polling = polling;
     }
 
     /// Returns to polling whatever was kicked or has reached its deadline.
@@ -88,7 +128,7 @@ impl Worker {
         while let Some(target) = self.fired.pop() {
             match target {
                 WakeTarget::Mailbox => {}
-                WakeTarget::Source(key) => self.schedule.kicked(key, now),
+                WakeTarget::Source(key) => self.schedule.kicked(key),
                 WakeTarget::Sink(key) => self.drains.wake(key, now),
             }
         }
@@ -108,17 +148,19 @@ impl Worker {
         self.now = Tick::now();
         let account = if has_moved { &self.counters.busy } else { &self.counters.polling };
         account.add(self.now.nanos_since(start));
+        self.follow_up(has_moved || self.schedule.is_pacing);
         let is_polling = self.is_polling();
         let sharing = self.datapath.notifier.core_sharing();
         let has_peers = self.yielding.is_engaged(sharing, self.now);
         if has_peers && is_polling && self.yielding.is_due(sharing, has_moved, self.now) {
-            self.datapath.notifier.signal_all();
+            self.signal_all();
             self.now = self.yielding.give_way(self.now);
         }
+        self.schedule.may_pace = !has_peers;
         self.schedule.is_hasty = has_peers && self.yielding.is_hasty(self.now);
         // The step may have swallowed the mailbox's edge, so its flag is what counts.
         if !is_polling && !has_mail() {
-            self.datapath.notifier.signal_all();
+            self.signal_all();
             self.datapath.stalls.expect_sleep(self.now);
             self.waiter.wait(self.longest_sleep(), &mut self.fired);
             self.now = Tick::now();
@@ -140,13 +182,24 @@ impl Worker {
     /// A step for a caller that decides by itself when to give way.
     pub(super) fn step_alone(&mut self) -> bool {
         let has_moved = !self.is_held && self.step();
-        self.datapath.notifier.signal_all();
+        // Nobody knows when the next step comes, so no interrupt can wait for it.
+        self.follow_up(false);
+        self.signal_all();
         has_moved || !self.is_held && self.schedule.is_busy()
+    }
+
+    /// A step of a thread's worker that takes no time, and never sleeps.
+    #[cfg(test)]
+    pub(super) fn step_as_thread(&mut self) {
+        if !self.is_held {
+            let has_moved = self.step();
+            self.follow_up(has_moved);
+        }
     }
 
     pub fn hold(&mut self, is_held: bool) {
         self.schedule.finish_batches(&mut self.datapath, self.now);
-        self.datapath.notifier.signal_all();
+        self.signal_all();
         self.is_held = is_held;
         self.now = Tick::now();
     }
@@ -166,7 +219,7 @@ impl Worker {
             let fault = format!("the kick descriptor of queue {} cannot be watched: {error}", input.sender.number);
             input.sender.port.fail(&fault.into(), &*self.datapath.forwarder);
         });
-        self.schedule.add(input, watch.ok(), self.now);
+        self.schedule.add(input, watch.ok());
     }
 
     pub fn remove_source(&mut self, key: QueueKey) -> Option<InputQueue> {
@@ -178,7 +231,7 @@ impl Worker {
     }
 
     pub fn tell_when_empty(&mut self, key: QueueKey, sender: Sender<()>) {
-        self.schedule.tell_when_empty(key, sender, self.now);
+        self.schedule.tell_when_empty(key, sender);
     }
 
     /// Gives a queue that is on its way in or out the interrupt that it is owed.

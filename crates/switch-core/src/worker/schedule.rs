@@ -4,22 +4,19 @@
 //! every light queue one batch, and then spends a slice on the busy ones, which take turns by deficit
 //! round robin. So a guest that waits for an answer waits for one slice, not for every busy neighbour.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc::Sender;
-use std::time::Duration;
 
+use super::pacing::Pacing;
+use super::patience::{Patience, Polling, Stimulus};
 use super::waiter::WatchId;
 use crate::datapath::{BatchOutcome, Datapath, InputQueue};
 use crate::id::QueueKey;
 use crate::port::MemoryAccess;
 use crate::{BatchStore, Budget, Priority, QueueMode, Tick, cost};
 
-/// How long an empty queue is polled before it waits for a kick. A queue whose kicks come soon after
-/// it gave up earns more, and one whose kicks come late earns less.
-const LEAST_PATIENCE: Duration = Duration::from_micros(10);
-const MOST_PATIENCE: Duration = Duration::from_micros(200);
-
-/// It is also polled at least this often. While others keep the worker busy, each poll may be far from the last.
+/// An empty queue is polled at least this often. While others keep the worker busy, each poll may be far from the last.
 const FEWEST_EMPTY_POLLS: u32 = 8;
 
 pub(super) struct ScheduledQueue {
@@ -27,9 +24,9 @@ pub(super) struct ScheduledQueue {
     pub watch: Option<WatchId>,
     /// What is left of its turn; negative after an overdraft.
     credit: i64,
-    last_frame: Tick,
     empty_polls: u32,
-    patience: Duration,
+    patience: Patience,
+    pacing: Pacing,
     throttled_until: Tick,
     /// Hangs up once the queue is found empty.
     on_empty: Option<Sender<()>>,
@@ -41,8 +38,8 @@ impl ScheduledQueue {
     }
 
     #[inline]
-    fn is_quiet(&self, now: Tick) -> bool {
-        self.empty_polls >= FEWEST_EMPTY_POLLS && now - self.last_frame > self.patience
+    fn is_quiet(&self, polling: Polling, now: Tick) -> bool {
+        self.empty_polls >= FEWEST_EMPTY_POLLS && self.patience.is_over(polling, now)
     }
 
     /// One batch, or `None` if the queue may not be read now.
@@ -68,7 +65,11 @@ impl ScheduledQueue {
             self.input.sender.port.limiter.allow(budget, now).map_err(|until| self.throttled_until = until).ok()?;
         let outcome = datapath.serve(&mut self.input, store, budget, now);
         if outcome.frames > 0 {
-            self.last_frame = now;
+            if self.empty_polls > 0 {
+                self.patience.reward(now);
+            }
+            self.patience.start(Stimulus::Frame, now);
+            self.pacing.took(outcome.frames, self.empty_polls == 0 && !outcome.has_more, now);
             self.empty_polls = 0;
         } else {
             self.empty_polls = self.empty_polls.saturating_add(1);
@@ -98,21 +99,26 @@ pub(super) struct Schedule {
     pub deadline: Option<Tick>,
     /// Empty queues wait for their kicks at once.
     pub is_hasty: bool,
+    pub polling: Polling,
+    /// Only a worker that is sure to take another step at once may leave a queue for later.
+    pub may_pace: bool,
+    /// The last step has done so.
+    pub is_pacing: bool,
 }
 
 impl Schedule {
-    pub fn add(&mut self, input: InputQueue, watch: Option<WatchId>, now: Tick) {
+    pub fn add(&mut self, input: InputQueue, watch: Option<WatchId>) {
         let mut entry = Box::new(ScheduledQueue {
             input,
             watch,
             credit: 0,
-            last_frame: now,
             empty_polls: 0,
-            patience: MOST_PATIENCE / 4,
+            patience: Patience::default(),
+            pacing: Pacing::default(),
             throttled_until: Tick(0),
             on_empty: None,
         });
-        if !entry.input.sender.is_behind() && entry.input.source.arm() {
+        if self.polling != Polling::Always && !entry.input.sender.is_behind() && entry.input.source.arm() {
             self.rest(entry)
         } else {
             self.make_light(entry)
@@ -129,9 +135,9 @@ impl Schedule {
     }
 
     /// Hangs `sender` up once the queue has been read to its end.
-    pub fn tell_when_empty(&mut self, key: QueueKey, sender: Sender<()>, now: Tick) {
+    pub fn tell_when_empty(&mut self, key: QueueKey, sender: Sender<()>) {
         if self.resting.get_mut(&key).is_some_and(|entry| !entry.input.source.arm()) {
-            self.kicked(key, now);
+            self.kicked(key);
         }
         let mut active = self.light.iter_mut().chain(&mut self.busy).chain(&mut self.throttled);
         if let Some(entry) = active.find(|entry| entry.key() == key) {
@@ -139,13 +145,23 @@ impl Schedule {
         }
     }
 
-    pub fn kicked(&mut self, key: QueueKey, now: Tick) {
-        let Some(mut entry) = self.resting.remove(&key) else { return };
-        let came_soon = now - entry.last_frame < MOST_PATIENCE;
-        let patience = if came_soon { entry.patience * 2 } else { entry.patience / 2 };
-        entry.patience = patience.clamp(LEAST_PATIENCE, MOST_PATIENCE);
-        entry.last_frame = now;
+    pub fn kicked(&mut self, key: QueueKey) {
+        let Some(entry) = self.resting.remove(&key) else { return };
         entry.input.sender.counters.kicks.add(1);
+        self.resume_polling(entry);
+    }
+
+    /// Polls the source that is paired with a sink whose guest has been woken, if that guest tends to answer soon.
+    pub fn expect_answer(&mut self, (port, sink): QueueKey, now: Tick) {
+        let Entry::Occupied(mut entry) = self.resting.entry((port, sink | 1)) else { return };
+        entry.get_mut().patience.start(Stimulus::Interrupt, now);
+        if !self.is_hasty && !entry.get().patience.is_over(self.polling, now) {
+            let entry = entry.remove();
+            self.resume_polling(entry);
+        }
+    }
+
+    fn resume_polling(&mut self, mut entry: Box<ScheduledQueue>) {
         if entry.input.sender.port.is_faulted() {
             return self.rest(entry);
         }
@@ -203,7 +219,13 @@ impl Schedule {
     fn serve_light(&mut self, datapath: &mut Datapath, now: Tick) -> u64 {
         let mut index = 0;
         let mut spent = 0;
+        self.is_pacing = false;
         while let Some(entry) = self.light.get_mut(index) {
+            if !entry.pacing.is_due(now) && self.may_pace {
+                self.is_pacing = true;
+                index += 1;
+                continue;
+            }
             let Some(outcome) = entry.serve(Budget::FULL, datapath, &mut self.store, now) else {
                 let entry = self.light.remove(index);
                 self.set_aside(entry);
@@ -213,7 +235,11 @@ impl Schedule {
             if outcome.has_more || outcome.cost > cost::SHORTEST_TURN {
                 entry.credit = -(outcome.cost as i64);
                 self.busy.push_back(self.light.remove(index));
-            } else if outcome.frames == 0 && (self.is_hasty || entry.is_quiet(now)) && entry.input.source.arm() {
+            } else if outcome.frames == 0
+                && (self.is_hasty || entry.is_quiet(self.polling, now))
+                && entry.input.source.arm()
+            {
+                entry.patience.disappoint();
                 let entry = self.light.remove(index);
                 self.rest(entry);
             } else {
@@ -270,6 +296,7 @@ impl Schedule {
 
     fn rest(&mut self, mut entry: Box<ScheduledQueue>) {
         entry.on_empty = None;
+        entry.empty_polls = entry.empty_polls.max(1);
         entry.input.sender.counters.set_mode(QueueMode::Kicks);
         self.resting.insert(entry.key(), entry);
     }

@@ -83,7 +83,13 @@ impl KickWaiter {
         };
     }
 
-    /// Whether `wait` could find anything. io_uring can tell without a system call.
+    /// Whether `may_have_news` can tell, as io_uring can without a system call.
+    #[inline]
+    pub fn knows_of_news(&self) -> bool {
+        matches!(self.kernel, WaitBackend::Uring(_))
+    }
+
+    /// Whether `wait` could find anything.
     #[inline]
     pub fn may_have_news(&mut self) -> bool {
         match &mut self.kernel {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tracing::warn;
 use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
-use vuswitch_core::{PolledWorker, SwitchCore};
+use vuswitch_core::{PolledWorker, Polling, SwitchCore};
 use vuswitch_port_runtime::lock;
 use vuswitch_strategy_s2h::SetterLauncher;
 
@@ -56,6 +56,7 @@ impl Switch {
 pub struct SwitchBuilder {
     workers: Option<u8>,
     balances: bool,
+    polling: Polling,
     confines_workers: bool,
     addresses_per_port: Option<usize>,
     default_strategy: Option<String>,
@@ -73,6 +74,12 @@ impl SwitchBuilder {
     /// Has a thread add and remove workers and move queues by load, as `--workers auto` does.
     pub fn balance_workers(mut self) -> Self {
         self.balances = true;
+        self
+    }
+
+    /// How long workers poll an empty queue before they sleep, as `--poll` says.
+    pub fn polling(mut self, polling: Polling) -> Self {
+        self.polling = polling;
         self
     }
 
@@ -171,6 +178,7 @@ impl SwitchBuilder {
 
         let bridge = Bridge::new(addresses);
         let core = SwitchCore::new(bridge.clone());
+        core.set_polling(self.polling);
         if self.confines_workers {
             core.prepare_workers(confine_worker);
         }

@@ -1,14 +1,18 @@
 //! The flags of `vuswitch run`. Those that are options of the whole switch are also keys of the config file.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
+use vuswitch_core::Polling;
 use vuswitch_keys::values;
 
 use crate::keys::{DefaultKeys, SpecContext, StrategyName};
 use crate::logging::LogFormat;
+
+const LONGEST_POLL: Duration = Duration::from_secs(60);
 
 #[derive(Args, Clone)]
 pub struct RunFlags {
@@ -35,6 +39,9 @@ pub struct Options {
     /// How many threads move frames [default: 1]
     #[arg(long, value_name = "N|auto", value_parser = workers)]
     pub workers: Option<Workers>,
+    /// How long workers poll an empty queue before they sleep, such as 200us [default: auto]
+    #[arg(long, value_name = "TIME|always|auto", value_parser = poll)]
+    pub poll: Option<Polling>,
     /// How many addresses the switch learns for one port [default: 8192]
     #[arg(long, value_name = "N", value_parser = addresses_per_port)]
     pub addresses_per_port: Option<usize>,
@@ -61,9 +68,10 @@ pub enum Workers {
 type SetOption = fn(&mut Options, &str) -> Result<()>;
 
 /// The options as keys of the config file.
-pub const OPTION_KEYS: [(&str, SetOption); 5] = [
+pub const OPTION_KEYS: [(&str, SetOption); 6] = [
     ("strategy", |it, text| set(&mut it.strategy, StrategyName::parse(text, &it.custom_strategies)?)),
     ("workers", |it, text| set(&mut it.workers, workers(text)?)),
+    ("poll", |it, text| set(&mut it.poll, poll(text)?)),
     ("addresses-per-port", |it, text| set(&mut it.addresses_per_port, addresses_per_port(text)?)),
     ("metrics", |it, text| set(&mut it.metrics, metrics(text)?)),
     ("log-format", |it, text| set(&mut it.log_format, parse_log_format(text)?)),
@@ -80,6 +88,7 @@ impl Options {
         Self {
             strategy: self.strategy.or(others.strategy),
             workers: self.workers.or(others.workers),
+            poll: self.poll.or(others.poll),
             addresses_per_port: self.addresses_per_port.or(others.addresses_per_port),
             metrics: self.metrics.or(others.metrics),
             log_format: self.log_format.or(others.log_format),
@@ -129,6 +138,16 @@ fn workers(text: &str) -> Result<Workers> {
         Ok(count @ 1..) => Ok(Workers::Fixed(count)),
         _ if text.eq_ignore_ascii_case("auto") => Ok(Workers::Auto),
         _ => Err(anyhow!("use a number from 1 to 255, or auto")),
+    }
+}
+
+fn poll(text: &str) -> Result<Polling> {
+    match &*text.to_ascii_lowercase() {
+        "auto" => Ok(Polling::Adaptive),
+        "always" => Ok(Polling::Always),
+        _ => values::duration(text, LONGEST_POLL).map(Polling::For).map_err(|_| {
+            anyhow!("use a time of up to {LONGEST_POLL:?} with us, ms or s, such as 200us, or always, or auto")
+        }),
     }
 }
 

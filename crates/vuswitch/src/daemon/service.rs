@@ -70,7 +70,7 @@ fn with_options(builder: SwitchBuilder, options: &Options) -> SwitchBuilder {
     };
     let defaults = options.defaults.settings().iter();
     let builder = defaults.fold(builder, |builder, (key, value)| builder.default_key(key, value));
-    builder.default_strategy(options.strategy.unwrap_or_default().name())
+    builder.polling(options.poll.unwrap_or_default()).default_strategy(options.strategy.unwrap_or_default().name())
 }
 
 fn start(

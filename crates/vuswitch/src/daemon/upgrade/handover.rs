@@ -6,10 +6,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
+use vuswitch_core::Polling;
 use vuswitch_port_runtime::{InheritedFds, SavedFd, SavedSocket};
 
 use super::exec;
@@ -64,6 +66,7 @@ pub struct SavedDaemon {
 pub struct SavedOptions {
     strategy: Option<String>,
     workers: Option<SavedWorkerCount>,
+    poll: Option<SavedPolling>,
     addresses_per_port: Option<usize>,
     metrics: Option<String>,
     log_format: Option<String>,
@@ -79,6 +82,14 @@ enum SavedWorkerCount {
     Auto,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum SavedPolling {
+    Auto,
+    For(Duration),
+    Always,
+}
+
 impl From<&Options> for SavedOptions {
     fn from(options: &Options) -> Self {
         Self {
@@ -86,6 +97,11 @@ impl From<&Options> for SavedOptions {
             workers: options.workers.map(|workers| match workers {
                 Workers::Fixed(count) => SavedWorkerCount::Fixed(count),
                 Workers::Auto => SavedWorkerCount::Auto,
+            }),
+            poll: options.poll.map(|polling| match polling {
+                Polling::Adaptive => SavedPolling::Auto,
+                Polling::For(time) => SavedPolling::For(time),
+                Polling::Always => SavedPolling::Always,
             }),
             addresses_per_port: options.addresses_per_port,
             metrics: options.metrics.clone(),
@@ -109,6 +125,11 @@ impl SavedOptions {
             workers: self.workers.map(|workers| match workers {
                 SavedWorkerCount::Fixed(count) => Workers::Fixed(count),
                 SavedWorkerCount::Auto => Workers::Auto,
+            }),
+            poll: self.poll.map(|polling| match polling {
+                SavedPolling::Auto => Polling::Adaptive,
+                SavedPolling::For(time) => Polling::For(time),
+                SavedPolling::Always => Polling::Always,
             }),
             addresses_per_port: self.addresses_per_port,
             metrics: self.metrics,
