@@ -77,18 +77,21 @@ pub fn rates(flows: &mut [GuestPair], time: Duration) -> Vec<f64> {
     flows.iter().zip(before).map(|(flow, before)| (flow.stream.arrived - before) as f64 / seconds).collect()
 }
 
+/// The CPU time of a process's present threads.
+pub fn cpu_time(pid: i32) -> Duration {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process runs").flatten();
+    let of_thread = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse().ok()
+    };
+    threads.filter_map(of_thread).map(Duration::from_nanos).sum()
+}
+
 /// The share of a core that a process uses over `time`.
 pub fn cpu_share(pid: i32, time: Duration) -> f64 {
-    let nanos = || -> f64 {
-        let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process runs").flatten();
-        let of_thread = |thread: fs::DirEntry| {
-            fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
-        };
-        threads.map(|thread| of_thread(thread).expect("the kernel keeps schedstat")).sum()
-    };
-    let before = nanos();
+    let before = cpu_time(pid);
+    assert!(!before.is_zero(), "the kernel keeps no schedstat");
     std::thread::sleep(time);
-    (nanos() - before) / time.as_nanos() as f64
+    cpu_time(pid).saturating_sub(before).div_duration_f64(time)
 }
 
 /// A field of `/proc/PID/status`, in KiB. `RssAnon` and `RssFile` leave out guests' memory.

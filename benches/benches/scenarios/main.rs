@@ -7,6 +7,7 @@ mod fairness;
 mod growth;
 mod guards;
 mod links;
+mod linux;
 mod membership;
 mod scale;
 mod setters;
@@ -40,6 +41,8 @@ fn main() {
         links::loss,
         links::rate_limits,
         links::cost,
+        linux::bulk_tcp,
+        linux::requests,
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,
