@@ -1,4 +1,4 @@
-//! Ports that lead to the host: a TAP device, a NIC through AF_XDP, a stream socket, and NAT.
+//! Ports that lead to the host: a TAP device, a NIC through AF_XDP, and a stream socket.
 //!
 //! Each is ordinary sources and sinks, which workers run, and a link on the port's own thread, which does what may
 //! be slow or privileged. A stream port accepts connections as a guest's port does. The others are devices.
@@ -8,14 +8,12 @@
 mod arena;
 mod events;
 mod interface;
-mod nat;
 mod netlink;
 mod stream;
 mod tap;
 mod xdp;
 
 pub use interface::InterfaceName;
-pub use nat::{Nat, PortForward};
 pub use stream::StreamProtocol;
 pub use tap::TapDevice;
 pub use xdp::Xdp;

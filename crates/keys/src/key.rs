@@ -30,6 +30,8 @@ pub struct KeyInfo {
     pub is_restriction: bool,
     /// Whether it says where a port belongs, and so returns the loose end of a wire to the bridge.
     pub is_placing: bool,
+    /// Whether its value is a path, which then starts where a socket's would.
+    pub names_a_file: bool,
 }
 
 impl<T> Key<T> {
@@ -40,7 +42,16 @@ impl<T> Key<T> {
         help: &'static str,
         parse: fn(&mut T, &str) -> Result<(), KeyError>,
     ) -> Self {
-        let info = KeyInfo { name, values, help, kinds: None, is_live: true, is_restriction: false, is_placing: false };
+        let info = KeyInfo {
+            name,
+            values,
+            help,
+            kinds: None,
+            is_live: true,
+            is_restriction: false,
+            is_placing: false,
+            names_a_file: false,
+        };
         Self { info, parse, format: None }
     }
 
@@ -62,6 +73,11 @@ impl<T> Key<T> {
     pub const fn placing(mut self) -> Self {
         self.info.is_placing = true;
         self.restriction()
+    }
+
+    pub const fn naming_a_file(mut self) -> Self {
+        self.info.names_a_file = true;
+        self
     }
 
     pub const fn formatted_by(mut self, format: fn(&T) -> String) -> Self {

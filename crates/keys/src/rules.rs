@@ -1,5 +1,6 @@
 //! The one grammar of lists of rules and of addresses, such as `22+udp:53+10.0.0.0/8:5432+icmp`.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -65,16 +66,91 @@ impl RuleList {
     }
 }
 
-impl Rule {
-    fn matches(&self, remote: IpAddr, service: Service) -> bool {
-        let has_service = match (&self.services, service) {
-            (Services::Any, _) | (Services::Icmp, Service::Icmp) => true,
-            (Services::Tcp(ports), Service::Tcp(port)) | (Services::Udp(ports), Service::Udp(port)) => {
-                ports.contains(&port)
-            }
+impl Services {
+    fn has(&self, service: Service) -> bool {
+        match (self, service) {
+            (Self::Any, _) | (Self::Icmp, Service::Icmp) => true,
+            (Self::Tcp(ports), Service::Tcp(port)) | (Self::Udp(ports), Service::Udp(port)) => ports.contains(&port),
             _ => false,
-        };
-        has_service && self.remote.is_none_or(|prefix| prefix.contains(&remote))
+        }
+    }
+}
+
+impl Rule {
+    pub fn matches(&self, remote: IpAddr, service: Service) -> bool {
+        self.services.has(service) && self.remote.is_none_or(|prefix| prefix.contains(&remote))
+    }
+}
+
+/// A list in which a rule may also have a name, or `*.` and a domain, in place of an address.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DestinationList {
+    pub addresses: RuleList,
+    /// By the name as it was written, in lower case.
+    names: BTreeMap<String, Vec<Services>>,
+}
+
+impl DestinationList {
+    pub fn has_names(&self) -> bool {
+        !self.names.is_empty()
+    }
+
+    /// The name is in lower case, here and below.
+    pub fn allows_named(&self, name: &str, service: Service) -> bool {
+        self.services_of(name).any(|services| services.has(service))
+    }
+
+    /// Whether a connection to that name could be allowed, so that a query for it tells outsiders nothing more.
+    pub fn may_resolve(&self, name: &str) -> bool {
+        let is_anywhere =
+            |rule: &Rule| rule.services != Services::Icmp && rule.remote.is_none_or(|it| it.prefix_len() == 0);
+        self.addresses == RuleList::All
+            || self.addresses.rules().iter().any(is_anywhere)
+            || self.services_of(name).next().is_some()
+    }
+
+    fn services_of(&self, name: &str) -> impl Iterator<Item = &Services> {
+        let wildcards = name.match_indices('.').map(|(at, _)| format!("*{}", &name[at..]));
+        wildcards.chain([name.to_owned()]).filter_map(|pattern| self.names.get(&pattern)).flatten()
+    }
+}
+
+impl FromStr for DestinationList {
+    type Err = KeyError;
+
+    fn from_str(text: &str) -> Result<Self, KeyError> {
+        let text = text.trim().to_ascii_lowercase();
+        if ["all", "nothing"].contains(&&*text) {
+            return Ok(Self { addresses: text.parse()?, names: BTreeMap::new() });
+        }
+        let mut names: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let mut rules = Vec::new();
+        for (name, rule) in list(&text, named_rule)? {
+            match name {
+                Some(name) => names.entry(name).or_default().push(rule.services),
+                None => rules.push(rule),
+            }
+        }
+        Ok(Self { addresses: RuleList::Only(rules), names })
+    }
+}
+
+fn named_rule(text: &str) -> Result<(Option<String>, Rule), KeyError> {
+    ensure!(!text.contains("://"), "{} is a URL; write a name and its port, such as example.org:443", quoted(text));
+    ensure!(text.is_ascii(), "{} is not ASCII; write an international name in its xn-- form", quoted(text));
+    let RuleParts { remote, .. } = RuleParts::of(text);
+    let is_label = |label: &str| {
+        (1..64).contains(&label.len()) && label.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
+    };
+    let is_name = |name: &&str| {
+        let name = name.strip_prefix("*.").unwrap_or(name);
+        name.split('.').all(is_label) && name.rsplit('.').next().is_some_and(|last| last.contains(char::is_alphabetic))
+    };
+    match remote.map(|name| name.strip_suffix('.').unwrap_or(name)).filter(|_| text != "icmp").filter(is_name) {
+        Some(name) => Ok((Some(name.to_owned()), Rule { remote: None, services: RuleParts::of(text).services(text)? })),
+        None => rule(text).map(|rule| (None, rule)).map_err(|error| {
+            KeyError::new(format_args!("{error}; a name is written like example.org:443 or *.example.net"))
+        }),
     }
 }
 
@@ -112,29 +188,48 @@ fn rule(text: &str) -> Result<Rule, KeyError> {
     if text == "icmp" {
         return Ok(Rule { remote: None, services: Services::Icmp });
     }
-    let (protocol, rest) = match text.split_once(':') {
-        Some((protocol @ ("tcp" | "udp"), rest)) => (Some(protocol), rest),
-        _ => (None, text),
-    };
-    let is_ports = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-    let (remote, ports) = match rest.rsplit_once(':') {
-        None if is_ports(rest) => (None, Some(rest)),
-        Some((remote, ports)) if is_ports(ports) && (remote.ends_with(']') || !remote.contains(':')) => {
-            (Some(remote), Some(ports))
-        }
-        _ => (Some(rest), None),
-    };
+    let parts @ RuleParts { remote, .. } = RuleParts::of(text);
     ensure!(remote.is_none_or(|remote| any_prefix(remote).is_some()), "{} is not a rule; {FORM}", quoted(text));
-    let services = match (protocol, ports) {
-        (None, None) => Services::Any,
-        (Some(_), None) => {
-            let remedy = "add them, as in udp:10.0.0.1:53 or tcp:[2001:db8::1]:1-65535";
-            return Err(KeyError::new(format_args!("{} names a protocol and no ports; {remedy}", quoted(text))));
-        }
-        (Some("udp"), Some(ports)) => Services::Udp(port_range(ports)?),
-        (_, Some(ports)) => Services::Tcp(port_range(ports)?),
-    };
+    let services = parts.services(text)?;
     Ok(Rule { remote: remote.map(prefix).transpose()?, services })
+}
+
+#[derive(Clone, Copy)]
+struct RuleParts<'a> {
+    protocol: Option<&'a str>,
+    remote: Option<&'a str>,
+    ports: Option<&'a str>,
+}
+
+impl<'a> RuleParts<'a> {
+    fn of(text: &'a str) -> Self {
+        let (protocol, rest) = match text.split_once(':') {
+            Some((protocol @ ("tcp" | "udp"), rest)) => (Some(protocol), rest),
+            _ => (None, text),
+        };
+        let is_ports = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+        let (remote, ports) = match rest.rsplit_once(':') {
+            None if is_ports(rest) => (None, Some(rest)),
+            Some((remote, ports)) if is_ports(ports) && (remote.ends_with(']') || !remote.contains(':')) => {
+                (Some(remote), Some(ports))
+            }
+            _ => (Some(rest), None),
+        };
+        Self { protocol, remote, ports }
+    }
+
+    /// `text` is the whole rule.
+    fn services(self, text: &str) -> Result<Services, KeyError> {
+        Ok(match (self.protocol, self.ports) {
+            (None, None) => Services::Any,
+            (Some(_), None) => {
+                let remedy = "add them, as in udp:10.0.0.1:53 or tcp:[2001:db8::1]:1-65535";
+                return Err(KeyError::new(format_args!("{} names a protocol and no ports; {remedy}", quoted(text))));
+            }
+            (Some("udp"), Some(ports)) => Services::Udp(port_range(ports)?),
+            (_, Some(ports)) => Services::Tcp(port_range(ports)?),
+        })
+    }
 }
 
 fn port_range(text: &str) -> Result<RangeInclusive<u16>, KeyError> {
@@ -155,7 +250,7 @@ fn any_prefix(text: &str) -> Option<IpNet> {
     }
 }
 
-fn prefix(text: &str) -> Result<IpNet, KeyError> {
+pub fn prefix(text: &str) -> Result<IpNet, KeyError> {
     const FORM: &str = "is not an address or a prefix; write it like 10.1.0.5, 10.1.0.0/24 or 2001:db8::/64";
     let prefix = any_prefix(text).ok_or_else(|| KeyError::new(format_args!("{} {FORM}", quoted(text))))?;
     let address = prefix.addr();

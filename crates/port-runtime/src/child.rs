@@ -1,4 +1,4 @@
-//! The child processes of ports: setters, and the one that does NAT.
+//! The child processes of ports: setters and gateways.
 
 use std::collections::BTreeSet;
 use std::io;

@@ -6,6 +6,7 @@
 //! This crate is internal to vuswitch and makes no promise of stability.
 
 mod child;
+mod files;
 mod handover;
 mod link;
 mod messages;
@@ -17,6 +18,7 @@ mod sync;
 mod thread;
 
 pub use child::{ChildProcess, Reaping, kill_child, reap_in_background, unreaped_children};
+pub use files::{replace_file, tidy_beside};
 pub use handover::{FdExporter, InheritedFds, SavedFd};
 pub use link::{HostDevice, Link, OpenError, Progress, SocketProtocol};
 pub use messages::{MessageReader, Received, send_message};

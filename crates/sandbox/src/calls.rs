@@ -82,6 +82,9 @@ const SETTER: &[c_long] = &[
     SYS_set_robust_list,
 ];
 
+const GATEWAY: &[c_long] =
+    &[SYS_accept4, SYS_connect, SYS_getsockopt, SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_setsockopt, SYS_shutdown];
+
 #[derive(Default)]
 struct AllowedCalls(BTreeMap<c_long, Vec<SeccompRule>>);
 
@@ -137,4 +140,9 @@ pub fn of_setter(sockets: SetterSockets) -> Result<[BpfProgram; 2], Error> {
     // A filter cannot see the flags of `clone3`. On this error, the C library uses `clone`.
     let no_clone3 = AllowedCalls::default().with(&[SYS_clone3]);
     Ok([no_clone3.compile(SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow)?, calls.and_no_others()?])
+}
+
+pub fn of_gateway() -> Result<BpfProgram, Error> {
+    let calls = AllowedCalls::of_poll_loop()?.with(GATEWAY);
+    calls.with_if(SYS_socket, 0, Eq, AF_INET as u64)?.with_if(SYS_socket, 0, Eq, AF_INET6 as u64)?.and_no_others()
 }

@@ -14,12 +14,14 @@ mod snooping;
 mod testing;
 mod token_bucket;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 
 pub use feature::{DropAdvice, Feature};
 use feature::{ListedFeature, listed};
+pub use guards::gateway;
 use vuswitch_core::{PortHandle, Stages};
-use vuswitch_keys::{KeyError, KeyInfo};
+use vuswitch_keys::{KeyError, KeyInfo, values};
 
 /// In the order in which they see what a port sends. They see what it is sent in reverse.
 const FEATURES: &[ListedFeature] = &[
@@ -27,6 +29,7 @@ const FEATURES: &[ListedFeature] = &[
     listed::<mirror::Mirroring>(),
     listed::<snooping::Snooping>(),
     listed::<guards::SourceGuard>(),
+    listed::<gateway::GatewayGuard>(),
     listed::<guards::ConnectionFilter>(),
     listed::<flood_rate::FloodRate>(),
     listed::<receive_rate::ReceiveRate>(),
@@ -46,6 +49,18 @@ pub fn check(key: &str, value: &str) -> Result<String, KeyError> {
 /// The stages of a port with these keys, whose values have passed [`check`].
 pub fn build(port: &PortHandle, keys: &BTreeMap<String, String>) -> Stages {
     FEATURES.iter().map(|feature| (feature.name, (feature.build)(port, keys))).collect()
+}
+
+/// Puts a stage that follows from the keys of other ports in its place among those that [`build`] has made.
+pub fn install<F: Feature>(stages: &mut Stages, feature: F) {
+    if let Some(place) = stages.iter_mut().find_map(|(_, stage)| (&mut **stage as &mut dyn Any).downcast_mut()) {
+        *place = feature;
+    }
+}
+
+/// Whether a port with these keys has `router=on`.
+pub fn is_router(keys: &BTreeMap<String, String>) -> bool {
+    keys.get(guards::ROUTER).is_some_and(|value| values::switch(value).unwrap_or(false))
 }
 
 pub fn drop_advice() -> impl Iterator<Item = DropAdvice> {

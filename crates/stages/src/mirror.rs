@@ -1,8 +1,6 @@
 //! A port that gets copies of other ports' frames, and takes no other part.
 
-use std::any::Any;
-
-use vuswitch_core::{FrameGroup, Needs, PortId, Stage, StageContext, Stages};
+use vuswitch_core::{FrameGroup, Needs, PortId, Stage, StageContext};
 use vuswitch_keys::Key;
 
 use crate::feature::{DropAdvice, Feature};
@@ -15,15 +13,6 @@ pub struct Mirroring {
     pub is_mirror: bool,
     /// The ports that get copies of this one's frames.
     pub mirrors: Vec<PortId>,
-}
-
-impl Mirroring {
-    /// Takes its place among the stages that [`crate::build`] has made.
-    pub fn install(self, stages: &mut Stages) {
-        if let Some(place) = stages.iter_mut().find_map(|(_, stage)| (&mut **stage as &mut dyn Any).downcast_mut()) {
-            *place = self;
-        }
-    }
 }
 
 impl Feature for Mirroring {

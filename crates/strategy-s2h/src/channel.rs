@@ -108,7 +108,7 @@ pub struct Channel {
     file: OwnedFd,
     /// The setter's, the switch's for frames, and the switch's for room.
     eventfds: [Arc<OwnedFd>; 3],
-    pub(crate) last_ticket: AtomicU32,
+    last_ticket: AtomicU32,
 }
 
 impl Channel {
@@ -131,6 +131,15 @@ impl Channel {
             return Err(io::Error::other("a channel's memory must be a sealed memfd of the agreed size"));
         }
         Ok(Arc::new(Self { mapping, file, eventfds: eventfds.map(Arc::new), last_ticket: AtomicU32::new(0) }))
+    }
+
+    /// Like `open`, in the binary that follows the one whose `last_ticket` that was.
+    pub fn resume(descriptors: Vec<OwnedFd>, last_ticket: u32) -> io::Result<Arc<Self>> {
+        Self::open(descriptors).inspect(|channel| channel.last_ticket.store(last_ticket, Relaxed))
+    }
+
+    pub fn last_ticket(&self) -> u32 {
+        self.last_ticket.load(Relaxed)
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 4] {

@@ -9,7 +9,7 @@ use std::sync::atomic::fence;
 #[cfg(all(test, loom))]
 use loom::sync::atomic::fence;
 use vuswitch_core::offload::Offloads;
-use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Priority, Sink, Source};
+use vuswitch_core::{Batch, Delivered, Fault, FrameGroup, Interrupts, Notifications, Priority, Sink, Source, eventfd};
 
 use crate::channel::{Channel, RingEnd, RingId};
 use crate::ring::{Consumer, CorruptRing, Producer};
@@ -39,6 +39,49 @@ fn ask_for_signal(channel: &Channel, end: &RingEnd) {
 #[inline]
 fn unanswered(end: &RingEnd, answered: u32) -> Option<u32> {
     Some(end.ticket.load(Relaxed)).filter(|&ticket| ticket != 0 && ticket != answered)
+}
+
+/// The signals of a ring's end, for a process that has no poll loop.
+pub struct RingSignals {
+    channel: Arc<Channel>,
+    ring_id: RingId,
+    is_producer: bool,
+    answered: u32,
+}
+
+impl RingSignals {
+    pub fn of_producer(channel: Arc<Channel>, ring_id: RingId) -> Self {
+        Self { channel, ring_id, is_producer: true, answered: 0 }
+    }
+
+    pub fn of_consumer(channel: Arc<Channel>, ring_id: RingId) -> Self {
+        Self { is_producer: false, ..Self::of_producer(channel, ring_id) }
+    }
+
+    fn end(&self, is_producer: bool) -> &RingEnd {
+        let ring = self.channel.ring(self.ring_id);
+        if is_producer { &ring.producer } else { &ring.consumer }
+    }
+
+    /// Asks for a signal. Look at the ring again afterwards.
+    pub fn arm(&self) {
+        ask_for_signal(&self.channel, self.end(self.is_producer));
+    }
+
+    pub fn disarm(&self) {
+        self.end(self.is_producer).ticket.store(0, Relaxed);
+    }
+
+    /// Wakes the other end, if that sleeps and has cause to wake.
+    pub fn notify(&mut self) {
+        fence(SeqCst);
+        let has_cause = !self.is_producer || self.channel.ring(self.ring_id).waiting() > 0;
+        if let Some(ticket) = unanswered(self.end(!self.is_producer), self.answered).filter(|_| has_cause) {
+            self.answered = ticket;
+            let wake = if self.is_producer { Channel::frames_eventfd } else { Channel::room_eventfd };
+            eventfd::signal(wake(&self.channel, self.ring_id));
+        }
+    }
 }
 
 pub struct RingSource<E> {
@@ -126,6 +169,37 @@ impl RingSink {
         &self.producer.channel.ring(self.producer.ring_id).producer
     }
 
+    /// Like [`Sink::deliver`], with more bytes behind each frame, by its place in the group.
+    #[inline(always)]
+    pub fn deliver_with<'t>(
+        &mut self,
+        group: FrameGroup<'_>,
+        done: &mut Delivered,
+        trailer: impl Fn(usize) -> &'t [u8],
+    ) -> Result<(), Fault> {
+        let mut frames = 0;
+        let mut bytes = 0;
+        self.producer.produce(|writer| {
+            for frame in group {
+                let trailer = trailer(frames);
+                let Some(record) = writer.add(frame.len() + trailer.len(), frame.offload()) else { break };
+                let (destination, rest) = record.split_at(frame.len());
+                frame.write_to(destination);
+                if !trailer.is_empty() {
+                    rest.fill(trailer.into());
+                }
+                frames += 1;
+                bytes += frame.len();
+            }
+        })?;
+        done.frames = frames;
+        done.bytes = bytes;
+        if frames < group.len() {
+            self.end().has_backlog.store(1, Relaxed);
+        }
+        Ok(())
+    }
+
     pub(crate) fn notify_as(&mut self, class: Priority, interrupts: &mut Interrupts) {
         let Producer { channel, ring_id, .. } = &self.producer;
         interrupts.core_sharing.class = Some(class);
@@ -183,21 +257,6 @@ impl Sink for RingSink {
     }
 
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
-        let mut frames = 0;
-        let mut bytes = 0;
-        self.producer.produce(|writer| {
-            for frame in group {
-                let Some(destination) = writer.add(frame.len(), frame.offload()) else { break };
-                frame.write_to(destination);
-                frames += 1;
-                bytes += frame.len();
-            }
-        })?;
-        done.frames = frames;
-        done.bytes = bytes;
-        if frames < group.len() {
-            self.end().has_backlog.store(1, Relaxed);
-        }
-        Ok(())
+        self.deliver_with(group, done, |_| &[])
     }
 }

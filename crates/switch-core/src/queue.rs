@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::offload::{Offload, Offloads};
-use crate::{Batch, Budget, FrameGroup, Interrupts, SharedBytesMut};
+use crate::{Batch, Budget, FrameGroup, Interrupts, PortId, SharedBytesMut};
 
 /// Why a port cannot go on. It stops until its queues are stopped and started again.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -105,6 +105,12 @@ pub trait Sink: Notifications {
     /// Writes and publishes as long a prefix of the group as there is room for, in whole frames.
     /// It never waits, and stops early after about `Budget::FULL.descriptors` descriptors.
     fn deliver(&mut self, group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault>;
+
+    /// Like `deliver`, for a sink that must know who has sent each frame. The last of `senders` has sent all the rest.
+    #[inline]
+    fn deliver_from(&mut self, _senders: &[PortId], group: FrameGroup<'_>, done: &mut Delivered) -> Result<(), Fault> {
+        self.deliver(group, done)
+    }
 
     /// For a sink whose buffers a [`CutThrough`] may fill now.
     fn posted(&mut self) -> Option<&mut dyn PostedBuffers> {

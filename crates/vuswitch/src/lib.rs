@@ -69,8 +69,9 @@ mod text;
 mod unit;
 
 pub use api::{
-    AddressRow, Capture, CapturedFrame, Error, ErrorKind, Event, EventKind, Events, Finding, FramePort, OnFailure,
-    PendingChange, Poller, PortRow, PortSet, QueueRow, SocketPort, StatRow, Switch, SwitchBuilder, WorkerRow,
+    AddressRow, Capture, CapturedFrame, Error, ErrorKind, Event, EventKind, Events, Finding, ForwardRow, FramePort,
+    LeaseRow, OnFailure, PendingChange, Poller, PortRow, PortSet, QueueRow, SocketPort, StatRow, Switch, SwitchBuilder,
+    WorkerRow,
 };
 #[cfg(feature = "daemon")]
 pub use cli::{run_command_line, run_command_line_with};

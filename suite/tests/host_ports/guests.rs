@@ -157,7 +157,7 @@ fn a_guest_reaches_the_host_through_nat_without_root(rig: &Rig) {
         scope.spawn(|| {
             isolate();
             sh(&format!("ip address add {HOST}/32 dev lo"));
-            let mut switch = rig.unstarted_switch(&["a", "b", "c", "nat,forward=2222:22"]);
+            let mut switch = rig.unstarted_switch(&["a", "b", "c", "nat,forward=2222:22,allow-host=all"]);
             serve_names(&switch);
             switch.run_by(UnixUser::unprivileged()).start();
             let machine = |port, number| machine(&switch, port, number).run_by(UnixUser::unprivileged());
@@ -174,6 +174,7 @@ fn use_nat(switch: &TestSwitch, guests: &[LinuxGuest]) {
         assert_eq!(lease(guest), format!("10.0.2.{number} 10.0.2.2 10.0.2.3"));
         assert!(guest.run_until_it_succeeds("nslookup -type=a host.test 10.0.2.3").contains(HOST));
     }
+    assert!(guests[0].run("nslookup -type=a a.internal 10.0.2.3").contains("10.0.2.15"));
     guests[1..].iter().for_each(|guest| drop(guest.run_until_it_succeeds("ping -c 1 -W 1 10.0.2.15")));
     let [first, last] = [&guests[0], &guests[guests.len() - 1]];
     transfer(switch, last, || upgrade(switch));

@@ -3,12 +3,12 @@
 
 mod direct;
 mod evpn;
+mod gateway;
 mod guards;
 mod guests;
 mod host;
 mod impairments;
 mod multicast;
-mod nat;
 mod operation;
 #[allow(dead_code)]
 #[path = "../black_box/packets.rs"]
@@ -40,7 +40,7 @@ fn main() -> ExitCode {
         direct::all,
         xdp::all,
         stream::all,
-        nat::all,
+        gateway::all,
         multicast::all,
         operation::all,
         impairments::all,

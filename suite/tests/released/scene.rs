@@ -194,7 +194,11 @@ fn with_gateway(mut guest: Guest) -> TrafficThread {
     let request = [&BROADCAST[..], &mac, &ARP, &[1], &mac, &[10, 0, 2, 15], &[0; 6], &[10, 0, 2, 2], &[0; 18]].concat();
     TrafficThread::repeating("the NAT", move || {
         guest.send(&request).unwrap();
-        // Router advertisements come in between.
-        while guest.next_frame().bytes[12..22] != [&ARP[..], &[2]].concat() {}
+        // Router advertisements come in between, and a request may be lost while one gateway makes way for another.
+        let asked = std::time::Instant::now();
+        while !guest.receive(20 * PAUSE).is_ok_and(|frame| frame.bytes[12..22] == [&ARP[..], &[2]].concat()) {
+            assert!(asked.elapsed() < PATIENCE, "the gateway does not answer");
+            guest.send(&request).unwrap();
+        }
     })
 }

@@ -28,7 +28,14 @@ fn a_running_switch_is_upgraded_with_every_kind_of_port_and_loses_nothing(rig: &
     let switch = &scene.switch;
     let running = || fs::read_link(format!("/proc/{}/exe", switch.pid().as_raw_pid())).unwrap();
     assert_eq!(running(), fs::canonicalize(released_binary()).unwrap());
-    let (before, children): (Vec<Value>, _) = (switch.json("ports"), switch.children());
+    let before: Vec<Value> = switch.json("ports");
+    let children = |word: &str| {
+        let has_word =
+            |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains(word));
+        switch.children().into_iter().filter(has_word).collect::<Vec<_>>()
+    };
+    let setters = children("setter");
+    assert_eq!(children("qemu").len(), 1);
 
     // The second upgrade hands on what today's code made of the first, with the released setters still running.
     for client in [binary(), released_binary()] {
@@ -36,7 +43,7 @@ fn a_running_switch_is_upgraded_with_every_kind_of_port_and_loses_nothing(rig: &
         assert_eq!(running(), today);
         scene.expect_progress();
         with_binary(client, || assert_same_ports(switch, &before, &["socket", "settings", "strategy", "state"]));
-        assert_eq!(switch.children(), children);
+        assert_eq!((children("setter"), children("qemu")), (setters.clone(), Vec::new()));
     }
     for old in &before {
         let new = switch.port(old["name"].as_str().unwrap());

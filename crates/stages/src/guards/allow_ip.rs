@@ -10,14 +10,12 @@ use vuswitch_core::{Frame, FrameGroup, Needs, Stage, StageContext};
 use vuswitch_keys::rules::{self, IpNet};
 use vuswitch_keys::{Key, values};
 
-use super::link_control::{LinkControl, is_link_local};
+use super::link_control::{LinkControl, SOURCE_MAC, TARGET_AT, interface_id_of, is_link_local};
 use super::verdict::GuardDrop::*;
 use super::verdict::{FrameJudge, GuardVerdict};
 use crate::feature::{DropAdvice, Feature};
 
-const SOURCE_MAC: Range<usize> = 6..12;
-/// In what follows the checksum of a neighbour solicitation or advertisement.
-const TARGET_AT: usize = 4;
+pub const ROUTER: &str = "router";
 
 #[derive(Default)]
 pub(crate) struct SourceGuard {
@@ -38,10 +36,15 @@ impl Feature for SourceGuard {
             },
         )
         .restriction(),
-        Key::new("router", "on|off", "Lets a port with allow-ip serve DHCP and advertise a router.", |guard, text| {
-            guard.is_router = values::switch(text)?;
-            Ok(())
-        }),
+        Key::new(
+            ROUTER,
+            "on|off",
+            "Lets a port serve DHCP and advertise a router, despite allow-ip or a gateway.",
+            |guard, text| {
+                guard.is_router = values::switch(text)?;
+                Ok(())
+            },
+        ),
     ];
     const DROP_ADVICE: &'static [DropAdvice] = &[
         DropAdvice {
@@ -57,7 +60,7 @@ impl Feature for SourceGuard {
         // The filter of connections drops for this reason too.
         DropAdvice {
             reason: Uncheckable.name(),
-            cause: "had headers that allow-ip=, allow-in= or allow-out= cannot check",
+            cause: "had headers that allow-ip=, allow-in=, allow-out= or a gateway's guard cannot check",
             remedy: "look at what is sent with `vuswitch capture`",
         },
     ];
@@ -186,10 +189,8 @@ fn is_unspecified(address: PackedIp) -> bool {
     address.unpacked().is_unspecified()
 }
 
-/// By modified EUI-64 (RFC 4291).
 fn link_local_of(mac: &[u8]) -> PackedIp {
-    let interface = [mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]];
-    PackedIp(0xfe80 << 112 | u128::from(u64::from_be_bytes(interface)))
+    PackedIp(0xfe80 << 112 | u128::from(interface_id_of(mac)))
 }
 
 fn is_made_from_a_mac(address: PackedIp) -> bool {

@@ -1,7 +1,13 @@
 //! The messages by which hosts get addresses, and find their neighbours, routers and groups.
 
+use std::ops::Range;
+
 use vuswitch_core::packet::summary::{IpSummary, TransportSummary};
 use vuswitch_core::packet::transport::{DHCP_PORTS, IGMP};
+
+pub(super) const SOURCE_MAC: Range<usize> = 6..12;
+/// In what follows the checksum of a neighbour solicitation or advertisement.
+pub(super) const TARGET_AT: usize = 4;
 
 const V4_SERVER: u16 = DHCP_PORTS[0];
 const V4_CLIENT: u16 = DHCP_PORTS[1];
@@ -72,4 +78,9 @@ impl<'a> LinkControl<'a> {
 
 pub(super) fn is_link_local(address: u128) -> bool {
     std::net::Ipv6Addr::from_bits(address).is_unicast_link_local()
+}
+
+/// By modified EUI-64 (RFC 4291).
+pub(super) fn interface_id_of(mac: &[u8]) -> u64 {
+    u64::from_be_bytes([mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]])
 }

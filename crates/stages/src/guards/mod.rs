@@ -5,10 +5,11 @@ mod connections;
 mod filter;
 mod flow;
 mod flow_table;
+pub mod gateway;
 mod link_control;
 #[cfg(test)]
 mod test_frames;
 mod verdict;
 
-pub(crate) use allow_ip::SourceGuard;
+pub(crate) use allow_ip::{ROUTER, SourceGuard};
 pub(crate) use filter::ConnectionFilter;

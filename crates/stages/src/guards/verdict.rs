@@ -16,16 +16,18 @@ pub(super) enum GuardDrop {
     InNotAllowed,
     OutNotAllowed,
     TooManyConnections,
+    AddressLeased,
 }
 
 impl GuardDrop {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Uncheckable,
         Self::IpNotAllowed,
         Self::NotARouter,
         Self::InNotAllowed,
         Self::OutNotAllowed,
         Self::TooManyConnections,
+        Self::AddressLeased,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -36,6 +38,7 @@ impl GuardDrop {
             Self::InNotAllowed => "in_not_allowed",
             Self::OutNotAllowed => "out_not_allowed",
             Self::TooManyConnections => "too_many_connections",
+            Self::AddressLeased => "address_leased",
         }
     }
 }

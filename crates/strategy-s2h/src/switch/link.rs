@@ -73,8 +73,7 @@ impl SetterLink {
     ) -> io::Result<Self> {
         let mut reader = ProtocolReader::new(inherited.claim(saved.socket)?.into(), DescriptorPolicy::Refuse);
         reader.0.bytes = saved.bytes;
-        let channel = Channel::open(inherited.claim_all(saved.channel)?)?;
-        channel.last_ticket.store(saved.last_ticket, Relaxed);
+        let channel = Channel::resume(inherited.claim_all(saved.channel)?, saved.last_ticket)?;
         let member = join_tenancy(slot.as_ref(), &mut queues, &channel);
         let remote = Arc::new(RemoteSetter::resume(reader.socket().clone(), member, &saved.counters));
         queues.port().set_remote_half(Some(remote.clone()));
@@ -218,7 +217,7 @@ impl Link for SetterLink {
             socket: exporter.keep(self.reader.socket()),
             bytes: self.reader.0.bytes.clone(),
             channel: self.channel.descriptors().map(|fd| exporter.keep(fd)),
-            last_ticket: self.channel.last_ticket.load(Relaxed),
+            last_ticket: self.channel.last_ticket(),
             is_sending: self.presence != Presence::Absent,
             is_receiving: self.presence == Presence::Receiving,
             mtu: self.queues.announced_mtu(),

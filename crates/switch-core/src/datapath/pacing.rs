@@ -26,6 +26,7 @@ pub(crate) struct NextRelease {
 
 /// One batch on its way into a line.
 struct LineIntake<'a, 'p> {
+    sender: PortId,
     pacers: Pacers<'p>,
     line: &'a mut DelayLine,
     limit: usize,
@@ -82,7 +83,7 @@ impl LineIntake<'_, '_> {
                 self.refused += 1;
                 continue;
             }
-            self.line.push(frame, self.now + departure.wait);
+            self.line.push(self.sender, frame, self.now + departure.wait);
             self.line.is_exact = departure.is_exact;
             self.cost += cost::of_frames(1, frame.len());
         }
@@ -114,7 +115,7 @@ impl Egress {
                 to.set_paced(false);
             }
             let limit = line.limit();
-            let mut intake = LineIntake { pacers, line: &mut line, limit, now, refused: 0, cost: 0 };
+            let mut intake = LineIntake { sender, pacers, line: &mut line, limit, now, refused: 0, cost: 0 };
             let passing = intake.take_all(frames, self, to);
             if intake.refused != 0 {
                 to.receiver().refuse(intake.refused, DropReason::BacklogFull);
@@ -151,9 +152,9 @@ impl Egress {
         {
             let mut store = self.released.take().unwrap_or_default();
             let batch = store.open(Budget::FULL);
-            line.peek(now, batch);
+            let sender = line.peek(now, batch).unwrap_or(to.id);
             let count = batch.len();
-            spent += self.deliver_due(to.id, to, batch.snapshot(), now).max(cost::of_frames(count, 0));
+            spent += self.deliver_due(sender, to, batch.snapshot(), now).max(cost::of_frames(count, 0));
             line.release(count);
             self.released = Some(store);
         }

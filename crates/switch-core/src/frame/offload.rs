@@ -1,6 +1,7 @@
 //! The virtio header's requests for checksums and segmentation.
 
 use super::SharedBytes;
+use crate::packet::transport::TCP_CHECKSUM_AT;
 
 const NEEDS_CHECKSUM: u8 = 1;
 pub(crate) const GSO_TCP4: u8 = 1;
@@ -43,6 +44,16 @@ impl Offload {
             }
             _ => Self::NONE,
         }
+    }
+
+    /// Asks for the checksum of a TCP segment whose header has this start and length, and with a size also for its
+    /// segmentation.
+    pub fn of_tcp(is_v4: bool, start: usize, header_len: usize, segment_size: Option<u16>) -> Self {
+        let kind = if is_v4 { GSO_TCP4 } else { GSO_TCP6 };
+        let segmentation =
+            |size: u16| u64::from(kind) << 8 | ((start + header_len) as u64) << 16 | u64::from(size) << 32;
+        let fields = u64::from(NEEDS_CHECKSUM) | segment_size.map_or(0, segmentation) | (start as u64) << 48;
+        Self { fields, checksum_offset: TCP_CHECKSUM_AT }
     }
 
     /// The header's first eight bytes and its last two, as little-endian numbers.

@@ -68,6 +68,32 @@ pub enum TransportSummary<'a> {
     Opaque,
 }
 
+/// A frame's tags, however many there are, and the type behind them.
+pub struct VlanStack {
+    /// Those that are not 0.
+    vlans: [Option<u16>; 2],
+    /// `None` if the tags reach beyond what can be read.
+    ether_type: Option<u16>,
+}
+
+impl VlanStack {
+    pub fn of(frame: Frame<'_>) -> Self {
+        let head =
+            if field(frame.head(), TYPE_AT).is_some_and(ethernet::is_tag) { frame.long_head() } else { frame.head() };
+        let places = || (TYPE_AT..).step_by(TAG);
+        let tags = places().take_while(|&at| field(head, at).is_some_and(ethernet::is_tag));
+        let mut vlans = tags.filter_map(|at| field(head, at + 2)).map(|tag| tag & VLAN_BITS).filter(|&vlan| vlan != 0);
+        let ether_type = places().map_while(|at| field(head, at)).find(|&kind| !ethernet::is_tag(kind));
+        Self { vlans: [vlans.next(), vlans.next()], ether_type }
+    }
+
+    /// Whether a plain receiver in that VLAN, or in none for 0, could take the frame for IP or ARP.
+    pub fn may_be_ip_in(&self, vlan: u16) -> bool {
+        self.vlans == [Some(vlan).filter(|&vlan| vlan != 0), None]
+            && matches!(self.ether_type, None | Some(IPV4 | IPV6 | ARP))
+    }
+}
+
 impl PackedIp {
     const MAPPED: u128 = 0xffff << 32;
 

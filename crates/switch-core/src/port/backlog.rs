@@ -7,10 +7,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
+
 use super::held_frames::HeldFrames;
 use super::pool::BacklogShare;
 use crate::offload::Offload;
-use crate::{Batch, FrameGroup, PortId, SharedBytes, Tick};
+use crate::{BATCH, Batch, FrameGroup, PortId, SharedBytes, Tick};
 
 const MOST_BYTES: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
@@ -81,7 +83,7 @@ impl Backlog {
                 largest = None;
             }
             if self.bytes() + charge <= limit {
-                self.queues[own].frames.push(frame, now);
+                self.queues[own].frames.push(sender, frame, now);
                 self.charged += charge;
             } else {
                 dropped += 1;
@@ -108,14 +110,17 @@ impl Backlog {
         })
     }
 
-    /// Shows the next frames, without removing them.
-    pub fn peek<'m>(&'m self, into: &mut Batch<'m>) {
+    /// Shows the next frames, without removing them, and returns their senders.
+    pub fn peek<'m>(&'m self, into: &mut Batch<'m>) -> ArrayVec<PortId, BATCH> {
         let mut frames = self.iter();
+        let mut senders = ArrayVec::new();
         while into.has_room()
-            && let Some((_, offload, frame)) = frames.next()
+            && let Some((sender, offload, frame)) = frames.next()
         {
             into.push_pieces(offload, [SharedBytes::from(frame)]);
+            senders.push(sender);
         }
+        senders
     }
 
     /// Removes the next frames, and frees what only they used.

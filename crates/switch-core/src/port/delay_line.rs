@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::held_frames::HeldFrames;
 use super::pool::BacklogShare;
 use crate::offload::Offload;
-use crate::{Batch, Frame, SharedBytes, Tick, WorkerId};
+use crate::{Batch, Frame, PortId, SharedBytes, Tick, WorkerId};
 
 const MOST_BYTES: usize = 64 << 20;
 const OVERDUE: Duration = Duration::from_millis(100);
@@ -76,16 +76,20 @@ impl DelayLine {
     }
 
     /// The frame is due no sooner than the one before it. Call `settle` after the last.
-    pub fn push(&mut self, frame: Frame<'_>, due: Tick) {
-        self.frames.push(frame, due.max(self.last_due()));
+    pub fn push(&mut self, sender: PortId, frame: Frame<'_>, due: Tick) {
+        self.frames.push(sender, frame, due.max(self.last_due()));
     }
 
-    /// Shows the first frames that are due, without removing them.
-    pub fn peek<'m>(&'m self, now: Tick, into: &mut Batch<'m>) {
-        while into.has_room() && self.frames.time(into.len()).is_some_and(|due| due <= now) {
+    /// Shows the first frames that are due and of one sender, without removing them, and returns that sender.
+    pub fn peek<'m>(&'m self, now: Tick, into: &mut Batch<'m>) -> Option<PortId> {
+        let sender = self.frames.sender(0);
+        let is_next =
+            |index| self.frames.sender(index) == sender && self.frames.time(index).is_some_and(|due| due <= now);
+        while into.has_room() && is_next(into.len()) {
             let (offload, frame) = self.frames.get(into.len());
             into.push_pieces(offload, [SharedBytes::from(frame)]);
         }
+        sender
     }
 
     /// Removes the first frames.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::offload::Offload;
-use crate::{Frame, Tick};
+use crate::{Frame, PortId, Tick};
 
 /// What a shorter frame is charged, for its record.
 const SMALLEST_CHARGE: usize = 64;
@@ -15,6 +15,7 @@ struct HeldFrame {
     chunk: u32,
     start: u32,
     len: u32,
+    sender: PortId,
     offload: Offload,
 }
 
@@ -50,13 +51,17 @@ impl HeldFrames {
         Some(self.frames.get(index)?.time)
     }
 
+    pub fn sender(&self, index: usize) -> Option<PortId> {
+        Some(self.frames.get(index)?.sender)
+    }
+
     pub fn get(&self, index: usize) -> (Offload, &[u8]) {
         let held = &self.frames[index];
         let chunk = &self.chunks[held.chunk.wrapping_sub(self.first_chunk) as usize];
         (held.offload, &chunk[held.start as usize..][..held.len as usize])
     }
 
-    pub fn push(&mut self, frame: Frame<'_>, time: Tick) {
+    pub fn push(&mut self, sender: PortId, frame: Frame<'_>, time: Tick) {
         if self.chunks.back().is_none_or(|chunk| chunk.capacity() - chunk.len() < frame.len()) {
             // A whole number of frames like this one, so that little of the chunk is wasted.
             let size = self.charged.clamp(1, LARGEST_CHUNK).next_multiple_of(frame.len().max(1));
@@ -73,7 +78,7 @@ impl HeldFrames {
         frame.write_to((&mut bytes[start..]).into());
         let chunk = self.first_chunk.wrapping_add(last as u32);
         let offload = *frame.offload();
-        self.frames.push_back(HeldFrame { time, chunk, start: start as u32, len: frame.len() as u32, offload });
+        self.frames.push_back(HeldFrame { time, chunk, start: start as u32, len: frame.len() as u32, sender, offload });
         self.charged += Self::charge_for(frame.len());
     }
 

@@ -73,7 +73,7 @@ impl OutputQueue {
             self.catch_up(CATCH_UP_BATCHES, delivery);
         }
         if self.backlog.is_empty() {
-            frames = frames.after(self.sink.offer(frames, &mut delivery.fault));
+            frames = frames.after(self.sink.offer(&[delivery.sender], frames, &mut delivery.fault));
         }
         if !frames.is_empty() {
             self.hold(frames, held_elsewhere, delivery);
@@ -102,8 +102,9 @@ impl OutputQueue {
         // One frame first: most often the receiver is still full, and a whole batch would be wasted.
         for frames in std::iter::once(1).chain(std::iter::repeat_n(BATCH, batches)) {
             let batch = delivery.store.open(Budget { frames, ..Budget::FULL });
-            self.backlog.peek(batch);
-            let (shown, taken) = (batch.len(), self.sink.offer(batch.snapshot(), &mut delivery.fault));
+            let senders = self.backlog.peek(batch);
+            let shown = batch.len();
+            let taken = self.sink.offer(&senders, batch.snapshot(), &mut delivery.fault);
             self.backlog.release(taken);
             moved += taken;
             // Frames expire for want of buffers, not because the worker was late or is pacing itself.
@@ -148,12 +149,12 @@ impl MeteredSink {
 
     /// Returns the length of the prefix that the sink dealt with.
     #[inline]
-    fn offer(&mut self, frames: FrameGroup<'_>, fault: &mut Option<Fault>) -> usize {
+    fn offer(&mut self, senders: &[PortId], frames: FrameGroup<'_>, fault: &mut Option<Fault>) -> usize {
         let Some(sink) = self.running.as_mut().filter(|_| self.debt < cost::SHORTEST_TURN && fault.is_none()) else {
             return 0;
         };
         let mut done = Delivered::default();
-        *fault = sink.deliver(frames, &mut done).err();
+        *fault = sink.deliver_from(senders, frames, &mut done).err();
         self.debt += cost::of_descriptors(done.descriptors);
         self.debt = self.debt.saturating_sub(cost::of_frames(done.frames, done.bytes));
         self.count_published(&done);

@@ -61,7 +61,7 @@ impl PortHandle {
         let mut line = port.delay_line();
         read_records(bytes, |wait, frames| {
             for frame in frames {
-                line.push(frame, now + Duration::from_nanos(u64::from_le_bytes(wait)));
+                line.push(port.id, frame, now + Duration::from_nanos(u64::from_le_bytes(wait)));
             }
         });
         line.settle();

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use rustix::process::{getegid, geteuid, getgroups};
 use vuswitch_core::PortHandle;
+use vuswitch_gateway::{GatewayCommand, Gateways};
 use vuswitch_host_ports::{StreamProtocol, TapDevice};
 use vuswitch_port_runtime::{Endpoint, HostDevice, OpenError, PortServer, SocketFile, SocketProtocol};
 use vuswitch_strategy_remap::DEFAULT_SWAP_FROM;
@@ -17,10 +18,11 @@ use crate::custom::{CustomMover, StrategyMaker};
 use crate::keys::{Attachment, AttachmentKind, PortSpec, SetterHome, SocketRole, StrategyName};
 
 /// What a switch's ports need from the program that runs it.
-#[derive(Clone, Default)]
 pub struct Attacher {
     pub custom_strategies: BTreeMap<&'static str, StrategyMaker>,
     pub setters: Option<SetterLauncher>,
+    pub gateway_command: Option<GatewayCommand>,
+    pub gateways: Gateways,
 }
 
 /// What becomes of a port whose device is there, but does not open.
@@ -41,6 +43,9 @@ impl Attacher {
         if attachment.strategy == StrategyName::S2h {
             self.setter(attachment)?;
         }
+        if attachment.kind.gateway().is_some() {
+            self.gateway_command()?;
+        }
         Ok(())
     }
 
@@ -56,7 +61,7 @@ impl Attacher {
         if !spec.is_plugged() || attachment.kind == AttachmentKind::InProcess {
             return Ok(None);
         }
-        let server = match device(attachment) {
+        let server = match self.device(spec)? {
             Some(device) => PortServer::open(port.clone(), device),
             None => {
                 let endpoint = endpoint.map_or_else(|| self::endpoint(attachment), Ok)?;
@@ -90,7 +95,7 @@ impl Attacher {
     ) -> Result<PortServer, Error> {
         let attachment = &spec.attachment;
         let path = socket_path(attachment);
-        let server = match device(attachment) {
+        let server = match self.device(spec)? {
             Some(device) => PortServer::reopen(port.clone(), device, saved, inherited),
             None => {
                 PortServer::resume(port.clone(), path, self.protocol(port, attachment)?, spec.owner, saved, inherited)
@@ -127,14 +132,22 @@ impl Attacher {
             },
         })
     }
-}
 
-fn device(attachment: &Attachment) -> Option<Box<dyn HostDevice>> {
-    match attachment.kind.clone() {
-        AttachmentKind::VhostUser | AttachmentKind::Stream | AttachmentKind::InProcess => None,
-        AttachmentKind::Tap { name, queues } => Some(Box::new(TapDevice::new(name, queues))),
-        AttachmentKind::Xdp(xdp) => Some(Box::new(xdp)),
-        AttachmentKind::Nat(nat) => Some(Box::new(nat)),
+    fn gateway_command(&self) -> Result<GatewayCommand, Error> {
+        const NO_PROGRAM: &str =
+            "this switch has no program that runs gateways; name one with `SwitchBuilder::setter_program`";
+        self.gateway_command.clone().ok_or_else(|| Error::new(ErrorKind::Invalid, NO_PROGRAM))
+    }
+
+    fn device(&self, spec: &PortSpec) -> Result<Option<Box<dyn HostDevice>>, Error> {
+        Ok(match &spec.attachment.kind {
+            AttachmentKind::VhostUser | AttachmentKind::Stream | AttachmentKind::InProcess => None,
+            AttachmentKind::Tap { name, queues } => Some(Box::new(TapDevice::new(name.clone(), *queues))),
+            AttachmentKind::Xdp(xdp) => Some(Box::new(xdp.clone())),
+            AttachmentKind::Nat(_) => {
+                self.gateways.device(&spec.name, self.gateway_command()?).map(|it| Box::new(it) as _)
+            }
+        })
     }
 }
 

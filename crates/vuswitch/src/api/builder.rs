@@ -1,5 +1,6 @@
 //! Makes a switch.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use tracing::warn;
 use vuswitch_core::bridge::{Bridge, DEFAULT_ADDRESSES_PER_PORT};
 use vuswitch_core::{PolledWorker, Polling, SwitchCore};
+use vuswitch_gateway::{Gateways, LeaseStore};
 use vuswitch_port_runtime::lock;
 use vuswitch_strategy_s2h::SetterLauncher;
 
@@ -21,7 +23,7 @@ use super::events::Subscribers;
 use super::port_set::PortSet;
 use super::switch::{Switch, SwitchParts};
 use super::table::RunningPorts;
-use crate::custom::Strategy;
+use crate::custom::{Strategy, StrategyMaker};
 use crate::keys::{DefaultKeys, SpecContext, StrategyName};
 
 const MOST_ADDRESSES_PER_PORT: usize = 1 << 20;
@@ -61,7 +63,10 @@ pub struct SwitchBuilder {
     addresses_per_port: Option<usize>,
     default_strategy: Option<String>,
     default_keys: Vec<(String, String)>,
-    attacher: Attacher,
+    custom_strategies: BTreeMap<&'static str, StrategyMaker>,
+    child_program: Option<PathBuf>,
+    lease_file: Option<PathBuf>,
+    hidden_ports: Vec<u16>,
 }
 
 impl SwitchBuilder {
@@ -110,19 +115,26 @@ impl SwitchBuilder {
     /// Adds a choice for `strategy=`. `make` is called each time that a receive queue starts, on a thread that is
     /// not confined.
     pub fn strategy<S: Strategy>(mut self, name: &'static str, make: impl Fn() -> S + Send + Sync + 'static) -> Self {
-        self.attacher.custom_strategies.insert(name, Arc::new(move || Box::new(make())));
+        self.custom_strategies.insert(name, Arc::new(move || Box::new(make())));
         self
     }
 
-    /// Names the `vuswitch` executable that runs the setters of `strategy=s2h`. Without one, such ports need
-    /// `setter=external`.
+    /// Names the `vuswitch` executable that runs the setters of `strategy=s2h`, and the gateways of `nat` ports.
+    /// Without one, the former need `setter=external`, and the latter are refused.
     pub fn setter_program(mut self, program: impl Into<PathBuf>) -> Self {
-        let program = program.into();
-        self.attacher.setters = Some(SetterLauncher::new(move |is_real_time| {
-            let mut command = Command::new(&program);
-            command.arg0("vuswitch").args(["setter", "--child"]).args(is_real_time.then_some("--fifo"));
-            command
-        }));
+        self.child_program = Some(program.into());
+        self
+    }
+
+    /// Keeps the leases of `nat` ports in this file, so that they outlast the program.
+    pub fn lease_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.lease_file = Some(path.into());
+        self
+    }
+
+    /// Names a TCP port that this program listens on, which `allow-host=all` then does not open to guests.
+    pub fn hide_port(mut self, port: u16) -> Self {
+        self.hidden_ports.push(port);
         self
     }
 
@@ -158,7 +170,27 @@ impl SwitchBuilder {
     }
 
     pub(crate) fn strategy_names(&self) -> Vec<&'static str> {
-        self.attacher.custom_strategies.keys().copied().collect()
+        self.custom_strategies.keys().copied().collect()
+    }
+
+    fn attacher(&self) -> Result<Attacher, Error> {
+        let command = |program: &PathBuf, kind| {
+            let mut command = Command::new(program);
+            command.arg0("vuswitch").args([kind, "--child"]);
+            command
+        };
+        let setters = self.child_program.clone().map(|program| {
+            SetterLauncher::new(move |is_real_time| {
+                let mut command = command(&program, "setter");
+                command.args(is_real_time.then_some("--fifo"));
+                command
+            })
+        });
+        let gateway_command =
+            self.child_program.clone().map(|program| Arc::new(move || command(&program, "gateway")) as _);
+        let leases = self.lease_file.clone().map(LeaseStore::open).transpose().map_err(Error::host)?;
+        let gateways = Gateways::new(leases.unwrap_or_default(), &self.hidden_ports);
+        Ok(Attacher { custom_strategies: self.custom_strategies.clone(), setters, gateway_command, gateways })
     }
 
     pub(super) fn without_workers(&self) -> Result<Switch, Error> {
@@ -186,7 +218,7 @@ impl SwitchBuilder {
         let listener = subscribers.clone();
         core.set_event_listener(move |port, event| listener.forward(port, event));
         Ok(Switch(Arc::new(SwitchParts {
-            table: Mutex::new(RunningPorts::new(core.clone(), self.attacher.clone(), ports, subscribers.clone())),
+            table: Mutex::new(RunningPorts::new(core.clone(), self.attacher()?, ports, subscribers.clone())),
             core,
             bridge,
             subscribers,

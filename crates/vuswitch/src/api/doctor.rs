@@ -7,6 +7,7 @@ use std::path::Path;
 use rustix::fs::Access;
 use vuswitch_core::bridge::{AddressConflict, ConflictKind, PortRole};
 use vuswitch_core::{DropReason, PortState, WarningKind};
+use vuswitch_gateway::Gateway;
 use vuswitch_port_runtime::lock;
 
 use super::port_set::PortSet;
@@ -24,13 +25,18 @@ pub fn examine(ports: &PortSet, snapshots: &[PortSnapshot], conflicts: Vec<Addre
     let rivals: HashMap<_, _> = reach::mixed_tenants(ports).into_iter().map(|[it, rival]| (&it.name, rival)).collect();
     let solitary = reach::solitary(ports);
     let wires = ports.wires();
+    let mut of_gateways: HashMap<_, Vec<_>> = HashMap::new();
+    for (port, problem, message) in snapshots.iter().flat_map(|it| &it.gateway).flat_map(Gateway::problems) {
+        of_gateways.entry(port).or_default().push((problem, message));
+    }
     let mut findings = Vec::new();
-    for snapshot @ PortSnapshot { spec, port, report } in snapshots {
+    for snapshot @ PortSnapshot { spec, port, report, .. } in snapshots {
         let mut problems = if spec.is_plugged() { connection(snapshot) } else { Vec::new() };
         if report.state == PortState::Up {
             problems.extend(traffic(snapshot));
         }
         problems.extend(settings(spec));
+        problems.extend(of_gateways.remove(&spec.name).into_iter().flatten());
         if wires.get(&*spec.name) == Some(&None) && !spec.policy.is_mirror() {
             problems.push(("no_peer", missing_peer(spec)));
         }
@@ -68,7 +74,7 @@ fn missing_mirrored(spec: &PortSpec, ports: &PortSet) -> Option<Problem> {
     Some(("no_mirrored_port", message))
 }
 
-fn connection(snapshot @ PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
+fn connection(snapshot @ PortSnapshot { spec, port, report, .. }: &PortSnapshot) -> Vec<Problem> {
     let name = &spec.name;
     let warning = port.handle.log().last_warning();
     let is_unshared = warning.as_ref().is_some_and(|warning| warning.kind == WarningKind::MemoryNotShared);
@@ -160,7 +166,7 @@ fn socket(PortSnapshot { spec, port, .. }: &PortSnapshot) -> Option<Problem> {
     denied(format!("its group has no permission to enter {folder:?}; let it, or put the socket elsewhere"))
 }
 
-fn traffic(PortSnapshot { spec, port, report }: &PortSnapshot) -> Vec<Problem> {
+fn traffic(PortSnapshot { spec, port, report, .. }: &PortSnapshot) -> Vec<Problem> {
     use DropReason::*;
     let recent = |reason| lock(&port.recent).count(report, reason);
     let mut problems = Vec::new();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use vuswitch_core::{PortLog, Unconfirmed};
+use vuswitch_gateway::Gateway;
 use vuswitch_port_runtime::PortServer;
 
 use super::error::Error;
@@ -18,6 +19,7 @@ pub struct PendingChange {
     pub(super) added: Vec<String>,
     pub(super) changed: Vec<String>,
     pub(super) unconfirmed: Vec<Unconfirmed>,
+    pub(super) gateways: Vec<Gateway>,
     pub(super) disconnecting: Vec<(PortLog, PortServer)>,
     /// The ports whose earlier drops are no longer news.
     pub(super) reconfigured: Vec<Arc<RunningPort>>,
@@ -45,13 +47,16 @@ impl PendingChange {
         &self.changed
     }
 
-    /// Waits, for a few seconds at most, until setters have confirmed the change and stopped ports have let go of
+    /// Waits, for a few seconds at most, until setters and gateways have confirmed the change and stopped ports have let go of
     /// their guests. It holds up no other call on the switch.
     pub fn wait(self) {
         for unconfirmed in self.unconfirmed {
             unconfirmed.wait();
         }
         let start = Instant::now();
+        for gateway in self.gateways {
+            gateway.await_confirmation(PATIENCE.saturating_sub(start.elapsed()));
+        }
         for (log, server) in self.disconnecting {
             if !server.stop(PATIENCE.saturating_sub(start.elapsed())) {
                 log.warn(format_args!("its front end delays the disconnection, which goes on in the background"));

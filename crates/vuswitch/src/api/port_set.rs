@@ -8,7 +8,7 @@ use vuswitch_core::bridge::VlanSet;
 use vuswitch_keys::quoted;
 
 use super::error::{Error, ErrorKind, invalid};
-use crate::keys::{LinkState, PortSpec, SpecContext, is_placing_key, normal_key, split_settings};
+use crate::keys::{GatewayNetworks, LinkState, PortSpec, SpecContext, is_placing_key, normal_key, split_settings};
 
 /// By the name of their network.
 pub type NetworkVlans = BTreeMap<Option<String>, VlanSet>;
@@ -63,7 +63,7 @@ impl PortSet {
     /// If there is no such port, or a setting is not valid.
     pub fn set(&mut self, name: &str, settings: &[impl AsRef<str>]) -> Result<(), Error> {
         let settings = split_settings(&settings.iter().map(|it| it.as_ref().to_owned()).collect::<Vec<_>>());
-        let spec = self.find(name)?.with(&settings).map_err(invalid)?;
+        let spec = self.find(name)?.with(&self.context.resolve_all(&settings)).map_err(invalid)?;
         if spec.name != name {
             return Err(Error::new(
                 ErrorKind::Invalid,
@@ -105,6 +105,11 @@ impl PortSet {
 
     pub(crate) fn get(&self, name: &str) -> Option<&Arc<PortSpec>> {
         self.specs.get(name)
+    }
+
+    /// Whether a port neither runs nor is wanted.
+    pub(super) fn is_gone(&self, name: &str) -> bool {
+        !self.specs.contains_key(name) && !self.left_out.contains_key(name)
     }
 
     pub(super) fn find(&self, name: &str) -> Result<&Arc<PortSpec>, Error> {
@@ -163,6 +168,10 @@ impl PortSet {
             }
         }
         wires
+    }
+
+    pub(super) fn gateways(&self, wires: &Wires<'_>) -> GatewayNetworks<'_> {
+        GatewayNetworks::of(self.specs().map(|spec| &**spec).filter(|spec| !wires.contains_key(&*spec.name)))
     }
 
     /// A port whose link is down neither gives copies nor gets them.

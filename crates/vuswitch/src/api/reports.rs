@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use vuswitch_core::bridge::LearnedAddress;
-use vuswitch_core::{PortId, PortReport, PortState, QueueMode, QueueReport, Stat, WorkerReport};
+use vuswitch_core::{MacAddr, PortId, PortReport, PortState, QueueMode, QueueReport, Stat, WorkerReport};
+use vuswitch_gateway::{Gateway, HostPort, Lease, PortForward};
 use vuswitch_port_runtime::lock;
 
-use super::rows::{AddressRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
+use super::rows::{AddressRow, ForwardRow, LeaseRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
 use super::running::RunningPort;
 use crate::keys::{AttachmentKind, PortSpec};
 
@@ -16,9 +17,10 @@ pub struct PortSnapshot {
     pub spec: Arc<PortSpec>,
     pub port: Arc<RunningPort>,
     pub report: PortReport,
+    pub gateway: Option<Gateway>,
 }
 
-pub fn port_row(PortSnapshot { spec, port, report }: PortSnapshot) -> PortRow {
+pub fn port_row(PortSnapshot { spec, port, report, gateway }: PortSnapshot) -> PortRow {
     let lacks_device = report.state == PortState::Waiting && !spec.attachment.kind.has_socket();
     let device_error = port.handle.log().last_warning().filter(|_| lacks_device).map(|warning| warning.text);
     let (state, fault) = describe_state(report.state.clone());
@@ -52,6 +54,28 @@ pub fn port_row(PortSnapshot { spec, port, report }: PortSnapshot) -> PortRow {
         swapped: by_label(&report.stats, "swapped"),
         copied: by_label(&report.stats, "copied"),
         stats: report.stats.into_iter().filter(|stat| stat.name != Stat::DROPS).map(stat_row).collect(),
+        forwards: gateway.iter().flat_map(Gateway::forwards).map(forward_row).collect(),
+    }
+}
+
+fn forward_row((at, forward): (HostPort, PortForward)) -> ForwardRow {
+    ForwardRow {
+        protocol: if at.is_udp { "udp" } else { "tcp" }.to_owned(),
+        host_address: at.address.ip(),
+        host_port: at.address.port(),
+        guest: forward.guest.to_string(),
+        guest_port: forward.guest_port,
+    }
+}
+
+pub fn lease_row(gateway: &str, lease: Lease) -> LeaseRow {
+    LeaseRow {
+        gateway: gateway.to_owned(),
+        port: lease.port,
+        mac: MacAddr(lease.mac).to_string(),
+        addresses: [lease.address.into()].into_iter().chain(lease.addresses6.into_iter().map(Into::into)).collect(),
+        name: lease.name,
+        expires: lease.expires,
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a switch says of itself. These are also the control protocol's rows, so other programs rely on every name.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use vuswitch_core::PortState;
@@ -54,6 +55,43 @@ pub struct PortRow {
     /// Whatever its strategy, its device and its features count, apart from drops. The first release did not send it.
     #[serde(default)]
     pub stats: Vec<StatRow>,
+    /// Of a `nat` port: the forwards that listen. The first release did not send it.
+    #[serde(default)]
+    pub forwards: Vec<ForwardRow>,
+}
+
+/// A port of the host that leads to a guest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ForwardRow {
+    /// `tcp` or `udp`.
+    pub protocol: String,
+    /// Where it listens.
+    pub host_address: IpAddr,
+    /// The one that the host has chosen, if the key says 0.
+    pub host_port: u16,
+    /// An address, or a port's name.
+    pub guest: String,
+    /// Where it leads.
+    pub guest_port: u16,
+}
+
+/// An address that a gateway has leased.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LeaseRow {
+    /// The name of the `nat` port.
+    pub gateway: String,
+    /// The name of the guest's port.
+    pub port: String,
+    /// In lower case, with colons.
+    pub mac: String,
+    /// The leased one, and then those of IPv6 that the guest has chosen.
+    pub addresses: Vec<IpAddr>,
+    /// The host name that the guest has given.
+    pub name: Option<String>,
+    /// In seconds since 1970.
+    pub expires: u64,
 }
 
 /// A counter of a port.

@@ -1,5 +1,6 @@
 //! A switch in this process.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -8,6 +9,7 @@ use std::time::Duration;
 use tracing::{info, warn};
 use vuswitch_core::bridge::Bridge;
 use vuswitch_core::{PortHandle, SwitchCore, Tick};
+use vuswitch_gateway::Gateway;
 use vuswitch_port_runtime::lock;
 
 use super::balancer::Balancer;
@@ -20,7 +22,7 @@ use super::periodic::PeriodicThread;
 use super::port_set::PortSet;
 use super::recent::{AGEING_PERIOD, RecentDrops};
 use super::reports::{self, PortSnapshot};
-use super::rows::{AddressRow, Finding, PortRow, WorkerRow};
+use super::rows::{AddressRow, Finding, LeaseRow, PortRow, WorkerRow};
 use super::running::ReportLock;
 use super::table::{OnFailure, RunningPorts};
 use super::{doctor, reach};
@@ -195,11 +197,18 @@ impl Switch {
         Ok(OwnedPort { switch: self.clone(), handle })
     }
 
-    /// Removes every socket, and waits for nothing.
+    /// Removes every socket, and waits only for gateways, which log and reset their connections.
     #[cfg(feature = "daemon")]
     pub(crate) fn close_all(&self) {
-        for (_, port) in lock(&self.0.table).iter() {
-            *lock(&port.server) = None;
+        let mut gateways = Vec::new();
+        for (spec, port) in lock(&self.0.table).iter() {
+            let mut server = lock(&port.server).take();
+            server.iter_mut().for_each(|server| server.close());
+            gateways.extend(server.filter(|_| spec.attachment.kind.gateway().is_some()));
+        }
+        let start = std::time::Instant::now();
+        for server in gateways {
+            server.stop(super::running::PATIENCE.saturating_sub(start.elapsed()));
         }
     }
 }
@@ -255,6 +264,15 @@ impl Switch {
         reports::address_rows(self.0.bridge.learned(Tick::now()), specs)
     }
 
+    /// The leases of all gateways, as `vuswitch leases` lists them.
+    pub fn leases(&self) -> Vec<LeaseRow> {
+        let table = lock(&self.0.table);
+        let rows = |(name, gateway): (_, &Gateway)| {
+            gateway.leases().into_iter().map(move |lease| reports::lease_row(name, lease))
+        };
+        table.gateways().iter().flat_map(rows).collect()
+    }
+
     /// Every worker with its queues, as `vuswitch workers` lists them.
     pub fn workers(&self) -> Vec<WorkerRow> {
         let (_, ports) = self.snapshot();
@@ -286,6 +304,8 @@ impl Switch {
         let table = lock(&self.0.table);
         let set = table.ports.clone();
         let ports: Vec<_> = table.iter().map(|(spec, port)| (spec.clone(), port.clone())).collect();
+        let mut gateways: HashMap<_, _> =
+            table.gateways().iter().map(|(name, it)| (name.to_owned(), it.clone())).collect();
         drop(table);
         for (_, port) in ports.iter().filter(|(spec, _)| spec.attachment.kind.interface().is_some()) {
             if let Some(server) = &*lock(&port.server) {
@@ -293,10 +313,13 @@ impl Switch {
             }
         }
         let reports = self.0.report_lock.reports(ports.iter().map(|(_, port)| port));
-        (
-            set,
-            ports.into_iter().zip(reports).map(|((spec, port), report)| PortSnapshot { spec, port, report }).collect(),
-        )
+        let snapshot = |((spec, port), report): ((Arc<PortSpec>, _), _)| PortSnapshot {
+            gateway: gateways.remove(&spec.name),
+            spec,
+            port,
+            report,
+        };
+        (set, ports.into_iter().zip(reports).map(snapshot).collect())
     }
 
     pub(super) fn age_drops(&self) {

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tracing::warn;
-use vuswitch_core::bridge::{Policy, Wire};
+use vuswitch_core::bridge::{Policy, PortRole, Wire};
 use vuswitch_core::{MAX_PORTS, PortConfig, PortHandle, PortState, SwitchCore, SwitchError};
+use vuswitch_gateway::{Gateways, SenderPort};
 use vuswitch_port_runtime::{Endpoint, PortServer, SocketFile, lock};
+use vuswitch_stages::gateway::GatewayGuard;
+use vuswitch_stages::install;
 use vuswitch_stages::mirror::Mirroring;
 
 use super::attach::{self, Attacher, BusyDevice};
@@ -18,7 +21,9 @@ use super::pending::PendingChange;
 use super::plan::{Plan, plan};
 use super::port_set::{Mirrors, NetworkVlans, PortSet, Wires};
 use super::running::{PATIENCE, RunningPort};
-use crate::keys::{LinkState, Neighbours, PortSpec, SetterHome, SocketRole};
+use crate::keys::{
+    GatewayNetworks, LinkState, Neighbours, PortSpec, SetterHome, SocketRole, describe_surplus, wanted_gateways,
+};
 
 /// How long a restart waits for a thread that had no connection, in case it was just accepting one.
 const ACCEPT_PATIENCE: Duration = Duration::from_millis(100);
@@ -62,15 +67,20 @@ impl RunningPorts {
         self.ports.find(name).map(|_| &self.running[name])
     }
 
+    pub fn gateways(&self) -> &Gateways {
+        &self.attacher.gateways
+    }
+
     /// Makes `wanted` the running ports. Also returns what that has changed.
     pub fn change(&mut self, mut wanted: PortSet, on_failure: OnFailure) -> Result<(Plan, PendingChange), Error> {
         wanted.finish_edit();
         let mut steps = plan(&self.ports, &wanted);
         let mut endpoints = HashMap::new();
         let mut failures = self.prepare(&wanted, &steps, on_failure, &mut endpoints);
+        failures.extend(self.prepare_gateways(&wanted, &steps, on_failure));
         if !failures.is_empty() {
             if on_failure != OnFailure::LeaveOut {
-                self.index_neighbours();
+                self.abandon();
                 return Err(explain_shortage(failures.swap_remove(0), &wanted));
             }
             wanted.leave_out(&failures);
@@ -79,7 +89,7 @@ impl RunningPorts {
 
         let mut devices = HashMap::new();
         if on_failure == OnFailure::Undo {
-            devices = self.open_devices(&wanted, &steps).inspect_err(|_| self.index_neighbours())?;
+            devices = self.open_devices(&wanted, &steps).inspect_err(|_| self.abandon())?;
         }
 
         let former = std::mem::replace(&mut self.ports, wanted);
@@ -106,6 +116,8 @@ impl RunningPorts {
         {
             warn!("{shortage}");
         }
+        let removed: Vec<_> = former.names().filter(|&name| self.ports.is_gone(name)).map(str::to_owned).collect();
+        pending.gateways.extend(self.attacher.gateways.forget(&removed));
         pending.failures = failures;
         Ok((steps, pending))
     }
@@ -134,6 +146,25 @@ impl RunningPorts {
         self.neighbours = self.ports.specs().map(|spec| &**spec).collect();
     }
 
+    /// Takes back what was prepared for a change that is refused.
+    fn abandon(&mut self) {
+        self.index_neighbours();
+        self.attacher.gateways.abandon();
+    }
+
+    /// Like `prepare`, for what gateways need. At a start they run without a port or a file that they cannot have yet.
+    fn prepare_gateways(&mut self, wanted: &PortSet, plan: &Plan, on_failure: OnFailure) -> Vec<Error> {
+        let unopened = self.attacher.gateways.prepare(&wanted_gateways(wanted.specs()));
+        let unopened = unopened.into_iter().filter(|_| on_failure != OnFailure::LeaveOut);
+        let is_touched =
+            |name: &str| [&plan.add, &plan.change, &plan.rewire].iter().any(|names| names.iter().any(|it| it == name));
+        let surplus = wanted.gateways(&wanted.wires()).surplus.into_iter().filter_map(|[later, first]| {
+            let [new, old] = if is_touched(later) { [later, first] } else { [first, later] };
+            is_touched(new).then(|| Error::new(ErrorKind::Conflict, describe_surplus(old)).in_port(new))
+        });
+        surplus.chain(unopened.map(|(name, error)| Error::host(error).in_port(name))).collect()
+    }
+
     /// Finds what would fail half-way, and makes the new sockets, before any port is changed.
     fn prepare(
         &mut self,
@@ -160,7 +191,7 @@ impl RunningPorts {
             match old {
                 None => room = room.checked_sub(1).ok_or(refused_by_core(SwitchError::TooManyPorts))?,
                 Some(old) if plan.restart.contains(&spec.name) => {
-                    let reattaches = spec.is_plugged() && old.attachment != spec.attachment;
+                    let reattaches = spec.is_plugged() && !old.attachment.can_become(&spec.attachment);
                     if on_failure == OnFailure::Undo && reattaches && has_guest(old, &self.running[&spec.name]) {
                         let cause = "it is connected, and that key cannot change under a guest; stop the guest first";
                         return Err(Error::new(ErrorKind::Conflict, cause));
@@ -195,7 +226,7 @@ impl RunningPorts {
         }
         let mut opened = Vec::new();
         let mut devices =
-            plan.add.iter().filter_map(|name| wanted.get(name)).filter(|it| it.attachment.kind.is_device());
+            plan.add.iter().filter_map(|name| wanted.get(name)).filter(|it| it.attachment.kind.interface().is_some());
         let outcome = devices.try_for_each(|spec| {
             let in_port = |error: Error| error.in_port(&spec.name);
             let port = self.add_to_core(spec).map_err(in_port)?;
@@ -259,6 +290,13 @@ impl RunningPorts {
                 failures.push(error.in_port(&spec.name));
             }
         }
+        let gateways = &mut self.attacher.gateways;
+        pending.gateways.extend(gateways.apply(&wanted_gateways(self.ports.specs())));
+        gateways.set_senders(self.ports.specs().filter_map(|spec| {
+            let is_uplink = spec.attachment.kind.side() == PortRole::Uplink;
+            let port = self.running.get(&spec.name).filter(|_| spec.attachment.kind.gateway().is_none())?;
+            Some(SenderPort { id: port.handle.id(), name: &spec.name, is_uplink })
+        }));
         let configured = self.configure(former, plan, lingering, pending);
         for name in &plan.change {
             self.subscribers.publish(name, &EventKind::Changed);
@@ -270,6 +308,9 @@ impl RunningPorts {
                 Ok(server) => *lock(&port.server) = server,
                 Err(error) => failures.push(error.in_port(&spec.name)),
             }
+        }
+        if starting.iter().any(|spec| spec.attachment.kind.gateway().is_some()) {
+            self.attacher.gateways.spread_listeners();
         }
         for spec in plan.change.iter().filter_map(|name| self.ports.get(name)) {
             if former.get(&spec.name).is_some_and(|old| old.owner != spec.owner)
@@ -342,10 +383,11 @@ impl RunningPorts {
     ) -> Result<(), SwitchError> {
         let wires = self.ports.wires();
         let mirrors = self.ports.mirrors();
+        let gateways = self.ports.gateways(&wires);
         let names = plan.add.iter().chain(&plan.change).chain(&plan.rewire);
         let ports = names.filter_map(|name| self.running.get(name).zip(self.ports.get(name)));
-        let configs =
-            ports.map(|(port, spec)| (port.handle.clone(), self.config(&port.handle, spec, &wires, &mirrors)));
+        let configs = ports
+            .map(|(port, spec)| (port.handle.clone(), self.config(&port.handle, spec, &wires, &mirrors, &gateways)));
         let changes = gone.into_iter().map(off_the_bridge).chain(configs).collect();
         // No VLAN may open for a moment while it passes from a port to a reservation, or back.
         if plan.reserves_other_vlans {
@@ -368,7 +410,14 @@ impl RunningPorts {
         self.core.reserve_vlans(numbered.collect());
     }
 
-    fn config(&self, port: &PortHandle, spec: &PortSpec, wires: &Wires<'_>, mirrors: &Mirrors<'_>) -> PortConfig {
+    fn config(
+        &self,
+        port: &PortHandle,
+        spec: &PortSpec,
+        wires: &Wires<'_>,
+        mirrors: &Mirrors<'_>,
+        gateways: &GatewayNetworks<'_>,
+    ) -> PortConfig {
         let wire_to = |peer: &Option<&str>| match peer.and_then(|peer| self.running.get(peer)) {
             Some(peer) => Wire::To(peer.handle.id()),
             None => Wire::Loose,
@@ -386,7 +435,12 @@ impl RunningPorts {
         };
         let mut stages = vuswitch_stages::build(port, &spec.feature_keys);
         let mirrors = mirrors.get(&*spec.name).into_iter().flatten().filter_map(|&name| self.running.get(name));
-        Mirroring { is_mirror, mirrors: mirrors.map(|mirror| mirror.handle.id()).collect() }.install(&mut stages);
+        install(&mut stages, Mirroring { is_mirror, mirrors: mirrors.map(|mirror| mirror.handle.id()).collect() });
+        if policy.wire.is_none() {
+            let claims = |(vlan, name)| Some((vlan, self.gateways().get(name)?.claims()));
+            let gateways = gateways.guarded_against(spec).into_iter().filter_map(claims).collect();
+            install(&mut stages, GatewayGuard { is_gateway: spec.attachment.kind.gateway().is_some(), gateways });
+        }
         PortConfig { settings: spec.settings, policy, stages }
     }
 }

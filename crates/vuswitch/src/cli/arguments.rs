@@ -64,6 +64,8 @@ pub enum Command {
     Ports(OutputFormat),
     /// List the learned addresses
     Fdb(OutputFormat),
+    /// List the addresses that gateways have leased
+    Leases(OutputFormat),
     /// Add, remove or change a port of the running switch
     #[command(subcommand)]
     Port(PortCommand),
@@ -108,6 +110,12 @@ pub enum Command {
     /// Serve one guest of an s2h port, as another user than the switch
     #[command(after_help = crate::setter::EXAMPLE)]
     Setter(crate::setter::SetterOptions),
+    /// Started by a running switch, for a nat port
+    #[command(hide = true)]
+    Gateway {
+        #[arg(long, required = true)]
+        child: bool,
+    },
     /// Watch rates, drops and worker load
     #[command(after_help = top::EXAMPLES)]
     Top,

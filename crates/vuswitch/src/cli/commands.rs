@@ -18,6 +18,7 @@ use crate::config::{Config, Options};
 use crate::control::{self, Request};
 use crate::custom::Strategy;
 use crate::daemon;
+use crate::keys::{SpecContext, split_settings};
 use crate::text::printable;
 
 /// The whole `vuswitch` command, for a program's `main`.
@@ -37,7 +38,7 @@ pub fn run_command_line_with<S: Strategy>(
 
 fn run_with_builder(builder: SwitchBuilder) -> ExitCode {
     let cli = Cli::parse_with(std::env::args_os(), &builder.strategy_names()).unwrap_or_else(|error| error.exit());
-    // Setters run the binary that runs now, even if its file has been replaced.
+    // Setters and gateways run the binary that runs now, even if its file has been replaced.
     match run(cli, builder.setter_program("/proc/self/exe").confine_workers()) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output has seen enough.
@@ -59,6 +60,7 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
         Command::Demo { strategy, format } => demo::run(builder, strategy, format.json),
         Command::Run(options) => daemon::run(&options, control, builder),
         Command::Setter(options) => crate::setter::run(options),
+        Command::Gateway { .. } => vuswitch_gateway::run_child().context("the gateway failed"),
         Command::Doctor(format) => doctor(control, &format),
         Command::Capture { name, write, count } => capture::run(control, name, &write, count),
         Command::Check { file } => {
@@ -81,11 +83,14 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
         }
         Command::Ports(format) => list(control, &Request::Ports, &format, tables::ports),
         Command::Fdb(format) => list(control, &Request::Fdb, &format, tables::addresses),
+        Command::Leases(format) => list(control, &Request::Leases, &format, tables::leases),
         Command::Port(PortCommand::Add { spec }) => {
             change(Request::PortAdd { spec, directory: std::env::current_dir().ok() })
         }
         Command::Port(PortCommand::Remove { name }) => change(Request::PortRemove { name }),
-        Command::Port(PortCommand::Set { name, settings }) => change(Request::PortSet { name, settings }),
+        Command::Port(PortCommand::Set { name, settings }) => {
+            change(Request::PortSet { name, settings: SpecContext::default().resolve_all(&split_settings(&settings)) })
+        }
         Command::Workers { format, change: None } => list(control, &Request::Workers, &format, tables::workers),
         Command::Workers { change: Some(WorkersCommand::Add { cpu }), .. } => {
             print(&format!("added worker {}", control::ask(control, &Request::WorkersAdd { cpu })?["worker"]))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use comfy_table::{Table, presets};
 
 use super::output::stat_title;
-use crate::api::{AddressRow, PortRow, WorkerRow};
+use crate::api::{AddressRow, LeaseRow, PortRow, WorkerRow};
 
 fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
@@ -91,6 +91,17 @@ pub fn addresses(addresses: &[AddressRow]) -> String {
         padded.collect::<String>() + &cells[4]
     };
     rows().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn leases(leases: &[LeaseRow]) -> String {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let row = |it: &LeaseRow| {
+        let minutes = it.expires.saturating_sub(now) / 60;
+        let addresses = list(it.addresses.iter().map(ToString::to_string));
+        let expiry = format!("in {} h {} min", minutes / 60, minutes % 60);
+        [it.port.clone(), it.mac.clone(), addresses, list(it.name.iter().cloned()), expiry, it.gateway.clone()]
+    };
+    table(["PORT", "MAC", "ADDRESSES", "NAME", "EXPIRES", "GATEWAY"], leases.iter().map(row))
 }
 
 pub fn workers(workers: &[WorkerRow]) -> String {

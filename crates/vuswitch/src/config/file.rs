@@ -1,6 +1,6 @@
 //! The config file: the switch's options, `[defaults]`, and a `[[port]]` table for each port.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 
@@ -14,7 +14,8 @@ use super::options::{OPTION_KEYS, Options, Workers};
 use super::syntax;
 use super::text::ConfigText;
 use crate::keys::{
-    DefaultKeys, Neighbours, PortSpec, SocketRole, SpecContext, all_keys, no_such_key, normal_key, quoted,
+    DefaultKeys, GatewayNetworks, Neighbours, PortSpec, SocketRole, SpecContext, all_keys, describe_surplus,
+    no_such_key, normal_key, quoted,
 };
 use crate::unit::WritableFolders;
 
@@ -129,6 +130,7 @@ impl<'a> ConfigReader<'a> {
         let context = in_force.spec_context(directory);
         let mut neighbours = Neighbours::from_iter(beside);
         let mut ports = Vec::new();
+        let mut places = HashMap::new();
         for (_, place, list) in lists {
             let tables = list.as_array().context("write each port as a [[port]] table, with two brackets");
             for (index, table) in self.note(&place, tables).into_iter().flatten().enumerate() {
@@ -138,7 +140,16 @@ impl<'a> ConfigReader<'a> {
                 }
                 let Some(port) = self.port(table, &in_force, &context) else { continue };
                 self.note(&table.span(), neighbours.insert(&port).map_err(Into::into));
+                places.insert(port.name.clone(), table.span());
                 ports.push(port);
+            }
+        }
+        let all = || beside.iter().chain(&ports);
+        let peers: HashSet<_> = all().filter_map(|port| port.policy.peer.as_ref()).collect();
+        let bridged = all().filter(|port| port.policy.peer.is_none() && !peers.contains(&port.name));
+        for [surplus, first] in GatewayNetworks::of(bridged).surplus {
+            if let Some(place) = places.get(surplus) {
+                self.note::<()>(place, Err(anyhow!(describe_surplus(first))));
             }
         }
         Config { options, ports }
@@ -218,7 +229,7 @@ impl<'a> ConfigReader<'a> {
                 return None;
             }
             let outcome = if port_keys().any(|known| known == key) {
-                text_of(value).and_then(|value| Ok(spec.set(&key, &value)?))
+                text_of(value).and_then(|value| Ok(spec.set(&key, &context.resolve(&key, &value))?))
             } else if option_keys().any(|known| known == key) {
                 Err(anyhow!("it is an option of the whole switch; move it above the first [[port]]"))
             } else {

@@ -13,6 +13,7 @@ pub const LONGEST_REQUEST: usize = 4 << 20;
 pub enum Request {
     Ports,
     Fdb,
+    Leases,
     Workers,
     Doctor,
     Reload,

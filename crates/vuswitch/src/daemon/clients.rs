@@ -47,6 +47,7 @@ async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue
     let router = Rc::new(RequestRouter {
         ports: SharedReport::new(switch, |switch| Answer::Result(switch.ports()).to_line()),
         addresses: SharedReport::new(switch, |switch| Answer::Result(AddressList(switch)).to_line()),
+        leases: SharedReport::new(switch, |switch| Answer::Result(switch.leases()).to_line()),
         workers: SharedReport::new(switch, |switch| Answer::Result(switch.workers()).to_line()),
         findings: SharedReport::new(switch, |switch| Answer::Result(switch.doctor()).to_line()),
         switch: switch.clone(),
@@ -93,6 +94,7 @@ async fn watch(signals: AsyncFd<Arc<PendingSignals>>, queue: &JobQueue, admissio
 struct RequestRouter {
     ports: SharedReport,
     addresses: SharedReport,
+    leases: SharedReport,
     workers: SharedReport,
     findings: SharedReport,
     switch: Switch,
@@ -107,6 +109,7 @@ impl RequestRouter {
         match request {
             Request::Ports => return self.ports.get().await.map(Reply::Line),
             Request::Fdb => return self.addresses.get().await.map(Reply::Line),
+            Request::Leases => return self.leases.get().await.map(Reply::Line),
             Request::Workers => return self.workers.get().await.map(Reply::Line),
             Request::Doctor => return self.findings.get().await.map(Reply::Line),
             Request::Reload => queue.change(Daemon::reload).await?,

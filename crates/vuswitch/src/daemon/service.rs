@@ -14,7 +14,7 @@ use super::controller::{Daemon, DaemonSources, populate, reconcile};
 use super::origins::PortOrigins;
 use super::state::{SavedCommands, StateFile};
 use super::threads::JobQueue;
-use super::upgrade::{self, DaemonResources, Handover};
+use super::upgrade::{self, DaemonResources, Handover, hide_metrics};
 use crate::api::{OnFailure, SwitchBuilder};
 use crate::config::{AcceptedCopy, Config, Options, RunFlags, Workers};
 use crate::signals::PendingSignals;
@@ -34,6 +34,7 @@ pub fn run(arguments: &RunFlags, control_path: Option<&Path>, builder: SwitchBui
         accepted: AcceptedCopy::new(arguments.config.as_deref(), control_path),
         state: arguments.state.clone().map(StateFile::new),
     };
+    let builder = sources.state.iter().fold(builder, |builder, state| builder.lease_file(state.lease_file()));
     let mut daemon = match handover {
         Some(handover) => take_over(handover, arguments, sources, builder)?,
         None => start(arguments, control_path, sources, builder).map_err(unit::explain)?,
@@ -97,7 +98,7 @@ fn start(
     let log = logging::start_as(options.log_format.unwrap_or_default(), Level::INFO)?;
 
     let metrics = options.metrics.as_deref().map(listen_for_scrapers).transpose()?;
-    let switch = with_options(builder, &options).start()?;
+    let switch = hide_metrics(with_options(builder, &options), metrics.as_ref())?.start()?;
     populate(&switch, &mut origins, saved, &options, &sources)?;
     let other = control.is_none().then(control::default_switch).flatten();
     let control = SocketFile::listen(&control_path, None).context(cannot_open)?;

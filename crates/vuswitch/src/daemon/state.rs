@@ -1,20 +1,18 @@
 //! The file that keeps run-time changes to ports across restarts. Every later version must read it.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use vuswitch_port_runtime::{replace_file, tidy_beside};
 
 use crate::keys::{DefaultKeys, GROUP, OWNER, PortSpec, SpecContext, StoredPort, StrategyName};
 
 const VERSION: u64 = 1;
 const MOST_BYTES: u64 = 256 << 20;
-/// A temporary file's name is this, and some random letters and digits.
-const TEMPORARY_PREFIX: &str = ".vuswitch-";
-const RANDOM_LEN: usize = 6;
 
 #[derive(PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -98,38 +96,17 @@ impl StateFile {
     }
 
     fn write(&self, contents: &StateFileV1) -> io::Result<()> {
-        let (path, folder) = self.locate()?;
-        let lock = File::open(&folder)?;
-        // It keeps another switch's `tidy` away. Where that has the lock now, it has listed the files already.
-        let _ = lock.try_lock_shared();
-        let mut file = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).rand_bytes(RANDOM_LEN).tempfile_in(folder)?;
-        writeln!(file, "{}", serde_json::to_string_pretty(contents)?)?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        lock.sync_all()
+        replace_file(&self.path, format!("{}\n", serde_json::to_string_pretty(contents)?).as_bytes())
     }
 
     /// Removes the temporary files that crashes have left beside the state file.
     pub fn tidy(&self) -> io::Result<()> {
-        let (own, folder) = self.locate()?;
-        let is_temporary = |entry: &fs::DirEntry| {
-            let name = entry.file_name();
-            let random = name.to_str().and_then(|name| name.strip_prefix(TEMPORARY_PREFIX));
-            random.is_some_and(|it| it.len() == RANDOM_LEN && it.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-        };
-        let entries = fs::read_dir(&folder)?.flatten().filter(is_temporary);
-        let leftovers: Vec<_> = entries.map(|entry| entry.path()).collect();
-        // If no switch is saving now, none of those listed is still being written.
-        let lock = File::open(folder)?;
-        lock.try_lock()?;
-        leftovers.into_iter().filter(|path| *path != own).try_for_each(fs::remove_file)
+        tidy_beside(&self.path)
     }
 
-    /// The file and its folder. If the path is a link, the file behind it is what must change.
-    fn locate(&self) -> io::Result<(PathBuf, PathBuf)> {
-        let path = fs::canonicalize(&self.path).or_else(|_| std::path::absolute(&self.path))?;
-        let folder = path.parent().ok_or(ErrorKind::IsADirectory)?.to_owned();
-        Ok((path, folder))
+    /// Where the gateways' leases are kept.
+    pub fn lease_file(&self) -> PathBuf {
+        self.path.with_added_extension("leases")
     }
 }
 

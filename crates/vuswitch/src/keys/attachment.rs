@@ -132,7 +132,16 @@ impl Attachment {
         }
     }
 
+    /// Whether a port that runs with this can change to `other`, and keep what it is attached to.
+    pub fn can_become(&self, other: &Self) -> bool {
+        self.kind
+            .gateway()
+            .zip(other.kind.gateway())
+            .map_or_else(|| self == other, |(ours, theirs)| ours.can_become(theirs))
+    }
+
     pub(super) fn check(&self) -> Result<(), KeyError> {
+        self.kind.gateway().map_or(Ok(()), |gateway| gateway.check())?;
         let is_ours = self.role == SocketRole::Listen;
         ensure!(is_ours || self.group.is_none(), "with socket=connect the VMM owns the socket; leave out group=");
         ensure!(self.setter == SetterHome::Child || self.strategy == StrategyName::S2h, "setter= needs strategy=s2h");

@@ -1,11 +1,10 @@
 //! What a port leads to, and the keys that belong to one kind of port.
 
 use vuswitch_core::bridge::PortRole;
-use vuswitch_host_ports::{InterfaceName, Nat, PortForward, Xdp};
-use vuswitch_keys::{Key, KeyError, PortKind, ensure, quoted, values};
+use vuswitch_gateway::GatewaySettings;
+use vuswitch_host_ports::{InterfaceName, Xdp};
+use vuswitch_keys::{Key, KeyError, PortKind, values};
 use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
-
-const MOST_FORWARDS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AttachmentKind {
@@ -16,7 +15,7 @@ pub enum AttachmentKind {
         queues: usize,
     },
     Xdp(Xdp),
-    Nat(Nat),
+    Nat(Box<GatewaySettings>),
     /// The program that runs the switch supplies its queues. No target names it.
     InProcess,
 }
@@ -38,19 +37,6 @@ pub const KEYS: &[Key<AttachmentKind>] = &[
     })
     .only_for(&[PortKind::XDP])
     .not_live(),
-    Key::new(
-        "forward",
-        "2222:22+udp:5353:53",
-        "Ports of the host that lead to guests, each as [udp:][HOST_ADDRESS:]PORT:[GUEST_ADDRESS:]PORT.",
-        |kind, text| {
-            if let AttachmentKind::Nat(nat) = kind {
-                nat.forwards = forwards(text)?;
-            }
-            Ok(())
-        },
-    )
-    .only_for(&[PortKind::NAT])
-    .not_live(),
 ];
 
 impl AttachmentKind {
@@ -63,7 +49,7 @@ impl AttachmentKind {
             Some(("tap", name)) => (Self::Tap { name: interface(name)?, queues: 1 }, name),
             Some(("xdp", name)) => (Self::Xdp(Xdp { name: interface(name)?, is_forced: false }), name),
             Some(("nat", _)) => return Err(KeyError::new(NAMED_NAT)),
-            None if target == "nat" => (Self::Nat(Nat::default()), target),
+            None if target == "nat" => (Self::Nat(Box::default()), target),
             _ => (Self::VhostUser, target),
         })
     }
@@ -95,22 +81,14 @@ impl AttachmentKind {
         self.port_kind().role
     }
 
+    pub fn gateway(&self) -> Option<&GatewaySettings> {
+        if let Self::Nat(settings) = self { Some(settings) } else { None }
+    }
+
     pub fn interface(&self) -> Option<&InterfaceName> {
         match self {
             Self::Tap { name, .. } | Self::Xdp(Xdp { name, .. }) => Some(name),
             _ => None,
         }
     }
-}
-
-fn forwards(text: &str) -> Result<Vec<PortForward>, KeyError> {
-    let mut forwards: Vec<PortForward> = Vec::new();
-    for item in values::items(text).filter_map(values::unless_none) {
-        let forward = item.parse().map_err(|error| KeyError::new(error).within(quoted(item)))?;
-        ensure!(forwards.len() < MOST_FORWARDS, "a port may have at most {MOST_FORWARDS} forwards");
-        let collides = forwards.iter().any(|other| other.collides_with(&forward));
-        ensure!(!collides, "{} listens where an earlier forward does; choose another port", quoted(item));
-        forwards.push(forward);
-    }
-    Ok(forwards)
 }

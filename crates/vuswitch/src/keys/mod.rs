@@ -4,6 +4,7 @@
 
 mod attachment;
 mod defaults;
+mod gateways;
 mod kind;
 mod neighbours;
 mod parse;
@@ -16,6 +17,7 @@ mod table;
 mod tests;
 
 pub use attachment::{Attachment, GROUP, SOCKET, SetterHome, SocketRole, parse_group};
+pub use gateways::{GatewayNetworks, describe_surplus, wanted_gateways};
 pub use kind::AttachmentKind;
 pub use neighbours::Neighbours;
 pub use parse::{SpecContext, split_settings};

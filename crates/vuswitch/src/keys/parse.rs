@@ -21,10 +21,31 @@ pub struct SpecContext {
     pub defaults: DefaultKeys,
 }
 
+impl SpecContext {
+    /// The value of a key as a port has it. Only a relative path changes.
+    pub fn resolve(&self, key: &str, value: &str) -> String {
+        let names_a_file = find_key(&normal_key(key)).is_some_and(|key| key.names_a_file);
+        let path = values::unless_none(value.trim()).filter(|_| names_a_file);
+        let path = path
+            .and_then(|path| std::path::absolute(self.directory.as_deref().unwrap_or(Path::new("")).join(path)).ok());
+        path.map_or_else(|| value.to_owned(), |path| path.to_string_lossy().into_owned())
+    }
+
+    /// The same for settings of the form `key=value`.
+    pub fn resolve_all(&self, settings: &[String]) -> Vec<String> {
+        let resolve = |setting: &String| {
+            setting.split_once('=').map(|(key, value)| format!("{key}={}", self.resolve(key, value)))
+        };
+        settings.iter().map(|setting| resolve(setting).unwrap_or_else(|| setting.clone())).collect()
+    }
+}
+
 impl PortSpec {
     pub fn parse(text: &str, context: &SpecContext) -> Result<Self, KeyError> {
         let spec = match split_at_commas(text).split_first() {
-            Some((target, settings)) => Self::at(target, context).and_then(|spec| spec.with(settings)),
+            Some((target, settings)) => {
+                Self::at(target, context).and_then(|spec| spec.with(&context.resolve_all(settings)))
+            }
             None => Err(KeyError::new("it is empty")),
         };
         spec.map_err(|error| error.within(format_args!("port {}", quoted(text))))

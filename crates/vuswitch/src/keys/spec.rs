@@ -15,10 +15,6 @@ use super::kind::AttachmentKind;
 use super::policy::{LinkState, PEER, PolicySpec, Trunk};
 use super::strategy::StrategyName;
 
-/// libslirp's router and name server, for IPv4 and for IPv6.
-const NAT_ADDRESSES: [[u8; 6]; 4] =
-    [[0x52, 0x55, 10, 0, 2, 2], [0x52, 0x55, 10, 0, 2, 3], [0x52, 0x56, 0, 0, 0, 2], [0x52, 0x56, 0, 0, 0, 3]];
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortSpec {
     pub name: String,
@@ -105,7 +101,7 @@ impl PortSpec {
         let Attachment { kind, path, tenant, .. } = &self.attachment;
         let mut listed: Vec<_> = self.policy.allowed_sources.iter().copied().chain(self.policy.mac).collect();
         if matches!(kind, AttachmentKind::Nat(_)) {
-            listed.extend(NAT_ADDRESSES.map(MacAddr));
+            listed.extend(vuswitch_gateway::GATEWAY_MACS);
         }
         // As `port show` chooses it.
         let named = listed.first().copied();

@@ -2,8 +2,10 @@
 
 use std::sync::LazyLock;
 
+use vuswitch_gateway::GatewaySettings;
 use vuswitch_keys::{Key, KeyError, KeyInfo, ensure};
 
+use super::kind::AttachmentKind;
 use super::spec::{self, PortSpec};
 use super::{attachment, kind, policy, scheduling};
 
@@ -22,12 +24,21 @@ static TABLE: LazyLock<Vec<KeyRow>> = LazyLock::new(|| {
     table.extend(rows(policy::KEYS, |port| &mut port.policy));
     table.extend(rows(scheduling::KEYS, |port| &mut port.settings));
     table.extend(rows(kind::KEYS, |port| &mut port.attachment.kind));
+    table.extend(vuswitch_gateway::KEYS.iter().map(gateway_row));
     table.extend(vuswitch_stages::keys().map(feature_row));
     table
 });
 
 fn rows<T>(keys: &'static [Key<T>], part_of: fn(&mut PortSpec) -> &mut T) -> impl Iterator<Item = KeyRow> {
     keys.iter().map(move |key| KeyRow { info: key.info, set: Box::new(move |port, text| key.set(part_of(port), text)) })
+}
+
+fn gateway_row(key: &'static Key<GatewaySettings>) -> KeyRow {
+    let set = move |port: &mut PortSpec, text: &str| match &mut port.attachment.kind {
+        AttachmentKind::Nat(settings) => key.set(settings, text),
+        _ => Ok(text.to_owned()),
+    };
+    KeyRow { info: key.info, set: Box::new(set) }
 }
 
 fn feature_row(info: KeyInfo) -> KeyRow {

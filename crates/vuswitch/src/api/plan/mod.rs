@@ -16,7 +16,7 @@ pub struct Plan {
     pub add: Vec<String>,
     /// Their keys change.
     pub change: Vec<String>,
-    /// Their keys stay, but the other end of their wire or one of their mirrors comes, goes or restarts.
+    /// Their keys stay, but the other end of their wire, one of their mirrors or their gateway comes, goes or restarts.
     pub rewire: Vec<String>,
     /// Those of `change` whose socket or device must be closed, opened or both.
     pub restart: BTreeSet<String>,
@@ -33,7 +33,7 @@ pub fn plan(running: &PortSet, wanted: &PortSet) -> Plan {
     for new in wanted.specs() {
         match running.get(&new.name) {
             None => plan.add.push(new.name.clone()),
-            Some(old) if is_same(old, new) => unchanged.push(&*new.name),
+            Some(old) if is_same(old, new) => unchanged.push(new),
             Some(old) => {
                 plan.change.push(new.name.clone());
                 if needs_restart(old, new) {
@@ -46,12 +46,16 @@ pub fn plan(running: &PortSet, wanted: &PortSet) -> Plan {
     let new_wires = wanted.wires();
     let old_mirrors = running.mirrors();
     let new_mirrors = wanted.mirrors();
-    for name in unchanged {
+    let old_gateways = running.gateways(&old_wires);
+    let new_gateways = wanted.gateways(&new_wires);
+    for spec in unchanged {
+        let name = &*spec.name;
+        let has_other_gateways = old_gateways.guarded_against(spec) != new_gateways.guarded_against(spec);
         let wire = new_wires.get(name);
         let mirrors = new_mirrors.get(name);
         let mut partners = wire.into_iter().flatten().chain(mirrors.into_iter().flatten());
         let partner_restarts = partners.any(|&partner| plan.restart.contains(partner));
-        if partner_restarts || wire != old_wires.get(name) || mirrors != old_mirrors.get(name) {
+        if partner_restarts || has_other_gateways || wire != old_wires.get(name) || mirrors != old_mirrors.get(name) {
             plan.rewire.push(name.to_owned());
         }
     }
@@ -60,7 +64,7 @@ pub fn plan(running: &PortSet, wanted: &PortSet) -> Plan {
 
 fn needs_restart(old: &PortSpec, new: &PortSpec) -> bool {
     let has_server = new.attachment.kind != AttachmentKind::InProcess;
-    has_server && (old.attachment != new.attachment || old.is_plugged() != new.is_plugged())
+    has_server && (!old.attachment.can_become(&new.attachment) || old.is_plugged() != new.is_plugged())
 }
 
 /// Reports show the keys as they were typed, so that counts too.

@@ -13,4 +13,4 @@ mod resources;
 pub use handover::Handover;
 pub use new_binary::{answer_takeover_question, flagged_ports, take_over};
 pub use old_binary::hand_over;
-pub use resources::DaemonResources;
+pub use resources::{DaemonResources, hide_metrics};

@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tracing::{Level, info};
+use vuswitch_gateway::LeaseStore;
 use vuswitch_port_runtime::SocketFile;
 
 use super::exec::AddressSpaceChild;
 use super::handover::{CONSENT, Handover, Question, VERSION};
-use super::resources::DaemonResources;
+use super::resources::{DaemonResources, hide_metrics};
 use crate::api::handover::{ImportedSwitch, SavedSwitch, import};
 use crate::api::{Switch, SwitchBuilder};
 use crate::config::{Config, Options, RunFlags};
@@ -35,6 +36,7 @@ pub fn answer_takeover_question(parse_flags: impl FnOnce(Vec<String>) -> Result<
     let options = options.restore(&arguments.options.custom_strategies)?;
     flagged_ports(&arguments, &options)?;
     load_state(&arguments, &options)?;
+    arguments.state.clone().map(|path| LeaseStore::open(StateFile::new(path).lease_file())).transpose()?;
     let context = options.spec_context(None);
     for port in &ports {
         PortSpec::from_stored(port, &context)?;
@@ -82,7 +84,9 @@ pub fn take_over(
         named_vlans: saved.named_vlans,
         held_at: saved.held_at,
     };
-    let ImportedSwitch { switch, pause, lost } = import(builder(&options), saved_switch, &mut inherited)?;
+    let metrics = saved.metrics.map(|listener| inherited.claim(listener)).transpose()?.map(Into::into);
+    let builder = hide_metrics(builder(&options), metrics.as_ref())?;
+    let ImportedSwitch { switch, pause, lost } = import(builder, saved_switch, &mut inherited)?;
 
     let running = switch.port_set();
     let in_config: HashSet<_> =
@@ -95,7 +99,6 @@ pub fn take_over(
     origins.adopt(&running, load_state(arguments, &options)?.changes)?;
 
     let control = SocketFile::resume(saved.control, &mut inherited)?;
-    let metrics = saved.metrics.map(|listener| inherited.claim(listener)).transpose()?.map(Into::into);
     let client = UpgradeClient { socket: inherited.claim(saved.client)?.into(), pause };
     drop(inherited);
     drop(address_space);

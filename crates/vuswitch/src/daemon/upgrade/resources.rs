@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use vuswitch_port_runtime::SocketFile;
 
+use crate::api::SwitchBuilder;
 use crate::logging::Log;
 
 pub struct DaemonResources {
@@ -32,4 +33,9 @@ impl DaemonResources {
         });
         Ok((self.control.0.try_clone()?, metrics.transpose()?))
     }
+}
+
+/// Keeps the guests of gateways from the metrics.
+pub fn hide_metrics(builder: SwitchBuilder, metrics: Option<&TcpListener>) -> io::Result<SwitchBuilder> {
+    metrics.into_iter().try_fold(builder, |builder, listener| Ok(builder.hide_port(listener.local_addr()?.port())))
 }

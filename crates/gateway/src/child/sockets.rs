@@ -1,0 +1,188 @@
+//! The host's sockets, none of which waits.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind, IoSliceMut, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
+
+use crate::router::{
+    DatagramKind, ForwardSocket, HostDatagrams, HostListener, HostStream, IcmpReport, Incoming, Token,
+};
+
+/// A guest's own keep-alives end at the gateway, so the host must find a peer that is gone, and keep other NATs open.
+const KEEP_ALIVE: Duration = Duration::from_secs(120);
+/// The kernel's buffers are outside of every quota, so they take no more than they can soon send.
+const MOST_UNSENT: u32 = 256 << 10;
+
+/// Clones are the same.
+#[derive(Clone)]
+pub struct SocketWatch(pub Rc<OwnedFd>);
+
+impl SocketWatch {
+    pub fn add(&self, fd: impl AsFd, token: Token, events: EventFlags) -> io::Result<()> {
+        Ok(epoll::add(&self.0, fd, EventData::new_u64(token.0), events | EventFlags::ET)?)
+    }
+
+    pub fn connect(&self, token: Token, to: SocketAddr) -> io::Result<Box<dyn HostStream>> {
+        let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
+        match socket.connect(&to.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => self.stream(socket, token),
+        }
+    }
+
+    fn stream(&self, socket: Socket, token: Token) -> io::Result<Box<dyn HostStream>> {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
+        self.add(&socket, token, EventFlags::IN | EventFlags::OUT)?;
+        Ok(Box::new(StreamSocket(socket)))
+    }
+
+    pub fn open(&self, token: Token, kind: DatagramKind, is_v4: bool) -> io::Result<Rc<dyn HostDatagrams>> {
+        let (domain, icmp) = if is_v4 { (Domain::IPV4, Protocol::ICMPV4) } else { (Domain::IPV6, Protocol::ICMPV6) };
+        let socket = Socket::new(domain, Type::DGRAM.nonblocking(), (kind == DatagramKind::Echo).then_some(icmp))?;
+        if is_v4 {
+            setsockopt(&socket, sockopt::Ipv4RecvErr, &true)
+        } else {
+            setsockopt(&socket, sockopt::Ipv6RecvErr, &true)
+        }?;
+        self.datagrams(socket, token)
+    }
+
+    fn datagrams(&self, socket: Socket, token: Token) -> io::Result<Rc<dyn HostDatagrams>> {
+        self.add(&socket, token, EventFlags::IN)?;
+        Ok(Rc::new(DatagramSocket { socket: socket.into(), hop_limit: Cell::new(0), watch: self.clone() }))
+    }
+
+    pub fn forward(&self, socket: OwnedFd, is_udp: bool, token: Token) -> io::Result<ForwardSocket> {
+        if is_udp {
+            return self.datagrams(socket.into(), token).map(ForwardSocket::Udp);
+        }
+        self.add(&socket, token, EventFlags::IN)?;
+        Ok(ForwardSocket::Tcp(Box::new(ListeningSocket(socket.into(), self.clone()))))
+    }
+
+    /// Closing does not do this for a socket that the switch has too.
+    fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.0, fd);
+    }
+}
+
+struct StreamSocket(Socket);
+
+impl Read for StreamSocket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for StreamSocket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send_with_flags(bytes, libc::MSG_NOSIGNAL)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl HostStream for StreamSocket {
+    fn take_error(&mut self) -> Option<io::Error> {
+        self.0.take_error().unwrap_or_else(Some)
+    }
+
+    fn shut_down(&mut self) {
+        // The next read tells of any failure.
+        let _ = self.0.shutdown(Shutdown::Write);
+    }
+
+    fn abort(&mut self) {
+        let _ = self.0.set_linger(Some(Duration::ZERO));
+    }
+}
+
+struct ListeningSocket(Socket, SocketWatch);
+
+impl HostListener for ListeningSocket {
+    fn accept(&mut self, token: Token) -> io::Result<(Box<dyn HostStream>, SocketAddr)> {
+        let (socket, client) = self.0.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        Ok((self.1.stream(socket, token)?, client.as_socket().ok_or(ErrorKind::ConnectionAborted)?))
+    }
+}
+
+impl Drop for ListeningSocket {
+    fn drop(&mut self) {
+        self.1.remove(&self.0);
+    }
+}
+
+struct DatagramSocket {
+    socket: UdpSocket,
+    /// As it was last set.
+    hop_limit: Cell<u8>,
+    watch: SocketWatch,
+}
+
+impl HostDatagrams for DatagramSocket {
+    fn send(&self, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<()> {
+        if self.hop_limit.replace(hop_limit) != hop_limit {
+            let socket = socket2::SockRef::from(&self.socket);
+            if to.is_ipv4() {
+                socket.set_ttl_v4(hop_limit.into())
+            } else {
+                socket.set_unicast_hops_v6(hop_limit.into())
+            }?;
+        }
+        // The first attempt may only report an error about an earlier datagram.
+        self.socket.send_to(payload, to).or_else(|_| self.socket.send_to(payload, to)).map(drop)
+    }
+
+    fn receive(&self, buffer: &mut [u8]) -> io::Result<Incoming> {
+        // The kernel announces an error by failing one call, and has it in a queue of its own.
+        let mut receive = || self.socket.recv_from(buffer).map(|(len, peer)| Incoming { peer, len, error: None });
+        receive()
+            .or_else(|error| if error.kind() == ErrorKind::WouldBlock { Err(error) } else { receive() })
+            .or_else(|_| self.next_error(buffer))
+    }
+}
+
+impl DatagramSocket {
+    fn next_error(&self, buffer: &mut [u8]) -> io::Result<Incoming> {
+        let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
+        loop {
+            let parts = &mut [IoSliceMut::new(buffer)];
+            let message =
+                recvmsg::<SockaddrStorage>(self.socket.as_raw_fd(), parts, Some(&mut control), MsgFlags::MSG_ERRQUEUE)?;
+            let error = message.cmsgs()?.find_map(|control| {
+                let (error, from): (_, IpAddr) = match control {
+                    ControlMessageOwned::Ipv4RecvErr(error, Some(from)) => {
+                        (error, Ipv4Addr::from_bits(u32::from_be(from.sin_addr.s_addr)).into())
+                    }
+                    ControlMessageOwned::Ipv6RecvErr(error, Some(from)) => (error, from.sin6_addr.s6_addr.into()),
+                    _ => return None,
+                };
+                let is_icmp = [libc::SO_EE_ORIGIN_ICMP, libc::SO_EE_ORIGIN_ICMP6].contains(&error.ee_origin);
+                is_icmp.then_some(IcmpReport { from, kind: error.ee_type, code: error.ee_code, detail: error.ee_info })
+            });
+            let address = message.address.as_ref();
+            let v4 = address.and_then(|it| it.as_sockaddr_in()).map(|&it| SocketAddr::from(it));
+            let v6 = address.and_then(|it| it.as_sockaddr_in6()).map(|&it| SocketAddr::from(it));
+            if let (Some(peer), Some(_)) = (v4.or(v6), error) {
+                return Ok(Incoming { peer, len: message.bytes, error });
+            }
+        }
+    }
+}
+
+impl Drop for DatagramSocket {
+    fn drop(&mut self) {
+        self.watch.remove(&self.socket);
+    }
+}
