@@ -3,6 +3,7 @@
 pub mod daemon;
 pub mod in_process;
 pub mod load;
+pub mod namespaces;
 pub mod offloads;
 pub mod strategies;
 

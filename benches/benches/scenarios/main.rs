@@ -4,6 +4,7 @@
 
 mod costs;
 mod fairness;
+mod gateway;
 mod growth;
 mod guards;
 mod links;
@@ -12,6 +13,7 @@ mod membership;
 mod scale;
 mod setters;
 mod tcp;
+mod tunnels;
 
 macro_rules! scenarios {
     ($($scenario:path),* $(,)?) => { [$((stringify!($scenario), $scenario as fn())),*] };
@@ -26,6 +28,9 @@ fn main() {
         fairness::equal_senders,
         fairness::request_and_reply,
         fairness::send_rate,
+        gateway::rates,
+        gateway::ping_beside_bulk,
+        gateway::idle_connections,
         growth::start,
         growth::reload,
         growth::upgrade,
@@ -52,6 +57,8 @@ fn main() {
         setters::high_priority,
         setters::idle_setter,
         tcp::receive_rate,
+        tunnels::vxlan,
+        tunnels::namespace_ports,
     ];
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let chosen: Vec<_> =

@@ -1,51 +1,30 @@
 //! Linux's TCP between two TAP ports, in network namespaces of its own. It takes root.
 
-use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::{AsFd, AsRawFd};
-use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::set_tcp_congestion;
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use vuswitch_benches::daemon;
+use vuswitch_benches::namespaces::{BenchNamespace, sh};
 
 /// How much of a full frame is data, with IPv4 and TCP's timestamps.
 const DATA_SHARE: f64 = 1448.0 / 1514.0;
 
-fn new_namespace() -> File {
-    // SAFETY: the table of descriptors stays shared.
-    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this benchmark runs as root");
-    File::open("/proc/thread-self/ns/net").expect("/proc is mounted")
-}
-
-fn enter(namespace: &File) {
-    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).expect("the namespace exists");
-}
-
-fn sh(script: &str) {
-    assert!(Command::new("sh").args(["-ec", script]).status().expect("sh runs").success(), "`{script}` failed");
-}
-
 /// In bits of data a second.
 fn throughput(limit: &str, delay: &str, congestion: &str) -> f64 {
-    let far = new_namespace();
-    let near = new_namespace();
+    let far = BenchNamespace::create();
+    let near = BenchNamespace::create();
     let ports = [format!("tap:t0,delay={delay}"), format!("tap:t1,delay={delay},receive-rate={limit}")];
     let _switch = daemon::start("copy", &ports);
-    sh(&format!(
-        "ip link add cable type veth peer name eth0 netns /proc/{}/fd/{}",
-        std::process::id(),
-        far.as_raw_fd()
-    ));
+    sh(&format!("ip link add cable type veth peer name eth0 netns {}", far.path()));
     sh("echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore; ip address add 192.0.2.1/24 dev t0");
     sh("ip link add br0 up type bridge; ip link set t1 master br0; ip link set cable master br0 up");
-    enter(&far);
+    far.enter();
     sh("ip address add 192.0.2.2/24 dev eth0; ip link set eth0 up");
     let listener = TcpListener::bind("192.0.2.2:5000").expect("the address is free");
-    enter(&near);
+    near.enter();
     let mut sender = TcpStream::connect("192.0.2.2:5000").expect("the far end answers");
     set_tcp_congestion(&sender, congestion).expect("the kernel has that congestion control");
     sender.set_write_timeout(Some(Duration::from_secs(10))).expect("the timeout is valid");

@@ -6,6 +6,7 @@
 //! This crate is internal to vuswitch and makes no promise of stability.
 
 mod child;
+mod client;
 mod forward;
 mod lease;
 mod protocol;
@@ -16,6 +17,7 @@ mod subnets;
 mod switch;
 
 pub use child::run_child;
+pub use client::{ClientLease, take_lease};
 pub use forward::{ForwardTarget, HostPort, PortForward};
 pub use lease::Lease;
 pub use protocol::{FlowOutcome, FlowRecord, FromGateway, ResolverFiles, RouterSetup, ToGateway};

@@ -56,6 +56,8 @@ pub struct RouterSetup {
     pub mtu: Option<u16>,
     /// The ports on which the switch itself listens, each with whether it is one of UDP.
     pub own_listeners: Vec<(bool, u16)>,
+    /// The UDP ports of the switch's tunnels, whose far ends trust whatever comes from this host.
+    pub tunnel_ports: Vec<u16>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ pub enum Refusal {
     DestinationNotAllowed,
     NameNotAllowed,
     ReservedAddress,
+    TunnelPort,
     ConnectionQuota,
     MemoryQuota,
     NoFreeAddress,
@@ -39,6 +40,11 @@ impl Refusal {
                 "reserved_address",
                 "connections to link-local, metadata or other reserved addresses",
                 "a link-local or metadata address is reached only if allow-to= names it",
+            ],
+            Self::TunnelPort => [
+                "tunnel_port",
+                "datagrams for the port of the switch's tunnels, whose far ends would take them for its own",
+                "give the guest's tunnel another port, or name that address and port in allow-to=",
             ],
             Self::ConnectionQuota => [
                 "connection_quota",

@@ -32,6 +32,11 @@ impl EpollKick {
         Ok(Self { epoll: Arc::new(epoll::create(CreateFlags::CLOEXEC)?), events })
     }
 
+    /// For a descriptor that is seldom ready, and so costs nothing to watch.
+    pub fn always_watch(&self, fd: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(0), self.events)?)
+    }
+
     pub fn fd(&self) -> Arc<OwnedFd> {
         self.epoll.clone()
     }

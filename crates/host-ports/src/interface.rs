@@ -56,7 +56,7 @@ impl InterfaceName {
         }))
     }
 
-    pub(crate) fn bring_up(&self) -> io::Result<()> {
+    pub fn bring_up(&self) -> io::Result<()> {
         let socket = netlink::socket()?;
         let mut request = self.request();
         // SAFETY: both requests take an `ifreq`, of which they use the name and the flags.

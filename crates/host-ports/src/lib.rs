@@ -1,4 +1,4 @@
-//! Ports that lead to the host: a TAP device, a NIC through AF_XDP, and a stream socket.
+//! Ports that lead to the host: a TAP device, a NIC through AF_XDP, a stream socket, a namespace, and a tunnel.
 //!
 //! Each is ordinary sources and sinks, which workers run, and a link on the port's own thread, which does what may
 //! be slow or privileged. A stream port accepts connections as a guest's port does. The others are devices.
@@ -9,13 +9,20 @@ mod arena;
 mod events;
 mod interface;
 mod netlink;
+mod netns;
 mod stream;
 mod tap;
+mod vxlan;
 mod xdp;
 
 pub use interface::InterfaceName;
+pub use netns::{
+    EndOfNamespace, NamespaceAccess, Netns, NetnsDevice, TapHelperCommand, TapRequest, add_address, add_default_route,
+    make_tap, run_tap_helper,
+};
 pub use stream::StreamProtocol;
 pub use tap::TapDevice;
+pub use vxlan::{OVER_PATH_MTU, STRANGER, VXLAN_PORT, Vxlan};
 pub use xdp::Xdp;
 
 /// The service's unit forbids what TAP and AF_XDP ports need.

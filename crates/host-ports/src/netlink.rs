@@ -135,6 +135,51 @@ pub(crate) fn socket() -> io::Result<OwnedFd> {
     })
 }
 
+/// A request that changes a link, an address or a route.
+pub(crate) struct RouteChange(Vec<u8>);
+
+impl RouteChange {
+    fn new(kind: u16, flags: libc::c_int, body: &[u8]) -> Self {
+        let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | flags) as u16;
+        Self([&[0; 4], [kind, flags].as_bytes(), &[0; 8], body].concat())
+    }
+
+    pub fn of_link(index: u32) -> Self {
+        Self::new(libc::RTM_SETLINK, 0, [0, index, 0, 0].as_bytes())
+    }
+
+    pub fn of_address(index: u32, prefix_len: u8) -> Self {
+        Self::new(
+            libc::RTM_NEWADDR,
+            libc::NLM_F_CREATE,
+            [[libc::AF_INET as u8, prefix_len, 0, 0], index.to_ne_bytes()].as_bytes(),
+        )
+    }
+
+    pub fn of_default_route() -> Self {
+        let route =
+            [libc::AF_INET as u8, 0, 0, 0, libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST, 0, 0, 0, 0];
+        Self::new(libc::RTM_NEWROUTE, libc::NLM_F_CREATE | libc::NLM_F_REPLACE, &route)
+    }
+
+    pub fn with(mut self, attribute: u16, value: &[u8]) -> Self {
+        self.0.extend([[4 + value.len() as u16, attribute].as_bytes(), value].concat());
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
+
+    pub fn make(mut self) -> Result<(), Errno> {
+        let len = self.0.len() as u32;
+        self.0[..4].copy_from_slice(len.as_bytes());
+        let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+        send(&socket, &self.0, SendFlags::empty())?;
+        // An `nlmsghdr`, and the error.
+        let mut answer = [0i32; 5];
+        recv(&socket, answer.as_mut_bytes(), RecvFlags::empty())?;
+        if answer[4] == 0 { Ok(()) } else { Err(Errno::from_raw_os_error(-answer[4])) }
+    }
+}
+
 /// Readable after any interface has changed.
 pub(crate) struct InterfaceChanges(OwnedFd);
 

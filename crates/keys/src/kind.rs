@@ -17,5 +17,7 @@ impl PortKind {
     pub const TAP: Self = Self { name: "tap", role: PortRole::Uplink, has_socket: false };
     pub const XDP: Self = Self { name: "xdp", role: PortRole::Uplink, has_socket: false };
     pub const NAT: Self = Self { name: "nat", role: PortRole::Program, has_socket: false };
+    pub const NETNS: Self = Self { name: "netns", role: PortRole::Guest, has_socket: false };
+    pub const VXLAN: Self = Self { name: "vxlan", role: PortRole::Uplink, has_socket: false };
     pub const IN_PROCESS: Self = Self { name: "in-process", role: PortRole::Guest, has_socket: false };
 }

@@ -21,7 +21,7 @@ pub use child::{ChildProcess, Reaping, kill_child, reap_in_background, unreaped_
 pub use files::{replace_file, tidy_beside};
 pub use handover::{FdExporter, InheritedFds, SavedFd};
 pub use link::{HostDevice, Link, OpenError, Progress, SocketProtocol};
-pub use messages::{MessageReader, Received, send_message};
+pub use messages::{MessageReader, Received, receive_descriptor, send_message};
 pub use reserve::{CountedMapping, Quota, Shortage, check_descriptor_reserve};
 pub use server::{Endpoint, PausedServer, PortServer, SavedServer};
 pub use socket::{SavedSocket, SocketError, SocketFile, connect_without_waiting};

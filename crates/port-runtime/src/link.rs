@@ -32,6 +32,9 @@ pub trait HostDevice: Send {
         inherited: &mut InheritedFds,
         port: &PortHandle,
     ) -> Result<Box<dyn Link>, OpenError>;
+
+    /// Called in place of `resume`, for a port that had no link.
+    fn resume_without_link(&mut self) {}
 }
 
 /// Why a device did not open. Each text names its remedy.

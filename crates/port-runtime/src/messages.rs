@@ -5,8 +5,10 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::cmsg_space;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -22,6 +24,15 @@ pub fn send_message(socket: impl AsFd, parts: [&[u8]; 2], descriptors: &[Borrowe
     }
     let sent = sendmsg(socket, &parts.map(IoSlice::new), &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
     if sent == parts[0].len() + parts[1].len() { Ok(()) } else { Err(Errno::AGAIN) }
+}
+
+/// Waits for one byte, which must come with a descriptor.
+pub fn receive_descriptor(socket: &UnixStream, patience: Duration) -> io::Result<OwnedFd> {
+    let timeout = Timespec::try_from(patience).ok();
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(socket, PollFlags::IN)], timeout.as_ref()))?;
+    let mut reader = MessageReader::new(socket.try_clone()?, 1);
+    reader.receive(|_| io::Result::Ok(1))?;
+    reader.descriptors.pop().ok_or_else(|| io::Error::other("no descriptor came"))
 }
 
 pub enum Received<M> {

@@ -137,6 +137,9 @@ impl PortServer {
         saved: SavedServer,
         inherited: &mut InheritedFds,
     ) -> io::Result<Self> {
+        if saved.link.is_none() {
+            device.resume_without_link();
+        }
         let link = saved.link.map(|link| device.resume(link, inherited, &port)).transpose();
         if let Err(error) = &link {
             port.log().warn(format_args!("it must be opened anew after the upgrade: {error}"));

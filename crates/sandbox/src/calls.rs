@@ -60,7 +60,8 @@ const POLL_LOOP: &[c_long] = &[
 ];
 
 /// Frames to and from the descriptors of host ports.
-const HOST_PORTS: &[c_long] = &[SYS_read, SYS_readv, SYS_recvfrom, SYS_writev];
+const HOST_PORTS: &[c_long] =
+    &[SYS_getsockopt, SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_writev];
 
 const SETTER: &[c_long] = &[
     // Messages, and checks of the descriptors that come with them.

@@ -49,6 +49,7 @@ pub use notify::{InterruptLine, Interrupts, Notifier};
 pub use pacer::{Departure, Pacer, WireSize};
 pub use packet::MacAddr;
 pub use policy::Network;
+pub use port::flow_hash;
 pub use queue::{
     CutThrough, CutThroughEnd, Delivered, Fault, Notifications, PostedBuffers, ReceiverLimits, Sink, Source,
     WrittenFrame,

@@ -127,6 +127,16 @@ pub struct Delivered {
     pub too_big: usize,
     /// Frames of the prefix that were dropped, because the host would not take them.
     pub refused: usize,
+    /// Frames of the prefix that were dropped for a reason that the sink counts by itself.
+    pub counted_by_sink: usize,
     /// How many descriptors the sink walked.
     pub descriptors: usize,
+}
+
+impl Delivered {
+    /// The length of the prefix.
+    #[inline]
+    pub fn taken(&self) -> usize {
+        self.frames + self.too_big + self.refused + self.counted_by_sink
+    }
 }

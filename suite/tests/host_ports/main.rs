@@ -9,6 +9,7 @@ mod guests;
 mod host;
 mod impairments;
 mod multicast;
+mod netns;
 mod operation;
 #[allow(dead_code)]
 #[path = "../black_box/packets.rs"]
@@ -18,6 +19,7 @@ mod stream;
 #[path = "../black_box/support.rs"]
 mod support;
 mod tap;
+mod vxlan;
 mod xdp;
 
 use std::process::ExitCode;
@@ -25,8 +27,15 @@ use std::process::ExitCode;
 use vuswitch_suite::{qemu, run_where};
 
 /// The tests in which a guest's strategy can make a difference. The others run under copy alone.
-const UNDER_EVERY_STRATEGY: [&str; 6] =
-    ["guests::a_guest_", "tap::frames_", "tap::offloads_", "xdp::frames_", "stream::frames_", "direct::a_wire_"];
+const UNDER_EVERY_STRATEGY: [&str; 7] = [
+    "guests::a_guest_",
+    "tap::frames_",
+    "tap::offloads_",
+    "xdp::frames_",
+    "stream::frames_",
+    "direct::a_wire_",
+    "vxlan::frames_",
+];
 
 fn main() -> ExitCode {
     if !std::env::args().any(|argument| argument == "--list") {
@@ -41,6 +50,8 @@ fn main() -> ExitCode {
         xdp::all,
         stream::all,
         gateway::all,
+        netns::all,
+        vxlan::all,
         multicast::all,
         operation::all,
         impairments::all,

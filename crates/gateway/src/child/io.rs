@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
@@ -49,7 +49,7 @@ impl MessageOutbox {
 
     /// Sends the rest, however long that takes.
     pub fn finish(&mut self) -> io::Result<()> {
-        io::copy(&mut self.unsent, &mut &*self.socket).map(drop)
+        (&*self.socket).write_all(self.unsent.make_contiguous())
     }
 }
 

@@ -70,7 +70,8 @@ impl GatewayProcess {
                 _ => return Err(io::Error::other("this command is for the switch, which starts it for a nat port")),
             }
         };
-        let channel = Channel::open(std::mem::take(&mut reader.descriptors))?;
+        // The switch ignores the ticket that it has answered last, which may be an earlier child's.
+        let channel = Channel::resume(std::mem::take(&mut reader.descriptors), Tick::now().0 as u32)?;
         let open = || Ok((RouteSocket::open()?, epoll::create(CreateFlags::CLOEXEC)?));
         let ((routes, epoll), gaps) = vuswitch_sandbox::confine_gateway(open)?;
 

@@ -18,7 +18,7 @@ use super::neighbours::{self, FRESH, NeighbourTable};
 use super::output::FrameOutput;
 use super::tcp::stack::TcpStack;
 use crate::lease::{Lease, LeaseTable};
-use crate::protocol::{FlowOutcome, FromGateway};
+use crate::protocol::{FlowOutcome, FromGateway, RouterSetup};
 use crate::refusal::Refusal;
 use crate::settings::GatewaySettings;
 use crate::subnets::GatewayRole;
@@ -81,7 +81,7 @@ pub struct RouterContext {
     pub settings: GatewaySettings,
     /// The ports that `lease=` names, by their address.
     pub fixed_ports: BTreeMap<Ipv4Addr, String>,
-    pub own_listeners: Vec<(bool, u16)>,
+    pub setup: RouterSetup,
     pub output: FrameOutput,
     pub stack: TcpStack,
     pub journal: Journal,
@@ -133,7 +133,7 @@ impl RouterContext {
     }
 
     pub fn judge(&self, destination: &Destination) -> Result<(), Refusal> {
-        destination.judge(&self.settings, &self.own_listeners)
+        destination.judge(&self.settings, &self.setup)
     }
 
     pub fn log(&mut self, guest: &GuestAccount, flow: &FlowSummary, end: Result<FlowOutcome, Refusal>) {

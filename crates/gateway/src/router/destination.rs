@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use vuswitch_keys::rules::{IpNet, Rule, RuleList, Service, Services};
 
+use crate::protocol::RouterSetup;
 use crate::refusal::Refusal;
 use crate::settings::GatewaySettings;
 
@@ -35,7 +36,7 @@ pub enum Locality {
 }
 
 impl Destination {
-    pub fn judge(&self, settings: &GatewaySettings, own_listeners: &[(bool, u16)]) -> Result<(), Refusal> {
+    pub fn judge(&self, settings: &GatewaySettings, setup: &RouterSetup) -> Result<(), Refusal> {
         let Self { address, service, locality, .. } = *self;
         let rules = &settings.allow_to.addresses;
         let matching = || rules.rules().iter().filter(|rule| rule.matches(address, service));
@@ -52,6 +53,12 @@ impl Destination {
         {
             return Err(Refusal::ReservedAddress);
         }
+        let is_for_a_tunnel = matches!(service, Service::Udp(port) if setup.tunnel_ports.contains(&port));
+        if is_for_a_tunnel
+            && !matching().any(|rule| names_one_port(rule) && rule.remote.as_ref().is_some_and(is_one_address))
+        {
+            return Err(Refusal::TunnelPort);
+        }
         if locality != Locality::Remote {
             let naming = matching()
                 .filter(|rule| locality == Locality::Host && rule.remote.as_ref().is_some_and(is_one_address));
@@ -59,7 +66,7 @@ impl Destination {
             let opening: Vec<_> = opening.chain(naming).collect();
             let is_open = match service {
                 Service::Tcp(port) | Service::Udp(port)
-                    if own_listeners.contains(&(service == Service::Udp(port), port)) =>
+                    if setup.own_listeners.contains(&(service == Service::Udp(port), port)) =>
                 {
                     opening.into_iter().any(names_one_port)
                 }
@@ -113,7 +120,7 @@ mod tests {
         let settings = GatewaySettings::of(&pairs.map(|(key, value)| (key.into(), value.into())).collect()).unwrap();
         let names = names.iter().map(|&name| name.into()).collect();
         Destination { address: address.parse().unwrap(), service: Service::Tcp(port), locality, names }
-            .judge(&settings, &[(false, METRICS)])
+            .judge(&settings, &RouterSetup { own_listeners: vec![(false, METRICS)], ..RouterSetup::default() })
     }
 
     #[test]

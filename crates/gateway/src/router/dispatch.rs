@@ -72,7 +72,7 @@ impl Router {
             output,
             settings,
             fixed_ports: Default::default(),
-            own_listeners: Vec::new(),
+            setup: RouterSetup::default(),
             journal: Default::default(),
             resolver: Default::default(),
             guests: HashMap::new(),
@@ -138,7 +138,7 @@ impl Router {
         cx.fixed_ports = cx.settings.fixed_leases.iter().map(|(port, &address)| (address, port.clone())).collect();
         cx.journal.has_flow_log = cx.settings.flow_log.is_some();
         cx.output.mtu = mtu_of(&setup);
-        cx.own_listeners = setup.own_listeners;
+        cx.setup = setup;
         self.forwards.retain(&cx.settings.forwards.iter().cloned().collect(), &mut self.flows, cx);
         self.flows.retain(|entry| entry.flow.review(cx));
         if !cx.settings.serves_uplinks {

@@ -9,13 +9,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use vuswitch_core::PortLog;
 use vuswitch_port_runtime::{ChildProcess, MessageReader, Reaping, Received, send_message};
+use vuswitch_strategy_s2h::channel::Channel;
+use vuswitch_strategy_s2h::protocol::plain;
 
+use super::state::Gateway;
 use crate::protocol::{self, FromGateway, ToGateway};
 
 /// Makes a command that runs [`crate::run_child`].
 pub type GatewayCommand = Arc<dyn Fn() -> Command + Send + Sync>;
 
+/// A child may be slow to start on a busy host.
+const START_PATIENCE: Duration = Duration::from_secs(20);
 const LONGEST_MESSAGE: usize = 16 << 10;
 /// A child that has taken none of a message for this long is replaced.
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
@@ -26,13 +32,32 @@ pub struct GatewayChild {
 }
 
 impl GatewayChild {
-    pub fn spawn(command: &GatewayCommand) -> io::Result<Self> {
+    /// Returns once it serves that channel, from where any earlier child has left off.
+    pub fn start(command: &GatewayCommand, gateway: &Gateway, channel: &Channel, log: &PortLog) -> io::Result<Self> {
         let mut command = command();
         command.stderr(Stdio::null());
         let process = ChildProcess::spawn(command, "", Reaping::InDrop).map_err(|error| {
             io::Error::other(format!("cannot start its gateway: {error}; check `ulimit -u`, and that /proc is mounted"))
         })?;
-        Self::of(process)
+        let mut child = Self::of(process)?;
+        let mut state = gateway.state();
+        // The link reports a forward that is busy, and tries it again.
+        let _ = gateway.bind_forwards(&mut state);
+        let start = ToGateway::Start { setup: state.setup(), leases: state.leases.iter().cloned().collect() };
+        state.removed_ports.clear();
+        drop(state);
+        let answer = child
+            .send(&start, &channel.descriptors())
+            .and_then(|()| child.receive(Some(Instant::now() + START_PATIENCE)));
+        let cause = match answer {
+            Ok(Some(FromGateway::Ready { gaps })) => {
+                gaps.iter().for_each(|gap| log.alert(format_args!("{}", plain(gap))));
+                return Ok(child);
+            }
+            Ok(Some(FromGateway::Failed { cause })) => plain(&cause),
+            _ => "it did not answer; see that its program is this version of vuswitch".to_owned(),
+        };
+        Err(io::Error::other(format!("its gateway did not start: {cause}")))
     }
 
     pub fn of(process: ChildProcess) -> io::Result<Self> {

@@ -2,23 +2,18 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde_json::Value;
 use vuswitch_core::PortHandle;
 use vuswitch_port_runtime::{ChildProcess, HostDevice, InheritedFds, Link, OpenError, Reaping, SavedFd};
 use vuswitch_strategy_s2h::channel::Channel;
-use vuswitch_strategy_s2h::protocol::plain;
 
 use super::child_socket::{GatewayChild, GatewayCommand};
 use super::link::{GatewayLink, SavedGateway};
-use super::queues::SenderTrailers;
+use super::queues::{self, SenderTrailers};
 use super::state::Gateway;
-use crate::protocol::{FromGateway, ToGateway};
-
-/// A child may be slow to start on a busy host.
-const START_PATIENCE: Duration = Duration::from_secs(20);
+use crate::protocol::ToGateway;
 
 pub struct GatewayDevice {
     pub(super) gateway: Gateway,
@@ -45,31 +40,8 @@ struct SavedQemu {
 impl HostDevice for GatewayDevice {
     fn open(&mut self, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
         let channel = Channel::create()?;
-        let mut child = GatewayChild::spawn(&self.command)?;
-        let mut state = self.gateway.state();
-        // The link reports a forward that is busy, and tries it again.
-        let _ = self.gateway.bind_forwards(&mut state);
-        let start = ToGateway::Start { setup: state.setup(), leases: state.leases.iter().cloned().collect() };
-        state.removed_ports.clear();
-        drop(state);
-        let answer = child
-            .send(&start, &channel.descriptors())
-            .and_then(|()| child.receive(Some(Instant::now() + START_PATIENCE)));
-        let cause = match answer {
-            Ok(Some(FromGateway::Ready { gaps })) => {
-                gaps.iter().for_each(|gap| port.log().alert(format_args!("{}", plain(gap))));
-                return Ok(Box::new(GatewayLink::new(
-                    port.connect(),
-                    self.gateway.clone(),
-                    child,
-                    channel,
-                    self.trailers.clone(),
-                )?));
-            }
-            Ok(Some(FromGateway::Failed { cause })) => plain(&cause),
-            _ => "it did not answer; see that its program is this version of vuswitch".to_owned(),
-        };
-        Err(io::Error::other(format!("its gateway did not start: {cause}")).into())
+        let child = GatewayChild::start(&self.command, &self.gateway, &channel, port.log())?;
+        self.link(child, channel, port)
     }
 
     fn resume(
@@ -82,9 +54,8 @@ impl HostDevice for GatewayDevice {
             SavedNat::Gateway(saved) => saved,
             SavedNat::Qemu { child } => {
                 drop(ChildProcess::resume(child.pid, child.lifeline, inherited, Reaping::InDrop)?);
-                return Err(OpenError::Absent(
-                    "the gateway takes the place of its QEMU, whose connections end".to_owned(),
-                ));
+                port.log().info(format_args!("the gateway takes the place of its QEMU, whose connections end"));
+                return self.open(port);
             }
         };
         let mut state = self.gateway.state();
@@ -101,6 +72,14 @@ impl HostDevice for GatewayDevice {
         child.reader.bytes = saved.bytes;
         let channel = Channel::resume(inherited.claim_all(saved.channel)?, saved.last_ticket)?;
         child.send(&ToGateway::Retire, &[])?;
-        Ok(Box::new(GatewayLink::new(port.connect(), self.gateway.clone(), child, channel, self.trailers.clone())?))
+        self.link(child, channel, port)
+    }
+}
+
+impl GatewayDevice {
+    fn link(&self, child: GatewayChild, channel: Arc<Channel>, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
+        let mut queues = port.connect();
+        queues::start(&mut queues, &channel, self.trailers.clone());
+        Ok(Box::new(GatewayLink::new(queues, self.gateway.clone(), child, channel, self.command.clone())?))
     }
 }

@@ -1,4 +1,4 @@
-//! One child of a gateway, on its port's thread.
+//! A gateway's channel and its child, on its port's thread.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -18,9 +18,8 @@ use vuswitch_port_runtime::{FdExporter, Link, Progress, SavedFd};
 use vuswitch_strategy_s2h::channel::Channel;
 use vuswitch_strategy_s2h::protocol::plain;
 
-use super::child_socket::GatewayChild;
+use super::child_socket::{GatewayChild, GatewayCommand};
 use super::flow_log;
-use super::queues::{self, SenderTrailers};
 use super::resolver_files::ResolverReader;
 use super::state::Gateway;
 use crate::forward::PortForward;
@@ -49,6 +48,7 @@ pub struct GatewayLink {
     queues: PortQueues,
     gateway: Gateway,
     child: GatewayChild,
+    command: GatewayCommand,
     channel: Arc<Channel>,
     /// It watches the child's socket and the next two.
     epoll: OwnedFd,
@@ -66,11 +66,11 @@ pub struct GatewayLink {
 
 impl GatewayLink {
     pub fn new(
-        mut queues: PortQueues,
+        queues: PortQueues,
         gateway: Gateway,
         child: GatewayChild,
         channel: Arc<Channel>,
-        trailers: SenderTrailers,
+        command: GatewayCommand,
     ) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let wakeup = Arc::new(eventfd::create()?);
@@ -80,11 +80,11 @@ impl GatewayLink {
         }
         gateway.state().wakeup = Arc::downgrade(&wakeup);
         eventfd::signal(&wakeup);
-        queues::start(&mut queues, &channel, trailers);
         Ok(Self {
             queues,
             gateway,
             child,
+            command,
             channel,
             epoll,
             wakeup,
@@ -119,7 +119,6 @@ impl GatewayLink {
         if !removed.is_empty() {
             self.child.send(&ToGateway::Forget { ports: removed.into_iter().collect() }, &[])?;
         }
-        // A socket that passes from one forward to another is in the way until the child has closed the first.
         self.child.send(&ToGateway::Configure { serial, setup }, &[])?;
         for (forward, socket) in listeners.iter().filter(|(forward, _)| !self.sent_forwards.contains(forward)) {
             self.child.send(&ToGateway::Listen { forward: forward.to_string() }, &[socket.as_fd()])?;
@@ -220,12 +219,26 @@ impl GatewayLink {
         let heard = self.listen(None);
         self.write_files();
         heard?;
-        if !self.has_ended {
-            self.configure()?;
-            if let Some(serial) = self.unconfirmed_lease.take() {
-                self.child.send(&ToGateway::Stored { serial }, &[])?;
-            }
+        if self.has_ended {
+            self.replace_child()?;
         }
+        self.configure()?;
+        if let Some(serial) = self.unconfirmed_lease.take() {
+            self.child.send(&ToGateway::Stored { serial }, &[])?;
+        }
+        Ok(())
+    }
+
+    /// For a child that has retired. Frames wait in the channel meanwhile.
+    fn replace_child(&mut self) -> io::Result<()> {
+        epoll::delete(&self.epoll, &*self.child.reader.socket)?;
+        self.child = GatewayChild::start(&self.command, &self.gateway, &self.channel, self.queues.log())?;
+        epoll::add(&self.epoll, &*self.child.reader.socket, EventData::new_u64(0), EventFlags::IN)?;
+        self.resolver = ResolverReader::default();
+        self.sent_serial = None;
+        self.sent_forwards.clear();
+        self.unconfirmed_lease = None;
+        self.has_ended = false;
         Ok(())
     }
 }
@@ -243,7 +256,7 @@ impl Link for GatewayLink {
             let pid = self.child.process.pid();
             return Err(format!("its gateway, process {pid}, has failed ({cause}), and its connections with it; another is being started").into());
         }
-        Ok(if self.has_ended { Progress::Closed } else { Progress::Open })
+        Ok(Progress::Open)
     }
 
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {

@@ -102,7 +102,7 @@ impl Gateways {
     }
 
     /// Makes these the gateways, and returns those that have something to confirm.
-    pub fn apply(&mut self, wanted: &[WantedGateway<'_>]) -> Vec<Gateway> {
+    pub fn apply(&mut self, wanted: &[WantedGateway<'_>], tunnel_ports: &[u16]) -> Vec<Gateway> {
         let before = lock(&self.own_listeners).clone();
         let mut former = std::mem::take(&mut self.running);
         let mut changed = BTreeSet::new();
@@ -129,6 +129,10 @@ impl Gateways {
                 state.forget_refusals(|_| true);
                 gateway.publish_claims(&state);
                 gateway.publish_listeners(&state);
+                changed.insert(name);
+            }
+            if state.tunnel_ports != tunnel_ports {
+                state.tunnel_ports = tunnel_ports.to_vec();
                 changed.insert(name);
             }
             drop(state);

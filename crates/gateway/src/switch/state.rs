@@ -42,6 +42,7 @@ pub(super) struct GatewayState {
     pub settings: GatewaySettings,
     pub keys: BTreeMap<String, String>,
     pub mtu: Option<u16>,
+    pub tunnel_ports: Vec<u16>,
     /// Those of the whole switch, whichever gateway they belong to.
     pub own_listeners: Arc<Mutex<OwnListeners>>,
     pub listeners: ForwardListeners,
@@ -78,7 +79,7 @@ impl GatewayState {
 
     pub fn setup(&self) -> RouterSetup {
         let own_listeners = lock(&self.own_listeners).values().flatten().copied().collect();
-        RouterSetup { keys: self.keys.clone(), mtu: self.mtu, own_listeners }
+        RouterSetup { keys: self.keys.clone(), mtu: self.mtu, own_listeners, tunnel_ports: self.tunnel_ports.clone() }
     }
 
     pub fn note_refusals(&mut self, port: Option<String>, reason: Refusal, count: u64, latest: String) {

@@ -30,6 +30,12 @@ pub struct TapDevice {
     queues: usize,
     /// Somebody else made the device. If it goes, they will want to make it again, and ours would be in their way.
     is_borrowed: bool,
+    is_elsewhere: bool,
+}
+
+/// Makes a device with one queue, in this thread's namespace.
+pub(crate) fn make(name: &InterfaceName) -> Result<OwnedFd, OpenError> {
+    Ok(open::attach(name, 1, false)?.remove(0))
 }
 
 struct TapLink {
@@ -41,7 +47,8 @@ struct TapLink {
     offloads: Offloads,
     is_borrowed: bool,
     events: Arc<LinkEvents>,
-    changes: InterfaceChanges,
+    /// `None` for a device that was made in another namespace.
+    changes: Option<InterfaceChanges>,
     /// The device's index and its `tx_dropped`, when its drops were last counted.
     counted: Cell<Option<(u32, u64)>>,
     is_shared: Cell<bool>,
@@ -58,7 +65,17 @@ struct SavedTap {
 
 impl TapDevice {
     pub fn new(name: InterfaceName, queues: usize) -> Self {
-        Self { name, queues, is_borrowed: false }
+        Self { name, queues, is_borrowed: false, is_elsewhere: false }
+    }
+
+    pub(crate) fn in_another_namespace(name: InterfaceName) -> Self {
+        Self { is_elsewhere: true, ..Self::new(name, 1) }
+    }
+
+    /// Takes a device that somebody else has opened.
+    pub(crate) fn adopt(&self, file: OwnedFd, port: &PortHandle) -> Result<Box<dyn Link>, OpenError> {
+        open::check(&file)?;
+        self.link(vec![file], None, port)
     }
 
     fn link(
@@ -69,8 +86,8 @@ impl TapDevice {
     ) -> Result<Box<dyn Link>, OpenError> {
         let offloads = open::configure(files.first().ok_or(io::Error::from(io::ErrorKind::InvalidData))?)?;
         let events = Arc::new(LinkEvents::new()?);
-        let changes = InterfaceChanges::subscribe()?;
-        events.add(&changes, EventFlags::IN)?;
+        let changes = (!self.is_elsewhere).then(InterfaceChanges::subscribe).transpose()?;
+        changes.iter().try_for_each(|changes| events.add(changes, EventFlags::IN))?;
         let name = self.name.clone();
         let port = port.clone();
         let files = files.into_iter().map(Arc::new).collect();
@@ -142,6 +159,10 @@ fn deleted(name: &InterfaceName, is_borrowed: bool) -> String {
 impl TapLink {
     fn is_up(&self) -> Result<bool, OpenError> {
         match readiness(&self.files[0], PollFlags::OUT) {
+            state if state.contains(PollFlags::ERR) && self.changes.is_none() => Err(OpenError::Absent(format!(
+                "its namespace has ended, or the device {} there was deleted",
+                self.name
+            ))),
             state if state.contains(PollFlags::ERR) => Err(OpenError::Absent(deleted(&self.name, self.is_borrowed))),
             state => Ok(state.contains(PollFlags::OUT)),
         }
@@ -149,6 +170,7 @@ impl TapLink {
 
     /// `None`: it is in another network namespace.
     fn device(&self) -> Option<Interface> {
+        self.changes.as_ref()?;
         open::name_of(&self.files[0])?.look_up().ok()?.filter(|device| device.kind == "tun")
     }
 
@@ -191,7 +213,8 @@ impl TapLink {
 
     fn await_up(&mut self) -> io::Result<()> {
         let name = &self.name;
-        self.port.log().warn(format_args!("the device {name} is down; run `ip link set {name} up`"));
+        let place = if self.changes.is_none() { " in its namespace" } else { "" };
+        self.port.log().warn(format_args!("the device {name} is down; run `ip link set {name} up`{place}"));
         if let Some(device) = self.device() {
             self.count_drops(&device);
         }
@@ -211,7 +234,7 @@ impl AsFd for TapLink {
 impl Link for TapLink {
     fn advance(&mut self) -> Result<Progress, Fault> {
         self.events.clear();
-        self.changes.clear();
+        self.changes.iter().for_each(InterfaceChanges::clear);
         match (self.is_up()?, &self.queues) {
             (true, None) => {
                 self.start()?;

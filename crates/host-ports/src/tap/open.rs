@@ -77,6 +77,18 @@ fn explain(error: Errno, name: &InterfaceName, queues: usize, exists: bool) -> O
     }
 }
 
+/// Checks that a descriptor is one that `attach` could have made.
+pub(super) fn check(file: &OwnedFd) -> io::Result<()> {
+    let mut request = [0u16; size_of::<libc::ifreq>() / 2];
+    // SAFETY: the request writes an `ifreq`, whose flags follow the name.
+    let is_attached = unsafe { ioctl(file, libc::TUNGETIFF, &raw mut request as _) }.is_ok();
+    let wanted = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR;
+    if !is_attached || c_int::from(request[libc::IFNAMSIZ / 2]) & wanted != wanted {
+        return Err(io::Error::other("the descriptor is not one of a TAP device with virtio headers"));
+    }
+    Ok(rustix::fs::fcntl_setfl(file, OFlags::NONBLOCK)?)
+}
+
 /// Sets the header's length and every offload that the kernel has, and returns those.
 pub(super) fn configure(file: &OwnedFd) -> io::Result<Offloads> {
     let header_len = Offload::LEN as c_int;

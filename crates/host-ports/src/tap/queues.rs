@@ -109,9 +109,7 @@ impl TapSink {
 
     #[inline]
     fn write(&self, frame: Frame<'_>, private: &mut [u8; Offload::LEN + SHORT]) -> Result<usize, Errno> {
-        let (fields, checksum_offset) = frame.offload().to_words();
-        private[..8].copy_from_slice(&fields.to_le_bytes());
-        private[8..Offload::LEN].copy_from_slice(&checksum_offset.to_le_bytes());
+        private[..Offload::LEN].copy_from_slice(&frame.offload().to_bytes());
         if let Some(whole) = private.get_mut(..Offload::LEN + frame.len()) {
             frame.write_to((&mut whole[Offload::LEN..]).into());
             return rustix::io::write(&self.file, whole);

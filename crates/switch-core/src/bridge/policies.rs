@@ -13,6 +13,7 @@ static DEFAULT: Policy = Policy {
     vlans: Vlans::Unnamed,
     allowed_sources: Vec::new(),
     is_isolated: false,
+    is_tunnel: false,
     role: PortRole::Guest,
     identity: PortIdentity { tenant: None, assigned: None, listed: Vec::new() },
 };

@@ -1,7 +1,9 @@
 //! The virtio header's requests for checksums and segmentation.
 
+use std::ops::Range;
+
 use super::SharedBytes;
-use crate::packet::transport::TCP_CHECKSUM_AT;
+use crate::packet::transport::{TCP_CHECKSUM_AT, UDP_CHECKSUM_AT, UDP_HEADER};
 
 const NEEDS_CHECKSUM: u8 = 1;
 pub(crate) const GSO_TCP4: u8 = 1;
@@ -50,10 +52,29 @@ impl Offload {
     /// segmentation.
     pub fn of_tcp(is_v4: bool, start: usize, header_len: usize, segment_size: Option<u16>) -> Self {
         let kind = if is_v4 { GSO_TCP4 } else { GSO_TCP6 };
-        let segmentation =
-            |size: u16| u64::from(kind) << 8 | ((start + header_len) as u64) << 16 | u64::from(size) << 32;
-        let fields = u64::from(NEEDS_CHECKSUM) | segment_size.map_or(0, segmentation) | (start as u64) << 48;
-        Self { fields, checksum_offset: TCP_CHECKSUM_AT }
+        Self::of_transport(kind, start..start + header_len, TCP_CHECKSUM_AT, segment_size)
+    }
+
+    pub(crate) fn of_udp(start: usize, segment_size: Option<u16>) -> Self {
+        Self::of_transport(GSO_UDP, start..start + UDP_HEADER, UDP_CHECKSUM_AT, segment_size)
+    }
+
+    fn of_transport(kind: u8, header: Range<usize>, checksum_offset: u16, segment_size: Option<u16>) -> Self {
+        let segmentation = |size: u16| u64::from(kind) << 8 | (header.end as u64) << 16 | u64::from(size) << 32;
+        let fields = u64::from(NEEDS_CHECKSUM) | segment_size.map_or(0, segmentation) | (header.start as u64) << 48;
+        Self { fields, checksum_offset }
+    }
+
+    pub(crate) fn with_segment_size(self, size: u16) -> Self {
+        Self { fields: self.fields & !(0xffff << 32) | u64::from(size) << 32, ..self }
+    }
+
+    #[inline(always)]
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..8].copy_from_slice(&self.fields.to_le_bytes());
+        bytes[8..].copy_from_slice(&self.checksum_offset.to_le_bytes());
+        bytes
     }
 
     /// The header's first eight bytes and its last two, as little-endian numbers.

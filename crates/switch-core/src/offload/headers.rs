@@ -70,6 +70,10 @@ impl SegmentHeaders {
         self.len
     }
 
+    pub fn is_tcp(&self) -> bool {
+        self.protocol == TCP
+    }
+
     /// Writes the finished headers of one segment to `out`, which is `self.len()` long.
     pub fn write(&self, segment: &Segment, out: &mut [u8]) {
         out.copy_from_slice(&self.bytes[..self.len]);

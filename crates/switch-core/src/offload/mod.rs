@@ -4,6 +4,7 @@ mod check;
 mod checksum;
 mod convert;
 mod headers;
+mod merge;
 #[cfg(test)]
 mod tests;
 
@@ -11,5 +12,6 @@ pub(crate) use check::has_plain_checksum;
 pub(crate) use check::payload_on_wire;
 pub use check::{may_pass_unfinished, validate_frame};
 pub use convert::Converter;
+pub use merge::{PlainHeaders, merge_segments, offload_within, unfinished_offload};
 
 pub use crate::frame::offload::{Offload, Offloads};

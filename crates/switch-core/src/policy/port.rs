@@ -14,6 +14,8 @@ pub struct Policy {
     pub allowed_sources: Vec<MacAddr>,
     /// It exchanges no frames with other isolated ports.
     pub is_isolated: bool,
+    /// It exchanges no frames with other tunnels, so that a full mesh has neither loops nor duplicates.
+    pub is_tunnel: bool,
     pub role: PortRole,
     pub identity: PortIdentity,
 }
@@ -60,7 +62,7 @@ impl Policy {
         if self.is_isolated && sender.is_isolated {
             return Err(DropReason::Isolated);
         }
-        if !self.is_bridged() || self.network.id != sender.network.id {
+        if !self.is_bridged() || self.network.id != sender.network.id || self.is_tunnel && sender.is_tunnel {
             return Err(DropReason::NoDestination);
         }
         self.vlans.tagging(vlan, named).ok_or(DropReason::NoDestination)

@@ -21,3 +21,4 @@ pub(crate) use pool::{BacklogOwner, BacklogPool};
 pub(crate) use receiver::PortReceiver;
 pub(crate) use shared::{PortTable, SharedPort};
 pub(crate) use stalls::MemoryAccess;
+pub use steering::flow_hash;

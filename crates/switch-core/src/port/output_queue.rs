@@ -160,7 +160,7 @@ impl MeteredSink {
         self.count_published(&done);
         self.count_drops(DropReason::BufferTooSmall, done.too_big);
         self.count_drops(DropReason::HostRefused, done.refused);
-        done.frames + done.too_big + done.refused
+        done.taken()
     }
 
     pub fn posted(&mut self) -> Option<&mut dyn PostedBuffers> {

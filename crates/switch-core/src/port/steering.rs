@@ -45,7 +45,7 @@ impl Steering {
 
 /// Hashes the IP addresses and the TCP or UDP ports where there are any, and else the MAC addresses.
 #[inline]
-fn flow_hash(head: &[u8]) -> u64 {
+pub fn flow_hash(head: &[u8]) -> u64 {
     let (addresses, ports) = ip_flow(head).unwrap_or((&head[..head.len().min(ethernet::TYPE_AT)], &[]));
     let words = addresses.as_chunks().0.iter().chain(ports.as_chunks().0);
     mix(words.fold(ODD, |hash, word| mix(hash ^ u64::from(u32::from_le_bytes(*word)), ODD)), ODD)

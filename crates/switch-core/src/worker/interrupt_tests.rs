@@ -182,8 +182,10 @@ proptest! {
                 Mishap::SenderMoves(to) => net.net.switch.move_source(net.net.ports[SENDER].port.id(), 1, to),
             }
             net.send(NEIGHBOURS);
+            let before = net.interrupts();
             net.step();
-            if net.unannounced() == 0 {
+            // One worker may deliver a frame just after the other's interrupt.
+            if net.unannounced() == 0 || net.interrupts() > before {
                 last_quiet = net.net.now;
             }
             prop_assert!(net.net.now - last_quiet <= INTERRUPT_SPACING);

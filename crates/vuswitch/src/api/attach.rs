@@ -1,13 +1,17 @@
 //! Gives a port its socket and its strategy, or its device. This is the one place that names them all.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, Mutex};
 
 use rustix::process::{getegid, geteuid, getgroups};
 use vuswitch_core::PortHandle;
 use vuswitch_gateway::{GatewayCommand, Gateways};
-use vuswitch_host_ports::{StreamProtocol, TapDevice};
-use vuswitch_port_runtime::{Endpoint, HostDevice, OpenError, PortServer, SocketFile, SocketProtocol};
+use vuswitch_host_ports::{EndOfNamespace, NamespaceAccess, NetnsDevice, StreamProtocol, TapDevice};
+use vuswitch_port_runtime::{Endpoint, HostDevice, OpenError, PortServer, SocketFile, SocketProtocol, lock};
 use vuswitch_strategy_remap::DEFAULT_SWAP_FROM;
 use vuswitch_strategy_s2h::{InSetter, SetterLauncher};
 use vuswitch_vhost_port::{GuestMapper, InProcess, VhostUser};
@@ -21,7 +25,11 @@ use crate::keys::{Attachment, AttachmentKind, PortSpec, SetterHome, SocketRole, 
 pub struct Attacher {
     pub custom_strategies: BTreeMap<&'static str, StrategyMaker>,
     pub setters: Option<SetterLauncher>,
-    pub gateway_command: Option<GatewayCommand>,
+    /// The `vuswitch` executable.
+    pub child_program: Option<PathBuf>,
+    /// The device that is about to become a port.
+    pub handed: Mutex<Option<OwnedFd>>,
+    pub on_end_of_namespace: EndOfNamespace,
     pub gateways: Gateways,
 }
 
@@ -43,8 +51,14 @@ impl Attacher {
         if attachment.strategy == StrategyName::S2h {
             self.setter(attachment)?;
         }
-        if attachment.kind.gateway().is_some() {
-            self.gateway_command()?;
+        if attachment.kind.is_handed() && lock(&self.handed).is_none() {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "netns: needs a path, such as /proc/PID/ns/net, and a port of `vuswitch exec` cannot change its device",
+            ));
+        }
+        if matches!(attachment.kind, AttachmentKind::Nat(_) | AttachmentKind::Netns(_)) {
+            self.child_command("")?;
         }
         Ok(())
     }
@@ -133,10 +147,11 @@ impl Attacher {
         })
     }
 
-    fn gateway_command(&self) -> Result<GatewayCommand, Error> {
-        const NO_PROGRAM: &str =
-            "this switch has no program that runs gateways; name one with `SwitchBuilder::setter_program`";
-        self.gateway_command.clone().ok_or_else(|| Error::new(ErrorKind::Invalid, NO_PROGRAM))
+    fn child_command(&self, subcommand: &'static str) -> Result<GatewayCommand, Error> {
+        const NO_PROGRAM: &str = "this switch has no program for the helpers of nat and netns: ports; name one with \
+                                  `SwitchBuilder::setter_program`";
+        let program = self.child_program.clone().ok_or_else(|| Error::new(ErrorKind::Invalid, NO_PROGRAM))?;
+        Ok(Arc::new(move || child_command(&program, subcommand)))
     }
 
     fn device(&self, spec: &PortSpec) -> Result<Option<Box<dyn HostDevice>>, Error> {
@@ -144,11 +159,26 @@ impl Attacher {
             AttachmentKind::VhostUser | AttachmentKind::Stream | AttachmentKind::InProcess => None,
             AttachmentKind::Tap { name, queues } => Some(Box::new(TapDevice::new(name.clone(), *queues))),
             AttachmentKind::Xdp(xdp) => Some(Box::new(xdp.clone())),
+            AttachmentKind::Vxlan(tunnel) => Some(Box::new(*tunnel)),
+            AttachmentKind::Netns(netns) => {
+                let access = match netns.path.clone() {
+                    Some(path) => NamespaceAccess::ByPath(path, self.child_command("make-tap")?),
+                    None => NamespaceAccess::Handed(lock(&self.handed).take(), self.on_end_of_namespace.clone()),
+                };
+                let device = spec.tap_request().map(|request| NetnsDevice::new(access, request));
+                device.transpose().map_err(Error::host)?.map(|it| Box::new(it) as _)
+            }
             AttachmentKind::Nat(_) => {
-                self.gateways.device(&spec.name, self.gateway_command()?).map(|it| Box::new(it) as _)
+                self.gateways.device(&spec.name, self.child_command("gateway")?).map(|it| Box::new(it) as _)
             }
         })
     }
+}
+
+pub fn child_command(program: &Path, subcommand: &str) -> Command {
+    let mut command = Command::new(program);
+    command.arg0("vuswitch").args([subcommand, "--child"]);
+    command
 }
 
 pub fn endpoint(attachment: &Attachment) -> Result<Endpoint, Error> {

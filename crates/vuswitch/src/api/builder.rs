@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
@@ -16,7 +14,7 @@ use vuswitch_gateway::{Gateways, LeaseStore};
 use vuswitch_port_runtime::lock;
 use vuswitch_strategy_s2h::SetterLauncher;
 
-use super::attach::Attacher;
+use super::attach::{Attacher, child_command};
 use super::balancer;
 use super::error::{Error, ErrorKind, invalid, refused_by_core};
 use super::events::Subscribers;
@@ -106,7 +104,7 @@ impl SwitchBuilder {
         self
     }
 
-    /// Gives a key to every vhost-user port that lacks it, as `[defaults]` in the config does.
+    /// Gives a key to every vhost-user and `netns:` port that lacks it, as `[defaults]` in the config does.
     pub fn default_key(mut self, key: &str, value: &str) -> Self {
         self.default_keys.push((key.to_owned(), value.to_owned()));
         self
@@ -119,7 +117,8 @@ impl SwitchBuilder {
         self
     }
 
-    /// Names the `vuswitch` executable that runs the setters of `strategy=s2h`, and the gateways of `nat` ports.
+    /// Names the `vuswitch` executable that runs the setters of `strategy=s2h`, and the helpers of `nat` and `netns:`
+    /// ports.
     /// Without one, the former need `setter=external`, and the latter are refused.
     pub fn setter_program(mut self, program: impl Into<PathBuf>) -> Self {
         self.child_program = Some(program.into());
@@ -174,23 +173,23 @@ impl SwitchBuilder {
     }
 
     fn attacher(&self) -> Result<Attacher, Error> {
-        let command = |program: &PathBuf, kind| {
-            let mut command = Command::new(program);
-            command.arg0("vuswitch").args([kind, "--child"]);
-            command
-        };
         let setters = self.child_program.clone().map(|program| {
             SetterLauncher::new(move |is_real_time| {
-                let mut command = command(&program, "setter");
+                let mut command = child_command(&program, "setter");
                 command.args(is_real_time.then_some("--fifo"));
                 command
             })
         });
-        let gateway_command =
-            self.child_program.clone().map(|program| Arc::new(move || command(&program, "gateway")) as _);
         let leases = self.lease_file.clone().map(LeaseStore::open).transpose().map_err(Error::host)?;
         let gateways = Gateways::new(leases.unwrap_or_default(), &self.hidden_ports);
-        Ok(Attacher { custom_strategies: self.custom_strategies.clone(), setters, gateway_command, gateways })
+        Ok(Attacher {
+            custom_strategies: self.custom_strategies.clone(),
+            setters,
+            child_program: self.child_program.clone(),
+            handed: Mutex::default(),
+            on_end_of_namespace: Default::default(),
+            gateways,
+        })
     }
 
     pub(super) fn without_workers(&self) -> Result<Switch, Error> {

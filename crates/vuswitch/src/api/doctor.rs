@@ -8,6 +8,7 @@ use rustix::fs::Access;
 use vuswitch_core::bridge::{AddressConflict, ConflictKind, PortRole};
 use vuswitch_core::{DropReason, PortState, WarningKind};
 use vuswitch_gateway::Gateway;
+use vuswitch_host_ports::{OVER_PATH_MTU, STRANGER};
 use vuswitch_port_runtime::lock;
 
 use super::port_set::PortSet;
@@ -187,6 +188,20 @@ fn traffic(PortSnapshot { spec, port, report, .. }: &PortSnapshot) -> Vec<Proble
             _ => "what it leads to takes frames too slowly; see that it is neither paused nor overloaded",
         };
         problems.push(("no_receive_buffers", message.to_owned()));
+    }
+    if let Some(tunnel) = spec.attachment.kind.tunnel() {
+        if let (frames @ 1.., Ok(mtu)) = (recent(OVER_PATH_MTU), tunnel.guest_mtu()) {
+            let remedy = format!("give the guests an MTU of {mtu}, or raise that of the path between the hosts");
+            problems
+                .push(("mtu", format!("{frames} recent frames were too long for the tunnel, and not TCP; {remedy}")));
+        }
+        if let datagrams @ 1.. = recent(STRANGER) {
+            let cause = "came from an address or with a VNI that no tunnel has";
+            problems.push((
+                STRANGER,
+                format!("{datagrams} recent datagrams {cause}; see that both ends agree on their addresses and vni="),
+            ));
+        }
     }
     let of_core = [
         (

@@ -174,6 +174,18 @@ impl PortSet {
         GatewayNetworks::of(self.specs().map(|spec| &**spec).filter(|spec| !wires.contains_key(&*spec.name)))
     }
 
+    /// Whether a port's untagged frames reach a gateway.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn has_gateway(&self, name: &str) -> bool {
+        let wires = self.wires();
+        match wires.get(name) {
+            Some(peer) => {
+                peer.and_then(|peer| self.get(peer)).is_some_and(|peer| peer.attachment.kind.gateway().is_some())
+            }
+            None => self.get(name).is_some_and(|spec| self.gateways(&wires).serving(spec).is_some()),
+        }
+    }
+
     /// A port whose link is down neither gives copies nor gets them.
     pub(super) fn mirrors(&self) -> Mirrors<'_> {
         let is_up = |spec: &&Arc<PortSpec>| spec.policy.link == LinkState::Up;

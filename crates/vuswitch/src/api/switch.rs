@@ -197,6 +197,35 @@ impl Switch {
         Ok(OwnedPort { switch: self.clone(), handle })
     }
 
+    /// Has `add` add the port of `vuswitch exec` that has this device.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn with_device<T>(&self, device: std::os::fd::OwnedFd, add: impl FnOnce() -> T) -> T {
+        lock(&self.0.table).hand_device(Some(device));
+        let outcome = add();
+        lock(&self.0.table).hand_device(None);
+        outcome
+    }
+
+    #[cfg(feature = "daemon")]
+    pub(crate) fn on_end_of_namespace(&self, notify: impl Fn() + Send + Sync + 'static) {
+        lock(&self.0.table).on_end_of_namespace(Box::new(notify));
+    }
+
+    /// The ports of `vuswitch exec` whose namespaces have ended.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn abandoned_ports(&self) -> Vec<String> {
+        let has_no_link =
+            |server: &vuswitch_port_runtime::PortServer| server.pause().wait(DEVICE_PATIENCE) == Some(false);
+        let table = lock(&self.0.table);
+        let handed = table.iter().filter(|(spec, port)| {
+            spec.attachment.kind.is_handed() && port.handle.local_report().state == vuswitch_core::PortState::Waiting
+        });
+        handed
+            .filter(|(_, port)| lock(&port.server).as_ref().is_none_or(has_no_link))
+            .map(|(spec, _)| spec.name.clone())
+            .collect()
+    }
+
     /// Removes every socket, and waits only for gateways, which log and reset their connections.
     #[cfg(feature = "daemon")]
     pub(crate) fn close_all(&self) {

@@ -1,6 +1,6 @@
 //! The running ports, and the one way to change them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -65,6 +65,17 @@ impl RunningPorts {
 
     pub fn find(&self, name: &str) -> Result<&Arc<RunningPort>, Error> {
         self.ports.find(name).map(|_| &self.running[name])
+    }
+
+    /// Names the device of the next port of `vuswitch exec`.
+    #[cfg(feature = "daemon")]
+    pub fn hand_device(&self, device: Option<std::os::fd::OwnedFd>) {
+        *lock(&self.attacher.handed) = device;
+    }
+
+    #[cfg(feature = "daemon")]
+    pub fn on_end_of_namespace(&self, notify: Box<dyn Fn() + Send + Sync>) {
+        let _ = self.attacher.on_end_of_namespace.set(notify);
     }
 
     pub fn gateways(&self) -> &Gateways {
@@ -225,8 +236,11 @@ impl RunningPorts {
             return Ok(servers);
         }
         let mut opened = Vec::new();
-        let mut devices =
-            plan.add.iter().filter_map(|name| wanted.get(name)).filter(|it| it.attachment.kind.interface().is_some());
+        let mut devices = plan
+            .add
+            .iter()
+            .filter_map(|name| wanted.get(name))
+            .filter(|it| it.attachment.kind.is_device() && it.attachment.kind.gateway().is_none());
         let outcome = devices.try_for_each(|spec| {
             let in_port = |error: Error| error.in_port(&spec.name);
             let port = self.add_to_core(spec).map_err(in_port)?;
@@ -290,8 +304,10 @@ impl RunningPorts {
                 failures.push(error.in_port(&spec.name));
             }
         }
+        let tunnel_ports: BTreeSet<_> =
+            self.ports.specs().filter_map(|spec| Some(spec.attachment.kind.tunnel()?.port)).collect();
         let gateways = &mut self.attacher.gateways;
-        pending.gateways.extend(gateways.apply(&wanted_gateways(self.ports.specs())));
+        pending.gateways.extend(gateways.apply(&wanted_gateways(self.ports.specs()), &Vec::from_iter(tunnel_ports)));
         gateways.set_senders(self.ports.specs().filter_map(|spec| {
             let is_uplink = spec.attachment.kind.side() == PortRole::Uplink;
             let port = self.running.get(&spec.name).filter(|_| spec.attachment.kind.gateway().is_none())?;
@@ -431,6 +447,7 @@ impl RunningPorts {
             vlans: spec.vlans(),
             allowed_sources: spec.policy.allowed_sources.clone(),
             is_isolated: spec.policy.is_isolated,
+            is_tunnel: spec.attachment.kind.tunnel().is_some(),
             role: spec.attachment.kind.side(),
         };
         let mut stages = vuswitch_stages::build(port, &spec.feature_keys);

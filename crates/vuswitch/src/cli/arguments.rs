@@ -6,7 +6,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use vuswitch_core::WorkerId;
 
 use super::output::OutputFormat;
-use super::{libvirt_hook, manual, show, top};
+use super::{exec, libvirt_hook, manual, show, top};
 use crate::config::{RunFlags, strategy_parser};
 use crate::keys::{StrategyName, all_keys};
 
@@ -116,6 +116,15 @@ pub enum Command {
         #[arg(long, required = true)]
         child: bool,
     },
+    /// Started by a running switch, for a netns: port
+    #[command(hide = true)]
+    MakeTap {
+        #[arg(long, required = true)]
+        child: bool,
+    },
+    /// Run a command in a network namespace of its own, on a new port
+    #[command(after_help = exec::EXAMPLES)]
+    Exec(exec::ExecOptions),
     /// Watch rates, drops and worker load
     #[command(after_help = top::EXAMPLES)]
     Top,

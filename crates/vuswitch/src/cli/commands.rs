@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 use super::arguments::{Cli, Command, PortCommand, WorkersCommand};
 use super::output::{OutputFormat, print};
-use super::{capture, demo, libvirt_hook, manual, show, tables, top};
+use super::{capture, demo, exec, libvirt_hook, manual, show, tables, top};
 use crate::api::{Finding, SwitchBuilder};
 use crate::config::{Config, Options};
 use crate::control::{self, Request};
@@ -38,6 +38,9 @@ pub fn run_command_line_with<S: Strategy>(
 
 fn run_with_builder(builder: SwitchBuilder) -> ExitCode {
     let cli = Cli::parse_with(std::env::args_os(), &builder.strategy_names()).unwrap_or_else(|error| error.exit());
+    if let Command::Exec(options) = cli.command {
+        return exec::run(cli.control.as_deref(), options).unwrap_or_else(|(error, status)| fail(&error, status));
+    }
     // Setters and gateways run the binary that runs now, even if its file has been replaced.
     match run(cli, builder.setter_program("/proc/self/exe").confine_workers()) {
         Ok(()) => ExitCode::SUCCESS,
@@ -45,11 +48,13 @@ fn run_with_builder(builder: SwitchBuilder) -> ExitCode {
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) => {
             ExitCode::SUCCESS
         }
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "vuswitch: {}", printable(&format!("{error:#}")));
-            ExitCode::FAILURE
-        }
+        Err(error) => fail(&error, 1),
     }
+}
+
+fn fail(error: &anyhow::Error, status: u8) -> ExitCode {
+    let _ = writeln!(io::stderr(), "vuswitch: {}", printable(&format!("{error:#}")));
+    status.into()
 }
 
 fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
@@ -61,6 +66,8 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
         Command::Run(options) => daemon::run(&options, control, builder),
         Command::Setter(options) => crate::setter::run(options),
         Command::Gateway { .. } => vuswitch_gateway::run_child().context("the gateway failed"),
+        Command::MakeTap { .. } => Ok(vuswitch_host_ports::run_tap_helper()?),
+        Command::Exec(_) => unreachable!("it has statuses of its own"),
         Command::Doctor(format) => doctor(control, &format),
         Command::Capture { name, write, count } => capture::run(control, name, &write, count),
         Command::Check { file } => {

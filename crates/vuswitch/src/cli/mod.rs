@@ -4,6 +4,7 @@ mod arguments;
 mod capture;
 mod commands;
 mod demo;
+mod exec;
 mod libvirt_hook;
 mod manual;
 mod output;

@@ -1,6 +1,7 @@
 //! Asks a running switch.
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use vuswitch_port_runtime::send_message;
 
 use super::paths::places_to_look;
 use super::protocol::{Answer, Request, VERSION};
@@ -23,10 +25,25 @@ pub fn open<T: DeserializeOwned>(control: Option<&Path>, request: &Request) -> R
     let mut socket = BufReader::new(connect(control)?.0);
     let mut request = serde_json::to_value(request)?;
     request["version"] = VERSION.into();
-    let line = exchange(&mut socket, &format!("{request}\n"))
+    Ok((answer_to(&mut socket, &format!("{request}\n"))?, socket))
+}
+
+/// For a request whose first answer asks for a descriptor.
+pub fn hand_over<T: DeserializeOwned>(
+    control: Option<&Path>,
+    request: &Request,
+    descriptor: BorrowedFd<'_>,
+) -> Result<T> {
+    let ((), mut socket) = open(control, request)?;
+    send_message(socket.get_ref(), [&[0], &[]], &[descriptor])?;
+    answer_to(&mut socket, "")
+}
+
+fn answer_to<T: DeserializeOwned>(socket: &mut BufReader<UnixStream>, request: &str) -> Result<T> {
+    let line = exchange(socket, request)
         .map_err(|error| anyhow!("the switch did not answer ({error}); see its log, and whether it is stopped"))?;
     match serde_json::from_str(&line) {
-        Ok(Answer::Result(result)) => Ok((result, socket)),
+        Ok(Answer::Result(result)) => Ok(result),
         Ok(Answer::Error(message)) => bail!(message),
         Err(error) if error.is_data() => bail!("the switch's answer is not understood ({error}); try --json"),
         Err(_) => bail!("no switch answered; see its log, and that --control names the control socket and not a port"),

@@ -5,7 +5,7 @@ mod paths;
 mod protocol;
 mod server;
 
-pub use client::{ask, default_switch, open};
+pub use client::{ask, default_switch, hand_over, open};
 pub use paths::{prepare_default_path, service_path};
-pub use protocol::{Answer, Request};
+pub use protocol::{Answer, AttachedPort, Request};
 pub use server::{Reply, accept_clients, converse};

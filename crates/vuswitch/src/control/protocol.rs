@@ -31,6 +31,14 @@ pub enum Request {
         /// Where a relative path starts.
         directory: Option<PathBuf>,
     },
+    /// For `vuswitch exec`. After a first answer the client sends one byte with a TAP device, and gets an `AttachedPort`.
+    PortAttach {
+        settings: Vec<String>,
+    },
+    /// Removes such a port, if it is still there.
+    PortDetach {
+        name: String,
+    },
     PortRemove {
         name: String,
     },
@@ -44,6 +52,12 @@ pub enum Request {
     WorkersRemove {
         worker: u16,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AttachedPort {
+    pub name: String,
+    pub has_gateway: bool,
 }
 
 #[derive(Serialize, Deserialize)]

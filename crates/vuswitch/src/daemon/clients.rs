@@ -1,9 +1,10 @@
 //! The thread that serves the control socket and the metrics, and watches for signals. It only does I/O.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Serialize, Serializer};
@@ -12,6 +13,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::runtime::Runtime;
+use tokio::sync::Notify;
+use vuswitch_port_runtime::receive_descriptor;
 
 use super::admission::RequestAdmission;
 use super::controller::Daemon;
@@ -21,6 +24,8 @@ use crate::api::Switch;
 use crate::control::{self, Answer, Reply, Request, accept_clients};
 use crate::signals::PendingSignals;
 use crate::unit;
+
+const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: JobQueue) -> io::Result<()> {
     let entered = runtime.enter();
@@ -36,7 +41,8 @@ pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: 
         tokio::join!(
             serve_control(control, &switch, &queue, &admission),
             serve_metrics(metrics, &switch, &admission),
-            watch(signals, &queue, &admission)
+            watch(signals, &queue, &admission),
+            remove_abandoned_ports(&switch, &queue, &admission)
         );
     };
     let thread = std::thread::Builder::new().name("clients".to_owned());
@@ -72,6 +78,19 @@ async fn serve_metrics(listener: Option<TcpListener>, switch: &Switch, admission
         Ok(metrics::converse(socket, page.clone(), admission.clone()))
     })
     .await;
+}
+
+/// A port of `vuswitch exec` that was killed goes when its namespace has ended.
+async fn remove_abandoned_ports(switch: &Switch, queue: &JobQueue, admission: &RequestAdmission) {
+    let ended = Arc::new(Notify::new());
+    let notifier = ended.clone();
+    switch.on_end_of_namespace(move || notifier.notify_one());
+    loop {
+        ended.notified().await;
+        let _ticket = admission.begin_request();
+        // Such a port says so again until it is removed.
+        let _ = queue.change(|daemon| daemon.detach_ports(None)).await;
+    }
 }
 
 /// Only the control thread takes a signal, so that none is lost if that thread is about to `exec`.
@@ -116,6 +135,13 @@ impl RequestRouter {
             Request::PortAdd { spec, directory } => {
                 queue.change(move |daemon| daemon.add_port(&spec, directory.as_deref())).await?;
             }
+            Request::PortAttach { settings } => {
+                let mut client = std::os::unix::net::UnixStream::from(client.try_clone_to_owned()?);
+                client.write_all(Answer::Result(()).to_line().as_bytes())?;
+                let device = in_background(move || receive_descriptor(&client, DESCRIPTOR_PATIENCE)).await??;
+                return Ok(Reply::of(queue.run(move |daemon| daemon.attach_port(&settings, device)).await??));
+            }
+            Request::PortDetach { name } => queue.change(move |daemon| daemon.detach_ports(Some(name))).await?,
             Request::PortRemove { name } => queue.change(move |daemon| daemon.remove_port(&name)).await?,
             Request::PortSet { name, settings } => {
                 let (switch, port) = (self.switch.clone(), name.clone());

@@ -1,8 +1,9 @@
 //! What the control thread does: one change at a time, each through `reconcile`.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -15,6 +16,7 @@ use super::state::{DiskFull, SavedCommands, StateFile};
 use super::upgrade::{self, DaemonResources};
 use crate::api::{Error, OnFailure, PendingChange, PortSet, Switch};
 use crate::config::{AcceptedCopy, Config, Options};
+use crate::control::AttachedPort;
 use crate::keys::{PortSpec, is_placing_key};
 use crate::signals::{PendingSignals, SignalOrder};
 
@@ -112,6 +114,25 @@ impl Daemon {
             info!("port {name}: added as {keys}");
         }
         Ok(self.complete_command(pending))
+    }
+
+    /// Adds the port of `vuswitch exec`.
+    pub fn attach_port(&mut self, settings: &[String], device: OwnedFd) -> Result<AttachedPort> {
+        let spec = PortSpec::of_exec(&self.options.spec_context(None)).with(settings)?;
+        let name = spec.name.clone();
+        ensure!(self.origins.spec(&name).is_none(), "there is a port {name} already; use another name=");
+        let keys = spec.describe();
+        drop(self.switch().with_device(device, || self.command(&name, |ports| ports.add_parsed(spec)))?);
+        info!("port {name}: added as {keys}");
+        Ok(AttachedPort { has_gateway: self.switch.port_set().has_gateway(&name), name })
+    }
+
+    /// Removes that port of `vuswitch exec`, and those whose namespaces have ended.
+    pub fn detach_ports(&mut self, name: Option<String>) -> Result<Completion> {
+        let named = name.filter(|name| self.origins.spec(name).is_some_and(|spec| spec.attachment.kind.is_handed()));
+        let names: BTreeSet<_> = self.switch.abandoned_ports().into_iter().chain(named).collect();
+        let completions = names.iter().map(|name| self.remove_port(name)).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(|| completions.into_iter().try_for_each(|complete| complete())))
     }
 
     pub fn set_port(&mut self, name: &str, settings: &[String]) -> Result<Completion> {

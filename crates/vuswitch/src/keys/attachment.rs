@@ -87,7 +87,7 @@ pub const KEYS: &[AttachmentKey] = &[
         port.tenant = values::optional(text, values::name)?;
         Ok(())
     })
-    .only_for(&[PortKind::VHOST_USER, PortKind::IN_PROCESS])
+    .only_for(&[PortKind::VHOST_USER, PortKind::NETNS, PortKind::IN_PROCESS])
     .not_live(),
     SOCKET,
     GROUP,
@@ -126,6 +126,10 @@ impl Attachment {
     pub fn target(&self) -> PathBuf {
         match (&self.kind, self.kind.interface()) {
             (AttachmentKind::VhostUser, _) => self.path.clone(),
+            (AttachmentKind::Netns(netns), _) => {
+                format!("netns:{}", netns.path.clone().unwrap_or_default().display()).into()
+            }
+            (AttachmentKind::Vxlan(tunnel), _) => format!("vxlan:{}", tunnel.peer).into(),
             (kind, Some(interface)) => format!("{}:{interface}", kind.name()).into(),
             (kind, None) if kind.has_socket() => format!("{}:{}", kind.name(), self.path.display()).into(),
             (kind, None) => kind.name().into(),
@@ -141,7 +145,7 @@ impl Attachment {
     }
 
     pub(super) fn check(&self) -> Result<(), KeyError> {
-        self.kind.gateway().map_or(Ok(()), |gateway| gateway.check())?;
+        self.kind.check()?;
         let is_ours = self.role == SocketRole::Listen;
         ensure!(is_ours || self.group.is_none(), "with socket=connect the VMM owns the socket; leave out group=");
         ensure!(self.setter == SetterHome::Child || self.strategy == StrategyName::S2h, "setter= needs strategy=s2h");

@@ -9,6 +9,7 @@ use super::attachment::{GROUP, SETTER, SocketRole};
 use super::policy::{MAC, MIRROR, PEER, QINQ, TRUNK, Trunk, VLAN};
 use super::spec::{DefaultKeys, NAME, PortSpec};
 use super::strategy::StrategyName;
+use super::table::find_key;
 
 /// No two ports could share these.
 const OF_ONE_PORT: [&str; 4] = [NAME.info.name, MAC.info.name, PEER.info.name, MIRROR.info.name];
@@ -45,10 +46,12 @@ impl PortSpec {
         Ok(whole)
     }
 
-    /// Whether the port has that key, or one that leaves no room for it.
+    /// Whether the port has that key, or leaves no room for it.
     fn overrules(&self, key: &str) -> bool {
         let policy = &self.policy;
+        let kinds = find_key(key).and_then(|key| key.kinds);
         self.given.0.contains_key(key)
+            || kinds.is_some_and(|kinds| !kinds.contains(&self.attachment.kind.port_kind()))
             || policy.qinq.is_some() && [VLAN.info.name, TRUNK.info.name].contains(&key)
             || (policy.vlan.is_some() || policy.trunk != Trunk::None) && key == QINQ.info.name
             || self.attachment.role == SocketRole::Connect && key == GROUP.info.name

@@ -30,6 +30,11 @@ impl<'a> GatewayNetworks<'a> {
         gateways
     }
 
+    /// The gateway that the untagged frames of a port on the bridge reach.
+    pub fn serving(&self, spec: &PortSpec) -> Option<&'a str> {
+        self.networks.get(&spec.policy.network.as_deref())?.get(&untagged_vlan(&spec.vlans())?).copied()
+    }
+
     /// The gateways whose addresses a port on the bridge may not speak for, each with the VLAN that its frames name
     /// on their way there, or 0.
     pub fn guarded_against(&self, spec: &PortSpec) -> Vec<(u16, &'a str)> {
@@ -40,7 +45,7 @@ impl<'a> GatewayNetworks<'a> {
             return Vec::new();
         };
         let vlans = spec.vlans();
-        let untagged = untagged_vlan(&vlans).and_then(|vlan| network.get(&vlan)).map(|&name| (0, name));
+        let untagged = self.serving(spec).map(|name| (0, name));
         let may_tag = |vlan| match &vlans {
             Vlans::All { .. } => true,
             Vlans::Named { tagged: Some(tagged), .. } => tagged.contains(vlan),

@@ -1,9 +1,11 @@
 //! What a port leads to, and the keys that belong to one kind of port.
 
+use std::net::IpAddr;
+
 use vuswitch_core::bridge::PortRole;
 use vuswitch_gateway::GatewaySettings;
-use vuswitch_host_ports::{InterfaceName, Xdp};
-use vuswitch_keys::{Key, KeyError, PortKind, values};
+use vuswitch_host_ports::{InterfaceName, Netns, VXLAN_PORT, Vxlan, Xdp};
+use vuswitch_keys::{Key, KeyError, PortKind, ensure, quoted, values};
 use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +18,8 @@ pub enum AttachmentKind {
     },
     Xdp(Xdp),
     Nat(Box<GatewaySettings>),
+    Netns(Netns),
+    Vxlan(Vxlan),
     /// The program that runs the switch supplies its queues. No target names it.
     InProcess,
 }
@@ -37,7 +41,61 @@ pub const KEYS: &[Key<AttachmentKind>] = &[
     })
     .only_for(&[PortKind::XDP])
     .not_live(),
+    Key::new("ifname", "NAME", "The name of the device in its namespace. Default: eth0.", |kind, text| {
+        if let AttachmentKind::Netns(netns) = kind {
+            netns.interface = values::unless_none(text).unwrap_or(FIRST_INTERFACE).parse().map_err(KeyError::new)?;
+        }
+        Ok(())
+    })
+    .only_for(&[PortKind::NETNS])
+    .not_live(),
+    Key::new("vni", "N", "The number of the network within the tunnel.", |kind, text| {
+        if let AttachmentKind::Vxlan(tunnel) = kind {
+            tunnel.vni = Some(values::number(text, 0..=(1 << 24) - 1)?);
+        }
+        Ok(())
+    })
+    .only_for(&[PortKind::VXLAN])
+    .not_live(),
+    Key::new("local", "ADDRESS", "This host's end of the tunnel. Default: any of its addresses.", |kind, text| {
+        if let AttachmentKind::Vxlan(tunnel) = kind {
+            tunnel.local = values::optional(text, tunnel_address)?;
+        }
+        Ok(())
+    })
+    .only_for(&[PortKind::VXLAN])
+    .not_live(),
+    Key::new("port", "N", "The UDP port of both ends of the tunnel. Default: 4789.", |kind, text| {
+        if let AttachmentKind::Vxlan(tunnel) = kind {
+            tunnel.port = values::optional(text, |text| values::number(text, 1..=u16::MAX))?.unwrap_or(VXLAN_PORT);
+        }
+        Ok(())
+    })
+    .only_for(&[PortKind::VXLAN])
+    .not_live(),
 ];
+
+const FIRST_INTERFACE: &str = "eth0";
+
+fn tunnel_address(text: &str) -> Result<IpAddr, KeyError> {
+    let malformed = || {
+        KeyError::new(format_args!(
+            "{} is not an address; write it like 192.0.2.7 or 2001:db8::7, and any port as port=",
+            quoted(text)
+        ))
+    };
+    let address = text
+        .trim()
+        .trim_start_matches('[')
+        .trim_end_matches(']')
+        .parse::<IpAddr>()
+        .map_err(|_| malformed())?
+        .to_canonical();
+    let is_link_local = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
+    let is_of_one_host = !address.is_unspecified() && !address.is_multicast() && !is_link_local;
+    ensure!(is_of_one_host, "{address} cannot be the end of a tunnel; use one host's address that is not link-local");
+    Ok(address)
+}
 
 impl AttachmentKind {
     /// Also returns the rest of the target: a socket's path, or else the port's default name.
@@ -48,6 +106,15 @@ impl AttachmentKind {
             Some(("stream", path)) => (Self::Stream, path),
             Some(("tap", name)) => (Self::Tap { name: interface(name)?, queues: 1 }, name),
             Some(("xdp", name)) => (Self::Xdp(Xdp { name: interface(name)?, is_forced: false }), name),
+            Some(("vxlan", peer)) => {
+                (Self::Vxlan(Vxlan { peer: tunnel_address(peer)?, vni: None, local: None, port: VXLAN_PORT }), peer)
+            }
+            Some(("netns", "")) => (Self::Netns(Netns { path: None, interface: interface(FIRST_INTERFACE)? }), "exec"),
+            Some(("netns", path)) => {
+                // Every process calls its namespace that.
+                let name = path.strip_suffix("/ns/net").unwrap_or(path);
+                (Self::Netns(Netns { path: Some(path.into()), interface: interface(FIRST_INTERFACE)? }), name)
+            }
             Some(("nat", _)) => return Err(KeyError::new(NAMED_NAT)),
             None if target == "nat" => (Self::Nat(Box::default()), target),
             _ => (Self::VhostUser, target),
@@ -61,6 +128,8 @@ impl AttachmentKind {
             Self::Tap { .. } => PortKind::TAP,
             Self::Xdp(_) => PortKind::XDP,
             Self::Nat(_) => PortKind::NAT,
+            Self::Netns(_) => PortKind::NETNS,
+            Self::Vxlan(_) => PortKind::VXLAN,
             Self::InProcess => PortKind::IN_PROCESS,
         }
     }
@@ -79,6 +148,37 @@ impl AttachmentKind {
 
     pub fn side(&self) -> PortRole {
         self.port_kind().role
+    }
+
+    pub(super) fn check(&self) -> Result<(), KeyError> {
+        if let Self::Vxlan(Vxlan { peer, vni, local, .. }) = *self {
+            ensure!(vni.is_some(), "a tunnel needs the number of its network; add it, as in vni=100");
+            ensure!(
+                local.is_none_or(|local| local.is_ipv4() == peer.is_ipv4()),
+                "local= and {peer} must be of one version of IP"
+            );
+            ensure!(local != Some(peer), "{peer} is both ends of the tunnel; name the other host before the keys");
+        }
+        self.gateway().map_or(Ok(()), GatewaySettings::check)
+    }
+
+    /// Whether `[defaults]` is for it.
+    pub(super) fn takes_defaults(&self) -> bool {
+        matches!(self, Self::VhostUser | Self::Netns(_))
+    }
+
+    /// Whether `vuswitch exec` has handed the switch its device.
+    pub fn is_handed(&self) -> bool {
+        matches!(self, Self::Netns(Netns { path: None, .. }))
+    }
+
+    /// Whether it would mean something else, or nothing, to a later switch.
+    pub fn is_of_a_process(&self) -> bool {
+        matches!(self, Self::Netns(netns) if netns.is_of_a_process())
+    }
+
+    pub fn tunnel(&self) -> Option<&Vxlan> {
+        if let Self::Vxlan(tunnel) = self { Some(tunnel) } else { None }
     }
 
     pub fn gateway(&self) -> Option<&GatewaySettings> {

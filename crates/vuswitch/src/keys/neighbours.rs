@@ -1,6 +1,7 @@
 //! The rules between the ports of one switch. Each operation costs the same however many ports there are.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use vuswitch_keys::{KeyError, ensure};
@@ -28,6 +29,8 @@ struct Neighbour {
 enum ExclusiveClaim {
     Socket(PathBuf),
     Interface(String),
+    /// Its far end and its VNI.
+    Tunnel(SocketAddr, Option<u32>),
     /// It need not exist.
     Peer(String),
 }
@@ -39,7 +42,9 @@ impl Neighbour {
         let attachment = &spec.attachment;
         let interface = attachment.kind.interface().map(|name| ExclusiveClaim::Interface(name.to_string()));
         let socket = attachment.kind.has_socket().then(|| ExclusiveClaim::Socket(attachment.path.clone()));
-        Self { target: interface.or(socket), peer: policy.peer.clone(), has_filters: policy.has_filters() }
+        let tunnel =
+            attachment.kind.tunnel().map(|it| ExclusiveClaim::Tunnel(SocketAddr::new(it.peer, it.port), it.vni));
+        Self { target: interface.or(socket).or(tunnel), peer: policy.peer.clone(), has_filters: policy.has_filters() }
     }
 
     fn claims(&self) -> impl Iterator<Item = ExclusiveClaim> {
@@ -82,6 +87,9 @@ impl Neighbours {
             }
             Some((ExclusiveClaim::Interface(name), owner)) => {
                 format!("port {owner} has the interface {name} already; name another")
+            }
+            Some((ExclusiveClaim::Tunnel(peer, _), owner)) => {
+                format!("port {owner} has that VNI to {peer} already; choose another vni=")
             }
             _ => return Ok(()),
         };

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use vuswitch_host_ports::Netns;
 use vuswitch_keys::{KeyError, ensure, normal_key, quoted, values};
 
 use super::attachment::{Attachment, SetterHome};
@@ -22,12 +23,15 @@ pub struct SpecContext {
 }
 
 impl SpecContext {
+    fn absolute(&self, path: &Path) -> std::io::Result<PathBuf> {
+        std::path::absolute(self.directory.as_deref().unwrap_or(Path::new("")).join(path))
+    }
+
     /// The value of a key as a port has it. Only a relative path changes.
     pub fn resolve(&self, key: &str, value: &str) -> String {
         let names_a_file = find_key(&normal_key(key)).is_some_and(|key| key.names_a_file);
         let path = values::unless_none(value.trim()).filter(|_| names_a_file);
-        let path = path
-            .and_then(|path| std::path::absolute(self.directory.as_deref().unwrap_or(Path::new("")).join(path)).ok());
+        let path = path.and_then(|path| self.absolute(Path::new(path)).ok());
         path.map_or_else(|| value.to_owned(), |path| path.to_string_lossy().into_owned())
     }
 
@@ -65,10 +69,17 @@ impl PortSpec {
         ensure!(is_file, "it must start with a socket's path, such as a.sock, or be a host port");
         let mut spec = Self::without_keys(file_name.strip_suffix(".sock").unwrap_or(file_name), kind, context);
         if spec.attachment.kind.has_socket() {
-            let path = context.directory.as_deref().unwrap_or(Path::new("")).join(target);
-            spec.attachment.path = std::path::absolute(path).map_err(KeyError::new)?;
+            spec.attachment.path = context.absolute(Path::new(target)).map_err(KeyError::new)?;
+        }
+        if let AttachmentKind::Netns(Netns { path: Some(path), .. }) = &mut spec.attachment.kind {
+            *path = context.absolute(path).map_err(KeyError::new)?;
         }
         Ok(spec)
+    }
+
+    /// The port of `vuswitch exec`, with no keys.
+    pub fn of_exec(context: &SpecContext) -> Self {
+        Self::at("netns:", context).expect("that is a target")
     }
 
     /// A port of [`AttachmentKind::InProcess`] with no keys.
@@ -80,7 +91,7 @@ impl PortSpec {
         Self {
             name: name.to_owned(),
             owner: None,
-            defaults: if kind == AttachmentKind::VhostUser { context.defaults.clone() } else { DefaultKeys::default() },
+            defaults: if kind.takes_defaults() { context.defaults.clone() } else { DefaultKeys::default() },
             without_defaults: None,
             attachment: Attachment::new(kind, context.default_strategy),
             settings: Default::default(),
@@ -118,7 +129,7 @@ impl PortSpec {
     /// A copy that follows other defaults.
     pub fn under(&self, defaults: &DefaultKeys) -> Result<Self, KeyError> {
         let mut spec = self.own().clone();
-        if spec.attachment.kind == AttachmentKind::VhostUser {
+        if spec.attachment.kind.takes_defaults() {
             spec.defaults = defaults.clone();
         }
         spec.finish()

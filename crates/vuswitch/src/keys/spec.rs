@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use vuswitch_core::bridge::{PortIdentity, PortRole, Vlans};
 use vuswitch_core::{MacAddr, PortSettings};
+use vuswitch_host_ports::TapRequest;
 use vuswitch_keys::{Key, PortKind, values};
 
 use super::attachment::{Attachment, WITH_SOCKET, parse_user};
@@ -107,6 +108,13 @@ impl PortSpec {
         let named = listed.first().copied();
         let assigned = kind.has_socket().then(|| named.unwrap_or_else(|| address_of_socket(path)));
         PortIdentity { tenant: tenant.clone(), assigned, listed }
+    }
+
+    /// The device of a port in a namespace.
+    pub fn tap_request(&self) -> Option<TapRequest> {
+        let AttachmentKind::Netns(netns) = &self.attachment.kind else { return None };
+        let mac = self.identity().listed.first().map(|mac| mac.0);
+        Some(TapRequest { name: netns.interface.to_string(), mac, mtu: self.settings.mtu })
     }
 
     /// It leaves out the defaults, which may be others when it is read.

@@ -195,12 +195,13 @@ fn each_key_has_a_name_of_its_own_in_normal_form() {
 /// A running switch goes by the attachment, and the manual by the declaration.
 #[test]
 fn a_key_is_live_exactly_if_it_leaves_the_attachment_alone() {
-    let ports = ["a", "tap:t", "xdp:x", "nat"].map(|target| parse(target).unwrap());
+    let ports =
+        ["a", "tap:t", "xdp:x", "nat", "netns:/n", "vxlan:192.0.2.1,vni=1"].map(|target| parse(target).unwrap());
     for key in all_keys().filter(|key| key.name != NAME.info.name) {
-        let values = key.values.split('|').chain(["2", "1000", "02:00:00:00:00:01"]);
+        let values = key.values.split('|').chain(["2", "1000", "02:00:00:00:00:01", "192.0.2.9"]);
         let changes_attachment = |(port, value): (&PortSpec, &str)| {
             let mut changed = port.clone();
-            changed.set(key.name, value).is_ok() && changed.attachment != port.attachment
+            changed.set(key.name, value).is_ok() && !port.attachment.can_become(&changed.attachment)
         };
         let mut attempts = values.flat_map(|value| ports.iter().map(move |port| (port, value)));
         assert_eq!(attempts.any(changes_attachment), !key.is_live, "{}", key.name);

@@ -31,7 +31,9 @@ fn dhclient_gets_a_fixed_address_in_another_subnet_and_gives_it_back(rig: &Rig) 
             assert_eq!([&lease["port"], &lease["mac"], &lease["name"]], ["web", "02:00:00:00:00:02", "www"]);
             lease["addresses"] == serde_json::json!(["10.64.3.20", "fd00:1::ff:fe00:2"])
         });
-        assert!(world.switch.succeed(&["leases"]).contains("in 23 h 59 min"));
+        assert!(
+            world.switch.succeed(&["leases"]).contains("02:00:00:00:00:02  10.64.3.20, fd00:1::ff:fe00:2  www   in 2")
+        );
         drop(client);
         web.sh(&format!("rm -f pid; dhclient -4 -r {files}"));
         eventually("the lease has ended", || world.leases() == ["a 10.64.0.15"]);

@@ -4,7 +4,7 @@ mod guards;
 mod leases;
 mod operation;
 mod traffic;
-mod world;
+pub mod world;
 
 use vuswitch_suite::TestCase;
 

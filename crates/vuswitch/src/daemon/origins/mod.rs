@@ -132,9 +132,13 @@ impl PortOrigins {
         Ok(warnings)
     }
 
-    /// The commands, for the state file. It does not keep the removal of a config's port.
+    /// The commands, for the state file. It keeps neither the removal of a config's port, nor the namespace of a process.
     pub fn saved_changes(&self) -> Vec<SavedChange> {
-        let changes = self.commands.iter().map(|(name, spec)| SavedChange {
+        let lasting = self
+            .commands
+            .iter()
+            .filter(|(_, spec)| !spec.as_ref().is_some_and(|it| it.attachment.kind.is_of_a_process()));
+        let changes = lasting.map(|(name, spec)| SavedChange {
             name: name.clone(),
             port: spec.as_ref().map(|spec| spec.to_stored()),
             overrides: self.flags.get(name).map(|spec| spec.to_stored()),
