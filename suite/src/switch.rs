@@ -158,7 +158,7 @@ impl TestSwitch {
     /// Runs `vuswitch ARGUMENTS` against this daemon.
     pub fn command(&self, arguments: &[&str]) -> Output {
         let mut command = Command::new(binary());
-        command.args(arguments).arg("--control").arg(self.control());
+        command.arg("--control").arg(self.control()).args(arguments);
         command.output().expect("the daemon's binary runs")
     }
 

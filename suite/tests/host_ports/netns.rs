@@ -63,7 +63,7 @@ fn an_ordinary_user_joins_two_namespaces_of_their_own_and_their_ends_are_noticed
         assert!(inside(&a, "ip address add 10.1.0.1/24 dev eth0; ip link show eth0").contains("mtu 9000"));
         inside(&b, "ip address add 10.1.0.2/24 dev net1");
         upgrade(switch);
-        inside(&a, "head -c 3000000 /dev/zero | busybox nc -l -p 7 >/dev/null 2>&1 &");
+        inside(&a, "exec >/dev/null 2>&1; head -c 3000000 /dev/zero | timeout 60 busybox nc -l -p 7 &");
         eventually("the file crosses", || inside(&b, "sleep 0.2 | busybox nc 10.1.0.1 7 | wc -c") == "3000000");
         let sent = switch.port("a");
         assert!(sent.rx_bytes / sent.rx_frames > 2000, "large segments pass whole: {sent:?}");

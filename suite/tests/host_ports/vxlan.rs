@@ -48,7 +48,7 @@ fn frames_cross_a_full_mesh_once_and_an_upgrade_loses_none(rig: &Rig) {
         switches[0].succeed(&["port", "set", "127.0.0.3", link]);
     }
     let unknown = a.say(c.mac, 1514);
-    let last = a.say(BROADCAST, 9014);
+    let last = a.say(BROADCAST, 61);
     c.expect(&unknown);
     [&mut b, &mut c].into_iter().for_each(|guest| guest.expect(&last));
     // A duplicate or a loop would come before these.
