@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::workspace::Crate;
 
 /// These ask for no more than a notice. docs/install.md lists them too.
-const PERMITTED: &[&str] = &["Apache-2.0", "MIT", "BSD-2-Clause", "BSD-3-Clause", "ISC", "Unicode-3.0", "Zlib"];
+const PERMITTED: &[&str] = &["Apache-2.0", "MIT", "0BSD", "BSD-2-Clause", "BSD-3-Clause", "ISC", "Unicode-3.0", "Zlib"];
 
 /// Whether an SPDX expression can be met with permitted licences alone.
 pub fn is_permitted(expression: &str) -> bool {

@@ -25,7 +25,7 @@ use crate::subnets::GatewayRole;
 
 /// With the MAC address in it, a guest gains nothing by sending from another's IP address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FlowKey {
+pub struct GuestFlowKey {
     pub mac: MacAddr,
     pub protocol: u8,
     pub guest: SocketAddr,
@@ -33,7 +33,7 @@ pub struct FlowKey {
     pub remote: Option<SocketAddr>,
 }
 
-impl FlowKey {
+impl GuestFlowKey {
     pub fn new(mac: MacAddr, protocol: IpProtocol, guest: SocketAddr, remote: Option<SocketAddr>) -> Self {
         Self { mac, protocol: protocol.into(), guest, remote }
     }

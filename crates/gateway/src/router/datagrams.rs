@@ -9,13 +9,13 @@ use std::time::Duration;
 use vuswitch_core::Tick;
 use vuswitch_keys::rules::Service;
 
-use super::context::{Denial, FlowKey, NextTurn, RouterContext};
+use super::context::{Denial, GuestFlowKey, NextTurn, RouterContext};
 use super::destination::{Destination, Locality};
 use super::guest::{GuestAccount, MEMORY_QUOTA, SocketClass, SocketPermit};
 use super::host::{DatagramKind, HostDatagrams, IcmpReport, Incoming, Token};
 use super::journal::FlowSummary;
 use super::output::IcmpProblem;
-use super::packet::{self, HOP_LIMIT, IpEnvelope, IpPacket};
+use super::packet::{self, HOP_LIMIT, IpEnvelope, WholePacket};
 use crate::protocol::FlowOutcome;
 use crate::refusal::Refusal;
 
@@ -55,7 +55,7 @@ impl DatagramPeer {
 }
 
 pub struct DatagramFlow {
-    key: FlowKey,
+    key: GuestFlowKey,
     kind: DatagramKind,
     permit: SocketPermit,
     socket: Rc<dyn HostDatagrams>,
@@ -70,7 +70,7 @@ impl DatagramFlow {
     /// For a guest's first datagram, which is sent too. `None`: the guest has been told why not.
     pub fn open(
         token: Token,
-        key: FlowKey,
+        key: GuestFlowKey,
         guest: &Rc<GuestAccount>,
         datagram: &GuestDatagram<'_>,
         cx: &mut RouterContext,
@@ -92,7 +92,7 @@ impl DatagramFlow {
 
     /// For one client of a forward, whose socket others read.
     pub fn forwarded(
-        key: FlowKey,
+        key: GuestFlowKey,
         permit: SocketPermit,
         socket: Rc<dyn HostDatagrams>,
         [address, seen_as]: [SocketAddr; 2],
@@ -104,7 +104,7 @@ impl DatagramFlow {
     }
 
     fn with(
-        key: FlowKey,
+        key: GuestFlowKey,
         kind: DatagramKind,
         permit: SocketPermit,
         socket: Rc<dyn HostDatagrams>,
@@ -185,7 +185,7 @@ impl DatagramFlow {
 
     /// Passes on what a peer has sent, or an error about what it was sent. Strangers are ignored.
     pub fn receive(&mut self, incoming: &Incoming, payload: &mut [u8], cx: &mut RouterContext) {
-        let FlowKey { mac, guest, remote, .. } = self.key;
+        let GuestFlowKey { mac, guest, remote, .. } = self.key;
         let router = cx.settings.subnets.router_for(guest.ip());
         let from = if incoming.peer.ip().is_loopback() { router } else { incoming.peer.ip() };
         let seen_as = remote.unwrap_or(SocketAddr::new(from, incoming.peer.port()));
@@ -245,7 +245,7 @@ impl DatagramFlow {
 /// A UDP datagram or an echo request, whose destination then has port 0.
 pub struct GuestDatagram<'a> {
     pub kind: DatagramKind,
-    pub packet: IpPacket<'a>,
+    pub packet: WholePacket<'a>,
     pub to: SocketAddr,
     /// What the host's socket is given.
     pub payload: &'a [u8],
@@ -255,7 +255,7 @@ impl GuestDatagram<'_> {
     /// Makes a peer of its destination if that is allowed and `reserve` succeeds, and else tells the guest.
     fn admit<T>(
         &self,
-        key: FlowKey,
+        key: GuestFlowKey,
         guest: &GuestAccount,
         cx: &mut RouterContext,
         reserve: impl FnOnce(&mut RouterContext) -> Result<T, Denial>,

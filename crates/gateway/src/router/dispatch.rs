@@ -10,7 +10,7 @@ use vuswitch_keys::KeyError;
 
 use super::context::RouterContext;
 use super::dhcp::DhcpServer;
-use super::flows::FlowTable;
+use super::flows::GuestFlows;
 use super::forwards::OpenForwards;
 use super::guest::{GuestAccount, SocketPool};
 use super::host::{ForwardSocket, HostIo, Moment, Token};
@@ -41,7 +41,7 @@ pub enum RouterState {
 
 pub struct Router {
     cx: RouterContext,
-    flows: FlowTable,
+    flows: GuestFlows,
     forwards: OpenForwards,
     dhcp: DhcpServer,
     sockets: Rc<SocketPool>,
@@ -84,7 +84,7 @@ impl Router {
         };
         let mut router = Self {
             cx,
-            flows: FlowTable::default(),
+            flows: GuestFlows::default(),
             forwards: OpenForwards::default(),
             dhcp: DhcpServer::default(),
             sockets: Rc::new(SocketPool::new(descriptors)),

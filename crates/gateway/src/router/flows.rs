@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use vuswitch_core::Tick;
 
-use super::context::{FlowKey, NextTurn, RouterContext};
+use super::context::{GuestFlowKey, NextTurn, RouterContext};
 use super::datagrams::DatagramFlow;
 use super::dns::lookup::Lookup;
 use super::guest::{GuestAccount, SocketPermit};
@@ -16,7 +16,7 @@ use super::host::Token;
 use super::tcp::flow::TcpFlow;
 use crate::protocol::FlowOutcome;
 
-pub enum Flow {
+pub enum GuestFlow {
     Tcp(TcpFlow),
     Datagrams(DatagramFlow),
     /// A query over UDP, with the name server's address.
@@ -27,8 +27,8 @@ pub enum Flow {
     },
 }
 
-impl Flow {
-    fn turn(&mut self, key: &FlowKey, cx: &mut RouterContext) -> NextTurn {
+impl GuestFlow {
+    fn turn(&mut self, key: &GuestFlowKey, cx: &mut RouterContext) -> NextTurn {
         match self {
             Self::Tcp(flow) => flow.turn(cx),
             Self::Datagrams(flow) => flow.turn(cx),
@@ -60,9 +60,9 @@ impl Flow {
     }
 }
 
-pub struct FlowEntry {
-    pub flow: Flow,
-    pub key: FlowKey,
+pub struct ScheduledFlow {
+    pub flow: GuestFlow,
+    pub key: GuestFlowKey,
     pub guest: Rc<GuestAccount>,
     /// Its entry among the timers, which may be earlier than it needs.
     timer: Tick,
@@ -70,15 +70,15 @@ pub struct FlowEntry {
 }
 
 #[derive(Default)]
-pub struct FlowTable {
-    entries: HashMap<Token, Box<FlowEntry>>,
-    by_key: HashMap<FlowKey, Token>,
+pub struct GuestFlows {
+    entries: HashMap<Token, Box<ScheduledFlow>>,
+    by_key: HashMap<GuestFlowKey, Token>,
     timers: BTreeSet<(Tick, Token)>,
     /// Those that have a flow that is ready.
     ready_guests: VecDeque<Rc<GuestAccount>>,
 }
 
-impl FlowTable {
+impl GuestFlows {
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
@@ -87,17 +87,17 @@ impl FlowTable {
         !self.ready_guests.is_empty()
     }
 
-    pub fn find(&mut self, key: &FlowKey) -> Option<(Token, &mut Flow)> {
+    pub fn find(&mut self, key: &GuestFlowKey) -> Option<(Token, &mut GuestFlow)> {
         let token = *self.by_key.get(key)?;
         Some((token, &mut self.entries.get_mut(&token)?.flow))
     }
 
     /// The flow gets a turn. Queries may share their key, and are not found by it.
-    pub fn insert(&mut self, token: Token, key: FlowKey, guest: Rc<GuestAccount>, flow: Flow) {
-        if !matches!(flow, Flow::Query { .. }) {
+    pub fn insert(&mut self, token: Token, key: GuestFlowKey, guest: Rc<GuestAccount>, flow: GuestFlow) {
+        if !matches!(flow, GuestFlow::Query { .. }) {
             self.by_key.insert(key, token);
         }
-        self.entries.insert(token, Box::new(FlowEntry { flow, key, guest, timer: Tick::NEVER, is_ready: false }));
+        self.entries.insert(token, Box::new(ScheduledFlow { flow, key, guest, timer: Tick::NEVER, is_ready: false }));
         self.schedule(token);
     }
 
@@ -107,7 +107,7 @@ impl FlowTable {
         }
     }
 
-    pub fn remove(&mut self, token: Token) -> Option<Box<FlowEntry>> {
+    pub fn remove(&mut self, token: Token) -> Option<Box<ScheduledFlow>> {
         let entry = self.entries.remove(&token)?;
         self.timers.remove(&(entry.timer, token));
         if self.by_key.get(&entry.key) == Some(&token) {
@@ -117,7 +117,7 @@ impl FlowTable {
     }
 
     /// Removes the flows that `keeps` has ended.
-    pub fn retain(&mut self, mut keeps: impl FnMut(&mut FlowEntry) -> bool) {
+    pub fn retain(&mut self, mut keeps: impl FnMut(&mut ScheduledFlow) -> bool) {
         let ended: Vec<_> =
             self.entries.iter_mut().filter_map(|(&token, entry)| (!keeps(entry)).then_some(token)).collect();
         for token in ended {
@@ -128,8 +128,8 @@ impl FlowTable {
     /// One of the flow's sockets may be ready.
     pub fn wake(&mut self, token: Token) {
         match self.entries.get_mut(&token).map(|entry| &mut entry.flow) {
-            Some(Flow::Tcp(flow)) => flow.wake(),
-            Some(Flow::Datagrams(flow)) => flow.wake(),
+            Some(GuestFlow::Tcp(flow)) => flow.wake(),
+            Some(GuestFlow::Datagrams(flow)) => flow.wake(),
             _ => {}
         }
         self.schedule(token);

@@ -9,10 +9,10 @@ use std::time::Duration;
 use smoltcp::wire::IpProtocol;
 use vuswitch_core::{MacAddr, Tick};
 
-use super::context::{FlowKey, RouterContext};
+use super::context::{GuestFlowKey, RouterContext};
 use super::datagrams::DatagramFlow;
 use super::destination::is_never_reached;
-use super::flows::{Flow, FlowTable};
+use super::flows::{GuestFlow, GuestFlows};
 use super::guest::{GuestAccount, SocketClass};
 use super::host::{ForwardSocket, HostDatagrams, HostListener, Token};
 use super::journal::FlowSummary;
@@ -54,12 +54,12 @@ impl OpenForwards {
     }
 
     /// Closes the forwards that are not wanted. Their TCP connections go on.
-    pub fn retain(&mut self, wanted: &BTreeSet<PortForward>, flows: &mut FlowTable, cx: &mut RouterContext) {
+    pub fn retain(&mut self, wanted: &BTreeSet<PortForward>, flows: &mut GuestFlows, cx: &mut RouterContext) {
         for (token, closed) in self.by_token.extract_if(.., |_, open| !wanted.contains(&open.forward)) {
             self.ready.remove(&token);
             let ForwardSocket::Udp(socket) = closed.socket else { continue };
             flows.retain(|entry| {
-                let is_its = matches!(&entry.flow, Flow::Datagrams(flow) if flow.is_forwarded_from(&socket, None));
+                let is_its = matches!(&entry.flow, GuestFlow::Datagrams(flow) if flow.is_forwarded_from(&socket, None));
                 is_its.then(|| entry.flow.abort(cx)).is_none()
             });
         }
@@ -76,7 +76,7 @@ impl OpenForwards {
     }
 
     /// Gives each forward that has clients a turn, and says when the next is due.
-    pub fn run(&mut self, flows: &mut FlowTable, cx: &mut RouterContext) -> Tick {
+    pub fn run(&mut self, flows: &mut GuestFlows, cx: &mut RouterContext) -> Tick {
         let mut next = Tick::NEVER;
         self.ready.retain(|token| {
             let due = self.by_token.get_mut(token).and_then(|open| open.turn(flows, cx));
@@ -89,7 +89,7 @@ impl OpenForwards {
 
 impl OpenForward {
     /// `None`: it has no further client.
-    fn turn(&mut self, flows: &mut FlowTable, cx: &mut RouterContext) -> Option<Tick> {
+    fn turn(&mut self, flows: &mut GuestFlows, cx: &mut RouterContext) -> Option<Tick> {
         let address = match &self.forward.guest {
             ForwardTarget::FirstLease => Some(IpAddr::V4(*cx.settings.subnets.pool().start())),
             ForwardTarget::Address(address) => Some(*address),
@@ -158,7 +158,7 @@ fn accept(
     listener: &mut dyn HostListener,
     guest: Option<&ForwardGuest>,
     last_port: &mut u16,
-    flows: &mut FlowTable,
+    flows: &mut GuestFlows,
     cx: &mut RouterContext,
 ) -> io::Result<()> {
     let token = cx.new_token();
@@ -175,21 +175,21 @@ fn accept(
         return Ok(());
     };
     let mut seen_as = guest.sees(client, cx);
-    let key = |seen_as| FlowKey::new(guest.mac, IpProtocol::Tcp, guest.address, Some(seen_as));
+    let key = |seen_as| GuestFlowKey::new(guest.mac, IpProtocol::Tcp, guest.address, Some(seen_as));
     // A guest has fewer connections than there are ports.
     while seen_as.port() == 0 || flows.find(&key(seen_as)).is_some() {
         *last_port = last_port.wrapping_add(1).max(1024);
         seen_as.set_port(*last_port);
     }
     let flow = TcpFlow::forwarded(key(seen_as), permit, (stream, client), cx)?;
-    flows.insert(token, key(seen_as), guest.account.clone(), Flow::Tcp(flow));
+    flows.insert(token, key(seen_as), guest.account.clone(), GuestFlow::Tcp(flow));
     Ok(())
 }
 
 fn receive(
     socket: &Rc<dyn HostDatagrams>,
     guest: Option<&ForwardGuest>,
-    flows: &mut FlowTable,
+    flows: &mut GuestFlows,
     cx: &mut RouterContext,
 ) -> io::Result<()> {
     cx.buffer.resize(1 << 16, 0);
@@ -197,21 +197,21 @@ fn receive(
     let Some(guest) = guest.filter(|_| incoming.error.is_none()) else { return Ok(()) };
     let client = incoming.peer;
     let seen_as = guest.sees(client, cx);
-    let key = FlowKey::new(guest.mac, IpProtocol::Udp, guest.address, Some(seen_as));
+    let key = GuestFlowKey::new(guest.mac, IpProtocol::Udp, guest.address, Some(seen_as));
     let known = flows.find(&key);
-    if !matches!(&known, Some((_, Flow::Datagrams(flow))) if flow.is_forwarded_from(socket, Some(client))) {
+    if !matches!(&known, Some((_, GuestFlow::Datagrams(flow))) if flow.is_forwarded_from(socket, Some(client))) {
         if let Some((token, _)) = known {
             flows.abort(token, cx);
         }
         match guest.account.permit_forwarded(SocketClass::Datagram) {
             Ok(permit) => {
                 let flow = DatagramFlow::forwarded(key, permit, socket.clone(), [client, seen_as], cx);
-                flows.insert(cx.new_token(), key, guest.account.clone(), Flow::Datagrams(flow));
+                flows.insert(cx.new_token(), key, guest.account.clone(), GuestFlow::Datagrams(flow));
             }
             Err(reason) => guest.log_refusal("udp", client, reason, cx),
         }
     }
-    if let Some((_, Flow::Datagrams(flow))) = flows.find(&key) {
+    if let Some((_, GuestFlow::Datagrams(flow))) = flows.find(&key) {
         let mut buffer = std::mem::take(&mut cx.buffer);
         flow.receive(&incoming, &mut buffer[..incoming.len], cx);
         cx.buffer = buffer;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use smoltcp::storage::Assembler;
 use vuswitch_core::Tick;
 
-use super::packet::{FragmentPlace, IpEnvelope, IpPacket};
+use super::packet::{FragmentPlace, IpEnvelope, WholePacket};
 
 const MOST_PACKETS: usize = 16;
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -26,7 +26,7 @@ struct PartialPacket {
 
 impl Reassembly {
     /// Returns the packet that this fragment completes.
-    pub fn add(&mut self, fragment: &IpPacket<'_>, place: FragmentPlace, now: Tick) -> Option<Vec<u8>> {
+    pub fn add(&mut self, fragment: &WholePacket<'_>, place: FragmentPlace, now: Tick) -> Option<Vec<u8>> {
         self.0.retain(|partial| now < partial.expires);
         let envelope = fragment.envelope;
         let index = self.0.iter().position(|it| (it.envelope, it.id) == (envelope, place.id));

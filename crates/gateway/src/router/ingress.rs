@@ -9,17 +9,17 @@ use smoltcp::wire::{
 };
 use vuswitch_core::MacAddr;
 
-use super::context::{FlowKey, RouterContext};
+use super::context::{GuestFlowKey, RouterContext};
 use super::datagrams::{DatagramFlow, GuestDatagram, echo_kinds};
 use super::destination::is_never_reached;
 use super::dhcp::{self, DhcpServer};
 use super::dns::lookup::Lookup;
-use super::flows::{Flow, FlowTable};
+use super::flows::{GuestFlow, GuestFlows};
 use super::guest::{GuestAccount, SocketClass};
 use super::host::DatagramKind;
 use super::neighbours::{self, NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION, ROUTER_SOLICITATION};
 use super::output::IcmpProblem;
-use super::packet::{IpEnvelope, IpPacket};
+use super::packet::{IpEnvelope, WholePacket};
 use super::tcp::flow::{self as tcp, TcpFlow};
 use crate::lease::{Lease, MOST_ADDRESSES6};
 use crate::subnets::{GATEWAY_MACS, GatewayRole};
@@ -30,7 +30,7 @@ pub struct Arrival<'a> {
     pub mac: MacAddr,
     /// Its sender has left the checksum to the device.
     pub is_offloaded: bool,
-    pub flows: &'a mut FlowTable,
+    pub flows: &'a mut GuestFlows,
     pub dhcp: &'a mut DhcpServer,
     pub cx: &'a mut RouterContext,
 }
@@ -106,17 +106,17 @@ impl Arrival<'_> {
     }
 
     fn ip(&mut self, bytes: &[u8], is_v4: bool, is_for_gateway: bool) -> Option<()> {
-        let packet = IpPacket::parse(bytes).filter(|packet| packet.envelope.source.is_ipv4() == is_v4)?;
+        let packet = WholePacket::parse(bytes).filter(|packet| packet.envelope.source.is_ipv4() == is_v4)?;
         let plain = match packet.fragment {
             Some(place) if is_for_gateway => self.guest.fragments.borrow_mut().add(&packet, place, self.cx.now)?,
             Some(_) => return None,
             None if packet.has_options() => packet.envelope.wrap(packet.payload),
             None => return self.packet(packet, is_for_gateway),
         };
-        self.packet(IpPacket::parse(&plain).filter(|it| it.fragment.is_none() && !it.has_options())?, is_for_gateway)
+        self.packet(WholePacket::parse(&plain).filter(|it| it.fragment.is_none() && !it.has_options())?, is_for_gateway)
     }
 
-    fn packet(&mut self, packet: IpPacket<'_>, is_for_gateway: bool) -> Option<()> {
+    fn packet(&mut self, packet: WholePacket<'_>, is_for_gateway: bool) -> Option<()> {
         let IpEnvelope { source, destination, protocol, hop_limit } = packet.envelope;
         let is_unsummed = protocol == IpProtocol::Udp && source.is_ipv4() && packet.payload.get(6..8)? == [0, 0];
         let is_known = matches!(protocol, IpProtocol::Tcp | IpProtocol::Udp) || packet.envelope.is_icmp();
@@ -158,7 +158,7 @@ impl Arrival<'_> {
     }
 
     /// `None` for what is not neighbour discovery.
-    fn discovery(&mut self, packet: &IpPacket<'_>) -> Option<()> {
+    fn discovery(&mut self, packet: &WholePacket<'_>) -> Option<()> {
         let IpAddr::V6(source) = packet.envelope.source else { return None };
         let target = packet.payload.get(8..).and_then(<[u8]>::first_chunk::<16>).map(|&octets| Ipv6Addr::from(octets));
         match (*packet.payload.first()?, target) {
@@ -178,12 +178,12 @@ impl Arrival<'_> {
         Some(())
     }
 
-    fn tcp(&mut self, packet: &IpPacket<'_>) -> Option<()> {
+    fn tcp(&mut self, packet: &WholePacket<'_>) -> Option<()> {
         let segment = TcpPacket::new_checked(packet.payload).ok()?;
         let [from, to] = packet.ends().filter(|ends| ends.iter().all(|end| end.port() != 0))?;
-        let key = FlowKey::new(self.mac, IpProtocol::Tcp, from, Some(to));
+        let key = GuestFlowKey::new(self.mac, IpProtocol::Tcp, from, Some(to));
         let is_syn = segment.syn() && !segment.ack() && !segment.rst() && !segment.fin();
-        if let Some((token, Flow::Tcp(flow))) = self.flows.find(&key) {
+        if let Some((token, GuestFlow::Tcp(flow))) = self.flows.find(&key) {
             if !is_syn || !flow.is_replaced_by(&segment) {
                 // A fault that these segments bring out in the TCP stack must end no other connection.
                 match catch_unwind(AssertUnwindSafe(|| flow.take(packet, &segment, self.cx))) {
@@ -198,31 +198,31 @@ impl Arrival<'_> {
         if is_syn {
             let token = self.cx.new_token();
             let flow = TcpFlow::open(token, key, self.guest, packet, self.cx)?;
-            self.flows.insert(token, key, self.guest.clone(), Flow::Tcp(flow));
+            self.flows.insert(token, key, self.guest.clone(), GuestFlow::Tcp(flow));
         } else {
             tcp::reset(self.mac, packet.bytes, self.cx);
         }
         Some(())
     }
 
-    fn udp(&mut self, packet: IpPacket<'_>, role: Option<GatewayRole>) -> Option<()> {
+    fn udp(&mut self, packet: WholePacket<'_>, role: Option<GatewayRole>) -> Option<()> {
         let payload = UdpPacket::new_checked(packet.payload).ok()?.payload();
         let [from, to] = packet.ends().filter(|[_, to]| to.port() != 0)?;
-        let key = FlowKey::new(self.mac, IpProtocol::Udp, from, Some(to));
+        let key = GuestFlowKey::new(self.mac, IpProtocol::Udp, from, Some(to));
         if role == Some(GatewayRole::NameServer) && to.port() == 53 {
             let token = self.cx.new_token();
             let lookup = Lookup::new(payload, self.guest.clone(), [from, to], token, false, self.cx.now)?;
             let refuse = |reason| self.cx.journal.count_refusal(Some(self.guest), reason, format!("udp:{to}"));
             let _permit = self.guest.permit(SocketClass::Query).map_err(refuse).ok()?;
-            self.flows.insert(token, key, self.guest.clone(), Flow::Query { lookup, server: to, _permit });
+            self.flows.insert(token, key, self.guest.clone(), GuestFlow::Query { lookup, server: to, _permit });
             return Some(());
         }
         let is_forwarded = self.flows.find(&key).is_some();
-        let key = if is_forwarded { key } else { FlowKey { remote: None, ..key } };
+        let key = if is_forwarded { key } else { GuestFlowKey { remote: None, ..key } };
         self.datagram(key, &GuestDatagram { kind: DatagramKind::Udp, packet, to, payload })
     }
 
-    fn echo(&mut self, packet: IpPacket<'_>, role: Option<GatewayRole>) -> Option<()> {
+    fn echo(&mut self, packet: WholePacket<'_>, role: Option<GatewayRole>) -> Option<()> {
         let IpEnvelope { source, destination, protocol, .. } = packet.envelope;
         let &[_, 0, _, _, high, low, _, _] = packet.payload.first_chunk()? else { return None };
         if role.is_some() {
@@ -230,18 +230,18 @@ impl Arrival<'_> {
             self.cx.output.icmp(self.mac, IpEnvelope::icmp(destination, source), [reply, 0], &[&packet.payload[4..]]);
             return Some(());
         }
-        let key = FlowKey::new(self.mac, protocol, SocketAddr::new(source, u16::from_be_bytes([high, low])), None);
+        let key = GuestFlowKey::new(self.mac, protocol, SocketAddr::new(source, u16::from_be_bytes([high, low])), None);
         let to = SocketAddr::new(destination, 0);
         self.datagram(key, &GuestDatagram { kind: DatagramKind::Echo, packet, to, payload: packet.payload })
     }
 
-    fn datagram(&mut self, key: FlowKey, datagram: &GuestDatagram<'_>) -> Option<()> {
-        if let Some((_, Flow::Datagrams(flow))) = self.flows.find(&key) {
+    fn datagram(&mut self, key: GuestFlowKey, datagram: &GuestDatagram<'_>) -> Option<()> {
+        if let Some((_, GuestFlow::Datagrams(flow))) = self.flows.find(&key) {
             flow.take(datagram, self.cx);
         } else {
             let token = self.cx.new_token();
             let flow = DatagramFlow::open(token, key, self.guest, datagram, self.cx)?;
-            self.flows.insert(token, key, self.guest.clone(), Flow::Datagrams(flow));
+            self.flows.insert(token, key, self.guest.clone(), GuestFlow::Datagrams(flow));
         }
         Some(())
     }

@@ -7,7 +7,7 @@ use vuswitch_core::MacAddr;
 use vuswitch_core::offload::Offload;
 
 use super::host::{HostIo, IcmpReport};
-use super::packet::{self, FRAGMENT_HEADER, IpEnvelope, IpPacket, UDP_HEADER};
+use super::packet::{self, FRAGMENT_HEADER, IpEnvelope, UDP_HEADER, WholePacket};
 use crate::subnets::Subnets;
 
 const ETHERNET_HEADER: usize = 14;
@@ -112,7 +112,7 @@ impl FrameOutput {
     }
 
     /// The router's own error about a packet.
-    pub fn reject(&mut self, to: MacAddr, packet: &IpPacket<'_>, problem: IcmpProblem) {
+    pub fn reject(&mut self, to: MacAddr, packet: &WholePacket<'_>, problem: IcmpProblem) {
         const NEXT_HEADER_AT: u32 = 6;
         let guest = packet.envelope.source;
         let (kind, code, detail) = match (problem, guest.is_ipv4()) {

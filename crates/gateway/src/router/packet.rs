@@ -18,7 +18,7 @@ pub struct IpEnvelope {
 }
 
 #[derive(Clone, Copy)]
-pub struct IpPacket<'a> {
+pub struct WholePacket<'a> {
     pub envelope: IpEnvelope,
     /// From its IP header on.
     pub bytes: &'a [u8],
@@ -73,7 +73,7 @@ impl IpEnvelope {
     }
 }
 
-impl<'a> IpPacket<'a> {
+impl<'a> WholePacket<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         match bytes.first()? >> 4 {
             4 => Self::parse_v4(bytes),

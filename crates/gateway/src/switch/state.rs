@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use vuswitch_core::{MacAddr, eventfd};
 use vuswitch_port_runtime::lock;
-use vuswitch_stages::gateway::{AddressClaim, GatewayClaims, SharedClaims};
+use vuswitch_stages::gateway::{GatewayClaims, LeaseClaim, SharedClaims};
 
 use super::lease_store::LeaseStore;
 use super::listeners::{self, ForwardListeners};
@@ -123,12 +123,12 @@ impl Gateway {
         let leased = state.leases.iter().map(|lease| {
             (
                 lease.address,
-                AddressClaim { port: lease.port.clone(), mac: Some(MacAddr(lease.mac)), expires: lease.expires },
+                LeaseClaim { port: lease.port.clone(), mac: Some(MacAddr(lease.mac)), expires: lease.expires },
             )
         });
         let fixed = state.settings.fixed_leases.iter();
         let fixed =
-            fixed.map(|(port, &address)| (address, AddressClaim { port: port.clone(), mac: None, expires: u64::MAX }));
+            fixed.map(|(port, &address)| (address, LeaseClaim { port: port.clone(), mac: None, expires: u64::MAX }));
         let own = state.settings.subnets.own_addresses().map(|(address, _)| address);
         self.0.claims.store(Arc::new(GatewayClaims::new(own, leased.chain(fixed))));
     }

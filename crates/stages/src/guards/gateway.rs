@@ -19,7 +19,7 @@ const GUEST_ABSENT: &str = "guest_absent";
 
 /// Who may speak for a leased address.
 #[derive(Clone)]
-pub struct AddressClaim {
+pub struct LeaseClaim {
     pub port: String,
     /// So may a guest that has this address, wherever it is.
     pub mac: Option<MacAddr>,
@@ -30,16 +30,16 @@ pub struct AddressClaim {
 #[derive(Default)]
 pub struct GatewayClaims {
     own: Vec<PackedIp>,
-    leased: HashMap<Ipv4Addr, AddressClaim>,
+    leased: HashMap<Ipv4Addr, LeaseClaim>,
     /// By the end of the IPv6 addresses that a guest makes of its MAC address.
-    interfaces: HashMap<u64, AddressClaim>,
+    interfaces: HashMap<u64, LeaseClaim>,
 }
 
 pub type SharedClaims = Arc<ArcSwap<GatewayClaims>>;
 
 impl GatewayClaims {
     /// Of two claims to one address, the later holds.
-    pub fn new(own: impl Iterator<Item = IpAddr>, leased: impl Iterator<Item = (Ipv4Addr, AddressClaim)>) -> Self {
+    pub fn new(own: impl Iterator<Item = IpAddr>, leased: impl Iterator<Item = (Ipv4Addr, LeaseClaim)>) -> Self {
         let mut claims = Self { own: own.map(PackedIp::from).collect(), ..Self::default() };
         for (address, claim) in leased {
             claims.interfaces.extend(claim.mac.map(|mac| (interface_id_of(&mac.0), claim.clone())));
@@ -53,9 +53,9 @@ impl GatewayClaims {
             IpAddr::V4(address) => self.leased.get(&address),
             IpAddr::V6(_) => self.interfaces.get(&(address.0 as u64)),
         };
-        let has_expired = |claim: &AddressClaim| UNIX_EPOCH.elapsed().is_ok_and(|now| claim.expires <= now.as_secs());
+        let has_expired = |claim: &LeaseClaim| UNIX_EPOCH.elapsed().is_ok_and(|now| claim.expires <= now.as_secs());
         let yields =
-            |claim: &AddressClaim| claim.port == port || claim.mac.is_some_and(|it| it.0 == mac) || has_expired(claim);
+            |claim: &LeaseClaim| claim.port == port || claim.mac.is_some_and(|it| it.0 == mac) || has_expired(claim);
         !self.own.contains(&address) && claim.is_none_or(yields)
     }
 }

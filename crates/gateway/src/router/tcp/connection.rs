@@ -14,7 +14,7 @@ use super::buffers::{BufferSide, SocketBuffers};
 use super::send_window::{SendWindow, is_before};
 use super::stack::{SegmentRoute, stack_time};
 use crate::router::context::RouterContext;
-use crate::router::packet::IpPacket;
+use crate::router::packet::WholePacket;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
 /// A guest that has been restarted answers a keep-alive with a reset.
@@ -107,7 +107,7 @@ impl GuestConnection {
         !segment.payload().is_empty() && self.touched_by_guest() < self.buffers.size
     }
 
-    pub fn receive(&mut self, packet: &IpPacket<'_>, segment: &TcpPacket<&[u8]>, cx: &mut RouterContext) {
+    pub fn receive(&mut self, packet: &WholePacket<'_>, segment: &TcpPacket<&[u8]>, cx: &mut RouterContext) {
         // smoltcp would clear its buffer at the end of TIME-WAIT, whatever is left in it.
         if self.is_complete {
             return;

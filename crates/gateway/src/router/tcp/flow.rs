@@ -14,14 +14,14 @@ use super::connection::GuestConnection;
 use super::stack::SegmentRoute;
 use crate::protocol::FlowOutcome;
 use crate::refusal::Refusal;
-use crate::router::context::{Denial, FlowKey, NextTurn, RouterContext};
+use crate::router::context::{Denial, GuestFlowKey, NextTurn, RouterContext};
 use crate::router::destination::Destination;
 use crate::router::dns::session::DnsSession;
 use crate::router::guest::{GuestAccount, MEMORY_QUOTA, SocketClass, SocketPermit};
 use crate::router::host::{HostStream, Token};
 use crate::router::journal::FlowSummary;
 use crate::router::output::IcmpProblem;
-use crate::router::packet::IpPacket;
+use crate::router::packet::WholePacket;
 use crate::subnets::GatewayRole;
 
 /// A guest's first connections get large buffers, and the others small ones.
@@ -62,7 +62,7 @@ enum NearEnd {
 }
 
 pub struct TcpFlow {
-    key: FlowKey,
+    key: GuestFlowKey,
     permit: SocketPermit,
     summary: FlowSummary,
     /// `None` for one that no rule governs.
@@ -86,9 +86,9 @@ impl TcpFlow {
     /// For a guest's SYN. `None`: the guest has been told why not.
     pub fn open(
         token: Token,
-        key: FlowKey,
+        key: GuestFlowKey,
         guest: &Rc<GuestAccount>,
-        syn: &IpPacket<'_>,
+        syn: &WholePacket<'_>,
         cx: &mut RouterContext,
     ) -> Option<Self> {
         let remote = key.remote?;
@@ -120,7 +120,7 @@ impl TcpFlow {
 
     /// For a client of a forward.
     pub fn forwarded(
-        key: FlowKey,
+        key: GuestFlowKey,
         permit: SocketPermit,
         (stream, client): (Box<dyn HostStream>, SocketAddr),
         cx: &mut RouterContext,
@@ -134,7 +134,7 @@ impl TcpFlow {
         Ok(flow)
     }
 
-    fn new(key: FlowKey, permit: SocketPermit, summary: FlowSummary, near: NearEnd, far: FarEnd) -> Self {
+    fn new(key: GuestFlowKey, permit: SocketPermit, summary: FlowSummary, near: NearEnd, far: FarEnd) -> Self {
         Self {
             key,
             permit,
@@ -159,7 +159,7 @@ impl TcpFlow {
     }
 
     /// Says whether the flow goes on.
-    pub fn take(&mut self, packet: &IpPacket<'_>, segment: &TcpPacket<&[u8]>, cx: &mut RouterContext) -> bool {
+    pub fn take(&mut self, packet: &WholePacket<'_>, segment: &TcpPacket<&[u8]>, cx: &mut RouterContext) -> bool {
         self.heard = cx.now;
         let NearEnd::Open(connection) = &mut self.near else { return !segment.rst() };
         let guest = &self.permit.guest;
@@ -183,7 +183,7 @@ impl TcpFlow {
                 return NextTurn::At(Tick::NEVER);
             }
             let syn = syn.clone();
-            let Some(syn) = IpPacket::parse(&syn) else { return NextTurn::Never };
+            let Some(syn) = WholePacket::parse(&syn) else { return NextTurn::Never };
             if let Err(denial) = self.accept(&syn, cx) {
                 deny(self.key.mac, &self.permit.guest, &syn, &self.summary, denial, cx);
                 return NextTurn::Never;
@@ -204,7 +204,7 @@ impl TcpFlow {
         self.finish_turn(has_more, timer, cx)
     }
 
-    fn accept(&mut self, syn: &IpPacket<'_>, cx: &mut RouterContext) -> Result<(), Denial> {
+    fn accept(&mut self, syn: &WholePacket<'_>, cx: &mut RouterContext) -> Result<(), Denial> {
         match self.far.stream().take_error() {
             // It did connect, and may have sent something before it hung up.
             Some(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
@@ -331,7 +331,7 @@ fn buffer_size(guest: &GuestAccount) -> usize {
 fn deny(
     mac: MacAddr,
     guest: &GuestAccount,
-    syn: &IpPacket<'_>,
+    syn: &WholePacket<'_>,
     flow: &FlowSummary,
     denial: Denial,
     cx: &mut RouterContext,

@@ -11,7 +11,7 @@ use vuswitch_core::{MacAddr, Tick};
 
 use super::send_window::SendWindow;
 use crate::router::output::FrameOutput;
-use crate::router::packet::IpPacket;
+use crate::router::packet::WholePacket;
 
 /// smoltcp waits at least a second before it retransmits. On a clock this much faster, that is Linux's 200 ms.
 const CLOCK_RATE: u64 = 5;
@@ -131,7 +131,7 @@ impl TxToken for &mut GuestLink<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, write: F) -> R {
         let bytes = &mut self.buffer[..len];
         let result = write(bytes);
-        if let Some(IpPacket { envelope, payload, .. }) = IpPacket::parse(bytes)
+        if let Some(WholePacket { envelope, payload, .. }) = WholePacket::parse(bytes)
             && let Ok(segment) = TcpPacket::new_checked(payload)
         {
             let longest = (self.route.output.mtu - envelope.header_len() - TCP_HEADER_LEN) as u16;
