@@ -16,12 +16,13 @@ mod token_bucket;
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 pub use feature::{DropAdvice, Feature};
 use feature::{ListedFeature, listed};
 pub use guards::gateway;
 use vuswitch_core::{PortHandle, Stages};
-use vuswitch_keys::{KeyError, KeyInfo, values};
+use vuswitch_keys::{KeyError, KeyInfo, rules, values};
 
 /// In the order in which they see what a port sends. They see what it is sent in reverse.
 const FEATURES: &[ListedFeature] = &[
@@ -61,6 +62,13 @@ pub fn install<F: Feature>(stages: &mut Stages, feature: F) {
 /// Whether a port with these keys has `router=on`.
 pub fn is_router(keys: &BTreeMap<String, String>) -> bool {
     keys.get(guards::ROUTER).is_some_and(|value| values::switch(value).unwrap_or(false))
+}
+
+/// The one IPv4 address that a port with these keys may use, if `allow-ip` leaves it no other.
+pub fn only_address(keys: &BTreeMap<String, String>) -> Option<Ipv4Addr> {
+    let prefixes = rules::prefixes(keys.get(guards::ALLOW_IP)?).ok()?;
+    let mut of_v4 = prefixes.iter().filter_map(|it| if let rules::IpNet::V4(it) = it { Some(it) } else { None });
+    of_v4.next().filter(|prefix| prefix.prefix_len() == 32 && of_v4.next().is_none()).map(|prefix| prefix.addr())
 }
 
 pub fn drop_advice() -> impl Iterator<Item = DropAdvice> {

@@ -15,6 +15,7 @@ use super::verdict::GuardDrop::*;
 use super::verdict::{FrameJudge, GuardVerdict};
 use crate::feature::{DropAdvice, Feature};
 
+pub const ALLOW_IP: &str = "allow-ip";
 pub const ROUTER: &str = "router";
 
 #[derive(Default)]
@@ -27,7 +28,7 @@ impl Feature for SourceGuard {
     const NAME: &'static str = "allow-ip";
     const KEYS: &'static [Key<Self>] = &[
         Key::new(
-            "allow-ip",
+            ALLOW_IP,
             "PREFIX+PREFIX|none",
             "The only source addresses of the port's IP packets, ARP and neighbour discovery.",
             |guard: &mut Self, text| {

@@ -19,13 +19,17 @@ const FRAGMENT_TIMEOUT: u32 = 60;
 const FINISHED: [u16; 2] = [1, 2];
 const RESET: [u16; 2] = [4, 8];
 const BOTH_FINISHED: u16 = FINISHED[0] | FINISHED[1];
+/// The guest has not gone on after its handshake, whose last packet anybody could have sent blindly.
+const UNCONFIRMED: u16 = 16;
+/// More of these are a flood, and would let anybody lengthen an upgrade's pause.
+const MOST_SAVED_UNANSWERED: usize = 1024;
 
 /// The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FlowPhase {
     /// Its opener has gone on after an answer. Nothing pushes it out.
     Established = 0,
-    /// It has been answered and no more, or it is closed.
+    /// It has been answered and no more, or it is closed, or the established ones have no room for it.
     Answered = 1,
     Unanswered = 2,
     /// Its rule has gone. It is remembered so that its other end cannot open it again by carrying on.
@@ -79,6 +83,7 @@ fn table_of(phase: FlowPhase, opener: FlowEnd) -> usize {
 fn timeout(phase: FlowPhase, protocol: u8, note: u16) -> u32 {
     match (phase, protocol) {
         (FlowPhase::Established, TCP) if note == 0 => 24 * 3600,
+        (FlowPhase::Established, TCP) if note & UNCONFIRMED != 0 => 600,
         (FlowPhase::Established, TCP) => 3600,
         (_, ICMP | ICMP_V6) => 30,
         (FlowPhase::Established, _) => 180,
@@ -131,23 +136,20 @@ impl ConnectionTable {
         self.tables[table_of(known.phase, known.opener)].remove(known.index);
     }
 
-    /// Adds a connection that is not known, whose first packet came `from` an end. `false`: its opener has too many.
-    pub fn open(&mut self, flow: &HashedFlow, opener: FlowEnd, from: FlowEnd, now: u32) -> bool {
-        let has_room = self.tables[table_of(FlowPhase::Established, opener)].has_room(now);
-        if has_room {
-            self.put(flow, if from == opener { FlowPhase::Unanswered } else { FlowPhase::Answered }, opener, 0, now);
-        }
-        has_room
+    /// Adds a connection that is not known, whose first packet came `from` an end.
+    pub fn open(&mut self, flow: &HashedFlow, opener: FlowEnd, from: FlowEnd, now: u32) {
+        self.put(flow, if from == opener { FlowPhase::Unanswered } else { FlowPhase::Answered }, opener, 0, now);
     }
 
     /// Notes a packet of the connection that was last found, which has not ended.
     pub fn advance(&mut self, flow: &HashedFlow, known: KnownFlow, from: FlowEnd, step: FlowStep, now: u32) {
-        let note = match step {
-            FlowStep::Finish => known.note | FINISHED[from as usize],
-            FlowStep::Reset => known.note | RESET[from as usize],
+        let ending = known.note & !UNCONFIRMED;
+        let mut note = match step {
+            FlowStep::Finish => ending | FINISHED[from as usize],
+            FlowStep::Reset => ending | RESET[from as usize],
             // An end that carries on has not believed the reset, which anybody could have sent.
-            FlowStep::Carry => known.note & !RESET[from.other() as usize],
-            _ => known.note,
+            FlowStep::Carry => ending & !RESET[from.other() as usize],
+            _ => ending,
         };
         let is_closed = note >= BOTH_FINISHED;
         let is_opener = from == known.opener;
@@ -163,6 +165,13 @@ impl ConnectionTable {
             }
             _ => FlowPhase::Answered,
         };
+        let is_unconfirmed = match known.phase {
+            FlowPhase::Established => known.note & UNCONFIRMED != 0 && (is_opener || step == FlowStep::Accept),
+            _ => from == FlowEnd::Remote && flow.key.protocol() == TCP,
+        };
+        if phase == FlowPhase::Established && is_unconfirmed {
+            note |= UNCONFIRMED;
+        }
         if phase != known.phase {
             self.forget(known);
         }
@@ -206,7 +215,11 @@ impl ConnectionTable {
     pub fn save(&self, now: u32) -> Vec<u8> {
         let mut bytes = vec![SavedFlow::VERSION];
         for (table, entries) in (0..).zip(&self.tables) {
-            for (&FlowKey(key), &FlowEntry { expires, note }) in entries.iter().filter(|(_, it)| it.expires > now) {
+            let is_unanswered = usize::from(table) == table_of(FlowPhase::Unanswered, FlowEnd::Remote);
+            let older = if is_unanswered { entries.iter().len().saturating_sub(MOST_SAVED_UNANSWERED) } else { 0 };
+            for (&FlowKey(key), &FlowEntry { expires, note }) in
+                entries.iter().skip(older).filter(|(_, it)| it.expires > now)
+            {
                 SavedFlow { table, key, seconds_left: expires - now, note }.write(&mut bytes);
             }
         }

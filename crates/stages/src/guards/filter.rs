@@ -79,11 +79,6 @@ impl Feature for ConnectionFilter {
             cause: "from its guest belonged to no connection that is allowed",
             remedy: "if they are wanted, add a rule to allow-out=",
         },
-        DropAdvice {
-            reason: TooManyConnections.name(),
-            cause: "would have opened more connections than a port can have",
-            remedy: "narrow allow-in= and allow-out= to the addresses that need them, or set both to none",
-        },
     ];
 
     fn attach(&mut self, port: &PortHandle) {
@@ -192,7 +187,7 @@ impl<const FROM_GUEST: bool> FlowJudge<'_, FROM_GUEST> {
             // Its ports are not known, so only a rule without any can allow it.
             let has_ports = matches!(packet.protocol, TCP | UDP);
             let service = if has_ports { Service::Other } else { fragments.key.service(Self::FROM) };
-            return self.by_rules(&fragments.key, service).map_err(|_| Uncheckable);
+            return self.by_rules(&fragments.key, service);
         }
         Ok(())
     }
@@ -233,9 +228,7 @@ impl<const FROM_GUEST: bool> FlowJudge<'_, FROM_GUEST> {
             None => {}
         }
         let opener = self.opener(&key, step);
-        if !self.connections.open(&flow, opener, Self::FROM, self.now) {
-            return Err(TooManyConnections);
-        }
+        self.connections.open(&flow, opener, Self::FROM, self.now);
         self.opened[opener as usize].add(1);
         Ok(())
     }

@@ -101,7 +101,7 @@ impl FlowTable {
         self.entries.retain(|key, entry| keep(key, *entry));
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&FlowKey, &FlowEntry)> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&FlowKey, &FlowEntry)> {
         self.entries.iter()
     }
 }

@@ -11,5 +11,5 @@ mod link_control;
 mod test_frames;
 mod verdict;
 
-pub(crate) use allow_ip::{ROUTER, SourceGuard};
+pub(crate) use allow_ip::{ALLOW_IP, ROUTER, SourceGuard};
 pub(crate) use filter::ConnectionFilter;

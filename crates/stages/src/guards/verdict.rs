@@ -15,18 +15,16 @@ pub(super) enum GuardDrop {
     NotARouter,
     InNotAllowed,
     OutNotAllowed,
-    TooManyConnections,
     AddressLeased,
 }
 
 impl GuardDrop {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 6] = [
         Self::Uncheckable,
         Self::IpNotAllowed,
         Self::NotARouter,
         Self::InNotAllowed,
         Self::OutNotAllowed,
-        Self::TooManyConnections,
         Self::AddressLeased,
     ];
 
@@ -37,7 +35,6 @@ impl GuardDrop {
             Self::NotARouter => "not_a_router",
             Self::InNotAllowed => "in_not_allowed",
             Self::OutNotAllowed => "out_not_allowed",
-            Self::TooManyConnections => "too_many_connections",
             Self::AddressLeased => "address_leased",
         }
     }

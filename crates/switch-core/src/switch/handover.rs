@@ -15,10 +15,10 @@ impl PortHandle {
     }
 
     /// Call once the port is configured.
-    pub fn restore_stages(&self, saved: &BTreeMap<String, Vec<u8>>) {
+    pub fn restore_stages<'a>(&self, saved: impl Fn(&str) -> Option<&'a [u8]>) {
         self.shared().stages.change(|stages| {
             for (name, stage) in stages {
-                if let Some(Err(cause)) = saved.get(*name).map(|saved| stage.restore(saved)) {
+                if let Some(Err(cause)) = saved(name).map(|saved| stage.restore(saved)) {
                     self.log().alert(format_args!("{name} starts afresh: {cause}"));
                 }
             }

@@ -109,7 +109,8 @@ fn a_stages_state_outlasts_a_change_and_moves_to_another_switch() {
     old.reach(0, BROADCAST, mac(0));
     let new = TestNet::with_ports(1);
     new.configure(0, config());
-    new.ports[0].port.restore_stages(&old.ports[1].port.save_stages());
+    let saved = old.ports[1].port.save_stages();
+    new.ports[0].port.restore_stages(|name| saved.get(name).map(Vec::as_slice));
     assert_eq!(new.ports[0].port.change_stage(|stage: &mut TestStage| stage.batches), Some(2));
 }
 

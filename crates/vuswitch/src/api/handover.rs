@@ -1,6 +1,7 @@
 //! Saves a running switch for an upgrade, and carries on from that. Every later version must read these forms.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,9 +57,9 @@ pub struct SavedPort {
     remapped: BTreeMap<String, u64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     stats: Vec<SavedStat>,
-    /// By the stage's name.
+    /// Where each stage's state lies among the bytes that follow, by the stage's name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    stages: BTreeMap<String, Vec<u8>>,
+    stages: BTreeMap<String, Range<usize>>,
     /// Each with its VLAN and its age in seconds.
     addresses: Vec<([u8; 6], u16, u32)>,
     /// `None` from a binary without owners of addresses.
@@ -162,6 +163,12 @@ pub fn export<Prepared, Outcome>(
             port.delayed_bytes = saved.backlogs.len() - start;
             saved.ports.push(port);
         }
+        for ((_, port), saved_port) in table.iter().zip(&mut saved.ports) {
+            for (name, state) in port.handle.save_stages() {
+                saved_port.stages.insert(name, saved.backlogs.len()..saved.backlogs.len() + state.len());
+                saved.backlogs.extend(state);
+            }
+        }
         Ok(exec(prepared, saved, exporter))
     };
     let outcome = attempt();
@@ -179,7 +186,7 @@ fn save_workers(switch: &Switch) -> Vec<SavedWorker> {
     workers.collect()
 }
 
-/// Without its addresses and its backlog.
+/// Without its addresses, its backlog and its stages.
 fn save_port(
     switch: &Switch,
     spec: &PortSpec,
@@ -198,7 +205,7 @@ fn save_port(
         sent: report.egress.into(),
         remapped: BTreeMap::new(),
         stats: report.stats.into_iter().map(|Stat { name, labels, value }| SavedStat { name, labels, value }).collect(),
-        stages: port.save_stages(),
+        stages: BTreeMap::new(),
         addresses: Vec::new(),
         usage: Some(switch.0.bridge.usage(port.id()).into()),
         losses: switch.0.bridge.losses(port.id()).into_iter().map(|it| (it.mac.0, it.serial, it.at)).collect(),
@@ -247,7 +254,14 @@ pub fn import(
     let ports = saved.ports.into_iter().map(with_backlog).enumerate();
     let (first, later): (Vec<_>, _) = ports.partition(|(_, (_, port))| port.server.is_connected() || !may_wait);
 
-    let mut importer = PortImporter { switch: &switch, empty, inherited, specs: BTreeMap::new(), lost: Vec::new() };
+    let mut importer = PortImporter {
+        switch: &switch,
+        bytes: &saved.backlogs,
+        empty,
+        inherited,
+        specs: BTreeMap::new(),
+        lost: Vec::new(),
+    };
     importer.import(&mut table, first);
     core.hold(false);
     let pause = Tick::now() - Tick(saved.held_at);
@@ -265,6 +279,8 @@ pub fn import(
 
 struct PortImporter<'a> {
     switch: &'a Switch,
+    /// All that followed the saved switch.
+    bytes: &'a [u8],
     /// The wanted set, but for its ports.
     empty: PortSet,
     inherited: &'a mut InheritedFds,
@@ -294,7 +310,7 @@ impl PortImporter<'_> {
         let start = &mut |attacher: &Attacher, port: &PortHandle, spec: &PortSpec| {
             let Some((_, saved)) = saved_ports.get_mut(&spec.name) else { return Ok(None) };
             restore_counters(port, saved);
-            port.restore_stages(&saved.stages);
+            port.restore_stages(|name| self.bytes.get(saved.stages.get(name)?.clone()));
             let server = std::mem::take(&mut saved.server);
             spec.is_plugged().then(|| attacher.resume(port, spec, server, self.inherited)).transpose()
         };

@@ -185,11 +185,16 @@ impl<'a> ConfigReader<'a> {
             } else if !port_keys().any(|known| known == key) && option_keys().any(|known| known == key) {
                 Err(anyhow!("it is an option of the whole switch; move it above [defaults]"))
             } else {
-                text_of(value).and_then(|value| Ok(defaults.set(&key, &value, context)?))
+                text_of(value).and_then(|value| {
+                    let mut extended = defaults.clone();
+                    extended.set(&key, &value, context)?;
+                    extended.check(context)?;
+                    defaults = extended;
+                    Ok(())
+                })
             };
             self.note(&place, outcome.context(quoted(&key)));
         }
-        self.note(place, defaults.check(context).context("[defaults]"))?;
         Some(defaults)
     }
 

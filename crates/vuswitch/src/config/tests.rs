@@ -191,8 +191,8 @@ fn defaults_hold_wherever_they_stand_and_their_mistakes_have_lines() {
         ("[defaults]\npath = 'x'", 2, "[[port]]"),
         ("[defaults]\nworkers = 2", 2, "above [defaults]"),
         ("[defaults]\nqueues = 2", 2, "tap ports"),
-        ("[defaults]\nowner = ''", 1, "owner is empty"),
-        ("[defaults]\nvlan = 7\nqinq = 8", 1, "qinq"),
+        ("[defaults]\nowner = ''", 2, "owner is empty"),
+        ("[defaults]\nvlan = 7\nqinq = 8", 3, "qinq"),
         ("[[defaults]]\nvlan = 7", 1, "one bracket"),
         ("[default]\nvlan = 7", 1, "nearest is defaults"),
     ] {

@@ -7,7 +7,6 @@ use super::FlowEnd::{Guest, Remote};
 use super::*;
 use crate::guards::test_frames::*;
 
-const FIN: u8 = 0x01;
 const RST: u8 = 0x04;
 const V4: [&str; 2] = ["10.1.0.5", "192.0.2.1"];
 const V6: [&str; 2] = ["2001:db8::5", "2001:db8:1::1"];
@@ -222,20 +221,21 @@ fn no_flood_from_outside_pushes_out_a_connection_or_grows_the_table_without_boun
     for ports in flood().take(65_536 - 2) {
         filter.connect(Remote, ports).unwrap();
     }
-    assert_eq!(filter.connect(Remote, [1, 3]), Err(TooManyConnections));
-    assert!(filter.connections.save(0).len() < 47 * (65_536 + 2 * 16_384 + 10));
+    assert_eq!(filter.connect(Remote, [1, 3]), Ok(()), "a full table locks nobody out");
+    assert_eq!(filter.tcp(Guest, [1, 3], ACK), Ok(()));
+    assert!(filter.connections.save(0).len() < 47 * (65_536 + 16_384 + 1024 + 10));
 
     filter.upgrade();
     assert_eq!(filter.tcp(Guest, [1, 1], ACK), Ok(()));
     assert_eq!(filter.tcp(Remote, [5000, 443], SYN | ACK), Ok(()));
     assert_eq!(filter.udp(Remote, [5000, 53]), Ok(()));
     assert_eq!(filter.connect(Guest, [5001, 443]), Ok(()));
-    // A connection that closes makes room, and so does one that has been idle for a day.
-    filter.tcp(Remote, [1, 1], FIN | ACK).unwrap();
-    filter.tcp(Guest, [1, 1], FIN | ACK).unwrap();
-    assert_eq!(filter.connect(Remote, [1, 3]), Ok(()));
-    filter.now += 24 * 3600;
-    assert_eq!(filter.connect(Remote, [1, 4]), Ok(()));
+    // Handshakes that the guest has never confirmed soon make room for connections that last.
+    filter.now += 600;
+    filter.connect(Remote, [1, 4]).unwrap();
+    filter.tcp(Guest, [1, 4], ACK).unwrap();
+    filter.now += 20 * 3600;
+    assert_eq!([[1, 1], [1, 4], [2, 1000]].map(|ports| filter.tcp(Guest, ports, ACK).is_ok()), [true, true, false]);
 }
 
 #[test]
@@ -309,8 +309,9 @@ fn fragments_and_source_routes_get_no_packet_past_the_rules() {
         assert_eq!(filter.judged(Guest, &fragment(1, 0, tcp([1, 22], SYN))), Ok(()));
         assert_eq!(filter.judged(Guest, &fragment(2, 0, tcp([1, 23], SYN))), Err(OutNotAllowed));
         assert_eq!(filter.judged(Guest, &fragment(1, 48, tcp([1, 23], SYN))), Ok(()));
-        for (id, offset) in [(1, 8), (1, 40), (2, 48), (3, 48)] {
-            assert_eq!(filter.judged(Guest, &fragment(id, offset, tcp([1, 22], SYN))), Err(Uncheckable));
+        assert_eq!(filter.judged(Guest, &fragment(1, 8, tcp([1, 22], SYN))), Err(Uncheckable));
+        for (id, offset) in [(1, 40), (2, 48), (3, 48)] {
+            assert_eq!(filter.judged(Guest, &fragment(id, offset, tcp([1, 22], SYN))), Err(OutNotAllowed));
         }
     }
     let mut filter = TestFilter::new("all", "22");
