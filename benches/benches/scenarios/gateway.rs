@@ -52,15 +52,19 @@ impl GatewayBench {
     fn pasta(&self, mtu: u16) -> (BenchNamespace, ChildConsole) {
         let client = BenchNamespace::create();
         self.host.enter();
+        // It gives up the right to open this process's descriptors.
+        let file = self.switch.folder().join(mtu.to_string());
+        sh(&format!("touch {0}; mount --bind {1} {0}", file.display(), client.path()));
         let mut pasta = Command::new(std::env::var_os("PASST").map(PathBuf::from).unwrap_or_default().join("pasta"));
         pasta.args(
-            "-f -q -4 --runas 0 --config-net -i far -a 10.0.2.15 -n 24 -g 10.0.2.2 -t none -u none -T none -U none"
+            "-f -q -4 --runas 0 --no-netns-quit --config-net -i far -a 10.0.2.15 -n 24 -g 10.0.2.2 -t none -u none -T none -U none"
                 .split(' '),
         );
         let pasta =
-            ChildConsole::spawn(pasta.args(["-m", &mtu.to_string(), "--netns", &client.path()]), UnixUser::current());
+            ChildConsole::spawn(pasta.args(["-m", &mtu.to_string(), "--netns"]).arg(&file), UnixUser::current());
         client.enter();
         eventually("pasta has set its client up", || sh("ip route").contains("default"));
+        sh(&format!("umount {}", file.display()));
         (client, pasta)
     }
 }

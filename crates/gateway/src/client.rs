@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use smoltcp::wire::{DhcpMessageType, DhcpPacket, DhcpRepr};
 
+use crate::lease::{TRANSIENT_CLASS, VENDOR_CLASS};
+
 const RETRY_TIME: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 15;
 
@@ -31,7 +33,10 @@ pub fn take_lease(mac: [u8; 6]) -> io::Result<ClientLease> {
         let options = offered.map_or(vec![DISCOVER], |it| {
             [&[REQUEST, 50, 4][..], &it.address.octets(), &[54, 4], &it.router.octets()].concat()
         });
-        socket.send_to(&[&start, &options[..], &[255]].concat(), SocketAddr::from((Ipv4Addr::BROADCAST, 67)))?;
+        socket.send_to(
+            &[&start, &options[..], &[VENDOR_CLASS, TRANSIENT_CLASS.len() as u8], TRANSIENT_CLASS, &[255]].concat(),
+            SocketAddr::from((Ipv4Addr::BROADCAST, 67)),
+        )?;
         offered = match answer(&socket, mac) {
             Some((DhcpMessageType::Ack, Some(lease))) => return Ok(lease),
             Some((_, lease)) => lease,

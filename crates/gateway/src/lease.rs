@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use vuswitch_core::MacAddr;
 
 pub const LEASE_SECONDS: u32 = 24 * 60 * 60;
+/// The vendor class by which a client asks for a transient lease.
+pub const TRANSIENT_CLASS: &[u8] = b"vuswitch exec";
+pub const VENDOR_CLASS: u8 = 60;
 pub const MOST_ADDRESSES6: usize = 4;
 
 /// This is a stored form.
@@ -22,6 +25,9 @@ pub struct Lease {
     pub addresses6: Vec<Ipv6Addr>,
     /// In seconds since 1970.
     pub expires: u64,
+    /// Its guest is a command that no restart of the switch brings back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_transient: bool,
 }
 
 impl Lease {

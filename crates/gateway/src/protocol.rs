@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,8 @@ pub struct RouterSetup {
     pub own_listeners: Vec<(bool, u16)>,
     /// The UDP ports of the switch's tunnels, whose far ends trust whatever comes from this host.
     pub tunnel_ports: Vec<u16>,
+    /// The only IPv4 address that a port's guard lets it use, by the port's name.
+    pub guarded_addresses: BTreeMap<String, Ipv4Addr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -22,7 +22,7 @@ pub use netns::{
 };
 pub use stream::StreamProtocol;
 pub use tap::TapDevice;
-pub use vxlan::{OVER_PATH_MTU, STRANGER, VXLAN_PORT, Vxlan};
+pub use vxlan::{FAR_END_CLOSED, OVER_PATH_MTU, STRANGER, VXLAN_PORT, Vxlan};
 pub use xdp::Xdp;
 
 /// The service's unit forbids what TAP and AF_XDP ports need.

@@ -35,6 +35,11 @@ pub trait HostDevice: Send {
 
     /// Called in place of `resume`, for a port that had no link.
     fn resume_without_link(&mut self) {}
+
+    /// Whether its port goes when it does, so that its end is worth no warning.
+    fn is_meant_to_end(&self) -> bool {
+        false
+    }
 }
 
 /// Why a device did not open. Each text names its remedy.

@@ -124,7 +124,8 @@ impl PortThread {
         let retry_time = link.or(listener).is_none().then(|| self.backoff.delay());
         let [has_message, has_caller] = self.wait([link, listener], retry_time)?;
         if has_message {
-            self.drive(matches!(origin, LinkOrigin::Device(_)), |link| link.advance())?;
+            let device = if let LinkOrigin::Device(device) = origin { Some(&**device) } else { None };
+            self.drive(device, |link| link.advance())?;
         }
         if let Some(delay) = retry_time {
             self.backoff.delay = delay;
@@ -172,7 +173,9 @@ impl PortThread {
                     log.info(format_args!("opened"));
                     self.set_link(Some(link));
                 }
-                Err(error) if self.backoff.note(Some(error.to_string())) => log.warn(format_args!("{error}")),
+                Err(error) if self.backoff.note(Some(error.to_string())) && !device.is_meant_to_end() => {
+                    log.warn(format_args!("{error}"))
+                }
                 Err(_) => {}
             },
         }
@@ -207,9 +210,9 @@ impl PortThread {
             let [has_message] =
                 self.wait([Some(link.as_fd())], Some(CLOSING_TIME.saturating_sub(arrived.elapsed())))?;
             if has_message {
-                self.drive(false, |link| link.advance())?;
+                self.drive(None, |link| link.advance())?;
             } else if arrived.elapsed() >= CLOSING_TIME {
-                self.drive(false, |link| link.confirm())?;
+                self.drive(None, |link| link.confirm())?;
                 if self.link.is_none() {
                     break;
                 }
@@ -235,12 +238,17 @@ impl PortThread {
         self.pay(CONNECTION_TIME)
     }
 
-    fn drive(&mut self, is_device: bool, step: fn(&mut dyn Link) -> Result<Progress, Fault>) -> Result<(), Stopped> {
+    fn drive(
+        &mut self,
+        device: Option<&dyn HostDevice>,
+        step: fn(&mut dyn Link) -> Result<Progress, Fault>,
+    ) -> Result<(), Stopped> {
         let log = self.port.log();
         match self.link.as_mut().map_or(Ok(Progress::Open), |link| contain(|| step(&mut **link))) {
             Ok(Progress::Open) => return self.pay(MESSAGE_TIME),
             Ok(Progress::Closed) => log.info(format_args!("disconnected")),
-            Err(cause) if is_device => log.warn(format_args!("{cause}")),
+            Err(_) if device.is_some_and(HostDevice::is_meant_to_end) => {}
+            Err(cause) if device.is_some() => log.warn(format_args!("{cause}")),
             Err(cause) => {
                 log.warn_of(WarningKind::of(&cause), format_args!("stopped: {cause}; the connection is closed"))
             }

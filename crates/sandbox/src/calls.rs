@@ -83,8 +83,17 @@ const SETTER: &[c_long] = &[
     SYS_set_robust_list,
 ];
 
-const GATEWAY: &[c_long] =
-    &[SYS_accept4, SYS_connect, SYS_getsockopt, SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_setsockopt, SYS_shutdown];
+const GATEWAY: &[c_long] = &[
+    SYS_accept4,
+    SYS_connect,
+    SYS_getsockopt,
+    SYS_read,
+    SYS_recvfrom,
+    SYS_recvmsg,
+    SYS_sendmsg,
+    SYS_setsockopt,
+    SYS_shutdown,
+];
 
 #[derive(Default)]
 struct AllowedCalls(BTreeMap<c_long, Vec<SeccompRule>>);

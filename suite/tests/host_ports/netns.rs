@@ -63,10 +63,13 @@ fn an_ordinary_user_joins_two_namespaces_of_their_own_and_their_ends_are_noticed
         assert!(inside(&a, "ip address add 10.1.0.1/24 dev eth0; ip link show eth0").contains("mtu 9000"));
         inside(&b, "ip address add 10.1.0.2/24 dev net1");
         upgrade(switch);
-        inside(&a, "exec >/dev/null 2>&1; head -c 3000000 /dev/zero | timeout 60 busybox nc -l -p 7 &");
-        eventually("the file crosses", || inside(&b, "sleep 0.2 | busybox nc 10.1.0.1 7 | wc -c") == "3000000");
+        let _server = ChildConsole::spawn(
+            Command::new("nsenter").args(["-t", &b.id().to_string(), "-n", "iperf3", "-s", "-1"]),
+            UnixUser::current(),
+        );
+        eventually("the file crosses", || succeeds(&format!("nsenter -t {} -n iperf3 -c 10.1.0.2 -n 30M", a.id())));
         let sent = switch.port("a");
-        assert!(sent.rx_bytes / sent.rx_frames > 2000, "large segments pass whole: {sent:?}");
+        assert!(sent.rx_bytes / sent.rx_frames > 9014, "large segments pass whole: {sent:?}");
         assert!(switch.fdb().iter().any(|it| it.port == "a" && it.mac == "02:00:00:00:00:0a"));
         assert!(!fs::read_to_string(&state).unwrap().contains("/proc"), "a later switch would find a stranger there");
 
@@ -99,7 +102,8 @@ fn a_named_namespace_is_waited_for_and_takes_the_defaults_of_a_guest(rig: &Rig) 
             world.switch.wait_for_state("web", "up");
             let script = "busybox udhcpc -fqn -T 1 -i eth0 -s /bin/true; ip address add 10.0.2.99/24 dev eth0; ! ping -c 1 -W 0.2 10.0.2.2";
             sh(&format!("nsenter --net={file} sh -ec '{script}'"));
-            assert!(world.leases()[0].starts_with("web ") && world.switch.port("web").dropped("out_not_allowed") > 0);
+            assert_eq!(world.leases(), ["web 10.0.2.15"], "each of its devices has the same address");
+            assert!(world.switch.port("web").dropped("out_not_allowed") > 0);
             sh(&format!("umount {file}; rm {file}"));
         }
     });
@@ -114,6 +118,7 @@ fn what_is_no_namespace_or_anothers_is_refused(rig: &Rig) {
         (format!("/proc/{}/ns/net", roots.id()), "switch's own user"),
         ("/proc/4194303/ns/net".to_owned(), "name a process that runs"),
         ("/proc/self/ns/net".to_owned(), "the switch's own network namespace"),
+        ("/etc/passwd".to_owned(), "is not a network namespace"),
         (String::new(), "needs a path"),
     ] {
         let complaint = switch.refuse(&["port", "add", &format!("netns:{path}")]);
@@ -137,6 +142,10 @@ fn exec_reaches_a_guest_by_name_without_privilege_and_its_port_goes_with_it(rig:
         let _servers =
             [web.run(|| world.serve(80, "busybox httpd -f")), world.outside(|| world.serve(80, "busybox httpd -f"))];
         let folder = world.switch.folder().display();
+        sh(
+            "mount -t tmpfs none /etc/ssh; mkdir /etc/ssh/ssh_config.d; cd /etc/ssh; echo 'Port 99' >ssh_config.d/a.conf",
+        );
+        sh("cd /etc/ssh; echo 'Include /etc/ssh/ssh_config.d/*.conf' >ssh_config; chmod -R a+rX .");
         let exec = format!(
             "setpriv --reuid {uid} --regid {gid} --clear-groups {folder}/vuswitch --control {folder}/control exec"
         );
@@ -144,6 +153,7 @@ fn exec_reaches_a_guest_by_name_without_privilege_and_its_port_goes_with_it(rig:
             "id -u; curl -q --noproxy \"*\" -sS http://web.internal/a http://www.example.org/b; ping -c 1 {SERVER} >/dev/null"
         );
         assert_eq!(sh(&format!("cd /; {exec} -- sh -ec '{script}'")), format!("{uid}\ninside\noutside"));
+        assert_eq!(sh(&format!("cd /; {exec} -- ssh -G web.internal 2>&1 | grep -E '^port|Bad'")), "port 99");
         assert_eq!(sh(&format!("cd /; {exec} network=lab ifname=lab0 -- ip -4 -o address | cut -d ' ' -f 2")), "lo");
         assert_eq!((world.switch.ports().len(), world.leases()), (2, vec!["web 10.0.2.15".to_owned()]));
     });
@@ -158,22 +168,27 @@ fn exec_returns_the_commands_status_and_passes_signals_on(rig: &Rig) {
     assert_eq!([status(&["name=a", "--", "true"]), status(&["vlan=x", "--", "true"])], [Some(125); 2]);
     assert_eq!(switch.ports().len(), 1);
 
-    for signal in [Signal::TERM, Signal::KILL] {
+    let start = || {
+        let script = "trap 'echo heard' USR1; echo ready; while sleep 0.1; do :; done";
         let mut command = Command::new(binary());
-        command.arg("--control").arg(switch.control()).args([
-            "exec",
-            "name=job",
-            "--",
-            "sh",
-            "-c",
-            "echo ready; exec sleep 600",
-        ]);
+        command.arg("--control").arg(switch.control()).args(["exec", "name=job", "--", "sh", "-c", script]);
         let job = ChildConsole::spawn(&mut command, UnixUser::current());
         job.read_until("ready");
+        job
+    };
+    let send = |job: &ChildConsole, signal| kill_process(Pid::from_raw(job.id() as i32).unwrap(), signal).unwrap();
+    for signal in [Signal::TERM, Signal::KILL] {
+        let earlier = start();
+        switch.succeed(&["port", "remove", "job"]);
+        let job = start();
+        send(&earlier, Signal::TERM);
+        eventually("the earlier one ends", || sh(&format!("cut -d ' ' -f 3 /proc/{}/stat", earlier.id())) == "Z");
+        send(&job, Signal::USR1);
+        job.read_until("heard");
         upgrade(&switch);
         switch.succeed(&["port", "set", "job", "delay=1ms"]);
         assert_eq!(switch.port("job").state, "up");
-        kill_process(Pid::from_raw(job.id() as i32).unwrap(), signal).unwrap();
+        send(&job, signal);
         eventually("the port goes", || !has_port(&switch, "job"));
     }
 }

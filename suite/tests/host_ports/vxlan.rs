@@ -2,11 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::process::Command;
 use std::thread;
 
-use serde_json::json;
-use vuswitch_suite::qemu::{QemuMachine, TcpTransfer, TestNic, boot};
-use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, eventually, slow, tests};
+use serde_json::{Value, json};
+use vuswitch_suite::qemu::{ChildConsole, QemuMachine, TcpTransfer, TestNic, UnixUser, boot};
+use vuswitch_suite::{PATIENCE, Rig, TestCase, TestSwitch, binary, eventually, slow, tests};
 
 use crate::gateway::world::{SERVER, SERVER6, in_world, succeeds};
 use crate::host::*;
@@ -19,6 +20,7 @@ pub fn all() -> Vec<TestCase> {
         tcp_at_mtu_1500_crosses_to_linuxs_device_and_doctor_names_the_mtu_for_the_rest,
         a_tunnel_waits_for_its_route_and_mistakes_are_refused,
         no_guest_reaches_a_tunnels_far_end_through_the_gateway,
+        a_gateway_leases_no_address_that_is_in_use_behind_a_tunnel_and_doctor_names_a_second_one,
     ];
     [plain, slow(tests![a_guest_migrates_between_two_switches_during_a_transfer])].concat()
 }
@@ -124,6 +126,7 @@ fn tcp_at_mtu_1500_crosses_to_linuxs_device_and_doctor_names_the_mtu_for_the_res
                 world.outside(|| sh(&format!("ethtool -K eth0 tx {offloads}")));
                 listeners.iter().for_each(exchange_files);
             }
+            assert_eq!(world.switch.port("tunnel").dropped("oversize"), 0);
             let ping = |len: usize| succeeds(&format!("ping -c 1 -W 1 -s {} 10.1.0.2", len - 28));
             assert!(world.switch.port("tunnel").dropped("over_path_mtu") == 0 && !ping(mtu + 1));
             eventually("a frame that fits crosses", || ping(mtu));
@@ -168,6 +171,33 @@ fn no_guest_reaches_a_tunnels_far_end_through_the_gateway(rig: &Rig) {
         let guest = world.booted("a", 1);
         guest.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap().send_to(b"forged", (SERVER, 4789)).unwrap();
         world.expect_finding("a", "tunnel_port");
+    });
+}
+
+fn a_gateway_leases_no_address_that_is_in_use_behind_a_tunnel_and_doctor_names_a_second_one(rig: &Rig) {
+    isolate();
+    let [near, far]: [_; 2] = mesh(rig, &["nat,forward=0:22"]);
+    let address = "ip -4 -o address show eth0 | grep -o '10[0-9.]*' | head -n 1";
+    let mut command = Command::new(binary());
+    command.arg("--control").arg(near.control()).args([
+        "exec",
+        "--",
+        "sh",
+        "-c",
+        &format!("{address}; exec sleep 600"),
+    ]);
+    let first = ChildConsole::spawn(&mut command, UnixUser::current());
+    first.read_until("10.0.2.254");
+    assert_eq!(far.succeed(&["exec", "--", "sh", "-c", address]).trim(), "10.0.2.253");
+    // The forward makes the far gateway ask for its guest.
+    let port = far.json::<Vec<Value>>("ports")[1]["forwards"][0]["host_port"].as_u64().unwrap();
+    let _client = TcpStream::connect(("127.0.0.1", port as u16)).unwrap();
+    eventually("doctor names it", || diagnosis(&near).contains("another gateway"));
+
+    drop(far);
+    eventually("doctor names the closed end", || {
+        near.succeed(&["exec", "--", "true"]);
+        diagnosis(&near).contains("nothing listens on UDP port 4789")
     });
 }
 

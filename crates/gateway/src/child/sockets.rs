@@ -1,13 +1,15 @@
 //! The host's sockets, none of which waits.
 
 use std::cell::Cell;
-use std::io::{self, ErrorKind, IoSliceMut, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt, sockopt,
+};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
@@ -131,7 +133,7 @@ struct DatagramSocket {
 }
 
 impl HostDatagrams for DatagramSocket {
-    fn send(&self, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<()> {
+    fn send(&self, from: Option<IpAddr>, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<()> {
         if self.hop_limit.replace(hop_limit) != hop_limit {
             let socket = socket2::SockRef::from(&self.socket);
             if to.is_ipv4() {
@@ -141,41 +143,69 @@ impl HostDatagrams for DatagramSocket {
             }?;
         }
         // The first attempt may only report an error about an earlier datagram.
-        self.socket.send_to(payload, to).or_else(|_| self.socket.send_to(payload, to)).map(drop)
+        self.send_from(from, to, payload).or_else(|_| self.send_from(from, to, payload))
     }
 
     fn receive(&self, buffer: &mut [u8]) -> io::Result<Incoming> {
         // The kernel announces an error by failing one call, and has it in a queue of its own.
-        let mut receive = || self.socket.recv_from(buffer).map(|(len, peer)| Incoming { peer, len, error: None });
+        let mut receive = || self.next_message(buffer, MsgFlags::empty())?.ok_or(ErrorKind::InvalidData.into());
         receive()
-            .or_else(|error| if error.kind() == ErrorKind::WouldBlock { Err(error) } else { receive() })
+            .or_else(|error: io::Error| if error.kind() == ErrorKind::WouldBlock { Err(error) } else { receive() })
             .or_else(|_| self.next_error(buffer))
     }
 }
 
 impl DatagramSocket {
+    fn send_from(&self, from: Option<IpAddr>, to: SocketAddr, payload: &[u8]) -> io::Result<()> {
+        let send = |control: &[ControlMessage<'_>]| {
+            let to = SockaddrStorage::from(to);
+            sendmsg(self.socket.as_raw_fd(), &[IoSlice::new(payload)], control, MsgFlags::empty(), Some(&to))
+        };
+        match from {
+            None => send(&[]),
+            Some(IpAddr::V4(from)) => {
+                let [ipi_spec_dst, ipi_addr] = [from.to_bits().to_be(), 0].map(|s_addr| libc::in_addr { s_addr });
+                send(&[ControlMessage::Ipv4PacketInfo(&libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst, ipi_addr })])
+            }
+            Some(IpAddr::V6(from)) => {
+                let ipi6_addr = libc::in6_addr { s6_addr: from.octets() };
+                send(&[ControlMessage::Ipv6PacketInfo(&libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: 0 })])
+            }
+        }?;
+        Ok(())
+    }
+
+    /// `None` for a message that names no peer.
+    fn next_message(&self, buffer: &mut [u8], flags: MsgFlags) -> io::Result<Option<Incoming>> {
+        let v4 = |address: libc::in_addr| IpAddr::V4(Ipv4Addr::from_bits(u32::from_be(address.s_addr)));
+        let report = |error: libc::sock_extended_err, from| {
+            let is_icmp = [libc::SO_EE_ORIGIN_ICMP, libc::SO_EE_ORIGIN_ICMP6].contains(&error.ee_origin);
+            is_icmp.then_some(IcmpReport { from, kind: error.ee_type, code: error.ee_code, detail: error.ee_info })
+        };
+        let parts = &mut [IoSliceMut::new(buffer)];
+        let control = &mut [0; 256];
+        let message = recvmsg::<SockaddrStorage>(self.socket.as_raw_fd(), parts, Some(control), flags)?;
+        let mut local = None;
+        let mut error = None;
+        for control in message.cmsgs()? {
+            match control {
+                ControlMessageOwned::Ipv4RecvErr(it, Some(from)) => error = report(it, v4(from.sin_addr)),
+                ControlMessageOwned::Ipv6RecvErr(it, Some(from)) => error = report(it, from.sin6_addr.s6_addr.into()),
+                ControlMessageOwned::Ipv4PacketInfo(it) => local = Some(v4(it.ipi_spec_dst)),
+                ControlMessageOwned::Ipv6PacketInfo(it) => local = Some(it.ipi6_addr.s6_addr.into()),
+                _ => {}
+            }
+        }
+        let address = message.address.as_ref();
+        let peer = address.and_then(|it| it.as_sockaddr_in()).map(|&it| SocketAddr::from(it));
+        let peer = peer.or(address.and_then(|it| it.as_sockaddr_in6()).map(|&it| it.into()));
+        Ok(peer.map(|peer| Incoming { peer, local: local.filter(|it| !it.is_multicast()), len: message.bytes, error }))
+    }
+
     fn next_error(&self, buffer: &mut [u8]) -> io::Result<Incoming> {
-        let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
         loop {
-            let parts = &mut [IoSliceMut::new(buffer)];
-            let message =
-                recvmsg::<SockaddrStorage>(self.socket.as_raw_fd(), parts, Some(&mut control), MsgFlags::MSG_ERRQUEUE)?;
-            let error = message.cmsgs()?.find_map(|control| {
-                let (error, from): (_, IpAddr) = match control {
-                    ControlMessageOwned::Ipv4RecvErr(error, Some(from)) => {
-                        (error, Ipv4Addr::from_bits(u32::from_be(from.sin_addr.s_addr)).into())
-                    }
-                    ControlMessageOwned::Ipv6RecvErr(error, Some(from)) => (error, from.sin6_addr.s6_addr.into()),
-                    _ => return None,
-                };
-                let is_icmp = [libc::SO_EE_ORIGIN_ICMP, libc::SO_EE_ORIGIN_ICMP6].contains(&error.ee_origin);
-                is_icmp.then_some(IcmpReport { from, kind: error.ee_type, code: error.ee_code, detail: error.ee_info })
-            });
-            let address = message.address.as_ref();
-            let v4 = address.and_then(|it| it.as_sockaddr_in()).map(|&it| SocketAddr::from(it));
-            let v6 = address.and_then(|it| it.as_sockaddr_in6()).map(|&it| SocketAddr::from(it));
-            if let (Some(peer), Some(_)) = (v4.or(v6), error) {
-                return Ok(Incoming { peer, len: message.bytes, error });
+            if let Some(incoming) = self.next_message(buffer, MsgFlags::MSG_ERRQUEUE)?.filter(|it| it.error.is_some()) {
+                return Ok(incoming);
             }
         }
     }

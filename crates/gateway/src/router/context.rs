@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
+use std::time::Duration;
 
 use smoltcp::wire::IpProtocol;
 use vuswitch_core::{MacAddr, Tick};
@@ -22,6 +23,10 @@ use crate::protocol::{FlowOutcome, FromGateway, RouterSetup};
 use crate::refusal::Refusal;
 use crate::settings::GatewaySettings;
 use crate::subnets::GatewayRole;
+
+const SURVEYED_ADDRESSES: usize = 1024;
+const SURVEY_TIME: Duration = Duration::from_millis(500);
+const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
 
 /// With the MAC address in it, a guest gains nothing by sending from another's IP address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,7 +84,7 @@ pub struct RouterContext {
     /// In seconds since 1970.
     pub unix_time: u64,
     pub settings: GatewaySettings,
-    /// The ports that `lease=` names, by their address.
+    /// The ports that have a fixed address, by that address.
     pub fixed_ports: BTreeMap<Ipv4Addr, String>,
     pub setup: RouterSetup,
     pub output: FrameOutput,
@@ -91,6 +96,8 @@ pub struct RouterContext {
     pub leases: LeaseTable,
     pub last_lease_serial: u64,
     pub last_token: u64,
+    /// When it last asked for every address.
+    pub surveyed: Option<Tick>,
     /// For one datagram from the host.
     pub buffer: Vec<u8>,
 }
@@ -152,6 +159,20 @@ impl RouterContext {
         }
     }
 
+    /// Asks for the addresses that it knows nothing of, which finds silent guests after a restart. Says whether answers
+    /// may still come.
+    pub fn survey(&mut self) -> bool {
+        let since = self.surveyed.filter(|&since| self.now - since < SURVEY_INTERVAL).unwrap_or_else(|| {
+            for address in self.settings.subnets.guest_range().take(SURVEYED_ADDRESSES) {
+                if self.active_lease_at(address).is_none() && self.neighbours.get(address.into()).is_none() {
+                    neighbours::solicit(&mut self.output, address.into());
+                }
+            }
+            *self.surveyed.insert(self.now)
+        });
+        self.now - since < SURVEY_TIME
+    }
+
     pub fn active_lease_at(&self, address: Ipv4Addr) -> Option<&Lease> {
         self.leases.at(address).filter(|lease| lease.is_active(self.unix_time))
     }
@@ -172,8 +193,7 @@ impl RouterContext {
         seen.retain(|&address| self.settings.subnets.contains(address));
         let fixed = self.settings.fixed_leases.get(port).copied();
         // A guest keeps its earlier lease until it asks again.
-        let given =
-            fixed.filter(|&fixed| lease.is_none() || self.active_lease_at(fixed).is_some_and(|it| it.port == port));
+        let given = fixed.filter(|&fixed| self.active_lease_at(fixed).map_or(lease.is_none(), |it| it.port == port));
         let v4 =
             given.or(lease.map(|lease| lease.address)).map(IpAddr::V4).or(seen.iter().copied().find(IpAddr::is_ipv4));
         let v6: Vec<_> = match lease {
@@ -186,7 +206,7 @@ impl RouterContext {
     /// The port of the guest that has an address.
     pub fn port_at(&self, address: IpAddr) -> Option<&str> {
         let leased = match address {
-            IpAddr::V4(v4) => self.fixed_ports.get(&v4).or(self.active_lease_at(v4).map(|lease| &lease.port)),
+            IpAddr::V4(v4) => self.active_lease_at(v4).map(|lease| &lease.port).or(self.fixed_ports.get(&v4)),
             IpAddr::V6(_) => None,
         };
         leased.map(String::as_str).or(self.neighbours.get(address).map(|known| &*known.guest.port))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -38,6 +38,8 @@ struct DatagramPeer {
     /// As the host sees it, and as the guest does.
     address: SocketAddr,
     seen_as: SocketAddr,
+    /// The host's address that the client of a forward has written to.
+    local: Option<IpAddr>,
     summary: FlowSummary,
     last_used: Tick,
     is_answered: bool,
@@ -46,7 +48,7 @@ struct DatagramPeer {
 impl DatagramPeer {
     fn expires(&self) -> Tick {
         self.last_used
-            + match self.address.port() {
+            + match if self.destination.is_some() { self.address } else { self.summary.guest }.port() {
                 53 => QUERY_TIME,
                 1.. if self.is_answered => ANSWERED_TIME,
                 _ => UNANSWERED_TIME,
@@ -99,7 +101,15 @@ impl DatagramFlow {
         cx: &mut RouterContext,
     ) -> Self {
         let summary = FlowSummary { is_forwarded: true, ..FlowSummary::new("udp", key.guest, address, cx.now) };
-        let peer = DatagramPeer { destination: None, address, seen_as, summary, last_used: cx.now, is_answered: false };
+        let peer = DatagramPeer {
+            destination: None,
+            address,
+            seen_as,
+            local: None,
+            summary,
+            last_used: cx.now,
+            is_answered: false,
+        };
         Self::with(key, DatagramKind::Udp, permit, socket, peer, cx)
     }
 
@@ -130,6 +140,10 @@ impl DatagramFlow {
             && client.is_none_or(|client| self.peers.values().any(|it| it.address == client))
     }
 
+    pub fn last_used(&self) -> Option<Tick> {
+        self.peers.values().map(|peer| peer.last_used).max()
+    }
+
     /// Sends what the guest has sent.
     pub fn take(&mut self, datagram: &GuestDatagram<'_>, cx: &mut RouterContext) {
         self.heard = cx.now;
@@ -144,7 +158,7 @@ impl DatagramFlow {
         peer.is_answered |= peer.destination.is_none();
         let hop_limit =
             if peer.destination.is_some() { datagram.packet.envelope.hop_limit.saturating_sub(1) } else { HOP_LIMIT };
-        match self.socket.send(peer.address, hop_limit.max(1), datagram.payload) {
+        match self.socket.send(peer.local, peer.address, hop_limit.max(1), datagram.payload) {
             Ok(()) => peer.summary.sent += datagram.payload.len() as u64,
             Err(error) if matches!(error.kind(), ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable) => {
                 cx.output.reject(self.key.mac, &datagram.packet, IcmpProblem::HostUnreachable);
@@ -209,6 +223,7 @@ impl DatagramFlow {
             return cx.output.report(mac, guest.ip(), report, &sent.0.wrap(&sent.1));
         }
         peer.last_used = cx.now;
+        peer.local = incoming.local.filter(|_| peer.destination.is_none());
         peer.is_answered |= peer.destination.is_some();
         peer.summary.received += payload.len() as u64;
         match self.kind {
@@ -273,6 +288,7 @@ impl GuestDatagram<'_> {
                     destination,
                     address,
                     seen_as: self.to,
+                    local: None,
                     summary,
                     last_used: cx.now,
                     is_answered: false,

@@ -11,7 +11,7 @@ use vuswitch_core::{MacAddr, Tick};
 use super::context::RouterContext;
 use super::guest::GuestAccount;
 use super::neighbours;
-use crate::lease::{LEASE_SECONDS, Lease, is_host_name};
+use crate::lease::{LEASE_SECONDS, Lease, TRANSIENT_CLASS, VENDOR_CLASS, is_host_name};
 use crate::refusal::Refusal;
 use crate::subnets::GatewayRole;
 
@@ -41,6 +41,7 @@ struct ClientMessage {
     wanted: Option<Ipv4Addr>,
     server: Option<Ipv4Addr>,
     is_broadcast: bool,
+    is_transient: bool,
     name: Option<String>,
 }
 
@@ -86,6 +87,7 @@ impl ClientMessage {
             wanted: message.requested_ip.or(present),
             server: message.server_identifier,
             is_broadcast: message.broadcast,
+            is_transient: packet.options().any(|option| (option.kind, option.data) == (VENDOR_CLASS, TRANSIENT_CLASS)),
             name: name.filter(|name| is_host_name(name)).map(str::to_owned),
         })
     }
@@ -203,6 +205,7 @@ impl DhcpServer {
                 name: message.name.clone(),
                 addresses6,
                 expires: cx.unix_time + u64::from(LEASE_SECONDS),
+                is_transient: message.is_transient,
             }));
         }
         offer.until = cx.now + OFFER_TIME;
@@ -293,14 +296,11 @@ impl DhcpServer {
         let is_promised =
             self.offered.contains_key(&address) || self.in_use.get(&address).is_some_and(|it| cx.now < it.1);
         let is_anothers = |lease: &Lease| lease.mac != mac.0 && (*lease.port != *guest.port || guest.is_uplink);
-        !is_promised
-            && match cx.fixed_ports.get(&address) {
-                Some(port) => **port == *guest.port,
-                None => {
-                    cx.settings.subnets.pool().contains(&address)
-                        && !cx.active_lease_at(address).is_some_and(is_anothers)
-                }
-            }
+        let may_have = match cx.fixed_ports.get(&address) {
+            Some(port) => **port == *guest.port,
+            None => cx.settings.subnets.pool().contains(&address),
+        };
+        may_have && !is_promised && !cx.active_lease_at(address).is_some_and(is_anothers)
     }
 
     fn choose(&self, guest: &GuestAccount, message: &ClientMessage, cx: &RouterContext) -> Option<Ipv4Addr> {
@@ -327,7 +327,7 @@ impl DhcpServer {
         // The last quarter of the pool is for ports that have no lease yet.
         if guest.is_uplink || count == 0 || count < LEASES_OF_A_PORT && taken < size * 3 / 4 {
             let remembered = own.map(|lease| lease.address);
-            let mut known = match message.kind {
+            let known = match message.kind {
                 DhcpMessageType::Request => [message.wanted, None],
                 _ => [remembered, message.wanted],
             }
@@ -336,7 +336,13 @@ impl DhcpServer {
             let never_used = || pool.clone().find(|address| cx.leases.at(*address).is_none() && is_free(address));
             let expired = || cx.leases.iter().filter(|lease| is_unleased(&lease.address) && is_free(&lease.address));
             let longest_expired = || expired().min_by_key(|lease| lease.expires).map(|lease| lease.address);
-            let found = known.find(|it| is_unleased(it) && is_free(it)).or_else(never_used).or_else(longest_expired);
+            // The first addresses are left to lasting guests, since forwards lead there.
+            let last = pool.clone().rev().take_while(|_| message.is_transient);
+            let found = known
+                .chain(last)
+                .find(|it| is_unleased(it) && is_free(it))
+                .or_else(never_used)
+                .or_else(longest_expired);
             if found.is_some() {
                 return found;
             }

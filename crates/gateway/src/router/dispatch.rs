@@ -80,6 +80,7 @@ impl Router {
             leases: leases.into_iter().collect(),
             last_lease_serial: 0,
             last_token: 0,
+            surveyed: None,
             buffer: Vec::new(),
         };
         let mut router = Self {
@@ -136,6 +137,13 @@ impl Router {
         let cx = &mut self.cx;
         cx.settings = GatewaySettings::of(&setup.keys)?;
         cx.fixed_ports = cx.settings.fixed_leases.iter().map(|(port, &address)| (address, port.clone())).collect();
+        for (port, &address) in &setup.guarded_addresses {
+            let is_open = !cx.settings.fixed_leases.contains_key(port) && !cx.fixed_ports.contains_key(&address);
+            if is_open && cx.settings.subnets.is_for_a_guest(address.into()) {
+                cx.settings.fixed_leases.insert(port.clone(), address);
+                cx.fixed_ports.insert(address, port.clone());
+            }
+        }
         cx.journal.has_flow_log = cx.settings.flow_log.is_some();
         cx.output.mtu = mtu_of(&setup);
         cx.setup = setup;

@@ -107,9 +107,23 @@ impl GuestFlows {
         }
     }
 
+    /// Makes room for a new client of a UDP forward, at the cost of the idlest among the oldest.
+    pub fn end_idle_client(&mut self, guest: &GuestAccount, cx: &mut RouterContext) {
+        const CANDIDATES: usize = 64;
+        let last_used = |token: &Token| match &self.entries.get(token)?.flow {
+            GuestFlow::Datagrams(flow) => flow.last_used(),
+            _ => None,
+        };
+        let idlest = guest.forwarded_clients.borrow().iter().copied().take(CANDIDATES).min_by_key(last_used);
+        if let Some(token) = idlest {
+            self.abort(token, cx);
+        }
+    }
+
     pub fn remove(&mut self, token: Token) -> Option<Box<ScheduledFlow>> {
         let entry = self.entries.remove(&token)?;
         self.timers.remove(&(entry.timer, token));
+        entry.guest.forwarded_clients.borrow_mut().remove(&token);
         if self.by_key.get(&entry.key) == Some(&token) {
             self.by_key.remove(&entry.key);
         }

@@ -93,7 +93,11 @@ impl OpenForward {
         let address = match &self.forward.guest {
             ForwardTarget::FirstLease => Some(IpAddr::V4(*cx.settings.subnets.pool().start())),
             ForwardTarget::Address(address) => Some(*address),
-            ForwardTarget::Port(port) => cx.addresses_of(port).first().copied(),
+            ForwardTarget::Port(port) => {
+                let known = cx.addresses_of(port).first().copied();
+                let may_learn_more = !known.is_some_and(|it| it.is_ipv4()) && cx.survey();
+                known.filter(|_| !may_learn_more)
+            }
         };
         let guest = address.and_then(|address| self.guest_at(address, cx));
         if guest.is_none() {
@@ -203,10 +207,16 @@ fn receive(
         if let Some((token, _)) = known {
             flows.abort(token, cx);
         }
-        match guest.account.permit_forwarded(SocketClass::Datagram) {
+        let permit = || guest.account.permit_forwarded(SocketClass::Datagram);
+        match permit().or_else(|_| {
+            flows.end_idle_client(&guest.account, cx);
+            permit()
+        }) {
             Ok(permit) => {
                 let flow = DatagramFlow::forwarded(key, permit, socket.clone(), [client, seen_as], cx);
-                flows.insert(cx.new_token(), key, guest.account.clone(), GuestFlow::Datagrams(flow));
+                let token = cx.new_token();
+                guest.account.forwarded_clients.borrow_mut().insert(token);
+                flows.insert(token, key, guest.account.clone(), GuestFlow::Datagrams(flow));
             }
             Err(reason) => guest.log_refusal("udp", client, reason, cx),
         }

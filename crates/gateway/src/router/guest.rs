@@ -1,7 +1,7 @@
 //! What the guest of one port holds, and may hold.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
 use std::rc::Rc;
 
@@ -78,6 +78,8 @@ pub struct GuestAccount {
     pub addresses: RefCell<VecDeque<IpAddr>>,
     /// Its flows that wait for a turn.
     pub ready: RefCell<VecDeque<Token>>,
+    /// Its flows with the clients of UDP forwards.
+    pub forwarded_clients: RefCell<BTreeSet<Token>>,
     /// For DHCP, and whatever else is written to disk.
     pub lease_changes: Allowance,
     pub logged_refusals: Allowance,
@@ -95,6 +97,7 @@ impl GuestAccount {
             fragments: RefCell::default(),
             addresses: RefCell::default(),
             ready: RefCell::default(),
+            forwarded_clients: RefCell::default(),
             lease_changes: if is_uplink { Allowance::new(200, 2000) } else { Allowance::new(10, 200) },
             logged_refusals: Allowance::new(100, 1000),
         }

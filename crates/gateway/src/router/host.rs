@@ -64,7 +64,8 @@ pub enum DatagramKind {
 }
 
 pub trait HostDatagrams {
-    fn send(&self, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<()>;
+    /// Without `from`, the host chooses its address.
+    fn send(&self, from: Option<IpAddr>, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<()>;
 
     fn receive(&self, buffer: &mut [u8]) -> io::Result<Incoming>;
 }
@@ -72,6 +73,8 @@ pub trait HostDatagrams {
 /// A datagram from `peer`, or else an error about one to `peer`, whose start is then in the buffer.
 pub struct Incoming {
     pub peer: SocketAddr,
+    /// The address to answer from, if the socket is a forward's.
+    pub local: Option<IpAddr>,
     pub len: usize,
     pub error: Option<IcmpReport>,
 }

@@ -39,7 +39,7 @@ impl Arrival<'_> {
     pub fn frame(&mut self, frame: &EthernetFrame<&[u8]>) -> Option<()> {
         let is_served = !self.guest.is_uplink || self.cx.settings.serves_uplinks;
         let is_for_gateway = GATEWAY_MACS.contains(&MacAddr(frame.dst_addr().0));
-        if frame.dst_addr().is_unicast() && !is_for_gateway {
+        if frame.dst_addr().is_unicast() && !is_for_gateway && frame.dst_addr().0 != self.cx.output.probe_mac.0 {
             return None;
         }
         match frame.ethertype() {
@@ -73,10 +73,9 @@ impl Arrival<'_> {
     fn learn(&mut self, address: IpAddr) {
         let cx = &mut *self.cx;
         let is_its_own = match address {
-            IpAddr::V4(address) => match (cx.fixed_ports.get(&address), cx.active_lease_at(address)) {
-                (Some(port), _) => **port == *self.guest.port,
-                (None, Some(lease)) => lease.mac == self.mac.0 || *lease.port == *self.guest.port,
-                (None, None) => true,
+            IpAddr::V4(address) => match cx.active_lease_at(address) {
+                Some(lease) => lease.mac == self.mac.0 || *lease.port == *self.guest.port,
+                None => cx.fixed_ports.get(&address).is_none_or(|port| **port == *self.guest.port),
             },
             IpAddr::V6(_) => true,
         };
@@ -136,7 +135,7 @@ impl Arrival<'_> {
             _ => {}
         }
         let is_link_local = matches!(source, IpAddr::V6(source) if source.is_unicast_link_local());
-        let has_sender = !is_never_reached(source) || is_link_local && role.is_some();
+        let has_sender = !is_never_reached(source) || is_link_local;
         if !is_for_gateway
             || !has_sender
             || destination.is_multicast()
@@ -148,6 +147,8 @@ impl Arrival<'_> {
         match protocol {
             // No error answers what may be one.
             _ if packet.envelope.is_icmp() && !is_echo => {}
+            // Linux sends from there until it has checked its own address, and would wait for ever.
+            _ if is_link_local && role.is_none() => self.cx.output.reject(self.mac, &packet, IcmpProblem::BeyondScope),
             _ if hop_limit <= 1 && role.is_none() => self.cx.output.reject(self.mac, &packet, IcmpProblem::OutOfHops),
             _ if is_echo => self.echo(packet, role)?,
             IpProtocol::Tcp => self.tcp(&packet)?,

@@ -76,7 +76,7 @@ impl NeighbourTable {
 }
 
 fn arp(output: &mut FrameOutput, operation: ArpOperation, source: Ipv4Addr, to: MacAddr, target: Ipv4Addr) {
-    let from = output.subnets.mac_for(source.into());
+    let from = if source.is_unspecified() { output.probe_mac } else { output.subnets.mac_for(source.into()) };
     let message = ArpRepr::EthernetIpv4 {
         operation,
         source_hardware_addr: EthernetAddress(from.0),

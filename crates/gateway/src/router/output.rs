@@ -18,6 +18,7 @@ const QUOTED: usize = 548;
 #[derive(Clone, Copy)]
 pub enum IcmpProblem {
     HostUnreachable,
+    BeyondScope,
     Prohibited,
     PortUnreachable,
     UnknownProtocol,
@@ -28,12 +29,15 @@ pub struct FrameOutput {
     pub host: Box<dyn HostIo>,
     pub subnets: Subnets,
     pub mtu: usize,
+    /// Its own alone. Another switch's gateway has the others too, so that switch would drop probes from them.
+    pub probe_mac: MacAddr,
     next_fragment_id: u32,
 }
 
 impl FrameOutput {
-    pub fn new(host: Box<dyn HostIo>, subnets: Subnets, mtu: usize) -> Self {
-        Self { host, subnets, mtu, next_fragment_id: 0 }
+    pub fn new(mut host: Box<dyn HostIo>, subnets: Subnets, mtu: usize) -> Self {
+        let [a, b, c, d, ..] = host.random().to_le_bytes();
+        Self { host, subnets, mtu, probe_mac: MacAddr([0x52, 0x57, a, b, c, d]), next_fragment_id: 0 }
     }
 
     pub fn frame(&mut self, to: MacAddr, from: MacAddr, kind: EthernetProtocol, payload: &[u8], offload: Offload) {
@@ -116,13 +120,14 @@ impl FrameOutput {
         const NEXT_HEADER_AT: u32 = 6;
         let guest = packet.envelope.source;
         let (kind, code, detail) = match (problem, guest.is_ipv4()) {
-            (IcmpProblem::HostUnreachable, true) => (3, 1, 0),
+            (IcmpProblem::HostUnreachable | IcmpProblem::BeyondScope, true) => (3, 1, 0),
             (IcmpProblem::UnknownProtocol, true) => (3, 2, 0),
             (IcmpProblem::PortUnreachable, true) => (3, 3, 0),
             (IcmpProblem::Prohibited, true) => (3, 13, 0),
             (IcmpProblem::OutOfHops, true) => (11, 0, 0),
             (IcmpProblem::HostUnreachable, false) => (1, 0, 0),
             (IcmpProblem::Prohibited, false) => (1, 1, 0),
+            (IcmpProblem::BeyondScope, false) => (1, 2, 0),
             (IcmpProblem::PortUnreachable, false) => (1, 4, 0),
             (IcmpProblem::OutOfHops, false) => (3, 0, 0),
             (IcmpProblem::UnknownProtocol, false) => (4, 1, NEXT_HEADER_AT),

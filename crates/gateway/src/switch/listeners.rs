@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use crate::forward::{HostPort, PortForward};
@@ -26,6 +28,12 @@ pub fn bind(at: HostPort, replaced: &[&Socket]) -> io::Result<Arc<Socket>> {
         if at.address.is_ipv6() {
             socket.set_only_v6(true)?;
         }
+        // An answer must come from the address that its client has written to.
+        match at.address {
+            SocketAddr::V4(_) if at.is_udp => setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?,
+            SocketAddr::V6(_) if at.is_udp => setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?,
+            _ => {}
+        }
         share(&socket, true)?;
         let bound = socket
             .bind(&at.address.into())
@@ -33,9 +41,11 @@ pub fn bind(at: HostPort, replaced: &[&Socket]) -> io::Result<Arc<Socket>> {
         share(&socket, false).and(bound).map(|()| Arc::new(socket))
     };
     open().map_err(|error: io::Error| {
-        io::Error::other(format!(
-            "cannot listen for the forward at {at}: {error}; choose a free port from 1024 up, on an address of this host"
-        ))
+        let remedy = match error.kind() {
+            io::ErrorKind::AddrNotAvailable => "choose an address of this host",
+            _ => "choose a free port from 1024 up",
+        };
+        io::Error::other(format!("cannot listen for the forward at {at}: {error}; {remedy}"))
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use socket2::Socket;
@@ -19,13 +20,14 @@ use crate::lease::unix_time;
 use crate::settings::GatewaySettings;
 
 /// A `nat` port as it is to be.
-#[derive(Clone, Copy)]
 pub struct WantedGateway<'a> {
     pub name: &'a str,
     pub settings: &'a GatewaySettings,
     /// The keys that `settings` were read from.
     pub keys: &'a BTreeMap<String, String>,
     pub mtu: Option<u16>,
+    /// By the name of each port whose guard leaves it one IPv4 address.
+    pub guarded_addresses: BTreeMap<String, Ipv4Addr>,
 }
 
 #[derive(Default)]
@@ -106,7 +108,7 @@ impl Gateways {
         let before = lock(&self.own_listeners).clone();
         let mut former = std::mem::take(&mut self.running);
         let mut changed = BTreeSet::new();
-        for &WantedGateway { name, settings, keys, mtu } in wanted {
+        for &WantedGateway { name, settings, keys, mtu, ref guarded_addresses } in wanted {
             let gateway = former
                 .remove(name)
                 .unwrap_or_else(|| Gateway::new(name, self.store.clone(), self.own_listeners.clone()));
@@ -131,7 +133,8 @@ impl Gateways {
                 gateway.publish_listeners(&state);
                 changed.insert(name);
             }
-            if state.tunnel_ports != tunnel_ports {
+            if state.tunnel_ports != tunnel_ports || state.guarded_addresses != *guarded_addresses {
+                state.guarded_addresses = guarded_addresses.clone();
                 state.tunnel_ports = tunnel_ports.to_vec();
                 changed.insert(name);
             }

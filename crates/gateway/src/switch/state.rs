@@ -3,6 +3,7 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
@@ -43,6 +44,7 @@ pub(super) struct GatewayState {
     pub keys: BTreeMap<String, String>,
     pub mtu: Option<u16>,
     pub tunnel_ports: Vec<u16>,
+    pub guarded_addresses: BTreeMap<String, Ipv4Addr>,
     /// Those of the whole switch, whichever gateway they belong to.
     pub own_listeners: Arc<Mutex<OwnListeners>>,
     pub listeners: ForwardListeners,
@@ -77,9 +79,20 @@ impl GatewayState {
         }
     }
 
+    /// The lease by which another port's guest still holds a fixed address.
+    fn rival(&self, port: &str, address: Ipv4Addr) -> Option<&Lease> {
+        self.leases.at(address).filter(|lease| lease.port != port && lease.is_active(unix_time()))
+    }
+
     pub fn setup(&self) -> RouterSetup {
         let own_listeners = lock(&self.own_listeners).values().flatten().copied().collect();
-        RouterSetup { keys: self.keys.clone(), mtu: self.mtu, own_listeners, tunnel_ports: self.tunnel_ports.clone() }
+        RouterSetup {
+            keys: self.keys.clone(),
+            mtu: self.mtu,
+            own_listeners,
+            tunnel_ports: self.tunnel_ports.clone(),
+            guarded_addresses: self.guarded_addresses.clone(),
+        }
     }
 
     pub fn note_refusals(&mut self, port: Option<String>, reason: Refusal, count: u64, latest: String) {
@@ -120,13 +133,15 @@ impl Gateway {
     }
 
     pub(super) fn publish_claims(&self, state: &GatewayState) {
-        let leased = state.leases.iter().map(|lease| {
+        let now = unix_time();
+        let leased = state.leases.iter().filter(|lease| lease.is_active(now)).map(|lease| {
             (
                 lease.address,
                 LeaseClaim { port: lease.port.clone(), mac: Some(MacAddr(lease.mac)), expires: lease.expires },
             )
         });
-        let fixed = state.settings.fixed_leases.iter();
+        // An address stays with a guest that had it before it was fixed for another.
+        let fixed = state.settings.fixed_leases.iter().filter(|(port, address)| state.rival(port, **address).is_none());
         let fixed =
             fixed.map(|(port, &address)| (address, LeaseClaim { port: port.clone(), mac: None, expires: u64::MAX }));
         let own = state.settings.subnets.own_addresses().map(|(address, _)| address);
@@ -161,7 +176,7 @@ impl Gateway {
             return Ok(());
         }
         self.publish_claims(&state);
-        let leases = state.leases.iter().cloned().collect();
+        let leases = state.leases.iter().filter(|lease| !lease.is_transient).cloned().collect();
         drop(state);
         self.0.store.save(&self.0.name, leases)
     }
@@ -213,11 +228,19 @@ impl Gateway {
                 format!("the gateway {name} has lately refused {count} {what} (the last: {latest}); {remedy}");
             (port.as_ref().unwrap_or(name).clone(), problem, message)
         });
+        let taken = state.settings.fixed_leases.iter().filter_map(|(port, &address)| {
+            let holder = &state.rival(port, address)?.port;
+            let message = format!(
+                "its fixed address {address} is still leased to port {holder}; have that guest renew its lease"
+            );
+            Some((port.clone(), "fixed_address_leased", message))
+        });
         state
             .troubles
             .iter()
             .map(|(&problem, message)| (name.clone(), problem, message.clone()))
             .chain(refusals)
+            .chain(taken)
             .collect()
     }
 }

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use etherparse::PacketBuilder;
-use vuswitch_gateway::{FromGateway, Refusal, ToGateway};
+use vuswitch_gateway::{FromGateway, Refusal, RouterSetup, ToGateway};
 
 use crate::lab::*;
 
@@ -109,4 +109,23 @@ fn one_port_cannot_take_the_pool_and_its_next_guest_is_still_served() {
     taken.sort_unstable();
     taken.dedup();
     assert_eq!((taken.len(), lease(&mut lab, [2, 0])), (64, Some(15 + 64)));
+}
+
+#[test]
+fn an_address_that_is_fixed_for_one_guest_stays_with_another_until_that_has_let_go() {
+    let mut lab = RouterLab::new("");
+    assert_eq!(lease(&mut lab, [1, 0]), Some(15));
+    lab.obey(ToGateway::Configure { serial: 1, setup: setup("lease=g2:10.0.2.15") });
+    assert_eq!(lease(&mut lab, [2, 0]), Some(16));
+    assert_eq!(ask(&mut lab, [1, 0], REQUEST, Some(15)), Some((NAK, 0)));
+    assert_eq!([1, 2].map(|guest| lease(&mut lab, [guest, 0])), [17, 15].map(Some));
+}
+
+#[test]
+fn a_guest_gets_the_one_address_that_its_guard_allows() {
+    let mut lab = RouterLab::new("");
+    let guarded = [("g1", [10, 0, 2, 99]), ("g2", [10, 0, 2, 15]), ("g3", [10, 9, 9, 9])];
+    let guarded_addresses = guarded.map(|(port, address)| (port.to_owned(), address.into())).into();
+    lab.obey(ToGateway::Configure { serial: 1, setup: RouterSetup { guarded_addresses, ..setup("") } });
+    assert_eq!([3, 2, 1].map(|guest| lease(&mut lab, [guest, 0])), [16, 15, 99].map(Some));
 }

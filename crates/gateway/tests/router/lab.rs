@@ -130,7 +130,7 @@ impl Drop for FakeConnection {
 }
 
 impl HostDatagrams for FakeHandle<FakeDatagrams> {
-    fn send(&self, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<()> {
+    fn send(&self, _: Option<IpAddr>, to: SocketAddr, hop_limit: u8, payload: &[u8]) -> io::Result<()> {
         self.0.borrow_mut().sent.push((to, hop_limit, payload.to_vec()));
         Ok(())
     }
@@ -138,7 +138,7 @@ impl HostDatagrams for FakeHandle<FakeDatagrams> {
     fn receive(&self, buffer: &mut [u8]) -> io::Result<Incoming> {
         let (peer, payload) = self.0.borrow_mut().unread.pop_front().ok_or(ErrorKind::WouldBlock)?;
         buffer[..payload.len()].copy_from_slice(&payload);
-        Ok(Incoming { peer, len: payload.len(), error: None })
+        Ok(Incoming { peer, local: None, len: payload.len(), error: None })
     }
 }
 

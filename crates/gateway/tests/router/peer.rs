@@ -12,6 +12,8 @@ pub struct ScriptedPeer {
     pub number: u32,
     pub acknowledged: u32,
     pub window: u16,
+    /// The bytes that it has beyond a gap.
+    pub beyond_gap: Option<(u32, u32)>,
 }
 
 /// Its flags are among `SAFR`, in that order.
@@ -44,7 +46,14 @@ impl ScriptedPeer {
         let to: SocketAddr = to.parse().unwrap();
         let from =
             if to.is_ipv4() { format!("10.0.2.{}:{port}", 100 + guest) } else { format!("[fec0::1{guest}]:{port}") };
-        Self { guest, ends: [from.parse().unwrap(), to], number: u32::MAX - 100, acknowledged: 0, window: u16::MAX }
+        Self {
+            guest,
+            ends: [from.parse().unwrap(), to],
+            number: u32::MAX - 100,
+            acknowledged: 0,
+            window: u16::MAX,
+            beyond_gap: None,
+        }
     }
 
     pub fn frame(&self, flags: &str, payload: &[u8]) -> Vec<u8> {
@@ -56,6 +65,8 @@ impl ScriptedPeer {
             header
                 .set_options(&[TcpOptionElement::MaximumSegmentSize(1460), TcpOptionElement::WindowScale(0)])
                 .unwrap();
+        } else if let Some(range) = self.beyond_gap {
+            header.set_options(&[TcpOptionElement::SelectiveAcknowledgement(range, [None; 3])]).unwrap();
         }
         let mut frame = Vec::new();
         to_router(self.guest, from.ip(), to.ip()).tcp_header(header).write(&mut frame, payload).unwrap();

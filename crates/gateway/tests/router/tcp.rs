@@ -206,3 +206,26 @@ fn a_change_of_rules_ends_only_the_connections_that_it_forbids() {
     lab.obey(ToGateway::Forget { ports: vec!["g1".to_owned()] });
     assert!(ssh.borrow().is_aborted);
 }
+
+#[test]
+fn one_selective_acknowledgement_has_every_gap_filled_at_once_and_only_once() {
+    let (mut lab, mut peer, stream) = connected();
+    let file: Vec<u8> = (0..=250).cycle().take(20_000).collect();
+    at_far_end(&mut lab, &stream, |far| far.unread.extend(&file));
+    lab.frames();
+    peer.acknowledged = peer.acknowledged.wrapping_add(1460);
+    peer.beyond_gap = Some((peer.acknowledged.wrapping_add(1460), peer.acknowledged.wrapping_add(5000)));
+    peer.send(&mut lab, "A", b"");
+    let repair = segments(&mut lab);
+    peer.send(&mut lab, "A", b"");
+    assert!(segments(&mut lab).is_empty() && peer.take(&repair) == file[1460..]);
+}
+
+#[test]
+fn a_connection_from_a_link_local_address_is_refused_at_once() {
+    let mut lab = RouterLab::new("");
+    let mut peer = ScriptedPeer::new(1, 5000, "[2001:db8::1]:80");
+    peer.ends[0] = "[fe80::11]:5000".parse().unwrap();
+    peer.send(&mut lab, "S", b"");
+    assert!(lab.frames()[0][54..56] == [1, 2] && lab.host.borrow().streams.is_empty());
+}

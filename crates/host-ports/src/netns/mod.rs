@@ -92,9 +92,9 @@ fn ask_helper(path: &Path, command: &TapHelperCommand, request: &TapRequest) -> 
     let ours = Path::new("/proc/thread-self/ns/net").metadata()?;
     let theirs = rustix::fs::fstat(&namespace).map_err(io::Error::from)?;
     if theirs.st_dev != ours.dev() {
-        return Err(OpenError::Absent(format!(
-            "{path:?} is not a network namespace; name one like /proc/PID/ns/net or /run/netns/NAME"
-        )));
+        let cause = format!("{path:?} is not a network namespace; name one like /proc/PID/ns/net or /run/netns/NAME");
+        // An empty file is what a namespace is about to be mounted on.
+        return Err(if theirs.st_size == 0 { OpenError::Absent(cause) } else { OpenError::Refused(cause) });
     }
     if theirs.st_ino == ours.ino() {
         return Err(OpenError::Refused(format!(
@@ -140,6 +140,10 @@ impl HostDevice for NetnsDevice {
     ) -> Result<Box<dyn Link>, OpenError> {
         self.note_use();
         self.tap.resume(saved, inherited, port)
+    }
+
+    fn is_meant_to_end(&self) -> bool {
+        matches!(self.access, NamespaceAccess::Handed(..))
     }
 
     fn resume_without_link(&mut self) {

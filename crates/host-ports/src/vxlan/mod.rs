@@ -23,6 +23,7 @@ use source::VxlanSource;
 pub const VXLAN_PORT: u16 = 4789;
 /// The reasons for which a tunnel drops frames.
 pub const OVER_PATH_MTU: &str = "over_path_mtu";
+pub const FAR_END_CLOSED: &str = "far_end_closed";
 pub const STRANGER: &str = receiver::STRANGER;
 
 /// A `vxlan:` port.
@@ -76,8 +77,8 @@ impl Vxlan {
         let vni = self.vni.unwrap_or_default();
         let events = Arc::new(LinkEvents::new()?);
         let failure = SharedFailure::default();
-        let too_long = port.counter("drops", &[("reason", OVER_PATH_MTU)]);
-        let sink = VxlanSink::new(self.ends(), vni, too_long, events.clone(), failure.clone())
+        let drops = [OVER_PATH_MTU, FAR_END_CLOSED].map(|reason| port.counter("drops", &[("reason", reason)]));
+        let sink = VxlanSink::new(self.ends(), vni, drops, events.clone(), failure.clone())
             .map_err(|error| self.explain(error))?;
         let inbox = receiver.join(TunnelEnd { peer: self.peer, vni }, unread, port)?;
         let mut queues = port.connect();
@@ -95,6 +96,9 @@ impl Vxlan {
             }
             Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::EADDRNOTAVAIL | libc::EINVAL) => {
                 OpenError::Absent(format!("this host has no route to {}; add one, or name another address", self.peer))
+            }
+            Some(libc::EACCES) if self.port >= 1024 => {
+                OpenError::Refused(format!("{} is a broadcast address; name one host's", self.peer))
             }
             _ => io::Error::other(format!(
                 "cannot use UDP at {local}: {error}; if a vxlan device or a port with another local= has it, choose another port="

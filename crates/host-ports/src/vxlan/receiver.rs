@@ -12,6 +12,8 @@ use vuswitch_core::offload::PlainHeaders;
 use vuswitch_core::{PortHandle, StatCounter, eventfd};
 use vuswitch_port_runtime::lock;
 
+use crate::events::EpollKick;
+
 pub const HEADER: usize = 8;
 pub const HAS_VNI: u8 = 0x08;
 pub const STRANGER: &str = "stranger";
@@ -80,6 +82,8 @@ pub struct VxlanReceiver {
     socket: Arc<OwnedFd>,
     /// Held while the socket is read, which keeps each tunnel's frames in order.
     tunnels: Mutex<BTreeMap<TunnelEnd, TunnelQueue>>,
+    /// The kicks of the sources that wait. Only the first watches the socket, or a datagram would wake them all.
+    waiting: Mutex<VecDeque<Arc<EpollKick>>>,
 }
 
 pub fn bind(at: SocketAddr) -> io::Result<OwnedFd> {
@@ -102,7 +106,8 @@ impl VxlanReceiver {
         if let Some(receiver) = all.get(&local).and_then(Weak::upgrade) {
             return Ok(receiver);
         }
-        let receiver = Arc::new(Self { socket: Arc::new(open(local)?), tunnels: Mutex::default() });
+        let receiver =
+            Arc::new(Self { socket: Arc::new(open(local)?), tunnels: Mutex::default(), waiting: Mutex::default() });
         all.insert(local, Arc::downgrade(&receiver));
         Ok(receiver)
     }
@@ -203,6 +208,29 @@ pub struct TunnelReader {
 impl TunnelReader {
     pub fn socket(&self) -> &OwnedFd {
         &self.receiver.socket
+    }
+
+    /// Has this kick, or that of another source, tell of the next datagram. `false`: the socket must be polled.
+    pub fn arm(&self, kick: &Arc<EpollKick>) -> bool {
+        let mut waiting = lock(&self.receiver.waiting);
+        if waiting.is_empty() && !kick.arm(self.socket()) {
+            return false;
+        }
+        if !waiting.iter().any(|other| Arc::ptr_eq(other, kick)) {
+            waiting.push_back(kick.clone());
+        }
+        true
+    }
+
+    pub fn disarm(&self, kick: &Arc<EpollKick>) {
+        let mut waiting = lock(&self.receiver.waiting);
+        let Some(place) = waiting.iter().position(|other| Arc::ptr_eq(other, kick)) else { return };
+        waiting.remove(place);
+        if place == 0 {
+            kick.disarm(self.socket());
+            // This source may not come back, as under a `send-rate`.
+            while waiting.pop_front_if(|next| !next.arm(self.socket())).is_some() {}
+        }
     }
 
     pub fn has_unread(&self) -> bool {

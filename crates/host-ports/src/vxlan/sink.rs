@@ -82,6 +82,7 @@ struct DatagramWriter {
     is_continuation: bool,
     /// Not every device can finish the checksums of segments.
     can_segment: bool,
+    unheard: StatCounter,
 }
 
 impl DatagramWriter {
@@ -126,8 +127,14 @@ impl DatagramWriter {
             )
         };
         if !bytes.is_empty() {
-            // That error is about an earlier datagram, which found the far end's port closed.
-            send().or_else(|error| if error == Errno::ECONNREFUSED { send() } else { Err(error) })?;
+            match send() {
+                // It is about an earlier datagram, which found the far end's port closed.
+                Err(Errno::ECONNREFUSED) => {
+                    self.unheard.add(1);
+                    send()
+                }
+                outcome => outcome,
+            }?;
         }
         done.frames += pending.frames;
         done.bytes += pending.bytes;
@@ -140,7 +147,7 @@ impl VxlanSink {
     pub fn new(
         ends: [SocketAddr; 2],
         vni: u32,
-        too_long: StatCounter,
+        [too_long, unheard]: [StatCounter; 2],
         events: Arc<LinkEvents>,
         failure: SharedFailure,
     ) -> io::Result<Self> {
@@ -155,6 +162,7 @@ impl VxlanSink {
             pending: Delivered::default(),
             is_continuation: false,
             can_segment: true,
+            unheard,
         };
         Ok(Self {
             datagrams,

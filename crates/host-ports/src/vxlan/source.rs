@@ -15,12 +15,12 @@ use crate::events::EpollKick;
 pub struct VxlanSource {
     reader: TunnelReader,
     arena: Arena,
-    kick: EpollKick,
+    kick: Arc<EpollKick>,
 }
 
 impl VxlanSource {
     pub fn new(reader: TunnelReader) -> io::Result<Self> {
-        let kick = EpollKick::when_readable()?;
+        let kick = Arc::new(EpollKick::when_readable()?);
         kick.always_watch(&reader.signal)?;
         Ok(Self { reader, arena: Arena::default(), kick })
     }
@@ -64,12 +64,18 @@ impl Notifications for VxlanSource {
 
     fn arm(&mut self) -> bool {
         let _ = rustix::io::read(&self.reader.signal, &mut [0; 8]);
-        !self.reader.has_unread() && self.kick.arm(self.reader.socket())
+        !self.reader.has_unread() && self.reader.arm(&self.kick)
     }
 
     fn disarm(&mut self) {
-        self.kick.disarm(self.reader.socket());
+        self.reader.disarm(&self.kick);
     }
 
     fn notify(&mut self, _: &mut Interrupts) {}
+}
+
+impl Drop for VxlanSource {
+    fn drop(&mut self) {
+        self.disarm();
+    }
 }

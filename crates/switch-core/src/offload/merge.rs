@@ -12,6 +12,9 @@ const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
 /// No segment is cut smaller than this.
 const SHORTEST_CUT: usize = 256;
+/// TCP beyond the first, whose segment size is not known, is given one that fits the second.
+const USUAL_MTU: usize = 1500;
+const LEAST_MTU: usize = 1280;
 
 /// Where the headers of a TCP or UDP frame lie, whose IP header has no options.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -125,11 +128,15 @@ impl PlainHeaders {
 }
 
 /// What a frame from a socket still needs. A sender on the same host leaves its checksum unfinished, and its large
-/// frames whole. The socket then tells the `segment_size` that those were to be cut to.
+/// frames whole. The socket may then tell the `segment_size` that those were to be cut to.
 pub fn unfinished_offload(frame: &[u8], segment_size: Option<usize>) -> Offload {
     let headers = PlainHeaders::of(frame).filter(|headers| headers.stated_len(frame) == frame.len());
     match headers.filter(|headers| frame[headers.checksum_at()..][..2] == headers.unfinished_sum(frame)) {
-        Some(headers) => headers.offload(segment_size.filter(|&size| frame.len() - headers.payload > size)),
+        Some(headers) => {
+            let is_large_tcp = headers.is_tcp && frame.len() - headers.network > USUAL_MTU;
+            let size = segment_size.or(is_large_tcp.then_some(LEAST_MTU - (headers.payload - headers.network)));
+            headers.offload(size.filter(|&size| frame.len() - headers.payload > size))
+        }
         None => Offload::NONE,
     }
 }
@@ -250,7 +257,9 @@ mod tests {
             let (count, frame, offload) = merged(&pieces);
             assert_eq!((count, on_the_wire(&frame, offload, 9000).unwrap()), (6, pieces));
             assert!(on_the_wire(&frame, offload, 1000).unwrap().iter().all(|piece| piece.len() <= 1000));
-            assert_eq!(on_the_wire(&frame, unfinished_offload(&frame, None), 9000).unwrap(), [whole]);
+            assert!(on_the_wire(&frame, unfinished_offload(&frame, Some(9000)), 9000).unwrap() == [whole]);
+            let guessed = on_the_wire(&frame, unfinished_offload(&frame, None), 9000).unwrap();
+            assert!(guessed.iter().all(|piece| piece.len() <= 14 + LEAST_MTU) && merged(&guessed).1 == frame);
         }
     }
 

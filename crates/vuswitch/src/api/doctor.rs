@@ -7,8 +7,8 @@ use std::path::Path;
 use rustix::fs::Access;
 use vuswitch_core::bridge::{AddressConflict, ConflictKind, PortRole};
 use vuswitch_core::{DropReason, PortState, WarningKind};
-use vuswitch_gateway::Gateway;
-use vuswitch_host_ports::{OVER_PATH_MTU, STRANGER};
+use vuswitch_gateway::{GATEWAY_MACS, Gateway};
+use vuswitch_host_ports::{FAR_END_CLOSED, OVER_PATH_MTU, STRANGER};
 use vuswitch_port_runtime::lock;
 
 use super::port_set::PortSet;
@@ -191,9 +191,18 @@ fn traffic(PortSnapshot { spec, port, report, .. }: &PortSnapshot) -> Vec<Proble
     }
     if let Some(tunnel) = spec.attachment.kind.tunnel() {
         if let (frames @ 1.., Ok(mtu)) = (recent(OVER_PATH_MTU), tunnel.guest_mtu()) {
-            let remedy = format!("give the guests an MTU of {mtu}, or raise that of the path between the hosts");
+            let remedy = format!(
+                "give the guests an MTU of {mtu}, and 4 less for each VLAN tag that crosses it, or raise that of the path between the hosts"
+            );
             problems
                 .push(("mtu", format!("{frames} recent frames were too long for the tunnel, and not TCP; {remedy}")));
+        }
+        if recent(FAR_END_CLOSED) > 0 {
+            let (peer, port) = (tunnel.peer, tunnel.port);
+            problems.push((
+                FAR_END_CLOSED,
+                format!("nothing listens on UDP port {port} of {peer}; start the tunnel there, or match port="),
+            ));
         }
         if let datagrams @ 1.. = recent(STRANGER) {
             let cause = "came from an address or with a VNI that no tunnel has";
@@ -272,6 +281,17 @@ fn solitude(solitude: &Solitude<'_>) -> Problem {
 fn conflict(&AddressConflict { kind, mac, .. }: &AddressConflict, spec: &PortSpec, other: &PortSpec) -> Problem {
     let other = &other.name;
     match kind {
+        ConflictKind::AddressTaken
+            if GATEWAY_MACS.contains(&mac) && spec.attachment.kind.side() == PortRole::Uplink =>
+        {
+            (
+                "second_gateway",
+                format!(
+                    "another gateway lies behind it, which does not know the leases of port {other}; keep one of them, with \
+                 serve=all"
+                ),
+            )
+        }
         ConflictKind::AddressTaken if spec.attachment.kind.side() == PortRole::Uplink => (
             "duplicate_address",
             format!(

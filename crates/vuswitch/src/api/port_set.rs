@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use vuswitch_core::bridge::VlanSet;
+use vuswitch_gateway::WantedGateway;
 use vuswitch_keys::quoted;
 
 use super::error::{Error, ErrorKind, invalid};
-use crate::keys::{GatewayNetworks, LinkState, PortSpec, SpecContext, is_placing_key, normal_key, split_settings};
+use crate::keys::{
+    GatewayNetworks, LinkState, PortSpec, SpecContext, is_placing_key, normal_key, split_settings, wanted_gateway,
+};
 
 /// By the name of their network.
 pub type NetworkVlans = BTreeMap<Option<String>, VlanSet>;
@@ -177,6 +180,9 @@ impl PortSet {
     /// Whether a port's untagged frames reach a gateway.
     #[cfg(feature = "daemon")]
     pub(crate) fn has_gateway(&self, name: &str) -> bool {
+        if self.get(name).is_none_or(|spec| spec.policy.link != LinkState::Up || spec.policy.is_mirror()) {
+            return false;
+        }
         let wires = self.wires();
         match wires.get(name) {
             Some(peer) => {
@@ -184,6 +190,22 @@ impl PortSet {
             }
             None => self.get(name).is_some_and(|spec| self.gateways(&wires).serving(spec).is_some()),
         }
+    }
+
+    pub(crate) fn wanted_gateways(&self) -> Vec<WantedGateway<'_>> {
+        let mut wanted: HashMap<_, _> =
+            self.specs().filter_map(|spec| Some((&*spec.name, wanted_gateway(spec)?))).collect();
+        if !wanted.is_empty() {
+            let networks = self.gateways(&self.wires());
+            for spec in self.specs() {
+                if let Some(address) = vuswitch_stages::only_address(&spec.feature_keys)
+                    && let Some(gateway) = networks.serving(spec).and_then(|name| wanted.get_mut(name))
+                {
+                    gateway.guarded_addresses.insert(spec.name.clone(), address);
+                }
+            }
+        }
+        self.specs().filter_map(|spec| wanted.remove(&*spec.name)).collect()
     }
 
     /// A port whose link is down neither gives copies nor gets them.

@@ -21,9 +21,7 @@ use super::pending::PendingChange;
 use super::plan::{Plan, plan};
 use super::port_set::{Mirrors, NetworkVlans, PortSet, Wires};
 use super::running::{PATIENCE, RunningPort};
-use crate::keys::{
-    GatewayNetworks, LinkState, Neighbours, PortSpec, SetterHome, SocketRole, describe_surplus, wanted_gateways,
-};
+use crate::keys::{GatewayNetworks, LinkState, Neighbours, PortSpec, SetterHome, SocketRole, describe_surplus};
 
 /// How long a restart waits for a thread that had no connection, in case it was just accepting one.
 const ACCEPT_PATIENCE: Duration = Duration::from_millis(100);
@@ -165,7 +163,7 @@ impl RunningPorts {
 
     /// Like `prepare`, for what gateways need. At a start they run without a port or a file that they cannot have yet.
     fn prepare_gateways(&mut self, wanted: &PortSet, plan: &Plan, on_failure: OnFailure) -> Vec<Error> {
-        let unopened = self.attacher.gateways.prepare(&wanted_gateways(wanted.specs()));
+        let unopened = self.attacher.gateways.prepare(&wanted.wanted_gateways());
         let unopened = unopened.into_iter().filter(|_| on_failure != OnFailure::LeaveOut);
         let is_touched =
             |name: &str| [&plan.add, &plan.change, &plan.rewire].iter().any(|names| names.iter().any(|it| it == name));
@@ -205,6 +203,11 @@ impl RunningPorts {
                     let reattaches = spec.is_plugged() && !old.attachment.can_become(&spec.attachment);
                     if on_failure == OnFailure::Undo && reattaches && has_guest(old, &self.running[&spec.name]) {
                         let cause = "it is connected, and that key cannot change under a guest; stop the guest first";
+                        return Err(Error::new(ErrorKind::Conflict, cause));
+                    }
+                    let has_leases = self.attacher.gateways.get(&spec.name).is_some_and(|it| !it.leases().is_empty());
+                    if on_failure == OnFailure::Undo && reattaches && has_leases {
+                        let cause = "guests hold leases in its subnets; remove the port and add it again, and have them ask anew";
                         return Err(Error::new(ErrorKind::Conflict, cause));
                     }
                 }
@@ -307,7 +310,7 @@ impl RunningPorts {
         let tunnel_ports: BTreeSet<_> =
             self.ports.specs().filter_map(|spec| Some(spec.attachment.kind.tunnel()?.port)).collect();
         let gateways = &mut self.attacher.gateways;
-        pending.gateways.extend(gateways.apply(&wanted_gateways(self.ports.specs()), &Vec::from_iter(tunnel_ports)));
+        pending.gateways.extend(gateways.apply(&self.ports.wanted_gateways(), &Vec::from_iter(tunnel_ports)));
         gateways.set_senders(self.ports.specs().filter_map(|spec| {
             let is_uplink = spec.attachment.kind.side() == PortRole::Uplink;
             let port = self.running.get(&spec.name).filter(|_| spec.attachment.kind.gateway().is_none())?;

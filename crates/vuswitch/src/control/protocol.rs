@@ -38,6 +38,7 @@ pub enum Request {
     /// Removes such a port, if it is still there.
     PortDetach {
         name: String,
+        mac: [u8; 6],
     },
     PortRemove {
         name: String,

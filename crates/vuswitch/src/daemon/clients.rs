@@ -141,7 +141,9 @@ impl RequestRouter {
                 let device = in_background(move || receive_descriptor(&client, DESCRIPTOR_PATIENCE)).await??;
                 return Ok(Reply::of(queue.run(move |daemon| daemon.attach_port(&settings, device)).await??));
             }
-            Request::PortDetach { name } => queue.change(move |daemon| daemon.detach_ports(Some(name))).await?,
+            Request::PortDetach { name, mac } => {
+                queue.change(move |daemon| daemon.detach_ports(Some((name, mac)))).await?
+            }
             Request::PortRemove { name } => queue.change(move |daemon| daemon.remove_port(&name)).await?,
             Request::PortSet { name, settings } => {
                 let (switch, port) = (self.switch.clone(), name.clone());

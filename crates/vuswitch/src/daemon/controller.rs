@@ -128,8 +128,14 @@ impl Daemon {
     }
 
     /// Removes that port of `vuswitch exec`, and those whose namespaces have ended.
-    pub fn detach_ports(&mut self, name: Option<String>) -> Result<Completion> {
-        let named = name.filter(|name| self.origins.spec(name).is_some_and(|spec| spec.attachment.kind.is_handed()));
+    pub fn detach_ports(&mut self, named: Option<(String, [u8; 6])>) -> Result<Completion> {
+        // Another command's port may have that name by now.
+        let is_that = |spec: &PortSpec, mac| {
+            spec.attachment.kind.is_handed() && spec.tap_request().is_some_and(|it| it.mac == Some(mac))
+        };
+        let named = named
+            .filter(|(name, mac)| self.origins.spec(name).is_some_and(|spec| is_that(spec, *mac)))
+            .map(|(name, _)| name);
         let names: BTreeSet<_> = self.switch.abandoned_ports().into_iter().chain(named).collect();
         let completions = names.iter().map(|name| self.remove_port(name)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(|| completions.into_iter().try_for_each(|complete| complete())))
@@ -182,8 +188,14 @@ impl Daemon {
     fn apply_config(&mut self, pending: &mut Option<PendingChange>) -> Result<PathBuf> {
         let path = self.sources.config.clone();
         let path = path.context("a reload changes nothing, because the switch was started without --config")?;
-        let change = self.reconcile_config(&path).context("the config was not reloaded, and nothing has changed")?;
+        let (change, has_all_options) =
+            self.reconcile_config(&path).context("the config was not reloaded, and nothing has changed")?;
         let mut failures: Vec<_> = change.failures().iter().map(|error| format!("\n{error}")).collect();
+        if !has_all_options {
+            failures.push(
+                "\nof the options above its tables, only strategy can change; restart the switch for the others".into(),
+            );
+        }
         let ports = self.switch.port_set();
         for (verb, names) in [("added as", change.added()), ("changed to", change.changed())] {
             for spec in names.iter().filter_map(|name| ports.get(name)) {
@@ -197,7 +209,8 @@ impl Daemon {
         Ok(path)
     }
 
-    fn reconcile_config(&mut self, path: &Path) -> Result<PendingChange> {
+    /// Also says whether the file's options are all in force.
+    fn reconcile_config(&mut self, path: &Path) -> Result<(PendingChange, bool)> {
         let Config { options, ports: specs } = Config::load(path, &self.sources.flags, &self.origins.flagged())?;
         let options = self.sources.flags.clone().or(options);
         let mut warnings = Vec::new();
@@ -214,10 +227,7 @@ impl Daemon {
         }
         self.options.strategy = options.strategy;
         self.options.defaults = options.defaults.clone();
-        if options != self.options {
-            warn!("of the config's options, only strategy changes on a reload; the others need a restart");
-        }
-        Ok(pending)
+        Ok((pending, options == self.options))
     }
 
     pub fn add_worker(&self, cpu: Option<usize>) -> Result<u16> {

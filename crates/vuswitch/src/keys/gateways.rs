@@ -1,12 +1,10 @@
 //! Which ports share a network with a gateway, and what follows from that.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use vuswitch_core::bridge::{PortRole, Vlans};
 use vuswitch_gateway::WantedGateway;
 
-use super::kind::AttachmentKind;
 use super::spec::PortSpec;
 
 /// The gateways that are on the bridge: by their network, and then by their VLAN.
@@ -68,12 +66,8 @@ pub fn describe_surplus(first: &str) -> String {
     format!("port {first} is the gateway of that network already; give this one a network= or a vlan= of its own")
 }
 
-pub fn wanted_gateways<'a>(specs: impl Iterator<Item = &'a Arc<PortSpec>>) -> Vec<WantedGateway<'a>> {
-    let gateway = |spec: &'a Arc<PortSpec>| match &spec.attachment.kind {
-        AttachmentKind::Nat(settings) => {
-            Some(WantedGateway { name: &spec.name, settings, keys: &spec.given.0, mtu: spec.settings.mtu })
-        }
-        _ => None,
-    };
-    specs.filter_map(gateway).collect()
+pub fn wanted_gateway(spec: &PortSpec) -> Option<WantedGateway<'_>> {
+    let settings = spec.attachment.kind.gateway()?;
+    let guarded_addresses = BTreeMap::new();
+    Some(WantedGateway { name: &spec.name, settings, keys: &spec.given.0, mtu: spec.settings.mtu, guarded_addresses })
 }

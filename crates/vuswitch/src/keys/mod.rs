@@ -17,7 +17,7 @@ mod table;
 mod tests;
 
 pub use attachment::{Attachment, GROUP, SOCKET, SetterHome, SocketRole, parse_group};
-pub use gateways::{GatewayNetworks, describe_surplus, wanted_gateways};
+pub use gateways::{GatewayNetworks, describe_surplus, wanted_gateway};
 pub use kind::AttachmentKind;
 pub use neighbours::Neighbours;
 pub use parse::{SpecContext, split_settings};

@@ -1,6 +1,7 @@
 //! All the settings of a port, and what follows from them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -113,7 +114,14 @@ impl PortSpec {
     /// The device of a port in a namespace.
     pub fn tap_request(&self) -> Option<TapRequest> {
         let AttachmentKind::Netns(netns) = &self.attachment.kind else { return None };
-        let mac = self.identity().listed.first().map(|mac| mac.0);
+        // It stays the same through a restart, so the namespace keeps its lease. Another host may have the same path.
+        let derived = netns.path.as_ref().filter(|_| !netns.is_of_a_process()).map(|path| {
+            let host = rustix::system::uname();
+            address_of_socket(
+                &path.join(netns.interface.to_string()).join(OsStr::from_bytes(host.nodename().to_bytes())),
+            )
+        });
+        let mac = self.identity().listed.first().copied().or(derived).map(|mac| mac.0);
         Some(TapRequest { name: netns.interface.to_string(), mac, mtu: self.settings.mtu })
     }
 

@@ -13,6 +13,7 @@ pub fn all() -> Vec<TestCase> {
         leases_outlast_a_change_a_dead_child_an_upgrade_and_with_a_state_file_a_restart,
         after_a_restart_without_a_state_file_no_address_in_use_is_offered,
         what_lies_behind_an_uplink_is_served_only_on_request,
+        no_change_of_keys_takes_an_address_from_a_guest_or_gives_it_one_that_it_may_not_use,
     ]
 }
 
@@ -92,5 +93,18 @@ fn what_lies_behind_an_uplink_is_served_only_on_request(rig: &Rig) {
         world.switch.succeed(&["port", "set", "nat", "serve=all"]);
         sh(&format!("{ask} 20"));
         assert_eq!(world.leases(), ["a 10.0.2.15", "t0 10.0.2.16"]);
+    });
+}
+
+fn no_change_of_keys_takes_an_address_from_a_guest_or_gives_it_one_that_it_may_not_use(rig: &Rig) {
+    in_world(rig, &["a", "b"], "nat", |world| {
+        let first = world.booted("a", 1);
+        assert!(world.switch.refuse(&["port", "set", "nat", "subnet=10.5.0.0/16"]).contains("hold leases"));
+        world.switch.succeed(&["port", "set", "nat", "lease=b:10.0.2.15"]);
+        world.expect_finding("b", "fixed_address_leased");
+        first.sh("ip neighbour flush all; ping -c 1 -W 20 10.0.2.2");
+        world.switch.succeed(&["port", "set", "nat", "lease=none"]);
+        world.switch.succeed(&["port", "set", "b", "allow-ip=10.0.2.77+fec0::/64"]);
+        assert_eq!(world.guest("b", 2).take_lease(), "10.0.2.77");
     });
 }

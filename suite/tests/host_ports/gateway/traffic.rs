@@ -17,6 +17,7 @@ pub fn all() -> Vec<TestCase> {
         no_ping_is_answered_in_the_place_of_another,
         names_are_resolved_by_the_gateway_the_hosts_file_and_whichever_server_works,
         forwards_lead_to_a_port_or_an_address_over_tcp_and_udp,
+        a_forward_finds_a_silent_guest_and_answers_any_number_of_clients_from_the_address_that_they_use,
     ]
 }
 
@@ -129,13 +130,14 @@ fn names_are_resolved_by_the_gateway_the_hosts_file_and_whichever_server_works(r
         }
         assert!(guest.sh("dig -r @10.0.2.3 nobody.internal").contains("NXDOMAIN"));
 
-        fs::write(world.file("hosts"), "198.51.100.7 printer\n").unwrap();
+        fs::write(world.file("hosts"), "198.51.100.7 printer\n127.0.1.1 box\n").unwrap();
         fs::write(
             world.file("resolv.conf"),
             format!("nameserver 127.0.0.1\nnameserver 192.0.2.99\nnameserver {SERVER6}\n"),
         )
         .unwrap();
         eventually("the files are read again", || dig("@10.0.2.3 printer") == "198.51.100.7");
+        assert_eq!(dig("@10.0.2.3 box"), "10.0.2.2");
         assert_eq!(dig("@10.0.2.3 cdn.example.net"), SERVER);
         fs::write(world.file("resolv.conf"), "").unwrap();
         eventually("no server is left", || guest.sh("dig -r @10.0.2.3 cdn.example.net").contains("SERVFAIL"));
@@ -178,4 +180,20 @@ fn forwards_lead_to_a_port_or_an_address_over_tcp_and_udp(rig: &Rig) {
             world.expect_finding("nat", "forward_unanswered");
         },
     );
+}
+
+fn a_forward_finds_a_silent_guest_and_answers_any_number_of_clients_from_the_address_that_they_use(rig: &Rig) {
+    in_world(rig, &["a"], "nat,forward=udp:0.0.0.0:7:a:7", |world| {
+        let guest = world.guest("a", 1);
+        guest.sh("ip address add 10.0.2.99/24 dev eth0");
+        let server = guest.run(|| UdpSocket::bind("10.0.2.99:7").unwrap());
+        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        for port in 20_000..22_500 {
+            let client = UdpSocket::bind(("127.0.0.1", port)).unwrap();
+            client.set_read_timeout(Some(PATIENCE)).unwrap();
+            client.send_to(b"?", "127.0.0.5:7").unwrap();
+            server.send_to(b"!", server.recv_from(&mut [0]).unwrap().1).unwrap();
+            assert_eq!(client.recv_from(&mut [0]).unwrap(), (1, "127.0.0.5:7".parse().unwrap()));
+        }
+    });
 }

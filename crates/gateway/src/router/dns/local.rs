@@ -41,7 +41,13 @@ pub fn of_the_host(query: &DnsQuery, cx: &RouterContext) -> Option<Vec<u8>> {
             hosts.iter().find(|(_, all)| all.contains(&address)).map(|(name, _)| pointing_to(query, Some(name.clone())))
         }
         None if matches!(query.kind, A | AAAA) => {
-            hosts.get(&*query.name).map(|addresses| with_addresses(query, addresses))
+            // What is loopback to the host is the router to a guest.
+            let is_guests_own = query.name.contains("localhost") || query.name.ends_with("-loopback");
+            let seen = |&address: &IpAddr| match address.is_loopback() && !is_guests_own {
+                true => cx.settings.subnets.router_for(address),
+                false => address,
+            };
+            hosts.get(&*query.name).map(|all| with_addresses(query, &all.iter().map(seen).collect::<Vec<_>>()))
         }
         None => None,
     }

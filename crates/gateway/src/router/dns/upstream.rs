@@ -47,7 +47,7 @@ impl UpstreamQuery {
             QueryTransport::Tcp { stream: host.connect(token, server)?, unsent: framed(&message), received: Vec::new() }
         } else {
             let socket = host.open(token, DatagramKind::Udp, server.is_ipv4())?;
-            socket.send(server, HOP_LIMIT, &message)?;
+            socket.send(None, server, HOP_LIMIT, &message)?;
             QueryTransport::Udp(socket)
         };
         Ok(Self { server, id, transport })

@@ -12,7 +12,7 @@ use vuswitch_core::{MacAddr, Tick};
 
 use super::buffers::{BufferSide, SocketBuffers};
 use super::send_window::{SendWindow, is_before};
-use super::stack::{SegmentRoute, stack_time};
+use super::stack::{LONGEST_TIMEOUT, SegmentRoute, stack_time};
 use crate::router::context::RouterContext;
 use crate::router::packet::WholePacket;
 
@@ -32,6 +32,8 @@ pub struct GuestConnection {
     buffers: SocketBuffers,
     mac: MacAddr,
     window: SendWindow,
+    /// How far its clock has been put forward, which is how smoltcp is made to retransmit.
+    lead: Duration,
     /// Sequence numbers of the guest: where its buffer was last released, what has left that, and the highest seen.
     released_to: u32,
     passed_to: u32,
@@ -62,6 +64,7 @@ impl GuestConnection {
             buffers,
             mac,
             window,
+            lead: Duration::ZERO,
             released_to: 0,
             passed_to: 0,
             received_to: 0,
@@ -115,8 +118,15 @@ impl GuestConnection {
         let before = self.socket().state();
         let unacknowledged = self.unacknowledged();
         let route = SegmentRoute { output: &mut cx.output, mac: self.mac, window: None };
-        cx.stack.receive(&mut self.sockets, packet.bytes, route, cx.now);
+        cx.stack.receive(&mut self.sockets, packet.bytes, route, cx.now + self.lead);
         self.window.acknowledged(unacknowledged.saturating_sub(self.unacknowledged()));
+
+        let number = segment.ack_number().0 as u32;
+        if segment.ack() && !segment.syn() {
+            let ends = segment.selective_ack_ranges().into_iter().flatten().flatten().map(|(_, end)| end);
+            let beyond_gap = ends.filter(|&end| is_before(number, end)).max_by_key(|end| end.wrapping_sub(number));
+            self.window.reported(number, beyond_gap);
+        }
 
         let state = self.socket().state();
         let end = (segment.seq_number().0 as u32).wrapping_add(segment.payload().len() as u32);
@@ -177,15 +187,19 @@ impl GuestConnection {
 
     /// Sends one segment, if one is due, and says whether it did.
     pub fn send(&mut self, cx: &mut RouterContext) -> bool {
+        if self.window.take_timeout() && self.unacknowledged() > 0 {
+            self.lead += LONGEST_TIMEOUT;
+        }
         let route = SegmentRoute { output: &mut cx.output, mac: self.mac, window: Some(&mut self.window) };
-        let has_sent = !self.is_complete && cx.stack.send(&mut self.sockets, route, cx.now);
+        let has_sent = !self.is_complete && cx.stack.send(&mut self.sockets, route, cx.now + self.lead);
         // A FIN that comes again is answered by a reset, which ends the guest's side as well.
         self.is_complete |= self.socket().state() == State::TimeWait;
         has_sent
     }
 
     pub fn next_timer(&self, cx: &mut RouterContext) -> Tick {
-        if self.is_complete { Tick::NEVER } else { cx.stack.next_timer(&self.sockets, cx.now) }
+        let delay = cx.stack.next_timer(&self.sockets, cx.now + self.lead).filter(|_| !self.is_complete);
+        delay.map_or(Tick::NEVER, |delay| cx.now + delay)
     }
 
     fn touched_by_guest(&self) -> usize {

@@ -2,10 +2,13 @@
 //!
 //! smoltcp's own controllers grow with each acknowledgement, and a guest acknowledges 64 KiB at a time. This one counts
 //! bytes (RFC 3465), and works by limiting what is read from the host.
+//!
+//! smoltcp repairs one loss after three duplicate acknowledgements, which Linux seldom sends, and waits for its timer
+//! otherwise. The switch keeps frames in order, so here a single selective acknowledgement proves a loss.
 
 const SEGMENT: usize = 1460;
 const INITIAL: usize = 64 << 10;
-/// Enough segments to bring the duplicate acknowledgements that spare a timeout.
+/// Enough segments that a later one tells of a loss, which spares a timeout.
 const LEAST: usize = 16 << 10;
 
 /// Whether one sequence number comes before another.
@@ -22,6 +25,8 @@ pub struct SendWindow {
     sent_to: Option<u32>,
     /// Losses before this number have been answered already.
     recovers_to: Option<u32>,
+    /// How many of the next segments may be sent as after a timeout. The first may be smoltcp's own repair.
+    forced_timeouts: u8,
 }
 
 impl SendWindow {
@@ -33,6 +38,7 @@ impl SendWindow {
             largest,
             sent_to: None,
             recovers_to: None,
+            forced_timeouts: 0,
         }
     }
 
@@ -41,19 +47,43 @@ impl SendWindow {
         self.size = self.largest.min(self.size + growth);
     }
 
+    /// The guest has all before `number`, and any bytes beyond a gap end at `beyond_gap`.
+    pub fn reported(&mut self, number: u32, beyond_gap: Option<u32>) {
+        self.recovers_to.take_if(|&mut recovers_to| !is_before(number, recovers_to));
+        // What was sent after a repair shows that the repair was lost too.
+        let is_news = |end| self.recovers_to.is_none_or(|recovers_to| is_before(recovers_to, end));
+        if beyond_gap.is_some_and(is_news) {
+            self.halve();
+            self.forced_timeouts = 2;
+        }
+    }
+
+    /// Whether all that is not acknowledged is to be sent again now.
+    pub fn take_timeout(&mut self) -> bool {
+        let is_due = self.forced_timeouts > 0;
+        self.forced_timeouts -= u8::from(is_due);
+        is_due
+    }
+
     pub fn sent(&mut self, number: u32, len: usize) {
         let end = number.wrapping_add(len as u32);
         let sent_to = *self.sent_to.get_or_insert(number);
-        self.recovers_to.take_if(|&mut recovers_to| !is_before(number, recovers_to));
         // A single byte may be a probe or a keep-alive.
         if len > 1 && is_before(number, sent_to) && self.recovers_to.is_none() {
-            self.threshold = LEAST.max(self.size / 2);
-            self.size = self.threshold;
-            self.recovers_to = Some(sent_to);
+            self.halve();
+        }
+        if len > self.segment_size.into() {
+            self.forced_timeouts = 0;
         }
         if is_before(sent_to, end) {
             self.sent_to = Some(end);
         }
+    }
+
+    fn halve(&mut self) {
+        self.threshold = LEAST.max(self.size / 2);
+        self.size = self.threshold;
+        self.recovers_to = self.sent_to;
     }
 }
 

@@ -15,6 +15,8 @@ use crate::router::packet::WholePacket;
 
 /// smoltcp waits at least a second before it retransmits. On a clock this much faster, that is Linux's 200 ms.
 const CLOCK_RATE: u64 = 5;
+/// smoltcp waits at most a minute on its clock.
+pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(60 / CLOCK_RATE);
 /// 44 full segments, and their headers.
 const LONGEST_PACKET: usize = 44 * 1460 + 40;
 const MSS_OPTION: u8 = 2;
@@ -70,9 +72,10 @@ impl TcpStack {
         self.interface.poll_egress(instant(now), link, sockets) == PollResult::SocketStateChanged
     }
 
-    pub fn next_timer(&mut self, sockets: &SocketSet<'_>, now: Tick) -> Tick {
-        let delay = self.interface.poll_delay(instant(now), sockets);
-        delay.map_or(Tick::NEVER, |delay| now + Duration::from_micros(delay.total_micros().div_ceil(CLOCK_RATE)))
+    /// How long until a timer is due.
+    pub fn next_timer(&mut self, sockets: &SocketSet<'_>, now: Tick) -> Option<Duration> {
+        let delay = self.interface.poll_delay(instant(now), sockets)?;
+        Some(Duration::from_micros(delay.total_micros().div_ceil(CLOCK_RATE)))
     }
 }
 

@@ -7,6 +7,7 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
@@ -50,6 +51,7 @@ pub fn run(socket: RawFd, command: &[OsString]) -> Result<(anyhow::Error, u8)> {
     if has_gateway != [0] {
         use_gateway(&request)?;
     }
+    adopt_ssh_config()?;
     let error = Command::new(&command[0]).args(&command[1..]).exec();
     let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
     Ok((anyhow!(error).context(format!("cannot run {:?}", command[0])), status))
@@ -78,14 +80,27 @@ fn use_gateway(request: &TapRequest) -> Result<()> {
     add_address(&name, lease.address, lease.prefix_len)?;
     add_default_route(&name, Some(lease.router))?;
     use_name_server(lease.name_server)
-        .context("cannot give the command its own /etc/resolv.conf; see that the host has that file")
 }
 
-fn use_name_server(server: Ipv4Addr) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new()?;
-    writeln!(file, "nameserver {server}\nsearch internal")?;
+/// Has the command see a file of its user's in the place of the host's.
+fn replace(path: &Path, contents: &[u8]) -> Result<()> {
+    let mut file = tempfile::NamedTempFile::new().context("cannot make a temporary file; check TMPDIR")?;
+    file.write_all(contents)?;
     file.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
-    mount_bind(file.path(), "/etc/resolv.conf")?;
+    mount_bind(file.path(), path)
+        .with_context(|| format!("cannot give the command its own {path:?}; see that the host has that file"))
+}
+
+/// Root's files seem to be nobody's here, and OpenSSH refuses to include such a file.
+fn adopt_ssh_config() -> Result<()> {
+    let drop_ins = fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
+    let included = drop_ins.chain([PathBuf::from("/etc/crypto-policies/back-ends/openssh.config")]);
+    let mut readable = included.filter_map(|path| Some((fs::read(&path).ok()?, path)));
+    readable.try_for_each(|(contents, path)| replace(&path, &contents))
+}
+
+fn use_name_server(server: Ipv4Addr) -> Result<()> {
+    replace(Path::new("/etc/resolv.conf"), format!("nameserver {server}\nsearch internal\n").as_bytes())?;
     for socket in HOST_RESOLVERS {
         // Most hosts have none of them.
         let _ = mount_bind("/dev/null", socket);

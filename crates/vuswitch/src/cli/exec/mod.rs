@@ -19,6 +19,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 use rustix::io::{FdFlags, fcntl_setfd};
+use vuswitch_core::MacAddr;
 use vuswitch_host_ports::TapRequest;
 use vuswitch_port_runtime::receive_descriptor;
 
@@ -32,6 +33,15 @@ Examples:
 
 /// As `env` and `timeout` have it, for a failure that is not the command's.
 const OWN_FAILURE: u8 = 125;
+const PASSED_ON: [Signal; 7] = [
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGHUP,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+];
 const START_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
@@ -63,7 +73,11 @@ fn run_outside(control: Option<&Path>, options: &ExecOptions) -> Result<ExitCode
         settings.push(format!("name=exec-{}", std::process::id()));
     }
     let mut request = spec.tap_request().context("the port is not in a namespace")?;
-    request.mac.get_or_insert_with(random_mac);
+    let mac = *request.mac.get_or_insert_with(|| {
+        let mac = random_mac();
+        settings.push(format!("mac={}", MacAddr(mac)));
+        mac
+    });
     let (ours, theirs) = UnixStream::pair()?;
     fcntl_setfd(&theirs, FdFlags::empty())?;
     let mut command = Command::new("/proc/self/exe");
@@ -71,8 +85,7 @@ fn run_outside(control: Option<&Path>, options: &ExecOptions) -> Result<ExitCode
     let mut child = command.spawn().context("cannot start the command's process; see that /proc is mounted")?;
     drop(theirs);
 
-    let signals =
-        SigSet::from_iter([Signal::SIGCHLD, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGHUP]);
+    let signals = SigSet::from_iter(PASSED_ON) | Signal::SIGCHLD;
     signals.thread_block()?;
     let signals = SignalFd::new(&signals)?;
     let port = attach(control, &ours, &request, settings);
@@ -81,7 +94,7 @@ fn run_outside(control: Option<&Path>, options: &ExecOptions) -> Result<ExitCode
     let status = wait(&mut child, &signals)?;
     if let Some(name) = port? {
         // It may have gone with its namespace already, or with its switch.
-        let _ = control::ask(control, &Request::PortDetach { name });
+        let _ = control::ask(control, &Request::PortDetach { name, mac });
     }
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(OWN_FAILURE.into()) as u8))
 }
