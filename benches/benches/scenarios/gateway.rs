@@ -52,6 +52,7 @@ impl GatewayBench {
     fn pasta(&self, mtu: u16) -> (BenchNamespace, ChildConsole) {
         let client = BenchNamespace::create();
         self.host.enter();
+        let probe = TcpListener::bind((SERVER, 0)).expect("the address is free");
         // It gives up the right to open this process's descriptors.
         let file = self.switch.folder().join(mtu.to_string());
         sh(&format!("touch {0}; mount --bind {1} {0}", file.display(), client.path()));
@@ -63,8 +64,10 @@ impl GatewayBench {
         let pasta =
             ChildConsole::spawn(pasta.args(["-m", &mtu.to_string(), "--netns"]).arg(&file), UnixUser::current());
         client.enter();
-        eventually("pasta has set its client up", || sh("ip route").contains("default"));
-        sh(&format!("umount {}", file.display()));
+        eventually("pasta has set its client up", || {
+            TcpStream::connect_timeout(&probe.local_addr().expect("it is bound"), TIME).is_ok()
+        });
+        sh(&format!("umount -l {}", file.display()));
         (client, pasta)
     }
 }
@@ -121,10 +124,28 @@ pub fn rates() {
                 ],
             );
         }
-        compare(
-            "connections a second",
-            &[("gateway", &|| connections_a_second(all[0])), ("pasta", &|| connections_a_second(small))],
-        );
+    });
+}
+
+pub fn connections() {
+    aside(|| {
+        let bench = GatewayBench::new();
+        let guest = bench.guest(0, "");
+        let (client, _pasta) = bench.pasta(1500);
+        let [ours, theirs] = [&guest, &client].map(|client| (client, &bench.listener));
+        compare("connections a second", &[("gateway", &|| connections_a_second(ours)), ("pasta", &|| connections_a_second(theirs))]);
+    });
+}
+
+pub fn lossy_links() {
+    aside(|| {
+        let bench = GatewayBench::new();
+        for (number, keys) in (0..).zip([",loss=2%", ",loss=2%,delay=20ms", ",receive-rate=100mbit"]) {
+            let guest = bench.guest(number, keys);
+            let [near, far] = connect((&guest, &bench.listener));
+            let rate = bulk_rate(vec![[far, near]], || thread::sleep(3 * TIME));
+            println!("  a download with {}: {:.1} Mbit/s", &keys[1..], 1e3 * rate);
+        }
     });
 }
 

@@ -29,6 +29,8 @@ fn main() {
         fairness::request_and_reply,
         fairness::send_rate,
         gateway::rates,
+        gateway::connections,
+        gateway::lossy_links,
         gateway::ping_beside_bulk,
         gateway::idle_connections,
         growth::start,
