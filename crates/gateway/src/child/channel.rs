@@ -31,8 +31,8 @@ impl FrameSender {
     pub fn send(&mut self, offload: Offload, parts: [&[u8]; 2]) {
         if !self.waiting.is_empty() || !write(&mut self.producer, offload, parts) {
             self.waiting.push_back((offload, parts.concat()));
-        } else if parts[1].len() > MAX_FRAME / 2 {
-            // The switch can copy this one while the next is made.
+        } else {
+            // The switch can wake up and pass this one on while the rest of the turn is done.
             self.signals.notify();
         }
     }

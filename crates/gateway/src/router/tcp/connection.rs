@@ -211,6 +211,7 @@ impl GuestConnection {
         let touched = self.touched_by_guest();
         // Or the numbers would wrap.
         self.released_to = self.received_to.wrapping_sub(touched as u32);
+        self.buffers.is_reusable = touched + self.queued <= PAGE;
         [touched, self.queued].into_iter().filter(|&bytes| bytes > 0).map(|bytes| bytes + PAGE).sum()
     }
 
