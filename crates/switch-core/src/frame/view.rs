@@ -81,13 +81,19 @@ impl<'a> Frame<'a> {
     /// The frame's bytes in order: the head, any more of the snapshot, and then the rest where it lies.
     pub fn pieces(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
         let (head, extension) = self.snapshot().split_at(self.head().len());
-        let mut skip = head.len() + extension.len();
-        let rest = self.origin().filter_map(move |piece| {
+        let private = [head, extension].map(SharedBytes::from).into_iter().take(1 + usize::from(!extension.is_empty()));
+        private.chain(self.beyond_snapshot())
+    }
+
+    /// The pieces that follow the snapshot.
+    #[inline(always)]
+    pub fn beyond_snapshot(self) -> impl Iterator<Item = SharedBytes<'a>> + Clone {
+        let mut skip = self.snapshot().len();
+        self.origin().filter_map(move |piece| {
             let (skipped, kept) = piece.split_at(skip);
             skip -= skipped.len();
             (!kept.is_empty()).then_some(kept)
-        });
-        [head, extension].map(SharedBytes::from).into_iter().take(1 + usize::from(!extension.is_empty())).chain(rest)
+        })
     }
 
     /// Copies as much of the frame as fits into one buffer.

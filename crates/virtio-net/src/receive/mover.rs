@@ -83,7 +83,12 @@ fn scatter(
     let mut into = ScatterWriter::new(destinations);
     into.write(Placement { frame, destinations, header_len, buffers, streaming }.header()[..header_len].into());
     match streaming {
-        Some(stores) => frame.pieces().for_each(|piece| into.place(piece, |piece, buffer| stores.fill(buffer, piece))),
+        Some(stores) => {
+            into.write(frame.snapshot().into());
+            for piece in frame.beyond_snapshot() {
+                into.place(piece, |piece, buffer| stores.fill(buffer, piece));
+            }
+        }
         None => frame.scatter(&mut into),
     }
 }
