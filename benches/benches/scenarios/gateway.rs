@@ -133,7 +133,10 @@ pub fn connections() {
         let guest = bench.guest(0, "");
         let (client, _pasta) = bench.pasta(1500);
         let [ours, theirs] = [&guest, &client].map(|client| (client, &bench.listener));
-        compare("connections a second", &[("gateway", &|| connections_a_second(ours)), ("pasta", &|| connections_a_second(theirs))]);
+        compare(
+            "connections a second",
+            &[("gateway", &|| connections_a_second(ours)), ("pasta", &|| connections_a_second(theirs))],
+        );
     });
 }
 

@@ -29,13 +29,15 @@ pub struct PendingSignals(SignalFd);
 
 pub enum SignalOrder {
     Reload,
+    /// The process had been stopped, as by Ctrl-Z.
+    Continue,
     Stop,
 }
 
 impl PendingSignals {
     /// Call before any other thread is started.
     pub fn block() -> io::Result<Self> {
-        let set = SigSet::from_iter(STOP_SIGNALS) | Signal::SIGHUP;
+        let set = SigSet::from_iter(STOP_SIGNALS) | Signal::SIGHUP | Signal::SIGCONT;
         set.thread_block()?;
         Ok(Self(SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?))
     }
@@ -46,7 +48,11 @@ impl PendingSignals {
 
     pub fn take(&self) -> Option<SignalOrder> {
         let signal = self.0.read_signal().ok()??;
-        Some(if signal.ssi_signo == Signal::SIGHUP as u32 { SignalOrder::Reload } else { SignalOrder::Stop })
+        Some(match Signal::try_from(signal.ssi_signo as i32) {
+            Ok(Signal::SIGHUP) => SignalOrder::Reload,
+            Ok(Signal::SIGCONT) => SignalOrder::Continue,
+            _ => SignalOrder::Stop,
+        })
     }
 }
 

@@ -1,14 +1,19 @@
 //! Memory that makes a worker wait.
 
+use std::time::Duration;
+
 use rustix::fs::{FallocateFlags, fallocate};
 use vuswitch_guest_driver::{DriverDescriptor, DriverRegion, DriverTx};
-use vuswitch_suite::{Rig, TestCase, eventually, tests};
+use vuswitch_suite::{Rig, Signal, TestCase, eventually, tests};
 
 use crate::scene::ContainmentSetup;
 use crate::support::*;
 
 pub fn tests() -> Vec<TestCase> {
-    tests![a_vmm_that_punches_holes_under_its_frames_is_named_and_paused]
+    tests![
+        a_vmm_that_punches_holes_under_its_frames_is_named_and_paused,
+        a_switch_that_is_stopped_and_continued_blames_no_guest
+    ]
 }
 
 fn a_vmm_that_punches_holes_under_its_frames_is_named_and_paused(rig: &Rig) {
@@ -39,4 +44,28 @@ fn a_vmm_that_punches_holes_under_its_frames_is_named_and_paused(rig: &Rig) {
     let findings = String::from_utf8(switch.command(&["doctor"]).stdout).unwrap();
     assert_eq!(findings.contains("port a: its memory made a worker wait"), rig.strategy != "s2h", "{findings}");
     scene.finish();
+}
+
+fn a_switch_that_is_stopped_and_continued_blames_no_guest(rig: &Rig) {
+    const LEN: usize = 64 << 20;
+    let (switch, [mut guest, _neighbour]) = network(rig, [split(), split()]);
+    let region = DriverRegion::new(SPARE_ADDRESS, LEN).unwrap();
+    guest.plug(&region).unwrap();
+    let mut pages = (0..LEN / 4096).cycle();
+    for _ in 0..8 {
+        // Each frame costs the worker a page fault.
+        let tx = guest.tx();
+        eventually("the switch takes the frames", || tx.reclaim().unwrap() == 0);
+        for page in pages.by_ref().take(tx.ring.free().into()) {
+            tx.ring.add(&[DriverDescriptor::of(&region.span().part(page * 4096, 100), 0)], DriverTx::FOREIGN);
+        }
+        tx.ring.publish();
+        std::thread::sleep(Duration::from_micros(200));
+        switch.signal(Signal::STOP);
+        std::thread::sleep(Duration::from_millis(50));
+        switch.signal(Signal::CONT);
+    }
+    eventually("doctor blames nobody", || {
+        !String::from_utf8_lossy(&switch.command(&["doctor"]).stdout).contains("its memory")
+    });
 }

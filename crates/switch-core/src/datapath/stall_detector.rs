@@ -105,8 +105,8 @@ impl StallDetector {
         if self.counts.faults <= before.faults || self.counts.sleeps <= before.sleeps {
             return;
         }
-        // A pause in writing loses frames, so it takes a suspect's exact counts.
-        if other.is_none() && (access == MemoryAccess::Reading || port.stalls.is_suspect(now)) {
+        // Only a suspect's counts are exact. With older ones, the fault and the sleep may have had other causes.
+        if other.is_none() && port.stalls.is_suspect(now) {
             let pause = port.stalls.convict(access, stall, now + stall);
             let what = if access == MemoryAccess::Reading { "sending" } else { "receiving" };
             return port.log.alert(format_args!(

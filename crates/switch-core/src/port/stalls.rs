@@ -74,6 +74,11 @@ impl StallRecord {
         pause
     }
 
+    pub fn forget(&self) {
+        *lock(&self.record) = StallHistory::default();
+        self.paused_until.iter().chain([&self.suspect_until]).for_each(|until| until.store(0, Relaxed));
+    }
+
     pub fn recent(&self, now: Tick) -> Option<Duration> {
         lock(&self.record).last.filter(|&(_, until)| now < until).map(|(stall, _)| stall)
     }

@@ -162,6 +162,15 @@ impl SwitchCore {
         }
     }
 
+    /// Ends every suspicion of slow memory, and every pause for it.
+    pub fn forget_stalls(&self) {
+        let state = self.lock();
+        // A worker's present batch may still blame a port.
+        state.workers.values().for_each(|worker| worker.call(|_| {}));
+        state.ports.values().for_each(|port| port.shared.stalls.forget());
+        state.workers.values().for_each(|worker| worker.call(|worker| worker.forget_stalls()));
+    }
+
     /// Has every worker move no frame until it is called again with `false`. Queues can still start and stop.
     pub fn hold(&self, is_held: bool) {
         self.lock().workers.values().for_each(|worker| worker.call(move |worker| worker.hold(is_held)));

@@ -204,6 +204,13 @@ impl Worker {
         self.now = Tick::now();
     }
 
+    pub fn forget_stalls(&mut self) {
+        self.now = Tick::now();
+        self.datapath.stalls.restart(self.now);
+        // Those that are over their rate go back.
+        self.schedule.unthrottle(Tick::NEVER);
+    }
+
     /// Kicks that come meanwhile are kept for the next step.
     pub(super) fn wait_while_held(&mut self, has_mail: impl Fn() -> bool) {
         if !has_mail() {

@@ -211,6 +211,12 @@ impl Switch {
         lock(&self.0.table).on_end_of_namespace(Box::new(notify));
     }
 
+    /// For a process that has been stopped, which its workers may have taken for a guest's slow memory.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn forget_stalls(&self) {
+        self.0.core.forget_stalls();
+    }
+
     /// The ports of `vuswitch exec` whose namespaces have ended.
     #[cfg(feature = "daemon")]
     pub(crate) fn abandoned_ports(&self) -> Vec<String> {

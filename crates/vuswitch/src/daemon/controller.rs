@@ -95,6 +95,7 @@ impl Daemon {
     pub fn obey(&mut self, signals: &PendingSignals) -> Result<Completion> {
         match signals.take() {
             Some(SignalOrder::Reload) => return self.reload(),
+            Some(SignalOrder::Continue) => self.switch.forget_stalls(),
             Some(SignalOrder::Stop) => {
                 info!("stopping");
                 self.sources.accepted.discard();
