@@ -101,9 +101,12 @@ impl InProcessNetwork {
     pub fn run_until_sent(&mut self, tx: &mut DriverTx) -> Duration {
         tx.ring.publish();
         let mut spent = Duration::ZERO;
-        while tx.reclaim().expect("the ring is sound") > 0 {
+        // A wide flood goes on after its buffers have been given back.
+        let mut has_moved = false;
+        while tx.reclaim().expect("the ring is sound") > 0 || has_moved {
             let start = Instant::now();
-            if self.workers.iter().filter(|worker| worker.step(self.now)).count() > 0 {
+            has_moved = self.workers.iter().filter(|worker| worker.step(self.now)).count() > 0;
+            if has_moved {
                 spent += start.elapsed();
             } else {
                 // The queue waits for its kick, which a worker collects only as time passes.
