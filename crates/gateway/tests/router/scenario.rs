@@ -65,6 +65,8 @@ fn step(lab: &mut RouterLab, peer: &mut ScriptedPeer, choices: &mut Unstructured
             peer.number =
                 peer.number.wrapping_add_signed(*choices.choose(&[-1, 1, -1460, 9000, 1 << 20, i32::MAX, i32::MIN])?);
             peer.acknowledged = peer.acknowledged.wrapping_add_signed(*choices.choose(&[0, 0, -1, 1, i32::MIN])?);
+            let gap = *choices.choose(&[None, None, Some(1), Some(3000), Some(u32::MAX / 2)])?;
+            peer.beyond_gap = gap.map(|gap| (peer.acknowledged, peer.acknowledged.wrapping_add(gap)));
             peer.window = *choices.choose(&[0, 1, 1000, u16::MAX])?;
             peer.frame("A", payload)
         }

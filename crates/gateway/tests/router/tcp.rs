@@ -229,3 +229,11 @@ fn a_connection_from_a_link_local_address_is_refused_at_once() {
     peer.send(&mut lab, "S", b"");
     assert!(lab.frames()[0][54..56] == [1, 2] && lab.host.borrow().streams.is_empty());
 }
+
+#[test]
+fn a_segment_beyond_the_buffer_is_ignored_right_after_the_handshake_too() {
+    let (mut lab, mut peer, stream) = connected();
+    lab.send(1, &ScriptedPeer { number: peer.number.wrapping_add(1 << 20), ..peer }.frame("A", b"far"));
+    peer.send(&mut lab, "A", b"near");
+    assert_eq!(stream.borrow().written, b"near");
+}

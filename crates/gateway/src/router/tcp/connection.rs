@@ -40,6 +40,8 @@ pub struct GuestConnection {
     received_to: u32,
     /// How much has entered the other buffer since it was last released.
     queued: usize,
+    /// It has sent a segment since its SYN.
+    has_scaled_window: bool,
     /// Both sides have sent their FIN, and had it acknowledged.
     pub is_complete: bool,
 }
@@ -69,6 +71,7 @@ impl GuestConnection {
             passed_to: 0,
             received_to: 0,
             queued: 0,
+            has_scaled_window: false,
             is_complete: false,
         })
     }
@@ -115,6 +118,12 @@ impl GuestConnection {
         if self.is_complete {
             return;
         }
+        // smoltcp scales the window of its SYN, and would take more than its buffer holds.
+        let end = (segment.seq_number().0 as u32).wrapping_add(segment.payload().len() as u32);
+        let is_beyond_buffer = is_before(self.passed_to.wrapping_add(self.buffers.size as u32), end);
+        if is_beyond_buffer && !self.has_scaled_window && !segment.syn() && !segment.payload().is_empty() {
+            return;
+        }
         let before = self.socket().state();
         let unacknowledged = self.unacknowledged();
         let route = SegmentRoute { output: &mut cx.output, mac: self.mac, window: None };
@@ -129,7 +138,6 @@ impl GuestConnection {
         }
 
         let state = self.socket().state();
-        let end = (segment.seq_number().0 as u32).wrapping_add(segment.payload().len() as u32);
         if segment.syn() && matches!(before, State::Listen | State::SynSent) {
             let first = (segment.seq_number().0 as u32).wrapping_add(1);
             [self.released_to, self.passed_to, self.received_to] = [first; 3];
@@ -192,6 +200,7 @@ impl GuestConnection {
         }
         let route = SegmentRoute { output: &mut cx.output, mac: self.mac, window: Some(&mut self.window) };
         let has_sent = !self.is_complete && cx.stack.send(&mut self.sockets, route, cx.now + self.lead);
+        self.has_scaled_window |= has_sent && !matches!(self.socket().state(), State::SynSent | State::SynReceived);
         // A FIN that comes again is answered by a reset, which ends the guest's side as well.
         self.is_complete |= self.socket().state() == State::TimeWait;
         has_sent
