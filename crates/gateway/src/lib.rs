@@ -8,6 +8,7 @@
 mod child;
 mod client;
 mod forward;
+pub mod lane_protocol;
 mod lease;
 mod protocol;
 mod refusal;

@@ -34,6 +34,11 @@ pub enum ToGateway {
     Listen {
         forward: String,
     },
+    /// With a socket for the [lanes](crate::lane_protocol) of a vsock port.
+    Lanes {
+        port: String,
+        address: Ipv4Addr,
+    },
     Resolver(ResolverFiles),
     /// The leases up to this one are stored.
     Stored {

@@ -8,6 +8,7 @@
 mod arena;
 mod events;
 mod interface;
+mod ivshmem;
 mod netlink;
 mod netns;
 mod stream;
@@ -16,6 +17,7 @@ mod vxlan;
 mod xdp;
 
 pub use interface::InterfaceName;
+pub use ivshmem::IvshmemServer;
 pub use netns::{
     EndOfNamespace, NamespaceAccess, Netns, NetnsDevice, TapHelperCommand, TapRequest, add_address, add_default_route,
     make_tap, run_tap_helper,

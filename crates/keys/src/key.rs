@@ -22,8 +22,9 @@ pub struct KeyInfo {
     pub values: &'static str,
     /// Whole sentences, with which its row in the manual starts.
     pub help: &'static str,
-    /// The kinds of port that take it, or `None` for all.
+    /// The kinds of port that take it, or `None` for all that have frames and for `further_kinds`.
     pub kinds: Option<&'static [PortKind]>,
+    pub further_kinds: &'static [PortKind],
     /// Whether it can change under a connected guest.
     pub is_live: bool,
     /// Whether it limits what a port may do. An empty value is then refused: it may be a variable that was never set.
@@ -34,8 +35,14 @@ pub struct KeyInfo {
     pub names_a_file: bool,
 }
 
+impl KeyInfo {
+    pub fn suits(&self, kind: PortKind) -> bool {
+        self.kinds.map_or(kind.has_frames || self.further_kinds.contains(&kind), |kinds| kinds.contains(&kind))
+    }
+}
+
 impl<T> Key<T> {
-    /// A key of every kind of port, which can change under a connected guest.
+    /// A key of every kind of port that has frames, which can change under a connected guest.
     pub const fn new(
         name: &'static str,
         values: &'static str,
@@ -47,6 +54,7 @@ impl<T> Key<T> {
             values,
             help,
             kinds: None,
+            further_kinds: &[],
             is_live: true,
             is_restriction: false,
             is_placing: false,
@@ -57,6 +65,11 @@ impl<T> Key<T> {
 
     pub const fn only_for(mut self, kinds: &'static [PortKind]) -> Self {
         self.info.kinds = Some(kinds);
+        self
+    }
+
+    pub const fn also_for(mut self, kinds: &'static [PortKind]) -> Self {
+        self.info.further_kinds = kinds;
         self
     }
 

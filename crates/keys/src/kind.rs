@@ -9,15 +9,23 @@ pub struct PortKind {
     pub role: PortRole,
     /// Whether somebody connects to it.
     pub has_socket: bool,
+    /// Whether it is on the bridge. Keys of frames suit no other.
+    pub has_frames: bool,
 }
 
 impl PortKind {
-    pub const VHOST_USER: Self = Self { name: "vhost-user", role: PortRole::Guest, has_socket: true };
-    pub const STREAM: Self = Self { name: "stream", role: PortRole::Program, has_socket: true };
-    pub const TAP: Self = Self { name: "tap", role: PortRole::Uplink, has_socket: false };
-    pub const XDP: Self = Self { name: "xdp", role: PortRole::Uplink, has_socket: false };
-    pub const NAT: Self = Self { name: "nat", role: PortRole::Program, has_socket: false };
-    pub const NETNS: Self = Self { name: "netns", role: PortRole::Guest, has_socket: false };
-    pub const VXLAN: Self = Self { name: "vxlan", role: PortRole::Uplink, has_socket: false };
-    pub const IN_PROCESS: Self = Self { name: "in-process", role: PortRole::Guest, has_socket: false };
+    pub const VHOST_USER: Self = Self::of_frames("vhost-user", PortRole::Guest, true);
+    pub const STREAM: Self = Self::of_frames("stream", PortRole::Program, true);
+    pub const TAP: Self = Self::of_frames("tap", PortRole::Uplink, false);
+    pub const XDP: Self = Self::of_frames("xdp", PortRole::Uplink, false);
+    pub const NAT: Self = Self::of_frames("nat", PortRole::Program, false);
+    pub const NETNS: Self = Self::of_frames("netns", PortRole::Guest, false);
+    pub const VXLAN: Self = Self::of_frames("vxlan", PortRole::Uplink, false);
+    pub const IN_PROCESS: Self = Self::of_frames("in-process", PortRole::Guest, false);
+    pub const VSOCK: Self = Self { has_frames: false, ..Self::of_frames("vsock", PortRole::Program, true) };
+    pub const SHARED: Self = Self { has_frames: false, ..Self::of_frames("shared", PortRole::Program, false) };
+
+    const fn of_frames(name: &'static str, role: PortRole, has_socket: bool) -> Self {
+        Self { name, role, has_socket, has_frames: true }
+    }
 }

@@ -100,6 +100,17 @@ pub fn duration(text: &str, longest: Duration) -> Result<Duration, KeyError> {
     })
 }
 
+/// A number of bytes such as `16M` or `4GiB`. As in QEMU, each unit is 1,024 of the last.
+pub fn size(text: &str) -> Result<u64, KeyError> {
+    let parse = || {
+        let (number, unit) = number_and_unit(text)?;
+        let prefix = unit.trim_end_matches('b').trim_end_matches('i');
+        let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix)?;
+        Some((number * (1u64 << (10 * power)) as f64) as u64)
+    };
+    parse().ok_or_else(|| KeyError::new("use a size with K, M or G, such as 16M"))
+}
+
 /// A percentage, as a number from 0 to 1. `off` is 0. The sign is needed, because `0.1` could mean either.
 pub fn percentage(text: &str) -> Result<f64, KeyError> {
     match number_and_unit(text) {
@@ -111,7 +122,7 @@ pub fn percentage(text: &str) -> Result<f64, KeyError> {
     }
 }
 
-fn is_off(text: &str) -> bool {
+pub fn is_off(text: &str) -> bool {
     unless_none(text).is_none_or(|text| text.eq_ignore_ascii_case("off"))
 }
 

@@ -22,9 +22,9 @@ pub use files::{replace_file, tidy_beside};
 pub use handover::{FdExporter, InheritedFds, SavedFd};
 pub use link::{HostDevice, Link, OpenError, Progress, SocketProtocol};
 pub use messages::{MessageReader, Received, receive_descriptor, send_message};
-pub use reserve::{CountedMapping, Quota, Shortage, check_descriptor_reserve};
+pub use reserve::{CountedMapping, Quota, Shortage, check_descriptor_reserve, descriptor_ceiling};
 pub use server::{Endpoint, PausedServer, PortServer, SavedServer};
-pub use socket::{SavedSocket, SocketError, SocketFile, connect_without_waiting};
+pub use socket::{SavedSocket, SocketError, SocketFile, connect_without_waiting, unix_socket};
 pub use sync::{lock, spawn_thread};
 
 /// The most queue pairs of one port.

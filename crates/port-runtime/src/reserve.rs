@@ -77,6 +77,12 @@ pub fn check_descriptor_reserve() -> Result<(), Shortage> {
     Quota::new(Shortage::Descriptors).admit(USUAL_DESCRIPTORS, false)
 }
 
+/// Descriptors are numbered from the lowest free one. So whoever keeps only those below this number leaves half of all
+/// to others, and needs no system call to tell.
+pub fn descriptor_ceiling() -> i32 {
+    (descriptor_limit() / 2) as i32
+}
+
 /// The most of one resource that a connection has been allowed.
 pub struct Quota {
     resource: Shortage,

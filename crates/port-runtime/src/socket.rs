@@ -42,10 +42,15 @@ impl SocketFile {
     /// Listens at `path`, in place of a socket that a crash left there. Only this user may connect, and
     /// the members of `group`. The listener does not block.
     pub fn listen(path: &Path, group: Option<u32>) -> Result<(UnixListener, Self), SocketError> {
+        Self::listen_as(SocketType::STREAM, path, group)
+    }
+
+    /// Like `listen`, for any type of socket that has connections.
+    pub fn listen_as(kind: SocketType, path: &Path, group: Option<u32>) -> Result<(UnixListener, Self), SocketError> {
         let address = address(path)?;
         let cannot_create = |error: io::Error| SocketError::Create(path.to_owned(), error);
         remove_if_stale(path)?;
-        let socket = stream_socket().map_err(cannot_create)?;
+        let socket = unix_socket(kind).map_err(cannot_create)?;
         // The file takes its mode from the socket, so it is never open to others, whatever the umask.
         let bound = fchmod(&socket, Mode::RUSR | Mode::WUSR).and_then(|()| bind(&socket, &address));
         bound.and_then(|()| listen(&socket, 128)).map_err(|error| cannot_create(error.into()))?;
@@ -126,13 +131,14 @@ pub(crate) fn address(path: &Path) -> Result<SocketAddrUnix, SocketError> {
 
 /// The socket does not block.
 pub fn connect_without_waiting(address: &SocketAddrUnix) -> io::Result<UnixStream> {
-    let socket = stream_socket()?;
+    let socket = unix_socket(SocketType::STREAM)?;
     rustix::net::connect(&socket, address)?;
     Ok(socket.into())
 }
 
-fn stream_socket() -> io::Result<OwnedFd> {
-    Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+/// It does not block.
+pub fn unix_socket(kind: SocketType) -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
 }
 
 fn identity(path: &Path) -> io::Result<(u64, u64)> {

@@ -63,6 +63,9 @@ const POLL_LOOP: &[c_long] = &[
 const HOST_PORTS: &[c_long] =
     &[SYS_getsockopt, SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_writev];
 
+/// The host's ends of paravirtual sockets, and their timeouts.
+const SOCKETS: &[c_long] = &[SYS_shutdown, SYS_timerfd_settime];
+
 const SETTER: &[c_long] = &[
     // Messages, and checks of the descriptors that come with them.
     SYS_recvmsg,
@@ -132,7 +135,11 @@ impl AllowedCalls {
 }
 
 pub fn of_worker() -> Result<BpfProgram, Error> {
-    AllowedCalls::of_poll_loop()?.with(HOST_PORTS).with_if(SYS_ioctl, 1, MaskedEq(0xff00), KVM_HELPER)?.and_no_others()
+    AllowedCalls::of_poll_loop()?
+        .with(HOST_PORTS)
+        .with(SOCKETS)
+        .with_if(SYS_ioctl, 1, MaskedEq(0xff00), KVM_HELPER)?
+        .and_no_others()
 }
 
 pub fn of_setter(sockets: SetterSockets) -> Result<[BpfProgram; 2], Error> {

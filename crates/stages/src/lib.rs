@@ -37,6 +37,9 @@ const FEATURES: &[ListedFeature] = &[
     listed::<impairment::Impairment>(),
 ];
 
+/// The keys that limit whom a port may talk to.
+pub const FILTER_KEYS: [&str; 2] = ["allow-in", "allow-out"];
+
 /// The keys of all features.
 pub fn keys() -> impl Iterator<Item = KeyInfo> {
     FEATURES.iter().flat_map(|feature| (feature.keys)())

@@ -32,6 +32,7 @@ mod stage;
 mod stats;
 mod switch;
 mod sync;
+mod task;
 #[cfg(test)]
 mod testing;
 mod time;
@@ -51,7 +52,7 @@ pub use packet::MacAddr;
 pub use policy::Network;
 pub use port::flow_hash;
 pub use queue::{
-    CutThrough, CutThroughEnd, Delivered, Fault, Notifications, PostedBuffers, ReceiverLimits, Sink, Source,
+    CutThrough, CutThroughEnd, Delivered, Fault, Notifications, PostedBuffers, ReceiverLimits, Sink, Source, Task,
     WrittenFrame,
 };
 pub use remote::{QueueObserver, RemoteHalf};
@@ -61,5 +62,6 @@ pub use settings::{DEFAULT_MTU, PortSettings, Priority, Rate};
 pub use stage::{Needs, Stage, StageContext, Stages};
 pub use stats::{Stat, StatCounter};
 pub use switch::{MtuTooLarge, PortConfig, PortHandle, PortQueues, SwitchCore, SwitchError, Unconfirmed};
+pub use task::{MessageCount, TaskProgress};
 pub use time::Tick;
 pub use worker::{PolledWorker, Polling};

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::offload::{Offload, Offloads};
-use crate::{Batch, Budget, FrameGroup, Interrupts, PortId, SharedBytesMut};
+use crate::{Batch, Budget, FrameGroup, Interrupts, PortId, SharedBytesMut, TaskProgress, Tick};
 
 /// Why a port cannot go on. It stops until its queues are stopped and started again.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -39,6 +39,17 @@ pub trait Source: Notifications {
     fn cut_through(&mut self) -> Option<&mut dyn CutThrough> {
         None
     }
+
+    /// For a source that only stands for a task.
+    fn task(&mut self) -> Option<&mut dyn Task> {
+        None
+    }
+}
+
+/// Work of a port that is not frames. It is scheduled, limited and counted like a source, but delivers by itself.
+pub trait Task: Notifications {
+    /// Does about as much as the budget allows. It never waits.
+    fn run(&mut self, budget: Budget, now: Tick) -> Result<TaskProgress, Fault>;
 }
 
 /// A source that fills the buffers at the other end of its wire by itself, with no batch in between.

@@ -21,14 +21,7 @@ pub(crate) const CONTROL_QUEUE: usize = 2;
 const COMMAND_TIME: Duration = Duration::from_millis(2);
 
 /// The answer to `GET_CONFIG`.
-pub(crate) fn read(message: &VhostMessage, port_mtu: Option<u16>) -> Result<Vec<u8>, MessageError> {
-    const LINK_UP: u16 = 1;
-    const PAIRS: u16 = 1;
-    const ETHERNET_MTU: u16 = 1500;
-    // The driver chooses its own address (5.1.4). It must not find the MTU invalid: Linux then negotiates again,
-    // and User-Mode Linux loses the feature with which it stops rings.
-    let mtu = port_mtu.unwrap_or(ETHERNET_MTU);
-    let space = [&[0; 6][..], &LINK_UP.to_le_bytes(), &PAIRS.to_le_bytes(), &mtu.to_le_bytes()].concat();
+pub(crate) fn read(message: &VhostMessage, space: Vec<u8>) -> Result<Vec<u8>, MessageError> {
     let header: VhostUserConfig = message.parse_at(0)?;
     if message.body.len() != size_of::<VhostUserConfig>() + header.size as usize {
         return Err(MessageError::BadSize(message.body.len()));

@@ -6,10 +6,9 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
 use vhost::vhost_user::message::FrontendReq as Request;
-use vuswitch_core::{Fault, PortQueues, Warning, WarningKind};
-use vuswitch_virtio_net::ByteMover;
+use vuswitch_core::{Fault, Warning, WarningKind};
 
-use crate::FeatureOffer;
+use crate::device::VirtioDevice;
 use crate::error::MessageError;
 use crate::memory::ReserveClass;
 use crate::message::{VhostMessage, VhostSocket};
@@ -18,35 +17,29 @@ use crate::saved::SavedConnection;
 use vuswitch_port_runtime::{FdExporter, InheritedFds, Link, Progress, Received};
 use vuswitch_port_runtime::{Quota, Shortage};
 
-/// Maps a guest's memory and runs its rings. `M` is how frames get into its buffers.
-pub struct VhostConnection<M> {
+/// Maps a guest's memory and runs its rings.
+pub struct VhostConnection<D> {
     /// Dropped before the socket closes, so a front end that sees the close knows that its rings are free.
-    handler: RequestHandler<M>,
+    handler: RequestHandler<D>,
     channel: VhostSocket,
     descriptors: Quota,
     /// How many it held after the last message.
     descriptors_held: u64,
 }
 
-impl<M: ByteMover + Clone> VhostConnection<M> {
-    pub fn new(socket: UnixStream, queues: PortQueues, offer: FeatureOffer, mover: M) -> Self {
-        Self::over(VhostSocket::new(socket), RequestHandler::new(queues, offer, mover))
+impl<D: VirtioDevice> VhostConnection<D> {
+    pub fn new(socket: UnixStream, device: D) -> Self {
+        Self::over(VhostSocket::new(socket), RequestHandler::new(device))
     }
 
-    fn over(channel: VhostSocket, handler: RequestHandler<M>) -> Self {
+    fn over(channel: VhostSocket, handler: RequestHandler<D>) -> Self {
         Self { handler, channel, descriptors: Quota::new(Shortage::Descriptors), descriptors_held: 0 }
     }
 
     /// Takes over from what `save` returned.
-    pub fn resume(
-        saved: Value,
-        inherited: &mut InheritedFds,
-        queues: PortQueues,
-        offer: FeatureOffer,
-        mover: M,
-    ) -> io::Result<Self> {
+    pub fn resume(saved: Value, inherited: &mut InheritedFds, device: D) -> io::Result<Self> {
         let SavedConnection { channel, rings } = serde_json::from_value(saved)?;
-        let mut it = Self::over(VhostSocket::resume(channel, inherited)?, RequestHandler::new(queues, offer, mover));
+        let mut it = Self::over(VhostSocket::resume(channel, inherited)?, RequestHandler::new(device));
         it.handler.rings.restore(rings, inherited).map_err(io::Error::other)?;
         it.descriptors_held = it.count_descriptors();
         it.descriptors.grant(it.descriptors_held);
@@ -90,13 +83,13 @@ impl<M: ByteMover + Clone> VhostConnection<M> {
     }
 }
 
-impl<M> AsFd for VhostConnection<M> {
+impl<D> AsFd for VhostConnection<D> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }
 }
 
-impl<M: ByteMover + Clone> Link for VhostConnection<M> {
+impl<D: VirtioDevice> Link for VhostConnection<D> {
     fn save(&self, exporter: &mut FdExporter) -> io::Result<Value> {
         let saved = SavedConnection { channel: self.channel.save(exporter), rings: self.handler.rings.save(exporter) };
         Ok(serde_json::to_value(saved)?)

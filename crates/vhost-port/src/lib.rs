@@ -8,12 +8,14 @@
 mod call;
 mod config_space;
 mod connection;
+mod device;
 mod error;
 mod eventfd_thread;
 mod mapper;
 mod memory;
 mod message;
 mod negotiated;
+mod nic;
 mod offer;
 mod requests;
 mod rings;
@@ -21,8 +23,11 @@ mod saved;
 mod sharing;
 
 pub use connection::VhostConnection;
+pub use device::VirtioDevice;
 pub use mapper::{GuestMapper, InProcess, VhostUser};
+pub use nic::VhostNic;
 pub use offer::FeatureOffer;
+pub use vhost::vhost_user::message::VhostUserProtocolFeatures;
 
 const MAX_REGIONS: usize = 509;
 /// Mapping costs address space, which all guests share.

@@ -9,6 +9,7 @@ use vuswitch_port_runtime::{InheritedFds, Link, SocketProtocol};
 use vuswitch_virtio_net::ByteMover;
 
 use crate::connection::VhostConnection;
+use crate::nic::VhostNic;
 use crate::offer::FeatureOffer;
 
 /// Who maps a guest's memory, and so answers its front end: this process, or a setter.
@@ -25,7 +26,7 @@ pub struct InProcess<M>(pub M);
 
 impl<M: ByteMover + Clone> GuestMapper for InProcess<M> {
     fn attach(&mut self, connection: UnixStream, queues: PortQueues, offer: FeatureOffer) -> io::Result<Box<dyn Link>> {
-        Ok(Box::new(VhostConnection::new(connection, queues, offer, self.0.clone())))
+        Ok(Box::new(VhostConnection::new(connection, VhostNic::new(queues, offer, self.0.clone()))))
     }
 
     fn resume(
@@ -35,7 +36,7 @@ impl<M: ByteMover + Clone> GuestMapper for InProcess<M> {
         queues: PortQueues,
         offer: FeatureOffer,
     ) -> io::Result<Box<dyn Link>> {
-        Ok(Box::new(VhostConnection::resume(saved, inherited, queues, offer, self.0.clone())?))
+        Ok(Box::new(VhostConnection::resume(saved, inherited, VhostNic::new(queues, offer, self.0.clone()))?))
     }
 }
 

@@ -28,7 +28,7 @@ const ALWAYS: F = F::all_of(&[F::STATUS, F::CTRL_VQ, F::LOG_ALL, F::ANY_LAYOUT, 
 
 /// Bits that are the VMM's own business, and harmless if it passes them on: the MAC address, the
 /// control queue's commands and the link speed.
-const FRONT_ENDS_OWN: F = F(1 << 2 | 1 << 5 | 1 << 18 | 1 << 19 | 1 << 20 | 1 << 23 | 1 << 63);
+pub(crate) const FRONT_ENDS_OWN: F = F(1 << 2 | 1 << 5 | 1 << 18 | 1 << 19 | 1 << 20 | 1 << 23 | 1 << 63);
 
 /// The features that a port offers: by default, all that work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,11 +50,6 @@ impl FeatureOffer {
 
     pub fn features(self) -> F {
         OPTIONAL.into_iter().fold(ALWAYS, |all, (_, features)| all | features) & !self.withheld
-    }
-
-    /// The bits of `accepted` that the front end had no right to.
-    pub(crate) fn excess(self, accepted: F) -> F {
-        accepted & !(self.features() | FRONT_ENDS_OWN)
     }
 
     /// `may_lack_vmm` adds what User-Mode Linux needs. QEMU's NIC prints a warning if it is offered `CONFIG`.

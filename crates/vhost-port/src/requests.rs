@@ -10,16 +10,17 @@ use vhost::vhost_user::message::{
     VhostUserVringState,
 };
 use vm_memory::ByteValued;
-use vuswitch_core::{MacAddr, PortQueues};
-use vuswitch_virtio_net::{ByteMover, Features};
+use vuswitch_core::MacAddr;
+use vuswitch_virtio_net::Features;
 use vuswitch_virtqueue::{MAX_RING_SIZE, RingBase, RingError};
 
 use crate::MAX_REGIONS;
 use crate::call::{CallFd, is_eventfd};
+use crate::config_space;
+use crate::device::VirtioDevice;
 use crate::error::MessageError;
 use crate::message::VhostMessage;
 use crate::rings::Rings;
-use crate::{FeatureOffer, config_space};
 use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 
 const SMALLEST_MTU: u16 = 68;
@@ -34,15 +35,14 @@ fn answer(body: impl ByteValued) -> ReplyBody {
     Ok(Some(body.as_slice().to_vec()))
 }
 
-pub(crate) struct RequestHandler<M> {
-    pub rings: Rings<M>,
-    offer: FeatureOffer,
+pub(crate) struct RequestHandler<D> {
+    pub rings: Rings<D>,
     has_warned_of_disk: bool,
 }
 
-impl<M: ByteMover + Clone> RequestHandler<M> {
-    pub fn new(queues: PortQueues, offer: FeatureOffer, mover: M) -> Self {
-        Self { rings: Rings::new(queues, mover), offer, has_warned_of_disk: false }
+impl<D: VirtioDevice> RequestHandler<D> {
+    pub fn new(device: D) -> Self {
+        Self { rings: Rings::new(device), has_warned_of_disk: false }
     }
 
     pub fn acknowledges(&self) -> bool {
@@ -53,8 +53,8 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
         // QEMU begins with `GET_FEATURES`.
         let may_lack_vmm = *self.rings.state.began_with_set_owner.get_or_insert(request == Request::SET_OWNER);
         match request {
-            Request::GET_FEATURES => return answer(self.offer.features().0),
-            Request::GET_PROTOCOL_FEATURES => return answer(self.offer.protocol_features(may_lack_vmm).bits()),
+            Request::GET_FEATURES => return answer(self.rings.device.features().0),
+            Request::GET_PROTOCOL_FEATURES => return answer(self.rings.device.protocol_features(may_lack_vmm).bits()),
             // QEMU reads this as pairs and Cloud Hypervisor as rings, so rings satisfy both.
             Request::GET_QUEUE_NUM => return answer(2 * MAX_QUEUE_PAIRS as u64),
             Request::GET_MAX_MEM_SLOTS => return answer(MAX_REGIONS as u64),
@@ -63,7 +63,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
             Request::SET_LOG_BASE => return self.set_log(message),
             Request::GET_CONFIG => {
                 self.rings.state.has_read_config = true;
-                return config_space::read(message, self.rings.queues.core.port().settings().mtu).map(Some);
+                return config_space::read(message, self.rings.device.config_space()).map(Some);
             }
 
             // Faults are reported in the log, and the log's eventfd is optional.
@@ -90,7 +90,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
             Request::NET_SET_MTU => {
                 let asked: u64 = message.parse()?;
                 let mtu = u16::try_from(asked).ok().filter(|&mtu| mtu >= SMALLEST_MTU);
-                self.rings.queues.core.announce_mtu(mtu.ok_or(MessageError::BadValue(asked))?)?;
+                self.rings.device.core_mut().announce_mtu(mtu.ok_or(MessageError::BadValue(asked))?)?;
             }
             _ => return Err(MessageError::Unsupported),
         }
@@ -98,7 +98,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
     }
 
     fn set_features(&mut self, features: Features) -> Result<(), MessageError> {
-        if let excess @ 1.. = self.offer.excess(features).0 {
+        if let excess @ 1.. = (features & !(self.rings.device.features() | self.rings.device.front_ends_features())).0 {
             return Err(MessageError::NotOffered(excess));
         }
         match Features(std::mem::replace(&mut self.rings.state.features, features).0 ^ features.0) {
@@ -110,7 +110,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
     }
 
     fn set_protocol_features(&mut self, features: u64) -> Result<(), MessageError> {
-        match features & !self.offer.protocol_features(true).bits() {
+        match features & !self.rings.device.protocol_features(true).bits() {
             0 => self.rings.state.protocol_features = features,
             excess => return Err(MessageError::NotOffered(excess)),
         }
@@ -141,16 +141,16 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
                 _ => self.rings.memory.remove(region),
             }
         }
-        self.rings.queues.core.identify_guest(self.rings.memory.guest_id());
+        self.rings.device.core_mut().identify_guest(self.rings.memory.guest_id());
         // QEMU reshapes a region by removing and adding it. A fault in between is over with the second step.
-        if self.rings.queues.core.is_faulted() {
+        if self.rings.device.core().is_faulted() {
             self.rings.restart()
         } else {
             self.rings.refresh()
         }
         drop(old);
         if !self.rings.memory.is_all_in_ram() && !std::mem::replace(&mut self.has_warned_of_disk, true) {
-            self.rings.queues.core.log().warn(format_args!(
+            self.rings.device.core().log().warn(format_args!(
                 "the guest's memory is backed by a disk file, where a page fault stalls everything that shares \
                  its worker; use a memfd, tmpfs or huge pages"
             ));
@@ -235,7 +235,7 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
         };
         if self.rings.state.rings[index].is_enabled != is_enabled {
             // What the guest sent before it gave up a queue must not stay behind in it.
-            self.rings.queues.core.flush(index as u16);
+            self.rings.device.core_mut().flush(index as u16);
             self.rings.change(index, |ring, _| ring.is_enabled = is_enabled);
         }
         Ok(())
@@ -249,6 +249,6 @@ impl<M: ByteMover + Clone> RequestHandler<M> {
         let no_ip = &[0; 4][..];
         let mut frame = [&MacAddr::BROADCAST.0, mac, &REVERSE_REQUEST, mac, no_ip, mac, no_ip].concat();
         frame.resize(SHORTEST_FRAME, 0);
-        Ok(self.rings.queues.inject(frame)?)
+        Ok(self.rings.device.inject(frame)?)
     }
 }

@@ -3,12 +3,13 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use vuswitch_core::{Fault, InterruptLine, PortQueues, Warning, WarningKind};
-use vuswitch_virtio_net::{ByteMover, Features, NicQueues, QueueSetup};
+use vuswitch_core::{Fault, InterruptLine, Warning, WarningKind};
+use vuswitch_virtio_net::{Features, QueueSetup, SourceHook};
 use vuswitch_virtqueue::{RingBase, RingLayout};
 
 use crate::call::{self, CallFd};
 use crate::config_space::{CONTROL_QUEUE, serve_control_queue};
+use crate::device::VirtioDevice;
 use crate::error::MessageError;
 use crate::eventfd_thread::EventfdThread;
 use crate::memory::{LogFile, MemoryTable, ReserveClass};
@@ -25,9 +26,9 @@ pub(crate) struct RingHandles {
     server: Option<EventfdThread>,
 }
 
-pub(crate) struct Rings<M> {
+pub(crate) struct Rings<D> {
     /// First, so that the queues stop before anything that they use is closed on this thread.
-    pub queues: NicQueues<M>,
+    pub device: D,
     pub state: Negotiated,
     pub memory: MemoryTable,
     pub log: Option<LogFile>,
@@ -37,10 +38,10 @@ pub(crate) struct Rings<M> {
     call_relay: Option<EventfdThread>,
 }
 
-impl<M: ByteMover + Clone> Rings<M> {
-    pub fn new(queues: PortQueues, mover: M) -> Self {
+impl<D: VirtioDevice> Rings<D> {
+    pub fn new(device: D) -> Self {
         Self {
-            queues: NicQueues::new(queues, mover),
+            device,
             state: Negotiated::default(),
             memory: MemoryTable::default(),
             log: None,
@@ -55,7 +56,7 @@ impl<M: ByteMover + Clone> Rings<M> {
         for (number, (ring, handles)) in (0..).zip(state.rings.iter_mut().zip(&self.handles)) {
             // The control queue runs on while the workers are on hold, so only its ring will know its position.
             let base = if handles.server.is_some() { RingBase::Claimed } else { RingBase::Known };
-            ring.base = self.queues.position(number).map(base).or(ring.base);
+            ring.base = self.device.position(number).map(base).or(ring.base);
         }
         let eventfds = self.handles.iter().map(|it| {
             [it.kick.as_ref(), it.call.as_ref().map(|call| &call.descriptor)].map(|fd| Some(exporter.keep(fd?)))
@@ -64,7 +65,7 @@ impl<M: ByteMover + Clone> Rings<M> {
             state: state.into(),
             eventfds: eventfds.collect(),
             backend_channel: self.backend_channel.as_ref().map(|fd| exporter.keep(fd)),
-            mtu: self.queues.core.announced_mtu(),
+            mtu: self.device.core().announced_mtu(),
             memory: self.memory.files().map(|(spec, file)| (spec.into(), exporter.keep(file))).collect(),
             log: self.log.as_ref().map(|it| (exporter.keep(&it.file), it.offset, it.size)),
         }
@@ -80,7 +81,7 @@ impl<M: ByteMover + Clone> Rings<M> {
             self.log = Some(self.memory.map_log(inherited.claim(file)?, offset, size)?);
         }
         self.memory.reserve_class = ReserveClass::HasRun;
-        self.queues.core.identify_guest(self.memory.guest_id());
+        self.device.core_mut().identify_guest(self.memory.guest_id());
         for eventfds in saved.eventfds {
             let [kick, call] = eventfds.map(|fd| fd.map(|fd| inherited.claim(fd)).transpose());
             let call = call?.map(CallFd::new).transpose()?;
@@ -90,7 +91,7 @@ impl<M: ByteMover + Clone> Rings<M> {
         self.backend_channel = saved.backend_channel.map(|fd| inherited.claim(fd)).transpose()?;
         self.state = saved.state.into();
         self.state.rings.resize_with(self.handles.len(), RingState::default);
-        self.queues.core.set_announced_mtu(saved.mtu);
+        self.device.core_mut().set_announced_mtu(saved.mtu);
         self.refresh();
         Ok(())
     }
@@ -133,7 +134,7 @@ impl<M: ByteMover + Clone> Rings<M> {
     }
 
     pub fn is_running(&self, index: usize) -> bool {
-        self.queues.position(index as u16).is_some()
+        self.device.position(index as u16).is_some()
     }
 
     /// Changes one ring while no worker has it, and then starts or stops it as its state demands.
@@ -175,14 +176,14 @@ impl<M: ByteMover + Clone> Rings<M> {
 
     fn pause(&mut self, index: usize) {
         self.handles[index].server = None;
-        if let Some(position) = self.queues.pause(index as u16) {
+        if let Some(position) = self.device.pause(index as u16) {
             self.state.rings[index].base = Some(RingBase::Known(position));
         }
     }
 
     fn stop(&mut self, index: usize) {
         self.pause(index);
-        self.queues.stop(index as u16);
+        self.device.stop(index as u16);
     }
 
     fn resume(&mut self, index: usize) {
@@ -194,27 +195,27 @@ impl<M: ByteMover + Clone> Rings<M> {
         }
         // QEMU starts rings before it sends the log, and no write may go unlogged.
         if ring.log_address.is_some() && self.state.features.contains(Features::LOG_ALL) && self.log.is_none() {
-            return self.queues.core.log().info(format_args!("queue {index} waits for the dirty log (SET_LOG_BASE)"));
+            return self.device.core().log().info(format_args!("queue {index} waits for the dirty log (SET_LOG_BASE)"));
         }
-        if self.queues.are_all_stopped() {
+        if self.device.are_all_stopped() {
             self.memory.heal();
         }
         // Addresses and sizes come from the guest, so a bad one is a fault that its reset clears.
         if let Err(cause) = self.start(index) {
-            self.queues.fail(index as u16, cause);
+            self.device.fail(index as u16, cause);
         }
     }
 
     fn start(&mut self, index: usize) -> Result<(), Fault> {
         let setup = self.setup(index)?;
-        let log = self.queues.core.log().clone();
+        let log = self.device.core().log().clone();
         if self.is_control_queue(index) {
-            let queue = self.queues.start_control(setup.clone())?;
+            let queue = self.device.start_control(setup.clone())?;
             self.handles[index].server = Some(serve_control_queue(queue, setup, log)?);
         } else {
             let receive = if index == 1 { self.setup(0).ok() } else { None };
             let check = receive.and_then(|receive| sharing::check([receive, setup.clone()], &self.memory, &log));
-            self.queues.start(setup, self.memory.backings(), check)?;
+            self.device.start(setup, &mut self.memory.backings(), check.map(|it| it as Box<dyn SourceHook>))?;
         }
         self.memory.reserve_class = ReserveClass::HasRun;
         Ok(())

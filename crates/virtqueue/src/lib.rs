@@ -8,11 +8,13 @@
 mod chain;
 mod error;
 mod memory;
+mod pinned;
 mod ring;
 
 pub use chain::{ChainWalk, EITHER_DIRECTION, pop_plain};
 pub use error::RingError;
 pub use memory::{Backing, DirtyLog, GuestMemory, GuestRegion, Mapping, Translator, survive_shrinking_memory};
+pub use pinned::{MemoryGate, OutsideMemory, PinnedPages};
 pub use ring::{
     Descriptor, DescriptorChain, DeviceRing, MAX_RING_SIZE, PackedRing, RingBase, RingFeatures, RingLayout, SplitRing,
     UsedElement, WRITE,

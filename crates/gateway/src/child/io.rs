@@ -69,6 +69,10 @@ impl HostIo for ChildIo {
         self.watch.open(token, kind, is_v4)
     }
 
+    fn connect_datagrams(&mut self, to: SocketAddr) -> io::Result<Box<dyn HostStream>> {
+        self.watch.connect_datagrams(to)
+    }
+
     fn is_own(&mut self, address: IpAddr) -> io::Result<bool> {
         self.routes.is_own(address)
     }

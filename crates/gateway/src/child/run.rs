@@ -162,6 +162,12 @@ impl GatewayProcess {
                         .ok_or(io::Error::other("it is out of descriptors; raise `ulimit -n`"))?;
                     self.router.listen(forward, |token| self.watch.forward(socket, is_udp, token))?;
                 }
+                Received::Message(Ok(ToGateway::Lanes { port, address })) => {
+                    // Without its socket, the port sees a hang-up and tries again.
+                    if let Some(socket) = self.reader.descriptors.pop() {
+                        self.router.serve_lanes(&port, address, |token| self.watch.lanes(socket, token))?;
+                    }
+                }
                 Received::Message(Ok(message)) => self.router.obey(message).map_err(io::Error::other)?,
                 Received::Message(Err(_)) => {}
             }

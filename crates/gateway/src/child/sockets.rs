@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,8 +13,9 @@ use nix::sys::socket::{
 use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
+use crate::lane_protocol::{LaneAnswer, LaneRequest, LaneSocket};
 use crate::router::{
-    DatagramKind, ForwardSocket, HostDatagrams, HostListener, HostStream, IcmpReport, Incoming, Token,
+    DatagramKind, ForwardSocket, HostDatagrams, HostListener, HostStream, IcmpReport, Incoming, LaneChannel, Token,
 };
 
 /// A guest's own keep-alives end at the gateway, so the host must find a peer that is gone, and keep other NATs open.
@@ -44,7 +45,18 @@ impl SocketWatch {
         socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
         self.add(&socket, token, EventFlags::IN | EventFlags::OUT)?;
-        Ok(Box::new(StreamSocket(socket)))
+        Ok(Box::new(StreamSocket(socket, self.clone())))
+    }
+
+    pub fn connect_datagrams(&self, to: SocketAddr) -> io::Result<Box<dyn HostStream>> {
+        let socket = Socket::new(Domain::for_address(to), Type::DGRAM.nonblocking(), None)?;
+        socket.connect(&to.into())?;
+        Ok(Box::new(StreamSocket(socket, self.clone())))
+    }
+
+    pub fn lanes(&self, socket: OwnedFd, token: Token) -> io::Result<Box<dyn LaneChannel>> {
+        self.add(&socket, token, EventFlags::IN | EventFlags::OUT)?;
+        Ok(Box::new(LaneSocket(socket)))
     }
 
     pub fn open(&self, token: Token, kind: DatagramKind, is_v4: bool) -> io::Result<Rc<dyn HostDatagrams>> {
@@ -77,7 +89,17 @@ impl SocketWatch {
     }
 }
 
-struct StreamSocket(Socket);
+impl LaneChannel for LaneSocket {
+    fn send(&self, answer: &LaneAnswer, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        LaneSocket::send(self, answer, socket)
+    }
+
+    fn receive(&self) -> io::Result<LaneRequest> {
+        Ok(LaneSocket::receive(self)?.0)
+    }
+}
+
+struct StreamSocket(Socket, SocketWatch);
 
 impl Read for StreamSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -107,6 +129,16 @@ impl HostStream for StreamSocket {
 
     fn abort(&mut self) {
         let _ = self.0.set_linger(Some(Duration::ZERO));
+    }
+
+    fn lend(&mut self) -> Option<BorrowedFd<'_>> {
+        self.1.remove(&self.0);
+        Some(self.0.as_fd())
+    }
+
+    fn reclaim(&mut self, token: Token) -> io::Result<()> {
+        self.1.remove(&self.0);
+        self.1.add(&self.0, token, EventFlags::IN | EventFlags::OUT)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A router as its process drives it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,8 +14,9 @@ use super::dhcp::DhcpServer;
 use super::flows::GuestFlows;
 use super::forwards::OpenForwards;
 use super::guest::{GuestAccount, SocketPool};
-use super::host::{ForwardSocket, HostIo, Moment, Token};
+use super::host::{ForwardSocket, HostIo, LaneChannel, Moment, Token};
 use super::ingress::Arrival;
+use super::lanes::LanePorts;
 use super::neighbours;
 use super::output::FrameOutput;
 use super::tcp::stack::TcpStack;
@@ -43,6 +45,7 @@ pub struct Router {
     cx: RouterContext,
     flows: GuestFlows,
     forwards: OpenForwards,
+    lanes: LanePorts,
     dhcp: DhcpServer,
     sockets: Rc<SocketPool>,
     next_advertisement: Tick,
@@ -87,6 +90,7 @@ impl Router {
             cx,
             flows: GuestFlows::default(),
             forwards: OpenForwards::default(),
+            lanes: LanePorts::default(),
             dhcp: DhcpServer::default(),
             sockets: Rc::new(SocketPool::new(descriptors)),
             next_advertisement: now.tick + Duration::from_secs(1),
@@ -102,7 +106,7 @@ impl Router {
         self.cx.unix_time = now.unix_time;
     }
 
-    /// Carries out any message but `Start` and `Listen`.
+    /// Carries out any message but `Start`, `Listen` and `Lanes`.
     pub fn obey(&mut self, message: ToGateway) -> Result<(), KeyError> {
         match message {
             ToGateway::Configure { serial, setup } => {
@@ -126,9 +130,10 @@ impl Router {
                     entry.flow.abort(&mut self.cx);
                     false
                 });
+                self.lanes.remove_all(&mut self.cx);
                 self.is_stopping = true;
             }
-            ToGateway::Start { .. } | ToGateway::Listen { .. } => {}
+            ToGateway::Start { .. } | ToGateway::Listen { .. } | ToGateway::Lanes { .. } => {}
         }
         Ok(())
     }
@@ -149,6 +154,7 @@ impl Router {
         cx.setup = setup;
         self.forwards.retain(&cx.settings.forwards.iter().cloned().collect(), &mut self.flows, cx);
         self.flows.retain(|entry| entry.flow.review(cx));
+        self.lanes.review(cx);
         if !cx.settings.serves_uplinks {
             self.retain_guests(|guest| !guest.is_uplink);
         }
@@ -180,6 +186,19 @@ impl Router {
         Ok(())
     }
 
+    /// Serves the lanes of a vsock port, until its channel hangs up. `watch` gives that, which wakes that token.
+    pub fn serve_lanes<E>(
+        &mut self,
+        port: &str,
+        address: Ipv4Addr,
+        watch: impl FnOnce(Token) -> Result<Box<dyn LaneChannel>, E>,
+    ) -> Result<(), E> {
+        let token = self.cx.new_token();
+        let account = Rc::new(GuestAccount::new(port, false, self.sockets.clone()));
+        self.lanes.insert(token, watch(token)?, account, address);
+        Ok(())
+    }
+
     /// Takes a frame from a port of the switch. `is_offloaded`: its checksum was left to the device.
     pub fn receive(&mut self, frame: &[u8], port: &str, is_uplink: bool, is_offloaded: bool) {
         let Ok(frame) = EthernetFrame::new_checked(frame) else { return };
@@ -197,13 +216,16 @@ impl Router {
     pub fn wake(&mut self, token: Token) {
         self.flows.wake(token);
         self.forwards.wake(token);
+        self.lanes.wake(token);
     }
 
     /// Does a bounded amount of work.
     pub fn step(&mut self) -> RouterState {
         let cx = &mut self.cx;
         self.flows.run_timers(cx.now);
-        let mut next = self.dhcp.run_timers(cx).min(self.forwards.run(&mut self.flows, cx));
+        let lanes_due = if self.lanes.run(cx) { cx.now } else { Tick::NEVER };
+        let forwards_due = self.forwards.run(&mut self.flows, &mut self.lanes, cx);
+        let mut next = self.dhcp.run_timers(cx).min(forwards_due).min(lanes_due);
         for _ in 0..TURNS_OF_A_STEP {
             if !self.flows.has_ready_flows() || !cx.output.host.has_room() {
                 break;
@@ -229,7 +251,7 @@ impl Router {
 
     /// Until when another process would lack something that this one has.
     fn needed_until(&self) -> Tick {
-        if !self.flows.is_empty() || !self.dhcp.is_idle() {
+        if !self.flows.is_empty() || self.lanes.has_connections() || !self.dhcp.is_idle() {
             return Tick::NEVER;
         }
         let guests = self.cx.guests.values().filter(|_| self.cx.settings.allow_to.has_names());

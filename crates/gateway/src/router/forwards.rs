@@ -1,6 +1,6 @@
 //! Takes the clients of forwarded ports to their guests.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -14,8 +14,9 @@ use super::datagrams::DatagramFlow;
 use super::destination::is_never_reached;
 use super::flows::{GuestFlow, GuestFlows};
 use super::guest::{GuestAccount, SocketClass};
-use super::host::{ForwardSocket, HostDatagrams, HostListener, Token};
+use super::host::{ForwardSocket, HostDatagrams, Token};
 use super::journal::FlowSummary;
+use super::lanes::{ForwardClient, LanePort, LanePorts};
 use super::neighbours::{self, FRESH};
 use super::tcp::flow::TcpFlow;
 use crate::forward::{ForwardTarget, PortForward};
@@ -33,6 +34,8 @@ struct OpenForward {
     waiting: Option<(Tick, Tick)>,
     /// The last port that a client was given in place of its own.
     last_port: u16,
+    /// Clients that the guest's lanes have not taken, and that go to its NIC.
+    returned: VecDeque<ForwardClient>,
 }
 
 struct ForwardGuest {
@@ -50,7 +53,8 @@ pub struct OpenForwards {
 
 impl OpenForwards {
     pub fn insert(&mut self, token: Token, forward: PortForward, socket: ForwardSocket) {
-        self.by_token.insert(token, OpenForward { forward, socket, waiting: None, last_port: 0 });
+        self.by_token
+            .insert(token, OpenForward { forward, socket, waiting: None, last_port: 0, returned: VecDeque::new() });
     }
 
     /// Closes the forwards that are not wanted. Their TCP connections go on.
@@ -76,10 +80,16 @@ impl OpenForwards {
     }
 
     /// Gives each forward that has clients a turn, and says when the next is due.
-    pub fn run(&mut self, flows: &mut GuestFlows, cx: &mut RouterContext) -> Tick {
+    pub fn run(&mut self, flows: &mut GuestFlows, lanes: &mut LanePorts, cx: &mut RouterContext) -> Tick {
+        for (token, client) in lanes.returned.drain(..) {
+            if let Some(open) = self.by_token.get_mut(&token) {
+                open.returned.push_back(client);
+                self.ready.insert(token);
+            }
+        }
         let mut next = Tick::NEVER;
         self.ready.retain(|token| {
-            let due = self.by_token.get_mut(token).and_then(|open| open.turn(flows, cx));
+            let due = self.by_token.get_mut(token).and_then(|open| open.turn(*token, flows, lanes, cx));
             next = next.min(due.unwrap_or(Tick::NEVER));
             due.is_some()
         });
@@ -89,7 +99,36 @@ impl OpenForwards {
 
 impl OpenForward {
     /// `None`: it has no further client.
-    fn turn(&mut self, flows: &mut GuestFlows, cx: &mut RouterContext) -> Option<Tick> {
+    fn turn(
+        &mut self,
+        token: Token,
+        flows: &mut GuestFlows,
+        lanes: &mut LanePorts,
+        cx: &mut RouterContext,
+    ) -> Option<Tick> {
+        let Some(port) = lanes.behind(&self.forward.guest, cx).filter(|_| !self.forward.host.is_udp) else {
+            return self.serve_nic(true, flows, cx);
+        };
+        let due = self.offer_to_lanes(token, port, cx);
+        let of_nic = if self.returned.is_empty() { None } else { self.serve_nic(false, flows, cx) };
+        of_nic.or(due)
+    }
+
+    fn offer_to_lanes(&mut self, token: Token, port: &mut LanePort, cx: &mut RouterContext) -> Option<Tick> {
+        let ForwardSocket::Tcp(listener) = &mut self.socket else { return None };
+        for _ in self.returned.len()..CLIENTS_OF_A_TURN {
+            match listener.accept(cx.new_token()) {
+                Ok(client) => self.returned.extend(port.offer(token, client, self.forward.guest_port, cx)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(_) => return Some(cx.now + SOLICITATION_TIME),
+            }
+        }
+        Some(cx.now)
+    }
+
+    /// Takes the returned clients to the guest's NIC, and then new ones if it `may_accept`.
+    fn serve_nic(&mut self, may_accept: bool, flows: &mut GuestFlows, cx: &mut RouterContext) -> Option<Tick> {
         let address = match &self.forward.guest {
             ForwardTarget::FirstLease => Some(IpAddr::V4(*cx.settings.subnets.pool().start())),
             ForwardTarget::Address(address) => Some(*address),
@@ -112,7 +151,15 @@ impl OpenForward {
         }
         for _ in 0..CLIENTS_OF_A_TURN {
             let outcome = match &mut self.socket {
-                ForwardSocket::Tcp(listener) => accept(&mut **listener, guest.as_ref(), &mut self.last_port, flows, cx),
+                ForwardSocket::Tcp(listener) => {
+                    let token = cx.new_token();
+                    let client = match self.returned.pop_front() {
+                        Some(mut client) => client.0.reclaim(token).map(|()| client),
+                        None if may_accept => listener.accept(token),
+                        None => Err(ErrorKind::WouldBlock.into()),
+                    };
+                    client.and_then(|client| connect(token, client, guest.as_ref(), &mut self.last_port, flows, cx))
+                }
                 ForwardSocket::Udp(_) if !cx.output.host.has_room() => break,
                 ForwardSocket::Udp(socket) => receive(socket, guest.as_ref(), flows, cx),
             };
@@ -158,15 +205,14 @@ impl ForwardGuest {
     }
 }
 
-fn accept(
-    listener: &mut dyn HostListener,
+fn connect(
+    token: Token,
+    (mut stream, client): ForwardClient,
     guest: Option<&ForwardGuest>,
     last_port: &mut u16,
     flows: &mut GuestFlows,
     cx: &mut RouterContext,
 ) -> io::Result<()> {
-    let token = cx.new_token();
-    let (mut stream, client) = listener.accept(token)?;
     let permit = |guest: &ForwardGuest| {
         guest
             .account

@@ -2,11 +2,13 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
 use vuswitch_core::Tick;
 use vuswitch_core::offload::Offload;
 
+use crate::lane_protocol::{LaneAnswer, LaneRequest};
 use crate::protocol::FromGateway;
 
 /// Names whoever waits for a socket. None is used twice.
@@ -25,6 +27,11 @@ pub trait HostIo {
     fn connect(&mut self, token: Token, to: SocketAddr) -> io::Result<Box<dyn HostStream>>;
 
     fn open(&mut self, token: Token, kind: DatagramKind, is_v4: bool) -> io::Result<Rc<dyn HostDatagrams>>;
+
+    /// A UDP socket with one peer, to be lent.
+    fn connect_datagrams(&mut self, _to: SocketAddr) -> io::Result<Box<dyn HostStream>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Whether packets for this address stay on the host, or go to all of one of its links.
     fn is_own(&mut self, address: IpAddr) -> io::Result<bool>;
@@ -50,6 +57,22 @@ pub trait HostStream: Read + Write {
 
     /// Has dropping it reset the connection.
     fn abort(&mut self);
+
+    /// Its descriptor, for a worker. It wakes no token until it is reclaimed.
+    fn lend(&mut self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn reclaim(&mut self, _: Token) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The way to a vsock port.
+pub trait LaneChannel {
+    fn send(&self, answer: &LaneAnswer, socket: Option<BorrowedFd<'_>>) -> io::Result<()>;
+
+    fn receive(&self) -> io::Result<LaneRequest>;
 }
 
 pub trait HostListener {

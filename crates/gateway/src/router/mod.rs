@@ -14,6 +14,7 @@ mod guest;
 mod host;
 mod ingress;
 mod journal;
+mod lanes;
 mod names;
 mod neighbours;
 mod output;
@@ -22,5 +23,6 @@ mod tcp;
 
 pub use dispatch::{Router, RouterState};
 pub use host::{
-    DatagramKind, ForwardSocket, HostDatagrams, HostIo, HostListener, HostStream, IcmpReport, Incoming, Moment, Token,
+    DatagramKind, ForwardSocket, HostDatagrams, HostIo, HostListener, HostStream, IcmpReport, Incoming, LaneChannel,
+    Moment, Token,
 };

@@ -223,6 +223,10 @@ impl GatewayLink {
             self.replace_child()?;
         }
         self.configure()?;
+        let new_lanes = std::mem::take(&mut self.gateway.state().new_lanes);
+        for (port, (address, socket)) in new_lanes {
+            self.child.send(&ToGateway::Lanes { port, address }, &[socket.as_fd()])?;
+        }
         if let Some(serial) = self.unconfirmed_lease.take() {
             self.child.send(&ToGateway::Stored { serial }, &[])?;
         }

@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use vuswitch_core::{MacAddr, eventfd};
 use vuswitch_port_runtime::lock;
 use vuswitch_stages::gateway::{GatewayClaims, LeaseClaim, SharedClaims};
@@ -15,6 +16,7 @@ use vuswitch_stages::gateway::{GatewayClaims, LeaseClaim, SharedClaims};
 use super::lease_store::LeaseStore;
 use super::listeners::{self, ForwardListeners};
 use crate::forward::{ForwardTarget, HostPort, PortForward};
+use crate::lane_protocol::LaneSocket;
 use crate::lease::{Lease, LeaseTable, unix_time};
 use crate::protocol::RouterSetup;
 use crate::refusal::Refusal;
@@ -28,6 +30,12 @@ const MOST_REFUSALS: usize = 65_536;
 /// Clones are the same gateway.
 #[derive(Clone)]
 pub struct Gateway(Arc<SharedGateway>);
+
+impl PartialEq for Gateway {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
 
 struct SharedGateway {
     name: String,
@@ -53,6 +61,8 @@ pub(super) struct GatewayState {
     pub confirmed: u64,
     /// Wakes the port's thread, while that has a child.
     pub wakeup: Weak<OwnedFd>,
+    /// The sockets that the child has yet to get, by their vsock ports, each with its address.
+    pub new_lanes: BTreeMap<String, (Ipv4Addr, OwnedFd)>,
     pub removed_ports: BTreeSet<String>,
     pub leases: LeaseTable,
     pub has_unsaved_leases: bool,
@@ -125,6 +135,22 @@ impl Gateway {
 
     pub(super) fn state(&self) -> MutexGuard<'_, GatewayState> {
         lock(&self.0.state)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// A new way to its child for a vsock port. It hangs up when that child ends.
+    pub fn open_lanes(&self, port: &str, address: Ipv4Addr) -> io::Result<LaneSocket> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        let mut state = self.state();
+        state.new_lanes.insert(port.to_owned(), (address, theirs));
+        if let Some(wakeup) = state.wakeup.upgrade() {
+            eventfd::signal(&wakeup);
+        }
+        Ok(LaneSocket(ours))
     }
 
     /// The addresses that the guests of its network may not speak for.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vuswitch_core::{Fault, PortHandle, PortQueues, PortSettings, SwitchCore, Traffic};
 use vuswitch_port_runtime::{Link, Progress, SocketProtocol, lock};
-use vuswitch_vhost_port::{FeatureOffer, VhostConnection};
+use vuswitch_vhost_port::{FeatureOffer, VhostConnection, VhostNic};
 
 use super::backpressure::{Backpressure, BackpressureHook};
 use super::copier::CountingCopier;
@@ -99,9 +99,12 @@ impl SetterPort {
         }
     }
 
-    fn connect(&self, socket: UnixStream, mut queues: PortQueues) -> VhostConnection<CountingCopier> {
+    fn connect(&self, socket: UnixStream, mut queues: PortQueues) -> VhostConnection<VhostNic<CountingCopier>> {
         queues.observe(BackpressureHook(self.backpressure.clone()));
-        VhostConnection::new(socket, queues, *lock(&self.offer), CountingCopier(self.backpressure.clone()))
+        VhostConnection::new(
+            socket,
+            VhostNic::new(queues, *lock(&self.offer), CountingCopier(self.backpressure.clone())),
+        )
     }
 
     /// Takes on a connection. The result serves it to its end, and says what the front end did wrong.
@@ -130,7 +133,7 @@ impl SetterPort {
     }
 }
 
-fn serve(mut connection: VhostConnection<CountingCopier>) -> Result<(), Fault> {
+fn serve(mut connection: VhostConnection<VhostNic<CountingCopier>>) -> Result<(), Fault> {
     while connection.advance()? == Progress::Open {
         // After a signal there is nothing to read, and the loop waits again.
         let _ = poll(&mut [PollFd::new(&connection, PollFlags::IN)], None);

@@ -9,7 +9,8 @@ use crate::{RouteCache, Source, Tick};
 
 pub(crate) struct InputQueue {
     pub source: Box<dyn Source>,
-    pub can_cut_through: bool,
+    /// It can cut through, or is a task.
+    pub may_skip_batches: bool,
     pub sender: SendingQueue,
 }
 

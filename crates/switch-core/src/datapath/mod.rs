@@ -8,6 +8,7 @@ mod pacing;
 mod private_frames;
 mod remainder;
 mod stall_detector;
+mod task_source;
 mod turn;
 
 pub(crate) use batch::Datapath;
@@ -15,3 +16,4 @@ pub(crate) use input_queue::{BatchOutcome, InputQueue, SendingQueue};
 pub(crate) use pacing::NextRelease;
 pub(crate) use private_frames::PrivateFrames;
 pub(crate) use remainder::Remainder;
+pub(crate) use task_source::TaskSource;

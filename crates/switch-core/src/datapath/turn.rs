@@ -6,14 +6,17 @@ use super::batch::Datapath;
 use super::input_queue::{BatchOutcome, InputQueue, SendingQueue};
 use super::private_frames::PrivateFrames;
 use crate::port::{DrainState, MemoryAccess, SharedPort};
-use crate::{BatchStore, Budget, CutThroughEnd, Tick, cost};
+use crate::{BatchStore, Budget, CutThroughEnd, Task, TaskProgress, Tick, cost};
 
 impl Datapath {
     /// Moves the next frames of a queue that has no remainder.
     #[inline]
     pub fn serve(&mut self, input: &mut InputQueue, store: &mut BatchStore, budget: Budget, now: Tick) -> BatchOutcome {
         let mut earlier = BatchOutcome::default();
-        if input.can_cut_through {
+        if input.may_skip_batches {
+            if let Some(task) = input.source.task() {
+                return self.run_task(task, &input.sender, budget, now);
+            }
             match self.cut_through(input, budget, now) {
                 Some((outcome, CutThroughEnd::NeedsBatch)) => earlier = outcome,
                 Some((outcome, _)) => return outcome,
@@ -30,6 +33,22 @@ impl Datapath {
         };
         let outcome = self.move_batch(source, sender, store, budget, now);
         BatchOutcome { frames: earlier.frames + outcome.frames, cost: earlier.cost + outcome.cost, ..outcome }
+    }
+
+    #[inline(never)]
+    fn run_task(&mut self, task: &mut dyn Task, sender: &SendingQueue, budget: Budget, now: Tick) -> BatchOutcome {
+        self.stalls.start(&sender.port, now);
+        let done = task.run(budget, now).map_err(|fault| sender.port.fail(&fault, &*self.forwarder));
+        self.stalls.lap(&sender.port, MemoryAccess::Reading, None, now);
+        let TaskProgress { taken, given, steps, work, has_more } = done.unwrap_or_default();
+        if steps == 0 {
+            return BatchOutcome::default();
+        }
+        sender.count_taken(taken.messages, taken.bytes, now);
+        sender.port.count_given(given);
+        sender.counters.interrupts.add(self.notifier.after_fence().count_added(|interrupts| task.notify(interrupts)));
+        self.notifier.signal();
+        sender.count_batch(BatchOutcome { frames: steps, cost: cost::of_frames(steps, work), has_more })
     }
 
     /// Serves the next receivers of a queue's remainder.

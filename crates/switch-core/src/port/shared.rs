@@ -1,6 +1,6 @@
 //! A port's settings, state and stages, and the lock on its receiving side.
 
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -18,8 +18,8 @@ use crate::id::PortMap;
 use crate::stats::PortStats;
 use crate::sync::lock;
 use crate::{
-    DEFAULT_MTU, DropReason, Fault, Forwarder, FrameGroup, FrameSet, Needs, PortEvent, PortId, PortLog, PortSettings,
-    PortState, Presence, Priority, Routes, StageContext, Tick,
+    DEFAULT_MTU, DropReason, Fault, Forwarder, FrameGroup, FrameSet, MessageCount, Needs, PortEvent, PortId, PortLog,
+    PortSettings, PortState, Presence, Priority, Routes, StageContext, Tick, Traffic,
 };
 
 /// Every port of a switch.
@@ -32,6 +32,8 @@ pub(crate) struct SharedPort {
     pub stalls: StallRecord,
     pub stages: Pipeline,
     pub stats: PortStats,
+    /// The messages and the bytes that its tasks have given its guest.
+    given: [AtomicU64; 2],
     mtu: AtomicU16,
     priority: AtomicU8,
     cuts_through: AtomicBool,
@@ -63,6 +65,7 @@ impl SharedPort {
             stalls: StallRecord::default(),
             stages: Pipeline::new(copied_ports),
             stats: PortStats::default(),
+            given: Default::default(),
             mtu: DEFAULT_MTU.into(),
             priority: (Priority::Normal as u8).into(),
             cuts_through: false.into(),
@@ -126,6 +129,15 @@ impl SharedPort {
             line.hasten(Tick::now() + longest);
             self.set_paced(!pacers.is_empty() || !line.is_empty());
         });
+    }
+
+    pub fn count_given(&self, MessageCount { messages, bytes }: MessageCount) {
+        self.given[0].fetch_add(messages as u64, Relaxed);
+        self.given[1].fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub fn given(&self) -> Traffic {
+        Traffic { frames: self.given[0].load(Relaxed), bytes: self.given[1].load(Relaxed), ..Traffic::default() }
     }
 
     pub fn discard_delayed(&self, reason: DropReason) {

@@ -129,6 +129,7 @@ impl PortHandle {
         (report.frames_before_connection, report.drops_before_connection) = record.before_connection.clone();
         report.ingress = record.carried[0];
         report.egress.add(&record.carried[1]);
+        report.egress.add(&shared.given());
         for (&queue, source) in &record.sources {
             let counted = source.counters.report();
             report.ingress.add(&counted.traffic);

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::PortHandle;
-use crate::datapath::PrivateFrames;
-use crate::{DropReason, Fault, GuestId, PortLog, Presence, QueueObserver, RouteCache, Sink, Source};
+use crate::datapath::{PrivateFrames, TaskSource};
+use crate::{DropReason, Fault, GuestId, PortLog, Presence, QueueObserver, RouteCache, Sink, Source, Task};
 
 /// How long `flush` waits for a source that keeps filling, or is throttled.
 const LONGEST_FLUSH: Duration = Duration::from_millis(200);
 /// The queue number under which injected frames are counted.
 const INJECTED: u16 = u16::MAX;
+/// The number of a port's task, which reports show as the first transmit queue.
+const TASK: u16 = 1;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the front end asks for an MTU of {asked}, but the port has mtu={allowed}; raise one or lower the other")]
@@ -29,6 +31,8 @@ pub struct PortQueues {
     port: PortHandle,
     /// Running or paused.
     present: BTreeSet<u16>,
+    /// It is up, although it has no queues.
+    is_declared_up: bool,
     observer: Option<Box<dyn QueueObserver>>,
 }
 
@@ -39,7 +43,7 @@ impl PortHandle {
         let report = self.local_report();
         self.switch().port(self.id()).before_connection = (report.ingress.frames, report.drops());
         self.shared().set_connected(true);
-        PortQueues { port: self.clone(), present: BTreeSet::new(), observer: None }
+        PortQueues { port: self.clone(), present: BTreeSet::new(), is_declared_up: false, observer: None }
     }
 }
 
@@ -70,6 +74,18 @@ impl PortQueues {
         self.present.insert(queue);
         self.update_presence();
         self.port.switch().start_source((self.port.id(), queue), source);
+    }
+
+    /// Starts the task of a port that has no queues, in place of any other. It runs whether or not the port is up.
+    pub fn start_task(&mut self, task: Box<dyn Task>) {
+        self.pause(TASK);
+        self.port.switch().start_source((self.port.id(), TASK), Box::new(TaskSource(task)));
+    }
+
+    /// Says whether a port that has no queues is up. One that is not forgets its fault.
+    pub fn declare_up(&mut self, is_up: bool) {
+        self.is_declared_up = is_up;
+        self.update_presence();
     }
 
     /// Starts a sink, in place of any that has its number. It gets what waited while that was paused.
@@ -183,7 +199,7 @@ impl PortQueues {
         let shared = self.port.shared();
         let presence = match shared.receiver().has_queues() {
             true => Presence::Receiving,
-            false if self.present.is_empty() => Presence::Absent,
+            false if self.present.is_empty() && !self.is_declared_up => Presence::Absent,
             false => Presence::Sending,
         };
         if presence != Presence::Receiving {
@@ -208,8 +224,10 @@ impl Drop for PortQueues {
         while let Some(&queue) = self.present.last() {
             self.stop(queue);
         }
+        self.pause(TASK);
+        self.port.switch().stop_source((self.port.id(), TASK));
         self.set_announced_mtu(None);
-        self.update_presence();
+        self.declare_up(false);
         let mut state = self.port.switch();
         state.forwarder.disconnect(self.port.id());
         state.forwarder.set_route_cache(self.port.id(), None);

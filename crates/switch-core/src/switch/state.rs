@@ -224,7 +224,8 @@ impl SwitchState {
             remainder: self.source(key).remainder.take(),
             follow_ups: Vec::new(),
         };
-        let input = InputQueue { can_cut_through: source.cut_through().is_some(), source, sender };
+        let may_skip_batches = source.cut_through().is_some() || source.task().is_some();
+        let input = InputQueue { may_skip_batches, source, sender };
         let worker = self.port(id).settings.worker.or(self.source(key).worker);
         self.place(key, Some(input), worker.unwrap_or_else(|| self.least_crowded()));
     }

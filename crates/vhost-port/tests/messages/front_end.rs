@@ -15,7 +15,7 @@ use vuswitch_guest_driver::protocol::{
 };
 use vuswitch_guest_driver::{self as driver, DriverRegion, DriverRing, DriverRx, DriverTx, PAGE, QueueConfig, feature};
 use vuswitch_port_runtime::{Link, Progress};
-use vuswitch_vhost_port::{FeatureOffer, VhostConnection};
+use vuswitch_vhost_port::{FeatureOffer, VhostConnection, VhostNic};
 use vuswitch_virtio_net::{ByteMover, Placement};
 use vuswitch_virtqueue::survive_shrinking_memory;
 
@@ -95,7 +95,7 @@ pub struct ConnectionEnded;
 
 pub struct SteppedFrontEnd<'b> {
     bench: &'b TwoPortSwitch,
-    link: VhostConnection<PlainStrategy>,
+    link: VhostConnection<VhostNic<PlainStrategy>>,
     socket: driver::FrontEndSocket,
     pub features: u64,
     pub rx: DriverRx,
@@ -110,7 +110,10 @@ impl<'b> SteppedFrontEnd<'b> {
     /// Connects, and says nothing yet.
     pub fn new(bench: &'b TwoPortSwitch, port: usize, features: u64) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let link = VhostConnection::new(theirs, bench.ports[port].connect(), FeatureOffer::default(), PlainStrategy);
+        let link = VhostConnection::new(
+            theirs,
+            VhostNic::new(bench.ports[port].connect(), FeatureOffer::default(), PlainStrategy),
+        );
         let socket = driver::FrontEndSocket::new(ours).unwrap();
         socket.stream().set_nonblocking(true).unwrap();
         let memory = DriverRegion::new(MEMORY_AT, MEMORY_LEN).unwrap();

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use rustix::process::{getegid, geteuid, getgroups};
 use vuswitch_core::PortHandle;
 use vuswitch_gateway::{GatewayCommand, Gateways};
-use vuswitch_host_ports::{EndOfNamespace, NamespaceAccess, NetnsDevice, StreamProtocol, TapDevice};
+use vuswitch_host_ports::{EndOfNamespace, IvshmemServer, NamespaceAccess, NetnsDevice, StreamProtocol, TapDevice};
 use vuswitch_port_runtime::{Endpoint, HostDevice, OpenError, PortServer, SocketFile, SocketProtocol, lock};
 use vuswitch_strategy_remap::DEFAULT_SWAP_FROM;
 use vuswitch_strategy_s2h::{InSetter, SetterLauncher};
@@ -18,6 +18,10 @@ use vuswitch_vhost_port::{GuestMapper, InProcess, VhostUser};
 
 use super::error::{Error, ErrorKind};
 use super::running::PATIENCE;
+#[cfg(feature = "vsock")]
+use super::vsock::VsockPorts;
+#[cfg(not(feature = "vsock"))]
+use super::without_vsock::NoVsockPorts as VsockPorts;
 use crate::custom::{CustomMover, StrategyMaker};
 use crate::keys::{Attachment, AttachmentKind, PortSpec, SetterHome, SocketRole, StrategyName};
 
@@ -31,6 +35,7 @@ pub struct Attacher {
     pub handed: Mutex<Option<OwnedFd>>,
     pub on_end_of_namespace: EndOfNamespace,
     pub gateways: Gateways,
+    pub vsock: VsockPorts,
 }
 
 /// What becomes of a port whose device is there, but does not open.
@@ -50,6 +55,9 @@ impl Attacher {
         }
         if attachment.strategy == StrategyName::S2h {
             self.setter(attachment)?;
+        }
+        if let Some(settings) = attachment.kind.vsock() {
+            self.vsock.check(settings)?;
         }
         if attachment.kind.is_handed() && lock(&self.handed).is_none() {
             return Err(Error::new(
@@ -122,6 +130,9 @@ impl Attacher {
         if attachment.kind == AttachmentKind::Stream {
             return Ok(Box::new(StreamProtocol));
         }
+        if let Some(settings) = attachment.kind.vsock() {
+            return self.vsock.protocol(settings, attachment.group);
+        }
         let mapper: Box<dyn GuestMapper> = match attachment.strategy {
             StrategyName::Copy => vuswitch_strategy_copy::strategy(),
             StrategyName::Remap => {
@@ -156,7 +167,14 @@ impl Attacher {
 
     fn device(&self, spec: &PortSpec) -> Result<Option<Box<dyn HostDevice>>, Error> {
         Ok(match &spec.attachment.kind {
-            AttachmentKind::VhostUser | AttachmentKind::Stream | AttachmentKind::InProcess => None,
+            AttachmentKind::VhostUser
+            | AttachmentKind::Stream
+            | AttachmentKind::Vsock(_)
+            | AttachmentKind::InProcess => None,
+            &AttachmentKind::Shared { size } => {
+                let path = socket_path(&spec.attachment).to_owned();
+                Some(Box::new(IvshmemServer { path, group: spec.attachment.group, size }))
+            }
             AttachmentKind::Tap { name, queues } => Some(Box::new(TapDevice::new(name.clone(), *queues))),
             AttachmentKind::Xdp(xdp) => Some(Box::new(xdp.clone())),
             AttachmentKind::Vxlan(tunnel) => Some(Box::new(*tunnel)),

@@ -104,7 +104,7 @@ impl SwitchBuilder {
         self
     }
 
-    /// Gives a key to every vhost-user and `netns:` port that lacks it, as `[defaults]` in the config does.
+    /// Gives a key to every vhost-user, `vsock:` and `netns:` port that lacks it, as `[defaults]` in the config does.
     pub fn default_key(mut self, key: &str, value: &str) -> Self {
         self.default_keys.push((key.to_owned(), value.to_owned()));
         self
@@ -189,6 +189,7 @@ impl SwitchBuilder {
             handed: Mutex::default(),
             on_end_of_namespace: Default::default(),
             gateways,
+            vsock: Default::default(),
         })
     }
 

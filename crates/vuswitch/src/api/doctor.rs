@@ -98,7 +98,8 @@ fn connection(snapshot @ PortSnapshot { spec, port, report, .. }: &PortSnapshot)
             ("ring_fault", format!("it was stopped by a fault ({cause}); reset the guest's NIC, or reconnect its VMM"))
         }
         (PortState::Connected, _) => {
-            let remedy = warning.unwrap_or("let the guest boot or resume, and load its virtio-net driver".to_owned());
+            let driver = if spec.attachment.kind.has_frames() { "virtio-net" } else { "vmw_vsock_virtio_transport" };
+            let remedy = warning.unwrap_or(format!("let the guest boot or resume, and load its {driver} driver"));
             ("driver_not_started", format!("a VMM is connected, but the guest's driver has not started; {remedy}"))
         }
         (PortState::Waiting, _) if is_refused => ("wrong_user", format!("it {}", warning.unwrap_or_default())),
@@ -254,7 +255,10 @@ fn settings(spec: &PortSpec) -> Vec<Problem> {
         let name = as_argument(&spec.name);
         problems.push(("link_down", format!("its link is {link}; run `vuswitch port set {name} link=up`")));
     }
-    if spec.attachment.strategy == StrategyName::Remap && !vuswitch_strategy_remap::is_helper_loaded() {
+    if spec.attachment.strategy == StrategyName::Remap
+        && spec.attachment.kind.has_frames()
+        && !vuswitch_strategy_remap::is_helper_loaded()
+    {
         let remedy = "load it with `modprobe kvm-helper`, or use strategy=copy";
         problems
             .push(("no_remap_helper", format!("remap copies every frame, because its helper is not loaded; {remedy}")));

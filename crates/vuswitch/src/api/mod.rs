@@ -25,6 +25,10 @@ mod rows;
 mod running;
 mod switch;
 mod table;
+#[cfg(feature = "vsock")]
+mod vsock;
+#[cfg(not(feature = "vsock"))]
+mod without_vsock;
 
 pub use builder::{Poller, SwitchBuilder};
 pub use capture::{Capture, CapturedFrame};

@@ -25,7 +25,9 @@ struct BridgedPort<'a> {
 fn networks(ports: &PortSet) -> BTreeMap<Option<&str>, Vec<BridgedPort<'_>>> {
     let wires = ports.wires();
     let mut networks: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for spec in ports.specs().filter(|spec| !wires.contains_key(&*spec.name) && !spec.policy.is_mirror()) {
+    for spec in ports.specs().filter(|spec| {
+        spec.attachment.kind.has_frames() && !wires.contains_key(&*spec.name) && !spec.policy.is_mirror()
+    }) {
         networks
             .entry(spec.policy.network.as_deref())
             .or_default()

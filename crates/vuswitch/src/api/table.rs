@@ -316,6 +316,7 @@ impl RunningPorts {
             let port = self.running.get(&spec.name).filter(|_| spec.attachment.kind.gateway().is_none())?;
             Some(SenderPort { id: port.handle.id(), name: &spec.name, is_uplink })
         }));
+        self.attacher.vsock.place(&self.ports, &self.attacher.gateways);
         let configured = self.configure(former, plan, lingering, pending);
         for name in &plan.change {
             self.subscribers.publish(name, &EventKind::Changed);

@@ -263,7 +263,7 @@ fn can_start(spec: &PortSpec, options: &Options, writable: Option<&WritableFolde
     if let (Some(pin), Some(Workers::Fixed(count))) = (spec.settings.worker, options.workers) {
         ensure!(pin < count.into(), "with workers = {count} there is no worker {pin}; they are numbered from 0");
     }
-    if spec.attachment.kind.has_socket() && spec.attachment.role == SocketRole::Listen {
+    if spec.attachment.kind.has_path() && spec.attachment.role == SocketRole::Listen {
         writable.map_or(Ok(()), |writable| writable.check(&spec.attachment.path))?;
     }
     Ok(SocketFile::check_length(spec.attachment.socket_path())?)

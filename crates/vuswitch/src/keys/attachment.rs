@@ -44,7 +44,7 @@ pub enum SetterHome {
 
 type AttachmentKey = Key<Attachment>;
 
-pub(super) const WITH_SOCKET: &[PortKind] = &[PortKind::VHOST_USER, PortKind::STREAM];
+pub(super) const WITH_SOCKET: &[PortKind] = &[PortKind::VHOST_USER, PortKind::STREAM, PortKind::VSOCK];
 
 pub const SOCKET: AttachmentKey =
     AttachmentKey::new("socket", "listen|connect", "What the switch does. Default: listen.", |port, text| {
@@ -59,7 +59,7 @@ pub const GROUP: AttachmentKey =
         port.group = values::optional(text, parse_group)?;
         Ok(())
     })
-    .only_for(WITH_SOCKET)
+    .only_for(&[PortKind::VHOST_USER, PortKind::STREAM, PortKind::VSOCK, PortKind::SHARED])
     .not_live();
 
 pub const SETTER: AttachmentKey = AttachmentKey::new(
@@ -102,8 +102,12 @@ pub const KEYS: &[AttachmentKey] = &[
 impl Attachment {
     pub(super) fn new(kind: AttachmentKind, strategy: StrategyName) -> Self {
         Self {
-            // Other kinds have none, and must not differ when the default changes.
-            strategy: if kind == AttachmentKind::VhostUser { strategy } else { StrategyName::default() },
+            // Other kinds have none, and must not differ when the default changes. `check` refuses s2h for vsock.
+            strategy: if kind == AttachmentKind::VhostUser || kind.vsock().is_some() && strategy == StrategyName::S2h {
+                strategy
+            } else {
+                StrategyName::default()
+            },
             kind,
             path: PathBuf::new(),
             role: SocketRole::Listen,
@@ -131,7 +135,7 @@ impl Attachment {
             }
             (AttachmentKind::Vxlan(tunnel), _) => format!("vxlan:{}", tunnel.peer).into(),
             (kind, Some(interface)) => format!("{}:{interface}", kind.name()).into(),
-            (kind, None) if kind.has_socket() => format!("{}:{}", kind.name(), self.path.display()).into(),
+            (kind, None) if kind.has_path() => format!("{}:{}", kind.name(), self.path.display()).into(),
             (kind, None) => kind.name().into(),
         }
     }
@@ -146,6 +150,13 @@ impl Attachment {
 
     pub(super) fn check(&self) -> Result<(), KeyError> {
         self.kind.check()?;
+        ensure!(
+            self.kind.vsock().is_none() || self.strategy != StrategyName::S2h,
+            "a vsock port maps its guest's memory into the switch, which s2h is meant to avoid; to allow that, add \
+             strategy=copy"
+        );
+        let host = self.kind.vsock().and_then(|vsock| vsock.host.as_ref());
+        ensure!(host != Some(&self.path), "host= is the socket of the port itself; choose another path");
         let is_ours = self.role == SocketRole::Listen;
         ensure!(is_ours || self.group.is_none(), "with socket=connect the VMM owns the socket; leave out group=");
         ensure!(self.setter == SetterHome::Child || self.strategy == StrategyName::S2h, "setter= needs strategy=s2h");

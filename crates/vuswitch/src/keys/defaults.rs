@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use vuswitch_keys::{KeyError, ensure};
+use vuswitch_keys::{KeyError, ensure, values};
 
 use super::attachment::{GROUP, SETTER, SocketRole};
 use super::policy::{MAC, MIRROR, PEER, QINQ, TRUNK, Trunk, VLAN};
@@ -46,12 +46,26 @@ impl PortSpec {
         Ok(whole)
     }
 
+    /// A vsock port that has joined a network must open no way round what all guests are meant to obey.
+    pub(super) fn check_no_default_is_passed_by(&self) -> Result<(), KeyError> {
+        let limits_reach = |(key, value): &(&String, &String)| {
+            let is_filter = vuswitch_stages::FILTER_KEYS.contains(&&***key) && !value.eq_ignore_ascii_case("all");
+            (is_filter || [VLAN, TRUNK, QINQ].iter().any(|vlan| vlan.info.name == *key)) && !values::is_off(value)
+        };
+        match self.vsock_network().and(self.defaults.0.iter().find(limits_reach)) {
+            Some((key, _)) => Err(KeyError::new(format_args!(
+                "its streams would pass by the default for {key}; move that key from the defaults to the ports that need \
+                 it, or leave out network=, lanes= and rdma="
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Whether the port has that key, or leaves no room for it.
     fn overrules(&self, key: &str) -> bool {
         let policy = &self.policy;
-        let kinds = find_key(key).and_then(|key| key.kinds);
         self.given.0.contains_key(key)
-            || kinds.is_some_and(|kinds| !kinds.contains(&self.attachment.kind.port_kind()))
+            || find_key(key).is_some_and(|key| !key.suits(self.attachment.kind.port_kind()))
             || policy.qinq.is_some() && [VLAN.info.name, TRUNK.info.name].contains(&key)
             || (policy.vlan.is_some() || policy.trunk != Trunk::None) && key == QINQ.info.name
             || self.attachment.role == SocketRole::Connect && key == GROUP.info.name

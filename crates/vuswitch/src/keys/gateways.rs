@@ -37,7 +37,7 @@ impl<'a> GatewayNetworks<'a> {
     /// on their way there, or 0.
     pub fn guarded_against(&self, spec: &PortSpec) -> Vec<(u16, &'a str)> {
         let kind = &spec.attachment.kind;
-        let is_guest = kind.side() != PortRole::Uplink && kind.gateway().is_none();
+        let is_guest = kind.side() != PortRole::Uplink && kind.gateway().is_none() && kind.has_frames();
         let network = self.networks.get(&spec.policy.network.as_deref());
         let Some(network) = network.filter(|_| is_guest && !vuswitch_stages::is_router(&spec.feature_keys)) else {
             return Vec::new();

@@ -8,6 +8,8 @@ use vuswitch_host_ports::{InterfaceName, Netns, VXLAN_PORT, Vxlan, Xdp};
 use vuswitch_keys::{Key, KeyError, PortKind, ensure, quoted, values};
 use vuswitch_port_runtime::MAX_QUEUE_PAIRS;
 
+use super::vsock::VsockSettings;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AttachmentKind {
     VhostUser,
@@ -20,6 +22,10 @@ pub enum AttachmentKind {
     Nat(Box<GatewaySettings>),
     Netns(Netns),
     Vxlan(Vxlan),
+    Vsock(VsockSettings),
+    Shared {
+        size: u64,
+    },
     /// The program that runs the switch supplies its queues. No target names it.
     InProcess,
 }
@@ -73,8 +79,18 @@ pub const KEYS: &[Key<AttachmentKind>] = &[
     })
     .only_for(&[PortKind::VXLAN])
     .not_live(),
+    Key::new("size", "16M", "The size of the shared memory, a power of two. Default: 16M.", |kind, text| {
+        if let AttachmentKind::Shared { size } = kind {
+            *size = values::optional(text, values::size)?.unwrap_or(SHARED_SIZE);
+            ensure!(size.is_power_of_two() && (1 << 20..=64 << 30).contains(size), "use a power of two from 1M to 64G");
+        }
+        Ok(())
+    })
+    .only_for(&[PortKind::SHARED])
+    .not_live(),
 ];
 
+const SHARED_SIZE: u64 = 16 << 20;
 const FIRST_INTERFACE: &str = "eth0";
 
 fn tunnel_address(text: &str) -> Result<IpAddr, KeyError> {
@@ -104,6 +120,8 @@ impl AttachmentKind {
         let interface = |name: &str| name.parse().map_err(KeyError::new);
         Ok(match target.split_once(':') {
             Some(("stream", path)) => (Self::Stream, path),
+            Some(("vsock", path)) => (Self::Vsock(VsockSettings::default()), path),
+            Some(("shared", path)) => (Self::Shared { size: SHARED_SIZE }, path),
             Some(("tap", name)) => (Self::Tap { name: interface(name)?, queues: 1 }, name),
             Some(("xdp", name)) => (Self::Xdp(Xdp { name: interface(name)?, is_forced: false }), name),
             Some(("vxlan", peer)) => {
@@ -130,6 +148,8 @@ impl AttachmentKind {
             Self::Nat(_) => PortKind::NAT,
             Self::Netns(_) => PortKind::NETNS,
             Self::Vxlan(_) => PortKind::VXLAN,
+            Self::Vsock(_) => PortKind::VSOCK,
+            Self::Shared { .. } => PortKind::SHARED,
             Self::InProcess => PortKind::IN_PROCESS,
         }
     }
@@ -146,6 +166,15 @@ impl AttachmentKind {
         self.port_kind().has_socket
     }
 
+    /// Whether its target is the path of a socket. A `shared:` port has any number of peers at its own.
+    pub fn has_path(&self) -> bool {
+        self.has_socket() || matches!(self, Self::Shared { .. })
+    }
+
+    pub fn has_frames(&self) -> bool {
+        self.port_kind().has_frames
+    }
+
     pub fn side(&self) -> PortRole {
         self.port_kind().role
     }
@@ -159,12 +188,13 @@ impl AttachmentKind {
             );
             ensure!(local != Some(peer), "{peer} is both ends of the tunnel; name the other host before the keys");
         }
+        self.vsock().map_or(Ok(()), VsockSettings::check)?;
         self.gateway().map_or(Ok(()), GatewaySettings::check)
     }
 
     /// Whether `[defaults]` is for it.
     pub(super) fn takes_defaults(&self) -> bool {
-        matches!(self, Self::VhostUser | Self::Netns(_))
+        matches!(self, Self::VhostUser | Self::Netns(_) | Self::Vsock(_))
     }
 
     /// Whether `vuswitch exec` has handed the switch its device.
@@ -179,6 +209,10 @@ impl AttachmentKind {
 
     pub fn tunnel(&self) -> Option<&Vxlan> {
         if let Self::Vxlan(tunnel) = self { Some(tunnel) } else { None }
+    }
+
+    pub fn vsock(&self) -> Option<&VsockSettings> {
+        if let Self::Vsock(settings) = self { Some(settings) } else { None }
     }
 
     pub fn gateway(&self) -> Option<&GatewaySettings> {

@@ -15,6 +15,7 @@ mod strategy;
 mod table;
 #[cfg(test)]
 mod tests;
+mod vsock;
 
 pub use attachment::{Attachment, GROUP, SOCKET, SetterHome, SocketRole, parse_group};
 pub use gateways::{GatewayNetworks, describe_surplus, wanted_gateway};
@@ -26,4 +27,5 @@ pub use scheduling::MTU;
 pub use spec::{DefaultKeys, NAME, OWNER, PortSpec, STRATEGY, StoredPort, address_of_socket};
 pub use strategy::StrategyName;
 pub use table::{all_keys, is_placing_key, no_such_key};
+pub use vsock::VsockSettings;
 pub use vuswitch_keys::{normal_key, quoted};

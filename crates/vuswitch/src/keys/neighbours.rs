@@ -18,10 +18,11 @@ pub struct Neighbours {
 
 #[derive(Clone, Debug)]
 struct Neighbour {
-    /// Its socket or interface.
-    target: Option<ExclusiveClaim>,
+    /// Its sockets, its interface or its address.
+    targets: Vec<ExclusiveClaim>,
     peer: Option<String>,
     has_filters: bool,
+    has_frames: bool,
 }
 
 /// What only one port can have.
@@ -31,6 +32,8 @@ enum ExclusiveClaim {
     Interface(String),
     /// Its far end and its VNI.
     Tunnel(SocketAddr, Option<u32>),
+    /// In a network.
+    Cid(Option<String>, u32),
     /// It need not exist.
     Peer(String),
 }
@@ -41,14 +44,22 @@ impl Neighbour {
         let policy = &spec.own().policy;
         let attachment = &spec.attachment;
         let interface = attachment.kind.interface().map(|name| ExclusiveClaim::Interface(name.to_string()));
-        let socket = attachment.kind.has_socket().then(|| ExclusiveClaim::Socket(attachment.path.clone()));
+        let socket = attachment.kind.has_path().then(|| ExclusiveClaim::Socket(attachment.path.clone()));
         let tunnel =
             attachment.kind.tunnel().map(|it| ExclusiveClaim::Tunnel(SocketAddr::new(it.peer, it.port), it.vni));
-        Self { target: interface.or(socket).or(tunnel), peer: policy.peer.clone(), has_filters: policy.has_filters() }
+        let vsock = attachment.kind.vsock();
+        let host = vsock.and_then(|it| it.host.clone()).map(ExclusiveClaim::Socket);
+        let cid = spec.vsock_network().zip(vsock).map(|(network, it)| ExclusiveClaim::Cid(network, it.cid));
+        Self {
+            targets: [interface, socket, tunnel, host, cid].into_iter().flatten().collect(),
+            peer: policy.peer.clone(),
+            has_filters: policy.has_filters(),
+            has_frames: attachment.kind.has_frames(),
+        }
     }
 
     fn claims(&self) -> impl Iterator<Item = ExclusiveClaim> {
-        self.target.clone().into_iter().chain(self.peer.clone().map(ExclusiveClaim::Peer))
+        self.targets.clone().into_iter().chain(self.peer.clone().map(ExclusiveClaim::Peer))
     }
 }
 
@@ -81,7 +92,7 @@ impl Neighbours {
     fn check_unique(&self, name: &str, port: &Neighbour) -> Result<(), KeyError> {
         let is_new = !self.by_name.contains_key(name);
         ensure!(is_new, "there is a port {name} already; use another name=, or `vuswitch port set`");
-        let complaint = match port.target.as_ref().and_then(|target| self.owners.get_key_value(target)) {
+        let complaint = match port.targets.iter().find_map(|target| self.owners.get_key_value(target)) {
             Some((ExclusiveClaim::Socket(path), owner)) => {
                 format!("{path:?} is in use as the socket of port {owner}; choose another path")
             }
@@ -90,6 +101,9 @@ impl Neighbours {
             }
             Some((ExclusiveClaim::Tunnel(peer, _), owner)) => {
                 format!("port {owner} has that VNI to {peer} already; choose another vni=")
+            }
+            Some((ExclusiveClaim::Cid(..), owner)) => {
+                format!("port {owner} has that CID in its network already; choose another cid=")
             }
             _ => return Ok(()),
         };
@@ -102,8 +116,9 @@ impl Neighbours {
         let ends = [name, partner];
         let concerned = [Some(partner), self.named_by(name), self.named_by(partner)].into_iter().flatten();
         let concerned = concerned.filter_map(|other| Some((other, self.by_name.get(other)?)));
-        for (other, Neighbour { peer, has_filters, .. }) in concerned.chain([(name, port)]) {
+        for (other, Neighbour { peer, has_filters, has_frames, .. }) in concerned.chain([(name, port)]) {
             let is_end = ends.contains(&other);
+            ensure!(!is_end || *has_frames, "{other} has no frames, so it cannot be on a wire; name another peer=");
             if let Some(peer) = peer.as_deref() {
                 ensure!(
                     ends.contains(&peer) == is_end,

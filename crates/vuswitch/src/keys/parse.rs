@@ -67,8 +67,9 @@ impl PortSpec {
         let file_name = Path::new(target).file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let is_file = !file_name.is_empty() && !target.ends_with('/');
         ensure!(is_file, "it must start with a socket's path, such as a.sock, or be a host port");
-        let mut spec = Self::without_keys(file_name.strip_suffix(".sock").unwrap_or(file_name), kind, context);
-        if spec.attachment.kind.has_socket() {
+        let name = file_name.strip_suffix(".sock").or(kind.vsock().and(file_name.strip_suffix(".vsock")));
+        let mut spec = Self::without_keys(name.unwrap_or(file_name), kind, context);
+        if spec.attachment.kind.has_path() {
             spec.attachment.path = context.absolute(Path::new(target)).map_err(KeyError::new)?;
         }
         if let AttachmentKind::Netns(Netns { path: Some(path), .. }) = &mut spec.attachment.kind {
@@ -144,6 +145,7 @@ impl PortSpec {
         }
         self.attachment.check()?;
         self.policy.check(&self.name)?;
+        self.check_no_default_is_passed_by()?;
         ensure!(
             self.is_plugged() || self.attachment.kind.has_socket() && self.attachment.setter != SetterHome::External,
             "link=unplugged hangs up on a VMM, and none is connected to this port itself; use link=down"

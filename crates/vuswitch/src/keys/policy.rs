@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use vuswitch_core::bridge::VlanSet;
 use vuswitch_core::{MAX_PORTS, MacAddr};
-use vuswitch_keys::{Key, KeyError, ensure, quoted, values};
+use vuswitch_keys::{Key, KeyError, PortKind, ensure, quoted, values};
 
 const MOST_ADDRESSES: usize = 1024;
 
@@ -44,7 +44,7 @@ type PolicyKey = Key<PolicySpec>;
 
 pub const KEYS: &[PolicyKey] = &[LINK, NETWORK, PEER, VLAN, TRUNK, QINQ, MAC, ALLOW_MAC, ISOLATED, MIRROR];
 
-const LINK: PolicyKey = Key::new(
+const LINK: PolicyKey = PolicyKey::new(
     "link",
     "up|down|unplugged",
     "down cuts the port's traffic, and unplugged also hangs up on its VMM.",
@@ -56,12 +56,14 @@ const LINK: PolicyKey = Key::new(
         };
         Ok(())
     },
-);
+)
+.also_for(&[PortKind::VSOCK]);
 
 pub const NETWORK: PolicyKey = PolicyKey::new("network", "NAME", "A broadcast domain of its own.", |port, text| {
     port.network = values::optional(text, values::name)?;
     Ok(())
 })
+.also_for(&[PortKind::VSOCK])
 .placing();
 
 pub const PEER: PolicyKey = PolicyKey::new(
@@ -114,10 +116,11 @@ pub const ALLOW_MAC: PolicyKey =
     .formatted_by(|port| join(&port.allowed_sources));
 
 pub const ISOLATED: PolicyKey =
-    Key::new("isolated", "on|off", "The port exchanges no frames with other isolated ports.", |port, text| {
+    PolicyKey::new("isolated", "on|off", "The port exchanges no frames with other isolated ports.", |port, text| {
         port.is_isolated = values::switch(text)?;
         Ok(())
-    });
+    })
+    .also_for(&[PortKind::VSOCK]);
 
 pub const MIRROR: PolicyKey = PolicyKey::new(
     "mirror",

@@ -11,19 +11,27 @@ pub const MTU: Key<PortSettings> =
 
 pub const KEYS: &[Key<PortSettings>] = &[
     MTU,
-    Key::new("send-rate", "100mbit|10kpps|off", "A limit on what the port sends.", |port, text| {
+    Key::<PortSettings>::new("send-rate", "100mbit|10kpps|off", "A limit on what the port sends.", |port, text| {
         port.send_rate = values::rate(text)?;
         Ok(())
-    }),
-    Key::new("priority", "high|normal|low", "The port's class in the scheduler. Default: normal.", |port, text| {
-        use Priority::{High, Low, Normal};
-        port.priority = values::choice(text, &[("high", High), ("normal", Normal), ("low", Low)])?;
-        Ok(())
-    }),
-    Key::new("worker", "N|auto", "Pins the port's queues to one worker.", |port, text| {
+    })
+    .also_for(&[PortKind::VSOCK]),
+    Key::<PortSettings>::new(
+        "priority",
+        "high|normal|low",
+        "The port's class in the scheduler. Default: normal.",
+        |port, text| {
+            use Priority::{High, Low, Normal};
+            port.priority = values::choice(text, &[("high", High), ("normal", Normal), ("low", Low)])?;
+            Ok(())
+        },
+    )
+    .also_for(&[PortKind::VSOCK]),
+    Key::<PortSettings>::new("worker", "N|auto", "Pins the port's queues to one worker.", |port, text| {
         port.worker = values::number_or_auto(text, 0..=255)?;
         Ok(())
-    }),
+    })
+    .also_for(&[PortKind::VSOCK]),
     Key::<PortSettings>::new(
         "direct",
         "on|off",

@@ -58,6 +58,7 @@ pub const NAME: Key<PortSpec> = Key::<PortSpec>::new(
         Ok(())
     },
 )
+.also_for(&[PortKind::VSOCK, PortKind::SHARED])
 .not_live();
 
 pub const STRATEGY: Key<PortSpec> =
@@ -65,7 +66,7 @@ pub const STRATEGY: Key<PortSpec> =
         port.attachment.strategy = StrategyName::parse(text, &port.custom_strategies)?;
         Ok(())
     })
-    .only_for(&[PortKind::VHOST_USER])
+    .only_for(&[PortKind::VHOST_USER, PortKind::VSOCK])
     .not_live();
 
 pub const OWNER: Key<PortSpec> =
@@ -107,8 +108,24 @@ impl PortSpec {
         }
         // As `port show` chooses it.
         let named = listed.first().copied();
-        let assigned = kind.has_socket().then(|| named.unwrap_or_else(|| address_of_socket(path)));
+        let assigned =
+            (kind.has_socket() && kind.has_frames()).then(|| named.unwrap_or_else(|| address_of_socket(path)));
         PortIdentity { tenant: tenant.clone(), assigned, listed }
+    }
+
+    /// The network that a vsock port has joined, by naming it or by asking for lanes or RDMA.
+    pub fn vsock_network(&self) -> Option<Option<String>> {
+        let has_joined = self.attachment.kind.vsock()?.has_address() || self.own().policy.network.is_some();
+        has_joined.then(|| self.policy.network.clone())
+    }
+
+    /// Whether the lanes of `guest` may use this `nat` port. They would pass by whatever works on its frames.
+    #[cfg(feature = "vsock")]
+    pub fn lets_lanes_by(&self, guest: &Self) -> bool {
+        self.policy.link == LinkState::Up
+            && !(self.policy.is_isolated && guest.policy.is_isolated)
+            && self.settings.send_rate.is_none()
+            && self.feature_keys.values().all(|value| values::is_off(value))
     }
 
     /// The device of a port in a namespace.

@@ -2,12 +2,11 @@
 
 use std::sync::LazyLock;
 
-use vuswitch_gateway::GatewaySettings;
-use vuswitch_keys::{Key, KeyError, KeyInfo, ensure};
+use vuswitch_keys::{Key, KeyError, KeyInfo, PortKind, ensure};
 
 use super::kind::AttachmentKind;
 use super::spec::{self, PortSpec};
-use super::{attachment, kind, policy, scheduling};
+use super::{attachment, kind, policy, scheduling, vsock};
 
 /// Returns the value as it is to be stored.
 type SetKey = dyn Fn(&mut PortSpec, &str) -> Result<String, KeyError> + Send + Sync;
@@ -24,7 +23,14 @@ static TABLE: LazyLock<Vec<KeyRow>> = LazyLock::new(|| {
     table.extend(rows(policy::KEYS, |port| &mut port.policy));
     table.extend(rows(scheduling::KEYS, |port| &mut port.settings));
     table.extend(rows(kind::KEYS, |port| &mut port.attachment.kind));
-    table.extend(vuswitch_gateway::KEYS.iter().map(gateway_row));
+    table.extend(rows_of_kind(vuswitch_gateway::KEYS, |kind| match kind {
+        AttachmentKind::Nat(settings) => Some(&mut **settings),
+        _ => None,
+    }));
+    table.extend(rows_of_kind(vsock::KEYS, |kind| match kind {
+        AttachmentKind::Vsock(settings) => Some(settings),
+        _ => None,
+    }));
     table.extend(vuswitch_stages::keys().map(feature_row));
     table
 });
@@ -33,12 +39,16 @@ fn rows<T>(keys: &'static [Key<T>], part_of: fn(&mut PortSpec) -> &mut T) -> imp
     keys.iter().map(move |key| KeyRow { info: key.info, set: Box::new(move |port, text| key.set(part_of(port), text)) })
 }
 
-fn gateway_row(key: &'static Key<GatewaySettings>) -> KeyRow {
-    let set = move |port: &mut PortSpec, text: &str| match &mut port.attachment.kind {
-        AttachmentKind::Nat(settings) => key.set(settings, text),
-        _ => Ok(text.to_owned()),
-    };
-    KeyRow { info: key.info, set: Box::new(set) }
+fn rows_of_kind<T>(
+    keys: &'static [Key<T>],
+    part_of: fn(&mut AttachmentKind) -> Option<&mut T>,
+) -> impl Iterator<Item = KeyRow> {
+    keys.iter().map(move |key| {
+        let set = move |port: &mut PortSpec, text: &str| {
+            part_of(&mut port.attachment.kind).map_or(Ok(text.to_owned()), |settings| key.set(settings, text))
+        };
+        KeyRow { info: key.info, set: Box::new(set) }
+    })
 }
 
 fn feature_row(info: KeyInfo) -> KeyRow {
@@ -83,14 +93,13 @@ impl PortSpec {
         let row = TABLE.iter().find(|row| row.info.name == key);
         let row = row.ok_or_else(|| no_such_key(key, all_keys().map(|key| key.name)))?;
         let ours = self.attachment.kind.port_kind();
-        if let Some(kinds) = row.info.kinds {
-            ensure!(
-                kinds.contains(&ours),
-                "{key} is a key of {} ports, and not of {} ports; leave it out",
-                kinds.iter().map(|kind| kind.name).collect::<Vec<_>>().join(" and "),
-                ours.name
-            );
-        }
+        let owners = |kinds: &[PortKind]| kinds.iter().map(|kind| kind.name).collect::<Vec<_>>().join(" and ");
+        ensure!(
+            row.info.suits(ours),
+            "{key} is a key of {} ports, and not of {} ports; leave it out",
+            row.info.kinds.map_or("Ethernet".to_owned(), owners),
+            ours.name
+        );
         let stored = (row.set)(self, value.trim())?;
         self.given.0.insert(key.to_owned(), stored);
         Ok(())

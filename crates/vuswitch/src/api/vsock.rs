@@ -1,0 +1,44 @@
+//! Joins vsock ports to the rest of a switch.
+
+use std::collections::HashMap;
+
+use vuswitch_gateway::Gateways;
+use vuswitch_port_runtime::SocketProtocol;
+use vuswitch_vsock::{VsockDirectory, VsockOptions, VsockPlace, VsockProtocol, check_host_path};
+
+use super::error::Error;
+use super::port_set::PortSet;
+use crate::keys::{LinkState, PortSpec, VsockSettings};
+
+#[derive(Default)]
+pub struct VsockPorts(VsockDirectory);
+
+impl VsockPorts {
+    pub fn check(&self, settings: &VsockSettings) -> Result<(), Error> {
+        settings.host.as_deref().map_or(Ok(()), check_host_path).map_err(Error::host)
+    }
+
+    pub fn protocol(&self, settings: &VsockSettings, group: Option<u32>) -> Result<Box<dyn SocketProtocol>, Error> {
+        let VsockSettings { cid, host, has_lanes, has_rdma } = settings.clone();
+        let options = VsockOptions { cid, host, group, has_lanes, has_rdma };
+        Ok(Box::new(VsockProtocol { options, directory: self.0.clone() }))
+    }
+
+    /// Puts in force whom each of them may reach.
+    pub fn place(&self, ports: &PortSet, gateways: &Gateways) {
+        let networks = std::cell::LazyCell::new(|| ports.gateways(&ports.wires()));
+        let place = |spec: &PortSpec| {
+            let settings = spec.attachment.kind.vsock()?;
+            let nat = settings.has_lanes.then(|| ports.get(networks.serving(spec)?)).flatten();
+            let place = VsockPlace {
+                cid: settings.cid,
+                network: spec.vsock_network(),
+                is_isolated: spec.policy.is_isolated,
+                is_down: spec.policy.link != LinkState::Up,
+                gateway: nat.filter(|nat| nat.lets_lanes_by(spec)).and_then(|nat| gateways.get(&nat.name)).cloned(),
+            };
+            Some((spec.name.clone(), place))
+        };
+        self.0.set(ports.specs().filter_map(|spec| place(spec)).collect::<HashMap<_, _>>());
+    }
+}
