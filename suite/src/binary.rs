@@ -74,6 +74,16 @@ pub fn example(name: &str) -> PathBuf {
     build("vuswitch-guest-driver", &format!("--example={name}"))
 }
 
+/// `vuswitch-guest` and its library. They lie beside the workspace's other programs, if `$VUSWITCH` says that those are built.
+pub fn guest_tools() -> &'static [PathBuf; 2] {
+    static TOOLS: LazyLock<[PathBuf; 2]> = LazyLock::new(|| {
+        let built = env::var_os("VUSWITCH").map(|binary| Path::new(&binary).with_file_name("vuswitch-guest"));
+        let program = built.filter(|it| it.exists()).unwrap_or_else(|| build("vuswitch-guest", "--locked"));
+        [program.with_file_name("libvuswitch_preload.so"), program]
+    });
+    &TOOLS
+}
+
 fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     // Build scripts watch the variables that cargo sets for a test, and would run again.

@@ -25,12 +25,19 @@ pub struct TestPortRow {
     /// The first release lacks it.
     #[serde(default)]
     pub delayed_frames: u64,
+    #[serde(default)]
+    stats: Vec<serde_json::Value>,
 }
 
 impl TestPortRow {
     /// Frames dropped for one reason.
     pub fn dropped(&self, reason: &str) -> u64 {
         self.drops.get(reason).copied().unwrap_or(0)
+    }
+
+    /// A counter, over all its labels.
+    pub fn stat(&self, name: &str) -> u64 {
+        self.stats.iter().filter(|stat| stat["name"] == name).filter_map(|stat| stat["value"].as_u64()).sum()
     }
 
     /// Frames dropped for any reason.

@@ -17,7 +17,7 @@ pub fn test(options: &TestOptions) -> Result<()> {
     packages::require_lists()?;
     lint()?;
     // With every target named, cargo builds the programs once, with the features that their tests have.
-    command("cargo build --workspace --bins --examples --tests").run()?;
+    command("cargo build --workspace --lib --bins --examples --tests").run()?;
     let program = |name| target_dir().join("debug").join(name);
     let selection = options.all.then_some("--include-ignored");
     command("cargo test --workspace --no-fail-fast --").args(selection).env("VUSWITCH", program("vuswitch")).run()?;
@@ -43,7 +43,7 @@ fn lint_library() -> Result<()> {
 pub fn lint() -> Result<()> {
     packages::rust_component("rustfmt", "fmt")?;
     packages::rust_component("clippy", "clippy")?;
-    packages::install(&[packages::C_COMPILER, packages::SPARSE])?;
+    packages::install(&[packages::C_COMPILER, packages::SPARSE, packages::VERBS_HEADERS])?;
 
     command("cargo fmt --all --check").run()?;
     dist::manifests::check()?;
@@ -56,8 +56,9 @@ pub fn lint() -> Result<()> {
         .args([fuzz::MANIFEST, "--", "-D", "warnings"])
         .env("CARGO_TARGET_DIR", target_dir())
         .run()?;
-    for program in race::C_PROGRAMS {
-        let source = race::source_of(program);
+    let of_guests =
+        ["socket-cases", "verbs-cases"].map(|name| root().join(format!("suite/src/qemu/programs/{name}.c")));
+    for source in race::C_PROGRAMS.map(race::source_of).into_iter().chain(of_guests) {
         command("cc -O2 -Wall -Wextra -Werror -c -o /dev/null").arg(&source).run()?;
         // sparse does not find the C library's headers for this architecture unaided.
         let architecture = command("cc -print-multiarch").read()?;

@@ -36,6 +36,7 @@ pub const TESTPMD: Package = package("dpdk-dev", "dpdk-testpmd");
 pub const OPEN_VSWITCH: Package =
     package("openvswitch-switch-dpdk", "/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
 pub const IPROUTE: Package = package("iproute2", "ip");
+pub const VERBS_HEADERS: Package = package("libibverbs-dev", "/usr/include/infiniband/verbs.h");
 pub const FOR_TESTS: &[Package] = &[
     C_COMPILER,
     DPKG_DEV,
@@ -59,6 +60,12 @@ pub const FOR_TESTS: &[Package] = &[
     package("iperf3", "iperf3"),
     package("iputils-arping", "arping"),
     package("iputils-ping", "ping"),
+    package("ibverbs-providers", "/etc/libibverbs.d/rxe.driver"),
+    package("ibverbs-utils", "ibv_rc_pingpong"),
+    VERBS_HEADERS,
+    package("perftest", "ib_write_bw"),
+    package("rdmacm-utils", "rping"),
+    package("socat", "socat"),
     package("nmap", "nmap"),
     // It has the server too, without a service.
     package("redis-tools", "redis-check-rdb"),

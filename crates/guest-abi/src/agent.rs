@@ -50,7 +50,7 @@ pub enum FromAgent {
         source_port: u16,
         to: SocketAddrV4,
     },
-    /// The two answers to `Incoming`.
+    /// The two answers to `Incoming`. This one is answered like `Open`.
     Accept {
         offer: u64,
         grant: LaneGrant,

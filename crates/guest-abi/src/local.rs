@@ -13,12 +13,14 @@ pub const AGENT_SOCKET: &str = "vuswitch-guest/1";
 pub const SPIN_VARIABLE: &str = "VUSWITCH_GUEST_SPIN";
 /// The agent tells a listener of a lane by connecting to it from here.
 pub const MARKER_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 118, 117, 1);
+/// At the start of a lane's [`GUEST_AREA`](crate::lane::GUEST_AREA), so many bytes say why it has gone plain.
+pub const PLAIN_REASON_LEN: usize = 64;
 pub const LONGEST_PACKET: usize = 4096;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProgramRequest {
-    /// Answered by `Lane` with a vsock that is connecting, and the lane's memory.
+    /// Answered by `Lane` with the lane's memory, and a vsock that is connecting.
     Connect {
         protocol: LaneProtocol,
         to: SocketAddrV4,
@@ -35,6 +37,7 @@ pub enum ProgramRequest {
     /// Tells `status` of something that stays with the guest's kernel.
     Note {
         what: String,
+        path: String,
         reason: String,
     },
     /// Answered by `Status`, and then by a `Row` for each connection.

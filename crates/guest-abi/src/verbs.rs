@@ -13,6 +13,8 @@ use crate::{CacheLine, PAGE};
 pub const MOST_ENTRIES: u32 = 1 << 16;
 /// The room for a request's gather list or inline data.
 pub const LONGEST_TAIL: u32 = 512;
+/// In bytes, for a guest's regions and queues together. The switch keeps up to 16 bytes for each page.
+pub const MOST_PINNED: usize = 4 << 30;
 pub const LONGEST_MESSAGE: u64 = 1 << 31;
 
 pub mod opcode {
@@ -76,8 +78,8 @@ pub struct QueueHeader {
     pub consumed: CacheLine<AtomicU32>,
     /// The consumer sets it, and the producer clears it as it rings a doorbell or raises an event.
     pub armed: CacheLine<AtomicU32>,
-    /// A completion queue's count of events. In a send queue, it is 1 once the pair has failed.
-    pub news: AtomicU32,
+    /// In a send queue, it is 1 once the pair has failed.
+    pub has_failed: AtomicU32,
 }
 
 /// A queue pair has this header for its send queue, and then for its receive queue.

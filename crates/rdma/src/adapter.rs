@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use vuswitch_guest_abi::verbs::{EntryLayout, VerbsRefusal, VerbsRequest, WorkCompletion, status};
+use vuswitch_guest_abi::verbs::{EntryLayout, MOST_PINNED, VerbsRefusal, VerbsRequest, WorkCompletion, status};
 use vuswitch_port_runtime::lock;
 use vuswitch_virtqueue::{GuestMemory, MemoryGate, PinnedPages};
 
@@ -15,8 +15,6 @@ use crate::regions::{MemoryRegion, ProtectionDomain, RegionTable};
 const MOST_REGIONS: usize = 4096;
 const MOST_PAIRS: usize = 1024;
 const MOST_QUEUES: usize = 2 * MOST_PAIRS;
-/// In bytes, for regions and queues together. The switch keeps up to 16 bytes for each page.
-pub const MOST_PINNED: usize = 4 << 30;
 
 pub struct Adapter {
     pub(crate) address: Ipv4Addr,
@@ -140,7 +138,7 @@ impl AdapterTables {
         let Some(pair) = self.pairs.get_mut(&entry.pair) else { return };
         let has_failed = entry.status != status::SUCCESS;
         if let Some(headers) = pair.headers(memory).filter(|_| has_failed) {
-            headers[SENDS].news.store(1, Release);
+            headers[SENDS].has_failed.store(1, Release);
         }
         // First, so that whoever sees the completion finds room for another request.
         pair.pop(memory, queue);

@@ -150,7 +150,7 @@ impl Engine {
             headers[RECEIVES].armed.store(pair.has_failed.into(), SeqCst);
         }
         if pair.has_failed {
-            headers[SENDS].news.store(1, Release);
+            headers[SENDS].has_failed.store(1, Release);
             flush(&mut tables, turn);
         } else if pair.has_entry(turn.memory, SENDS) {
             let peer = self.sibling(pair.peer?.0, siblings);

@@ -12,6 +12,6 @@ mod regions;
 mod saved;
 mod transfer;
 
-pub use adapter::{Adapter, MOST_PINNED};
+pub use adapter::Adapter;
 pub use engine::{Engine, Siblings};
 pub use saved::SavedEngine;

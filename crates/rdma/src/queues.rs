@@ -44,11 +44,7 @@ impl CompletionQueue {
         // SeqCst: pairs with the guest's arming before it polls once more.
         header.produced.store(self.produced, SeqCst);
         let armed = header.armed.load(SeqCst);
-        let is_due = (armed == ARMED_FOR_ALL || armed != 0 && is_solicited) && header.armed.swap(0, SeqCst) != 0;
-        if is_due {
-            header.news.fetch_add(1, Release);
-        }
-        Ok(is_due)
+        Ok((armed == ARMED_FOR_ALL || armed != 0 && is_solicited) && header.armed.swap(0, SeqCst) != 0)
     }
 }
 

@@ -4,10 +4,9 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 use vuswitch_guest_abi::PageRuns;
-use vuswitch_guest_abi::verbs::{PairAttributes, PairTerms, RegionTerms, VerbsRefusal, VerbsRequest};
+use vuswitch_guest_abi::verbs::{MOST_PINNED, PairAttributes, PairTerms, RegionTerms, VerbsRefusal, VerbsRequest};
 use vuswitch_virtqueue::PinnedPages;
 
-use crate::adapter::MOST_PINNED;
 use crate::engine::Engine;
 
 #[derive(Serialize, Deserialize)]

@@ -9,9 +9,9 @@ use vuswitch_core::{Budget, TaskProgress, Tick};
 use vuswitch_gateway::lane_protocol::LaneRequest;
 use vuswitch_guest_abi::VERSION;
 use vuswitch_guest_abi::agent::{FromAgent, LANE_PORT, LONGEST_LINE, LaneGrant, LaneProtocol, PortAbilities, ToAgent};
-use vuswitch_guest_abi::verbs::{VerbsRefusal, VerbsRequest};
+use vuswitch_guest_abi::verbs::{MOST_PINNED, VerbsRefusal, VerbsRequest};
 use vuswitch_port_runtime::lock;
-use vuswitch_rdma::{Adapter, MOST_PINNED};
+use vuswitch_rdma::Adapter;
 
 use crate::connection::{CALLED, CALLER, EndKind, GuestEnd, GuestPhase, Readiness, StreamKind, VsockAddress};
 use crate::device::{VsockDevice, VsockRefusal};
@@ -213,6 +213,7 @@ impl VsockDevice {
         guest.vsock.phase = GuestPhase::Expected;
         self.index_lane(id, lane.positions.number, guest.vsock.address);
         self.counters.lanes.add(1);
+        self.tell_agent(&ToAgent::Admitted { lane: lane.positions.number, is_sibling: caller.guest().is_some() });
         guest.lane = Some(lane);
         ours.state.readiness = Readiness::Admitted;
         caller.wake(id);

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use vuswitch_core::Tick;
 use vuswitch_gateway::lane_protocol::{LaneRequest, LaneSocket};
 use vuswitch_guest_abi::PageRuns;
+use vuswitch_guest_abi::verbs::MOST_PINNED;
 use vuswitch_port_runtime::{FdExporter, InheritedFds, SavedFd, lock};
-use vuswitch_rdma::{MOST_PINNED, SavedEngine};
+use vuswitch_rdma::SavedEngine;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::connection::{

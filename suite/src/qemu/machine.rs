@@ -24,7 +24,8 @@ pub struct QemuMachine {
     /// `None` if the arguments set up the memory.
     shares_memory: Option<bool>,
     arguments: Vec<String>,
-    program: Option<PathBuf>,
+    programs: Vec<PathBuf>,
+    has_tools: bool,
     is_qemu_10: bool,
 }
 
@@ -36,7 +37,8 @@ impl QemuMachine {
             user: UnixUser::current(),
             shares_memory: Some(true),
             arguments: Vec::new(),
-            program: None,
+            programs: Vec::new(),
+            has_tools: false,
             is_qemu_10: false,
         }
     }
@@ -60,13 +62,19 @@ impl QemuMachine {
     }
 
     /// Adds to QEMU's command line.
-    pub fn arguments(self, arguments: &[&str]) -> Self {
-        Self { arguments: arguments.iter().map(|&argument| argument.to_owned()).collect(), ..self }
+    pub fn arguments(mut self, arguments: &[&str]) -> Self {
+        self.arguments.extend(arguments.iter().map(|&argument| argument.to_owned()));
+        self
+    }
+
+    /// Gives it Debian's full kernel, more memory, real programs and `vuswitch-guest`.
+    pub fn with_tools(self) -> Self {
+        Self { programs: crate::binary::guest_tools().to_vec(), has_tools: true, ..self }
     }
 
     /// Puts a Rust program of this workspace on the guest's `PATH`.
     pub fn with_program(self, program: PathBuf) -> Self {
-        Self { program: Some(program), ..self }
+        Self { programs: vec![program], ..self }
     }
 
     /// Starts QEMU, without waiting for the guest.
@@ -75,11 +83,12 @@ impl QemuMachine {
         // Another user may be unable to reach the target folder.
         for name in ["vmlinuz", "initramfs"] {
             let copy = folder.path().join(name);
-            fs::copy(image::folder().join(name), &copy).expect("the image can be copied");
+            fs::copy(if self.has_tools { image::full_folder() } else { image::folder() }.join(name), &copy)
+                .expect("the image can be copied");
             fs::set_permissions(copy, fs::Permissions::from_mode(0o644)).expect("the copy is ours");
         }
-        if let Some(program) = &self.program {
-            image::add_program(folder.path(), program);
+        if !self.programs.is_empty() {
+            image::add_programs(folder.path(), &self.programs);
         }
         self.user.take_over(folder.path());
         let qemu = ChildConsole::spawn(&mut self.command(folder.path()), self.user);
@@ -91,9 +100,10 @@ impl QemuMachine {
         qemu.current_dir(folder).stderr(File::create(folder.join("qemu.log")).expect("the log opens"));
         qemu.args(["-accel", "tcg", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         if let Some(shares) = self.shares_memory {
+            let bytes = if self.has_tools { 512 << 20 } else { MEMORY_BYTES };
             let share = if shares { "on" } else { "off" };
-            qemu.args(["-machine", "pc,memory-backend=ram", "-m", &format!("{MEMORY_BYTES}B")]);
-            qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={MEMORY_BYTES},share={share}")]);
+            qemu.args(["-machine", "pc,memory-backend=ram", "-m", &format!("{bytes}B")]);
+            qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={bytes},share={share}")]);
         }
         qemu.args(["-kernel", "vmlinuz", "-initrd", "initramfs", "-append", KERNEL_OPTIONS]);
         qemu.args(["-serial", "file:kernel.log", "-serial", "stdio", "-qmp", "unix:monitor,server=on,wait=off"]);

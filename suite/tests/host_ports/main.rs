@@ -19,6 +19,7 @@ mod stream;
 #[path = "../black_box/support.rs"]
 mod support;
 mod tap;
+mod vsock;
 mod vxlan;
 mod xdp;
 
@@ -39,10 +40,12 @@ const UNDER_EVERY_STRATEGY: [&str; 7] = [
 
 fn main() -> ExitCode {
     if !std::env::args().any(|argument| argument == "--list") {
-        // It is downloaded, which no test's namespace allows.
+        // They are downloaded, which no test's namespace allows.
         qemu::prepare_image();
+        qemu::prepare_full_image();
     }
     let modules = [
+        vsock::all,
         guests::all,
         evpn::all,
         tap::all,

@@ -1,0 +1,12 @@
+//! Vsock ports, their lanes and RDMA, and shared memory.
+
+mod lanes;
+mod linux;
+mod rdma;
+mod shared;
+
+use vuswitch_suite::TestCase;
+
+pub fn all() -> Vec<TestCase> {
+    [linux::all, lanes::all, rdma::all, shared::all].into_iter().flat_map(|tests| tests()).collect()
+}
