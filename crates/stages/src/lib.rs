@@ -80,5 +80,5 @@ pub fn drop_advice() -> impl Iterator<Item = DropAdvice> {
 
 /// Compiles the manual's example of a feature.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/contributing.md")]
+#[doc = include_str!("../../../docs/internals/contributing.md")]
 struct ContributingPage;
