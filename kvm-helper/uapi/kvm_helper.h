@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 WITH Linux-syscall-note */
 /*
- * The interface of /dev/kvm-helper. docs/remap.md explains how it is used.
+ * The interface of /dev/kvm-helper. docs/internals/kvm-helper.md explains how it is used.
  *
  * An area is one open of the device; its first mmap() sets its size. A slot is
  * a page-sized position in an area. A swap exchanges the pages in two slots.

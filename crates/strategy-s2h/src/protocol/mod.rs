@@ -1,4 +1,5 @@
-//! The messages between a switch and a setter. `docs/s2h.md` describes them, and other programs rely on them.
+//! The messages between a switch and a setter. Other programs rely on them.
+//! `docs/internals/setter-protocol.md` describes them.
 
 mod convert;
 mod socket;
@@ -99,6 +100,9 @@ pub struct GuestReport {
     pub times_full: u64,
     #[serde(default)]
     pub is_out_of_buffers: bool,
+    /// While a front end is connected: its seconds, its features and its queue pairs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connection: Option<(u64, u64, u16)>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
