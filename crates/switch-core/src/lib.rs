@@ -56,7 +56,7 @@ pub use queue::{
     WrittenFrame,
 };
 pub use remote::{QueueObserver, RemoteHalf};
-pub use report::{PortReport, PortState, WorkerReport};
+pub use report::{ConnectionReport, PortReport, PortState, WorkerReport};
 pub use routes::Routes;
 pub use settings::{DEFAULT_MTU, PortSettings, Priority, Rate};
 pub use stage::{Needs, Stage, StageContext, Stages};

@@ -17,10 +17,21 @@ pub enum PortState {
     Faulted(String),
 }
 
+/// What is known of the connection that a port has now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ConnectionReport {
+    pub age: Duration,
+    /// The device's feature bits with which its queues last started.
+    pub features: u64,
+    pub queue_pairs: usize,
+}
+
 /// A port's state, and its counters since it was added. They reflect every finished batch.
 #[derive(Clone, Debug, Default)]
 pub struct PortReport {
     pub state: PortState,
+    pub connection: Option<ConnectionReport>,
+    pub mtu: usize,
     /// What was taken from the port, and which of that went nowhere.
     pub ingress: Traffic,
     /// What was delivered to the port, and what could not be.

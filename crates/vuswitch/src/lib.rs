@@ -70,8 +70,8 @@ mod unit;
 
 pub use api::{
     AddressRow, Capture, CapturedFrame, Error, ErrorKind, Event, EventKind, Events, Finding, ForwardRow, FramePort,
-    LeaseRow, OnFailure, PendingChange, Poller, PortRow, PortSet, QueueRow, SocketPort, StatRow, Switch, SwitchBuilder,
-    WorkerRow,
+    GuestRow, LeaseRow, OnFailure, PendingChange, Poller, PortRow, PortSet, QueueRow, SocketPort, StatRow, Switch,
+    SwitchBuilder, WorkerRow,
 };
 #[cfg(feature = "daemon")]
 pub use cli::{run_command_line, run_command_line_with};

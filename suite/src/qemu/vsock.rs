@@ -10,9 +10,11 @@ pub fn socket_cases() -> PathBuf {
 }
 
 impl QemuMachine {
-    /// `properties` are those of QEMU's `vhost-user-vsock-pci`, each with a comma before it.
+    /// `properties` are those of QEMU's `vhost-user-vsock-pci`, each with a comma before it. QEMU listens unless the
+    /// switch does.
     pub fn with_vsock(self, socket: &Path, properties: &str) -> Self {
-        let chardev = format!("socket,id=vsock,path={},reconnect=1", socket.display());
+        let role = if socket.exists() { "" } else { ",server=on" };
+        let chardev = format!("socket,id=vsock,path={}{role}", socket.display());
         // Without KVM, QEMU 7.2 crashes when a vhost-user device uses MSI-X.
         let device = format!("vhost-user-vsock-pci,chardev=vsock,vectors=0{properties}");
         self.with_tools().arguments(&["-chardev", &chardev, "-device", &device])

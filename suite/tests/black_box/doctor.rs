@@ -33,7 +33,7 @@ pub fn expect(switch: &TestSwitch, expected: &[&str]) {
         eventually("doctor finds what was caused", || {
             let output = switch.command(&["doctor", "--json"]);
             let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
-            assert_eq!(output.status.success(), findings.is_empty());
+            assert_eq!(output.status.success(), findings.iter().all(|it| it["problem"] == "nobody_connected"));
             found = findings.iter().map(|it| format!("{} {}", it["port"], it["problem"]).replace('"', "")).collect();
             // The machine that runs the tests has no helper, so every remap port must say so.
             let helpless = found.extract_if(.., |it| it.ends_with("no_remap_helper")).count();

@@ -90,6 +90,7 @@ impl SetterPort {
         GuestReport {
             state: report.state.clone().into(),
             is_leaving: false,
+            connection: report.connection.map(|it| (it.age.as_secs(), it.features, it.queue_pairs as u16)),
             is_out_of_buffers: report.is_out_of_buffers,
             received: report.ingress.since(&ingress).into(),
             sent: report.egress.since(&egress).into(),

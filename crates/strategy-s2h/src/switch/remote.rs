@@ -49,6 +49,7 @@ pub(super) struct SetterCounters {
     interrupts: u64,
     times_full: u64,
     is_out_of_buffers: bool,
+    connection: Option<vuswitch_core::ConnectionReport>,
 }
 
 impl SetterCounters {
@@ -131,6 +132,11 @@ impl RemoteSetter {
         counters.interrupts = report.interrupts;
         counters.times_full = report.times_full;
         counters.is_out_of_buffers = report.is_out_of_buffers;
+        counters.connection = report.connection.map(|(seconds, features, pairs)| vuswitch_core::ConnectionReport {
+            age: Duration::from_secs(seconds),
+            features,
+            queue_pairs: pairs.into(),
+        });
         self.has_answer.notify_all();
     }
 
@@ -200,6 +206,7 @@ impl RemoteHalf for RemoteSetter {
         report.backlog_frames += counters.backlog_frames;
         report.is_stalled = counters.is_slow;
         report.is_out_of_buffers = counters.is_out_of_buffers;
+        report.connection = counters.connection.or(report.connection);
         // Users ask about the guest's rings, not the channel's.
         report.sources.iter_mut().for_each(|(.., source)| source.interrupts = 0);
         for (_, sink) in &mut report.sinks {

@@ -59,6 +59,16 @@ impl Bridge {
         self.slots.arc_swap().load().rows(now.seconds()).collect()
     }
 
+    /// Up to `most` of the addresses that are known at a port.
+    pub fn learned_at(&self, port: PortId, most: usize, now: Tick) -> Vec<crate::MacAddr> {
+        self.learner().table.addresses_at(port, now.seconds()).take(most).collect()
+    }
+
+    /// Forgets the addresses that are known at a port. Those that it owns stay its own.
+    pub fn flush(&self, port: PortId) {
+        self.learner().table.forget(port);
+    }
+
     /// For the batches that start from now on. Returns the VLANs that have come to be named, or ceased to be.
     fn change_policies(&self, change: impl Fn(&mut PortPolicies)) -> VlanSet {
         let before = self.policies.arc_swap().rcu(|policies| {

@@ -212,6 +212,11 @@ impl TableWriter {
         self.table.find(key)?.port(now)
     }
 
+    pub fn addresses_at(&self, port: PortId, now: u32) -> impl Iterator<Item = MacAddr> {
+        let slots = self.owned.get(port.index()).into_iter().flatten().map(|&index| &self.table.slots[index as usize]);
+        slots.filter(move |slot| slot.port(now).is_some()).map(|slot| split(slot.key.load(Relaxed)).0)
+    }
+
     pub fn keys_in(&self, vlans: &VlanSet) -> Vec<AddressKey> {
         let slots = if self.vlans.intersection(vlans) == VlanSet::EMPTY { &[][..] } else { &self.table.slots };
         let keys = slots.iter().map(|slot| self.table.prepare(slot.key.load(Relaxed), 0, slot.network.load(Relaxed)));

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use super::state::SwitchState;
 use crate::port::SharedPort;
 use crate::sync::lock;
-use crate::{PortId, PortLog, PortReport, PortSettings, RemoteHalf, Stage, Stages, StatCounter, Tick};
+use crate::{
+    ConnectionReport, PortId, PortLog, PortReport, PortSettings, RemoteHalf, Stage, Stages, StatCounter, Tick,
+};
 
 /// A port of a switch. Clones are the same port, which is removed with the last of them.
 #[derive(Clone)]
@@ -135,6 +137,10 @@ impl PortHandle {
             report.ingress.add(&counted.traffic);
             report.sources.extend(source.worker.map(|worker| (queue, worker, counted)));
         }
+        report.mtu = shared.mtu();
+        let queue_pairs = report.sources.len();
+        report.connection =
+            record.connection.map(|(start, features)| ConnectionReport { age: start.elapsed(), features, queue_pairs });
         if let Some(half) = &record.remote_half {
             amend(&**half, &mut report);
         }

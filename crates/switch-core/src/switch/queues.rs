@@ -42,6 +42,7 @@ impl PortHandle {
         self.log().forget_warning();
         let report = self.local_report();
         self.switch().port(self.id()).before_connection = (report.ingress.frames, report.drops());
+        self.switch().port(self.id()).connection = Some((Instant::now(), 0));
         self.shared().set_connected(true);
         PortQueues { port: self.clone(), present: BTreeSet::new(), is_declared_up: false, observer: None }
     }
@@ -189,6 +190,20 @@ impl PortQueues {
         self.port.switch().port(self.port.id()).announced_mtu
     }
 
+    /// For reports.
+    pub fn note_features(&self, features: u64) {
+        if let Some((_, noted)) = &mut self.port.switch().port(self.port.id()).connection {
+            *noted = features;
+        }
+    }
+
+    /// For reports of a connection that another process began.
+    pub fn backdate(&self, age: Duration) {
+        if let Some((start, _)) = &mut self.port.switch().port(self.port.id()).connection {
+            *start = start.checked_sub(age).unwrap_or(*start);
+        }
+    }
+
     fn tell_observer(&self) {
         if let Some(observer) = &self.observer {
             observer.changed(self.announced_mtu());
@@ -232,6 +247,7 @@ impl Drop for PortQueues {
         state.forwarder.disconnect(self.port.id());
         state.forwarder.set_route_cache(self.port.id(), None);
         state.route_caches.remove(&self.port.id());
+        state.port(self.port.id()).connection = None;
         self.port.shared().set_connected(false);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::error::{MAX_WORKERS, SwitchError};
 use crate::counters::SourceCounters;
@@ -45,6 +46,8 @@ pub(super) struct PortRecord {
     pub policy: Policy,
     /// The MTU that the front end named.
     pub announced_mtu: Option<u16>,
+    /// While it has a connection: when that began, and its features.
+    pub connection: Option<(Instant, u64)>,
     pub presence: Presence,
     pub remote_half: Option<Arc<dyn RemoteHalf>>,
     /// The ingress and egress that no present queue or remote half accounts for.
@@ -105,6 +108,7 @@ impl SwitchState {
             settings,
             policy: Policy::default(),
             announced_mtu: None,
+            connection: None,
             presence: Presence::Absent,
             remote_half: None,
             carried: Default::default(),

@@ -14,7 +14,7 @@ use vuswitch_port_runtime::lock;
 use super::port_set::PortSet;
 use super::reach::{self, Solitude};
 use super::reports::PortSnapshot;
-use super::rows::Finding;
+use super::rows::{Finding, NOBODY_CONNECTED};
 use crate::keys::{AttachmentKind, LinkState, PortSpec, SocketRole, StrategyName, quoted};
 
 /// A problem's name for programs, and its cause and remedy for people.
@@ -110,7 +110,7 @@ fn connection(snapshot @ PortSnapshot { spec, port, report, .. }: &PortSnapshot)
                 word => format!("{word} --for qemu"),
             };
             let remedy = format!("start a VMM with the flags from `vuswitch port show {arguments}`");
-            let nobody = ("nobody_connected", format!("nobody is connected{last}; {remedy}{}", who_may_connect(spec)));
+            let nobody = (NOBODY_CONNECTED, format!("nobody is connected{last}; {remedy}{}", who_may_connect(spec)));
             return socket(snapshot).into_iter().chain([nobody]).collect();
         }
     };

@@ -37,6 +37,6 @@ pub use events::{Event, EventKind, Events};
 pub use frame_port::FramePort;
 pub use pending::PendingChange;
 pub use port_set::PortSet;
-pub use rows::{AddressRow, Finding, ForwardRow, LeaseRow, PortRow, QueueRow, StatRow, WorkerRow};
+pub use rows::{AddressRow, Finding, ForwardRow, GuestRow, LeaseRow, PortRow, QueueRow, StatRow, WorkerRow};
 pub use switch::{SocketPort, Switch};
 pub use table::OnFailure;

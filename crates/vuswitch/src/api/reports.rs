@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use vuswitch_core::bridge::LearnedAddress;
-use vuswitch_core::{MacAddr, PortId, PortReport, PortState, QueueMode, QueueReport, Stat, WorkerReport};
+use vuswitch_core::bridge::{Bridge, LearnedAddress};
+use vuswitch_core::{MacAddr, PortId, PortReport, PortState, QueueMode, QueueReport, Stat, Tick, WorkerReport};
 use vuswitch_gateway::{Gateway, HostPort, Lease, PortForward};
 use vuswitch_port_runtime::lock;
+use vuswitch_virtio_net::Features;
 
-use super::rows::{AddressRow, ForwardRow, LeaseRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
+use super::rows::{AddressRow, ForwardRow, GuestRow, LeaseRow, PortRow, QueueRow, StatRow, WorkerRow, describe_state};
 use super::running::RunningPort;
 use crate::keys::{AttachmentKind, PortSpec};
 
@@ -20,7 +21,27 @@ pub struct PortSnapshot {
     pub gateway: Option<Gateway>,
 }
 
-pub fn port_row(PortSnapshot { spec, port, report, gateway }: PortSnapshot) -> PortRow {
+const MOST_GUEST_ADDRESSES: usize = 8;
+
+fn guest_row(PortSnapshot { spec, port, report, .. }: &PortSnapshot, bridge: &Bridge) -> Option<GuestRow> {
+    let connection = report.connection.filter(|_| report.state != PortState::Waiting)?;
+    let addresses = BTreeSet::from_iter(bridge.learned_at(port.handle.id(), MOST_GUEST_ADDRESSES, Tick::now()));
+    let has_frames = spec.attachment.kind.has_frames();
+    // The low bits have another meaning for each kind of device.
+    let of_others = if has_frames { 0 } else { (1 << 24) - 1 };
+    let features = Features(connection.features & !of_others) - Features::PROTOCOL_FEATURES - Features::LOG_ALL;
+    Some(GuestRow {
+        addresses: addresses.iter().map(ToString::to_string).collect(),
+        mtu: has_frames.then_some(report.mtu),
+        features: features.iter_names().map(|(name, _)| name.to_ascii_lowercase()).collect(),
+        queue_pairs: connection.queue_pairs,
+        connected_seconds: connection.age.as_secs(),
+    })
+}
+
+pub fn port_row(snapshot: PortSnapshot, bridge: &Bridge) -> PortRow {
+    let guest = guest_row(&snapshot, bridge);
+    let PortSnapshot { spec, port, report, gateway } = snapshot;
     let lacks_device = report.state == PortState::Waiting && !spec.attachment.kind.has_socket();
     let device_error = port.handle.log().last_warning().filter(|_| lacks_device).map(|warning| warning.text);
     let (state, fault) = describe_state(report.state.clone());
@@ -55,6 +76,7 @@ pub fn port_row(PortSnapshot { spec, port, report, gateway }: PortSnapshot) -> P
         copied: by_label(&report.stats, "copied"),
         stats: report.stats.into_iter().filter(|stat| stat.name != Stat::DROPS).map(stat_row).collect(),
         forwards: gateway.iter().flat_map(Gateway::forwards).map(forward_row).collect(),
+        guest,
     }
 }
 

@@ -58,6 +58,25 @@ pub struct PortRow {
     /// Of a `nat` port: the forwards that listen. The first release did not send it.
     #[serde(default)]
     pub forwards: Vec<ForwardRow>,
+    /// What is connected to it. The first release did not send it.
+    #[serde(default)]
+    pub guest: Option<GuestRow>,
+}
+
+/// What is connected to a port.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GuestRow {
+    /// Up to 8 of the MAC addresses that are learned at the port.
+    pub addresses: Vec<String>,
+    /// The one that the switch applies. A port without frames has none.
+    pub mtu: Option<usize>,
+    /// The virtio features that its driver has chosen.
+    pub features: Vec<String>,
+    /// Those that run.
+    pub queue_pairs: usize,
+    /// How long it has been connected.
+    pub connected_seconds: u64,
 }
 
 /// A port of the host that leads to a guest.
@@ -177,6 +196,15 @@ pub struct Finding {
     /// For people: the cause and the remedy.
     pub message: String,
 }
+
+impl Finding {
+    /// Whether it only says that the port's VM is off.
+    pub fn is_vm_off(&self) -> bool {
+        self.problem == NOBODY_CONNECTED
+    }
+}
+
+pub const NOBODY_CONNECTED: &str = "nobody_connected";
 
 /// A state's name, and a fault's cause.
 pub fn describe_state(state: PortState) -> (&'static str, Option<String>) {

@@ -92,6 +92,20 @@ impl Switch {
         self.change(|ports| ports.remove(name))
     }
 
+    /// Forgets the addresses that are learned at that port, or at all, as `vuswitch fdb flush` does. A guest still owns
+    /// its address.
+    ///
+    /// # Errors
+    /// If there is no such port.
+    pub fn flush_addresses(&self, port: Option<&str>) -> Result<(), Error> {
+        let table = lock(&self.0.table);
+        match port {
+            Some(name) => self.0.bridge.flush(table.find(name)?.handle.id()),
+            None => table.iter().for_each(|(_, port)| self.0.bridge.flush(port.handle.id())),
+        }
+        Ok(())
+    }
+
     /// Adds, changes and removes any number of ports in one step, and returns once that is in force.
     ///
     /// `edit` must neither call the switch nor drop one of its ports.
@@ -290,7 +304,7 @@ impl Switch {
 
     /// Every port, as `vuswitch ports` lists them.
     pub fn ports(&self) -> Vec<PortRow> {
-        self.snapshot().1.into_iter().map(reports::port_row).collect()
+        self.snapshot().1.into_iter().map(|port| reports::port_row(port, &self.0.bridge)).collect()
     }
 
     /// The table of learned addresses, as `vuswitch fdb` lists it.

@@ -6,7 +6,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use vuswitch_core::WorkerId;
 
 use super::output::OutputFormat;
-use super::{exec, libvirt_hook, manual, show, top};
+use super::reports::PortSelection;
+use super::{completions, exec, libvirt_hook, manual, show, top, wait};
 use crate::config::{RunFlags, strategy_parser};
 use crate::keys::{StrategyName, all_keys};
 
@@ -14,7 +15,7 @@ use crate::keys::{StrategyName, all_keys};
 #[derive(Parser)]
 #[command(version, after_help = "Start with: vuswitch demo")]
 pub struct Cli {
-    /// The switch's control socket [default: one of this user's, or else the system service's]
+    /// The switch's control socket [default: $VUSWITCH_CONTROL, one of this user's, or else the system service's]
     #[arg(long, global = true, value_name = "PATH")]
     pub control: Option<PathBuf>,
     #[command(subcommand)]
@@ -36,6 +37,8 @@ impl Cli {
         custom_strategies: &[&'static str],
     ) -> Result<Self, clap::Error> {
         let mut cli = Self::from_arg_matches(&Self::command_with(custom_strategies).try_get_matches_from(arguments)?)?;
+        let from_environment = std::env::var_os("VUSWITCH_CONTROL").filter(|path| !path.is_empty());
+        cli.control = cli.control.or(from_environment.map(PathBuf::from));
         if let Command::Run(run) = &mut cli.command {
             run.options.custom_strategies = custom_strategies.to_vec();
         }
@@ -60,10 +63,22 @@ pub enum Command {
     /// Run the switch in the foreground
     #[command(after_help = format!("Example:\n  vuswitch run --port a.sock --port b.sock,mtu=1500\n\n{}", keys_help()))]
     Run(RunFlags),
+    /// Wait until the switch answers, or until ports are in a state
+    #[command(after_help = wait::EXAMPLES)]
+    Wait(wait::WaitFlags),
+    /// Show the version, the uptime, the networks and the problems
+    Status(OutputFormat),
+    /// Print each change of a port as it happens
+    Events(OutputFormat),
     /// List the ports and their counters
-    Ports(OutputFormat),
-    /// List the learned addresses
-    Fdb(OutputFormat),
+    Ports(PortSelection),
+    /// List the learned addresses, or forget them
+    Fdb {
+        #[command(flatten)]
+        format: OutputFormat,
+        #[command(subcommand)]
+        change: Option<FdbCommand>,
+    },
     /// List the addresses that gateways have leased
     Leases(OutputFormat),
     /// Add, remove or change a port of the running switch
@@ -76,8 +91,9 @@ pub enum Command {
         #[command(subcommand)]
         change: Option<WorkersCommand>,
     },
-    /// Say why ports carry nothing, and what to do; fail if there is anything to say
-    Doctor(OutputFormat),
+    /// Say why ports carry nothing, and what to do; fail if anything is wrong
+    #[command(after_help = "A port whose VM is off is listed, and fails the command only if it is named.")]
+    Doctor(PortSelection),
     /// Record a port's frames, in both directions, as pcapng
     #[command(
         after_help = "Examples:\n  vuswitch capture a --write a.pcapng --count 100\n  vuswitch capture a --write - | tshark -r -"
@@ -132,11 +148,27 @@ pub enum Command {
     #[command(after_help = libvirt_hook::EXAMPLES)]
     LibvirtHook(libvirt_hook::HookArguments),
     /// Print a shell's completion script
-    #[command(after_help = manual::COMPLETIONS_EXAMPLES)]
+    #[command(after_help = completions::EXAMPLES)]
     Completions { shell: clap_complete::Shell },
-    /// Print the man page
-    #[command(after_help = manual::MAN_EXAMPLES)]
-    Man,
+    /// Asked by the completion scripts
+    #[command(hide = true)]
+    CompletePorts,
+    /// Print a man page
+    #[command(after_help = manual::EXAMPLES)]
+    Man {
+        #[arg(value_enum, default_value = "command")]
+        page: manual::ManPage,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum FdbCommand {
+    /// Forget the learned addresses; guests still own theirs
+    Flush {
+        /// Only those of this port
+        #[arg(long, value_name = "NAME")]
+        port: Option<String>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -148,7 +180,12 @@ pub enum PortCommand {
     #[command(after_help = show::EXAMPLES)]
     Show(show::ShowFlags),
     /// Disconnect a port and remove it
-    Remove { name: String },
+    Remove {
+        name: String,
+        /// Succeed if there is no such port
+        #[arg(long)]
+        if_exists: bool,
+    },
     /// Change a port's keys
     #[command(after_help = format!("Example:\n  vuswitch port set a send-rate=100mbit\n\n{}", keys_help()))]
     Set {

@@ -1,21 +1,17 @@
 //! Carries out a command line.
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serializer};
-use serde_json::Value;
-use serde_json::value::RawValue;
+use anyhow::{Context, Result, bail};
 
-use super::arguments::{Cli, Command, PortCommand, WorkersCommand};
-use super::output::{OutputFormat, print};
-use super::{capture, demo, exec, libvirt_hook, manual, show, tables, top};
-use crate::api::{Finding, SwitchBuilder};
+use super::arguments::{Cli, Command, FdbCommand, PortCommand, WorkersCommand};
+use super::output::print;
+use super::reports::{self, list};
+use super::{capture, completions, demo, events, exec, libvirt_hook, manual, show, tables, top, wait};
+use crate::api::SwitchBuilder;
 use crate::config::{Config, Options};
-use crate::control::{self, Request};
+use crate::control::{self, RefusalCode, Request, RequestRefusal};
 use crate::custom::Strategy;
 use crate::daemon;
 use crate::keys::{SpecContext, split_settings};
@@ -68,7 +64,10 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
         Command::Gateway { .. } => vuswitch_gateway::run_child().context("the gateway failed"),
         Command::MakeTap { .. } => Ok(vuswitch_host_ports::run_tap_helper()?),
         Command::Exec(_) => unreachable!("it has statuses of its own"),
-        Command::Doctor(format) => doctor(control, &format),
+        Command::Doctor(selection) => reports::doctor(control, &selection),
+        Command::Status(format) => reports::status(control, &format),
+        Command::Events(format) => events::run(control, &format),
+        Command::Wait(flags) => wait::run(control, flags),
         Command::Capture { name, write, count } => capture::run(control, name, &write, count),
         Command::Check { file } => {
             let flags = Options { custom_strategies: custom_strategies.to_vec(), ..Options::default() };
@@ -88,13 +87,17 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
                 _ => bail!("only `run` can be upgraded"),
             })
         }
-        Command::Ports(format) => list(control, &Request::Ports, &format, tables::ports),
-        Command::Fdb(format) => list(control, &Request::Fdb, &format, tables::addresses),
+        Command::Ports(selection) => reports::ports(control, &selection),
+        Command::Fdb { change: Some(FdbCommand::Flush { port }), .. } => change(Request::FdbFlush { port }),
+        Command::Fdb { format, change: None } => list(control, &Request::Fdb, &format, tables::addresses),
         Command::Leases(format) => list(control, &Request::Leases, &format, tables::leases),
         Command::Port(PortCommand::Add { spec }) => {
             change(Request::PortAdd { spec, directory: std::env::current_dir().ok() })
         }
-        Command::Port(PortCommand::Remove { name }) => change(Request::PortRemove { name }),
+        Command::Port(PortCommand::Remove { name, if_exists }) => match change(Request::PortRemove { name }) {
+            Err(error) if if_exists && RequestRefusal::of(&error).code == RefusalCode::NotFound => Ok(()),
+            outcome => outcome,
+        },
         Command::Port(PortCommand::Set { name, settings }) => {
             change(Request::PortSet { name, settings: SpecContext::default().resolve_all(&split_settings(&settings)) })
         }
@@ -108,38 +111,8 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
         Command::Port(PortCommand::Show(options)) => show::run(control, &options),
         Command::Top => top::run(control),
         Command::LibvirtHook(hook) => libvirt_hook::run(control, &hook),
-        Command::Completions { shell } => manual::completions(Cli::command_with(custom_strategies), shell),
-        Command::Man => manual::man(Cli::command_with(custom_strategies)),
+        Command::Completions { shell } => completions::script(Cli::command_with(custom_strategies), shell),
+        Command::CompletePorts => completions::port_names(control),
+        Command::Man { page } => manual::run(Cli::command_with(custom_strategies), page),
     }
-}
-
-fn list<Row: DeserializeOwned>(
-    control: Option<&Path>,
-    request: &Request,
-    format: &OutputFormat,
-    table: fn(&[Row]) -> String,
-) -> Result<()> {
-    if format.json {
-        let (rows, _): (Vec<Box<RawValue>>, _) = control::open(control, request)?;
-        // A full table has millions of rows, so only one at a time becomes a tree of values.
-        let rows = rows.into_iter().map(|row| serde_json::from_str::<Value>(row.get()).unwrap_or_default());
-        let mut text = Vec::new();
-        serde_json::Serializer::pretty(&mut text).collect_seq(rows)?;
-        return print(&printable(&String::from_utf8(text)?));
-    }
-    let (rows, _): (Vec<Row>, _) = control::open(control, request)?;
-    print(&printable(&table(&rows)))
-}
-
-fn doctor(control: Option<&Path>, format: &OutputFormat) -> Result<()> {
-    let answer = control::ask(control, &Request::Doctor)?;
-    let findings = Vec::<Finding>::deserialize(&answer).context("the switch's answer is not understood")?;
-    let lines: Vec<_> = findings.iter().map(|it| format!("port {}: {}", it.port, it.message)).collect();
-    match format.json {
-        true => print(&printable(&serde_json::to_string_pretty(&answer)?)),
-        false if findings.is_empty() => print("Nothing is wrong."),
-        false => print(&printable(&lines.join("\n"))),
-    }?;
-    ensure!(findings.is_empty(), "problems found: {}", findings.len());
-    Ok(())
 }

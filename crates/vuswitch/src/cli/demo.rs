@@ -9,7 +9,7 @@ use tracing::Level;
 use vuswitch_guest_driver::{AREA_DEVICE, Guest, GuestConfig, traffic};
 
 use super::output::print;
-use super::show::{self, NicConfig};
+use super::show::{self, GuestDevice};
 use crate::api::SwitchBuilder;
 use crate::keys::StrategyName;
 use crate::logging;
@@ -71,7 +71,7 @@ fn guest_config(strategy: StrategyName) -> Result<GuestConfig> {
 
 fn next_steps(strategy: StrategyName) -> Result<String> {
     let qemu = |name: &str| -> Result<String> {
-        let flags = show::qemu(&NicConfig::at(&format!("{name}.sock"))?)?.join(" \\\n    ");
+        let flags = show::qemu(GuestDevice::at(&format!("{name}.sock"))?)?.join(" \\\n    ");
         Ok(format!("  qemu-system-x86_64 -accel kvm -drive file={name}.qcow2,if=virtio \\\n    {flags}"))
     };
     let choice = if strategy == StrategyName::default() { String::new() } else { format!(" --strategy {strategy}") };

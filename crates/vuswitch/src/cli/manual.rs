@@ -1,50 +1,75 @@
-//! Shell completions and the man page, both made from the command line's definition.
+//! The man pages, made from the definitions of the command line and of the keys.
 
-use anyhow::Result;
-use clap::Command;
-use clap::builder::PossibleValuesParser;
-use clap_complete::Shell;
+use anyhow::{Context, Result};
+use clap::{Command, ValueEnum};
 use clap_mangen::Man;
 
 use super::output::print;
-use crate::keys::all_keys;
+use crate::config::OPTION_KEYS;
+use crate::keys::{all_keys, kinds_of};
 
-pub const COMPLETIONS_EXAMPLES: &str = "\
-Examples:
-  source <(vuswitch completions bash)
-  vuswitch completions fish >~/.config/fish/completions/vuswitch.fish";
+pub const EXAMPLES: &str = "Examples:\n  vuswitch man | man -l -\n  vuswitch man config | man -l -";
 
-pub const MAN_EXAMPLES: &str = "Example:\n  vuswitch man | man -l -";
-
-pub fn completions(command: Command, shell: Shell) -> Result<()> {
-    let keys = PossibleValuesParser::new(all_keys().map(|key| format!("{}=", key.name)));
-    let offer_keys = |set: Command| set.mut_arg("settings", |settings| settings.value_parser(keys));
-    let mut command = command.mut_subcommand("port", |port| port.mut_subcommand("set", offer_keys));
-    // The generator panics if it cannot write.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut command, "vuswitch", &mut script);
-    print(String::from_utf8(script)?.trim_end())
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ManPage {
+    /// vuswitch(1)
+    Command,
+    /// vuswitch.toml(5)
+    Config,
 }
 
-/// One page for all the commands.
-pub fn man(command: Command) -> Result<()> {
+pub fn run(command: Command, page: ManPage) -> Result<()> {
     let mut command = command.disable_help_subcommand(true);
     command.build();
-    let man = Man::new(command.clone());
-    let mut page = Vec::new();
-    man.render_title(&mut page)?;
-    man.render_name_section(&mut page)?;
-    man.render_synopsis_section(&mut page)?;
-    man.render_options_section(&mut page)?;
-    print((String::from_utf8(page)? + ".SH COMMANDS\n" + &subsections(&command)).trim_end())
+    let text = match page {
+        ManPage::Command => {
+            let mut options = Vec::new();
+            Man::new(command.clone()).render_options_section(&mut options)?;
+            let page = include_str!("vuswitch.1").replace("@OPTIONS@\n", &String::from_utf8(options)?);
+            page.replace("@COMMANDS@\n", &subsections(&command))
+        }
+        ManPage::Config => {
+            include_str!("vuswitch.toml.5").replace("@OPTIONS@\n", &options(&command)?).replace("@KEYS@\n", &keys())
+        }
+    };
+    print(text.replace("@VERSION@", env!("CARGO_PKG_VERSION")).trim_end())
+}
+
+/// `\&` keeps a leading dot or apostrophe from being a request.
+fn roff(text: &str) -> String {
+    text.replace('\\', "\\e").replace('-', "\\-").lines().map(|line| format!("\\&{line}\n")).collect()
 }
 
 fn subsections(parent: &Command) -> String {
     let subsection = |command: &Command| {
-        let help = command.clone().render_help().to_string().replace('\\', "\\e").replace('-', "\\-");
-        // `\&` keeps a leading dot or apostrophe from being a request.
-        let lines: String = help.lines().map(|line| format!("\\&{line}\n")).collect();
-        format!(".SS {}\n.nf\n{lines}.fi\n{}", command.get_bin_name().unwrap_or_default(), subsections(command))
+        let help = roff(&command.clone().render_help().to_string());
+        format!(".SS {}\n.nf\n{help}.fi\n{}", command.get_bin_name().unwrap_or_default(), subsections(command))
     };
     parent.get_subcommands().filter(|command| !command.is_hide_set()).map(subsection).collect()
+}
+
+fn entry(name: &str, values: &str, text: &str) -> String {
+    format!(".TP\n{}{}", roff(&format!("{name} = {values}")), roff(text))
+}
+
+fn options(command: &Command) -> Result<String> {
+    let run = command.find_subcommand("run").context("there is no command run")?;
+    let flags = run.get_arguments().filter(|flag| OPTION_KEYS.iter().any(|&(key, _)| flag.get_long() == Some(key)));
+    let describe = |flag: &clap::Arg| {
+        let mut values = Vec::from_iter(flag.get_possible_values().iter().map(|value| value.get_name().to_owned()));
+        if values.is_empty() {
+            values.extend(flag.get_value_names().into_iter().flatten().map(ToString::to_string));
+        }
+        let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
+        entry(flag.get_long().unwrap_or_default(), &values.join("|"), &help)
+    };
+    Ok(flags.map(describe).collect())
+}
+
+fn keys() -> String {
+    let describe = |key: &vuswitch_keys::KeyInfo| {
+        let live = if key.is_live { "" } else { " It cannot change under a connected guest." };
+        entry(key.name, key.values, &format!("{} Ports: {}.{live}", key.help, kinds_of(key)))
+    };
+    all_keys().map(describe).collect()
 }

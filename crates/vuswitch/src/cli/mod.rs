@@ -3,13 +3,17 @@
 mod arguments;
 mod capture;
 mod commands;
+mod completions;
 mod demo;
+mod events;
 mod exec;
 mod libvirt_hook;
 mod manual;
 mod output;
+mod reports;
 mod show;
 mod tables;
 mod top;
+mod wait;
 
 pub use commands::{run_command_line, run_command_line_with};

@@ -6,6 +6,7 @@ use comfy_table::{Table, presets};
 
 use super::output::stat_title;
 use crate::api::{AddressRow, LeaseRow, PortRow, WorkerRow};
+use crate::control::NetworkSummary;
 
 fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
@@ -67,6 +68,15 @@ pub fn ports(ports: &[PortRow]) -> String {
     let faults =
         ports.iter().filter_map(|port| Some(format!("\nport {}: stopped: {}", port.name, port.fault.as_ref()?)));
     table(titles, ports.iter().map(row)) + &swaps(ports) + &stats(ports) + &faults.collect::<String>()
+}
+
+pub fn networks(networks: &[NetworkSummary]) -> String {
+    let row = |it: &NetworkSummary| {
+        let name = it.name.clone().unwrap_or("(default)".to_owned());
+        let gateways = list(it.gateways.iter().cloned());
+        [name, it.ports.to_string(), it.ports_up.to_string(), gateways, it.dropped_frames.to_string()]
+    };
+    table(["NETWORK", "PORTS", "UP", "GATEWAY", "DROPS"], networks.iter().map(row))
 }
 
 pub fn addresses(addresses: &[AddressRow]) -> String {

@@ -10,4 +10,4 @@ mod text;
 
 pub use accepted::AcceptedCopy;
 pub use file::Config;
-pub use options::{Options, RunFlags, Workers, parse_log_format, strategy_parser};
+pub use options::{OPTION_KEYS, Options, RunFlags, Workers, parse_log_format, strategy_parser};

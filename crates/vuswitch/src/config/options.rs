@@ -16,7 +16,7 @@ const LONGEST_POLL: Duration = Duration::from_secs(60);
 
 #[derive(Args, Clone)]
 pub struct RunFlags {
-    /// A socket's path, tap:NAME, xdp:INTERFACE, stream:PATH, netns:PATH, vxlan:ADDRESS or nat, then any keys as ",key=value"; once for each port
+    /// A socket's path, tap:NAME, xdp:INTERFACE, stream:PATH, netns:PATH, vxlan:ADDRESS, vsock:PATH, shared:PATH or nat, then any keys as ",key=value"; once for each port
     #[arg(long = "port", value_name = "SPEC")]
     pub ports: Vec<String>,
     /// A TOML file of ports and options, read again on SIGHUP; flags win over its options

@@ -13,6 +13,7 @@ use vuswitch_port_runtime::send_message;
 
 use super::paths::places_to_look;
 use super::protocol::{Answer, Request, VERSION};
+use super::refusal::RequestRefusal;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -42,9 +43,11 @@ pub fn hand_over<T: DeserializeOwned>(
 fn answer_to<T: DeserializeOwned>(socket: &mut BufReader<UnixStream>, request: &str) -> Result<T> {
     let line = exchange(socket, request)
         .map_err(|error| anyhow!("the switch did not answer ({error}); see its log, and whether it is stopped"))?;
+    if let Ok(refusal) = serde_json::from_str::<RequestRefusal>(&line) {
+        return Err(refusal.into());
+    }
     match serde_json::from_str(&line) {
-        Ok(Answer::Result(result)) => Ok(result),
-        Ok(Answer::Error(message)) => bail!(message),
+        Ok(Answer { result }) => Ok(result),
         Err(error) if error.is_data() => bail!("the switch's answer is not understood ({error}); try --json"),
         Err(_) => bail!("no switch answered; see its log, and that --control names the control socket and not a port"),
     }

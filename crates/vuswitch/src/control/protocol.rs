@@ -1,8 +1,11 @@
 //! Requests and answers. Other programs rely on every name here.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+
+use crate::api::Finding;
 
 pub const VERSION: u64 = 1;
 pub const LONGEST_REQUEST: usize = 4 << 20;
@@ -13,6 +16,12 @@ pub const LONGEST_REQUEST: usize = 4 << 20;
 pub enum Request {
     Ports,
     Fdb,
+    FdbFlush {
+        port: Option<String>,
+    },
+    Status,
+    /// After the answer, the connection carries an `EventLine` for each event.
+    Events,
     Leases,
     Workers,
     Doctor,
@@ -62,14 +71,62 @@ pub struct AttachedPort {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Answer<T> {
-    Result(T),
-    Error(String),
+pub struct SwitchStatus {
+    pub version: String,
+    pub pid: u32,
+    /// An upgrade does not reset it.
+    pub uptime_seconds: u64,
+    pub workers: usize,
+    pub networks: Vec<NetworkSummary>,
+    pub problems: Vec<Finding>,
 }
 
-impl<T: Serialize> Answer<T> {
-    pub fn to_line(&self) -> String {
-        serde_json::to_string(self).unwrap_or_else(|_| "{}".to_owned()) + "\n"
+#[derive(Default, Serialize, Deserialize)]
+pub struct NetworkSummary {
+    /// `None` for the default one.
+    pub name: Option<String>,
+    pub ports: usize,
+    pub ports_up: usize,
+    /// The names of its `nat` ports.
+    pub gateways: Vec<String>,
+    pub dropped_frames: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct EventLine {
+    /// As RFC 3339 has it.
+    pub time: String,
+    pub event: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+impl EventLine {
+    pub fn now(event: &str) -> Self {
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        Self { time, event: event.to_owned(), port: None, state: None, message: None }
     }
+
+    /// Events may have been missed.
+    pub fn lost(cause: &str) -> Self {
+        Self { message: Some(cause.to_owned()), ..Self::now("lost") }
+    }
+}
+
+/// The other answer is a `RequestRefusal`.
+#[derive(Serialize, Deserialize)]
+pub struct Answer<T> {
+    pub result: T,
+}
+
+pub fn to_line(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_else(|_| "{}".to_owned()) + "\n"
+}
+
+pub fn result_line(result: impl Serialize) -> String {
+    to_line(&Answer { result })
 }

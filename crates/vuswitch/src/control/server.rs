@@ -12,7 +12,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::task::JoinHandle;
 
-use super::protocol::{Answer, LONGEST_REQUEST, Request, VERSION};
+use super::protocol::{LONGEST_REQUEST, Request, VERSION, result_line, to_line};
+use super::refusal::{RefusalCode, RequestRefusal};
 
 /// One more client ends the oldest connection, so idle ones can neither pile up nor lock others out.
 const MOST_CLIENTS: usize = 128;
@@ -26,7 +27,7 @@ pub enum Reply {
 
 impl Reply {
     pub fn of(result: impl Serialize) -> Self {
-        Self::Line(Answer::Result(result).to_line().into())
+        Self::Line(result_line(result).into())
     }
 }
 
@@ -63,11 +64,12 @@ pub async fn converse(
         if (&mut socket).take(LONGEST_REQUEST as u64 + 1).read_until(b'\n', &mut line).await? == 0 {
             return Ok(());
         }
-        let reply = async { handle(parse(&line)?, socket.get_ref().as_fd()).await };
+        let request = parse(&line).map_err(|error| RefusalCode::BadRequest.because(error));
+        let reply = async { handle(request?, socket.get_ref().as_fd()).await };
         let answer = match reply.await {
             Ok(Reply::HandedOn) => return Ok(()),
             Ok(Reply::Line(line)) => line,
-            Err(error) => Answer::<()>::Error(format!("{error:#}")).to_line().into(),
+            Err(error) => to_line(&RequestRefusal::of(&error)).into(),
         };
         socket.write_all(answer.as_bytes()).await?;
         if line.len() > LONGEST_REQUEST {

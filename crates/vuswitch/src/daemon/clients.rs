@@ -18,10 +18,11 @@ use vuswitch_port_runtime::receive_descriptor;
 
 use super::admission::RequestAdmission;
 use super::controller::Daemon;
-use super::metrics;
+use super::event_stream::EventStreams;
 use super::threads::{JobQueue, SharedReport, in_background};
+use super::{metrics, status};
 use crate::api::Switch;
-use crate::control::{self, Answer, Reply, Request, accept_clients};
+use crate::control::{self, Reply, Request, RequestRefusal, accept_clients, result_line};
 use crate::signals::PendingSignals;
 use crate::unit;
 
@@ -51,11 +52,13 @@ pub fn start(runtime: Runtime, daemon: &Daemon, signals: PendingSignals, queue: 
 
 async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue, admission: &RequestAdmission) {
     let router = Rc::new(RequestRouter {
-        ports: SharedReport::new(switch, |switch| Answer::Result(switch.ports()).to_line()),
-        addresses: SharedReport::new(switch, |switch| Answer::Result(AddressList(switch)).to_line()),
-        leases: SharedReport::new(switch, |switch| Answer::Result(switch.leases()).to_line()),
-        workers: SharedReport::new(switch, |switch| Answer::Result(switch.workers()).to_line()),
-        findings: SharedReport::new(switch, |switch| Answer::Result(switch.doctor()).to_line()),
+        ports: SharedReport::new(switch, |switch| result_line(switch.ports())),
+        addresses: SharedReport::new(switch, |switch| result_line(AddressList(switch))),
+        leases: SharedReport::new(switch, |switch| result_line(switch.leases())),
+        workers: SharedReport::new(switch, |switch| result_line(switch.workers())),
+        findings: SharedReport::new(switch, |switch| result_line(switch.doctor())),
+        status: SharedReport::new(switch, |switch| result_line(status::gather(switch))),
+        event_streams: EventStreams::default(),
         switch: switch.clone(),
         queue: queue.clone(),
         admission: admission.clone(),
@@ -64,7 +67,10 @@ async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue
         let (socket, _) = admission.accept(async || listener.accept().await).await?;
         let router = router.clone();
         Ok(control::converse(socket, async move |request, client| {
-            router.answer(request, client).await.map_err(unit::explain)
+            router
+                .answer(request, client)
+                .await
+                .map_err(|error| RequestRefusal::of(&error).code.because(unit::explain(error)))
         }))
     })
     .await;
@@ -116,6 +122,8 @@ struct RequestRouter {
     leases: SharedReport,
     workers: SharedReport,
     findings: SharedReport,
+    status: SharedReport,
+    event_streams: EventStreams,
     switch: Switch,
     queue: JobQueue,
     admission: RequestAdmission,
@@ -131,13 +139,21 @@ impl RequestRouter {
             Request::Leases => return self.leases.get().await.map(Reply::Line),
             Request::Workers => return self.workers.get().await.map(Reply::Line),
             Request::Doctor => return self.findings.get().await.map(Reply::Line),
+            Request::Status => return self.status.get().await.map(Reply::Line),
+            Request::Events => {
+                self.event_streams.start(self.switch.events(), client.try_clone_to_owned()?.into())?;
+                return Ok(Reply::HandedOn);
+            }
+            Request::FdbFlush { port } => {
+                queue.run(move |daemon| daemon.switch().flush_addresses(port.as_deref())).await??;
+            }
             Request::Reload => queue.change(Daemon::reload).await?,
             Request::PortAdd { spec, directory } => {
                 queue.change(move |daemon| daemon.add_port(&spec, directory.as_deref())).await?;
             }
             Request::PortAttach { settings } => {
                 let mut client = std::os::unix::net::UnixStream::from(client.try_clone_to_owned()?);
-                client.write_all(Answer::Result(()).to_line().as_bytes())?;
+                client.write_all(result_line(()).as_bytes())?;
                 let device = in_background(move || receive_descriptor(&client, DESCRIPTOR_PATIENCE)).await??;
                 return Ok(Reply::of(queue.run(move |daemon| daemon.attach_port(&settings, device)).await??));
             }

@@ -16,7 +16,7 @@ use super::state::{DiskFull, SavedCommands, StateFile};
 use super::upgrade::{self, DaemonResources};
 use crate::api::{Error, OnFailure, PendingChange, PortSet, Switch};
 use crate::config::{AcceptedCopy, Config, Options};
-use crate::control::AttachedPort;
+use crate::control::{AttachedPort, RefusalCode};
 use crate::keys::{PortSpec, is_placing_key};
 use crate::signals::{PendingSignals, SignalOrder};
 
@@ -121,7 +121,10 @@ impl Daemon {
     pub fn attach_port(&mut self, settings: &[String], device: OwnedFd) -> Result<AttachedPort> {
         let spec = PortSpec::of_exec(&self.options.spec_context(None)).with(settings)?;
         let name = spec.name.clone();
-        ensure!(self.origins.spec(&name).is_none(), "there is a port {name} already; use another name=");
+        ensure!(
+            self.origins.spec(&name).is_none(),
+            RefusalCode::Conflict.because(format_args!("there is a port {name} already; use another name="))
+        );
         let keys = spec.describe();
         drop(self.switch().with_device(device, || self.command(&name, |ports| ports.add_parsed(spec)))?);
         info!("port {name}: added as {keys}");
@@ -212,7 +215,8 @@ impl Daemon {
 
     /// Also says whether the file's options are all in force.
     fn reconcile_config(&mut self, path: &Path) -> Result<(PendingChange, bool)> {
-        let Config { options, ports: specs } = Config::load(path, &self.sources.flags, &self.origins.flagged())?;
+        let config = Config::load(path, &self.sources.flags, &self.origins.flagged());
+        let Config { options, ports: specs } = config.map_err(|error| RefusalCode::Invalid.because(error))?;
         let options = self.sources.flags.clone().or(options);
         let mut warnings = Vec::new();
         let pending = reconcile(&self.switch, &mut self.origins, OnFailure::RefuseOrLeaveOut, |origins, ports| {

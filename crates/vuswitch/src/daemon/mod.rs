@@ -6,11 +6,13 @@
 mod admission;
 mod clients;
 mod controller;
+mod event_stream;
 mod metrics;
 mod origins;
 mod recorder;
 mod service;
 mod state;
+mod status;
 mod threads;
 mod upgrade;
 

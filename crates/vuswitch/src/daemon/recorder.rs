@@ -15,7 +15,7 @@ use pcap_file::pcapng::blocks::interface_statistics::{InterfaceStatisticsBlock, 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::api::{Capture, Switch};
-use crate::control::Answer;
+use crate::control::{RefusalCode, result_line};
 
 /// Each has three buffers of about 4 MiB.
 const MOST_CAPTURES: usize = 16;
@@ -31,7 +31,7 @@ impl Recorders {
     pub fn start(&self, switch: &Switch, name: &str, count: Option<u64>, client: UnixStream) -> Result<()> {
         ensure!(
             Arc::strong_count(&self.0) <= MOST_CAPTURES,
-            "at most {MOST_CAPTURES} captures can run at once; end one"
+            RefusalCode::Limit.because(format_args!("at most {MOST_CAPTURES} captures can run at once; end one"))
         );
         let capture = switch.capture(name)?;
         client.set_nonblocking(false)?;
@@ -49,7 +49,7 @@ impl Recorders {
 }
 
 fn stream(mut capture: Capture, name: &str, mut wanted: u64, client: &UnixStream) -> Result<()> {
-    let mut out = PcapNgWriter::new(Answer::Result(()).to_line().into_bytes())?;
+    let mut out = PcapNgWriter::new(result_line(()).into_bytes())?;
     let options = vec![InterfaceDescriptionOption::IfName(name.into())];
     out.write_pcapng_block(InterfaceDescriptionBlock { linktype: DataLink::ETHERNET, snaplen: 0, options })?;
     let mut lost = 0;

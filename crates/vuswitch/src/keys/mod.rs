@@ -26,6 +26,8 @@ pub use policy::{ALLOW_MAC, ISOLATED, LinkState, MAC, NETWORK, TRUNK, VLAN};
 pub use scheduling::MTU;
 pub use spec::{DefaultKeys, NAME, OWNER, PortSpec, STRATEGY, StoredPort, address_of_socket};
 pub use strategy::StrategyName;
+#[cfg(any(feature = "daemon", test))]
+pub use table::kinds_of;
 pub use table::{all_keys, is_placing_key, no_such_key};
 pub use vsock::VsockSettings;
 pub use vuswitch_keys::{normal_key, quoted};

@@ -67,6 +67,13 @@ pub fn all_keys() -> impl Iterator<Item = &'static KeyInfo> + Clone {
     TABLE.iter().map(|row| &row.info)
 }
 
+/// The kinds of port that take a key, for the manual.
+#[cfg(any(feature = "daemon", test))]
+pub fn kinds_of(key: &KeyInfo) -> String {
+    let named = key.kinds.unwrap_or(key.further_kinds).iter().map(|kind| kind.name);
+    Vec::from_iter(key.kinds.is_none().then_some("Ethernet").into_iter().chain(named)).join(", ")
+}
+
 /// The name is in its normal form, here and below.
 pub fn find_key(name: &str) -> Option<&'static KeyInfo> {
     all_keys().find(|key| key.name == name)

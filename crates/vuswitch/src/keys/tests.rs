@@ -157,31 +157,21 @@ fn a_port_of_this_process_takes_policy_and_no_socket() {
 }
 
 /// The key's row in the manual, as far as its declaration determines it.
-fn start_of_row(key: &KeyInfo) -> String {
-    let kinds = key.kinds.map(|kinds| kinds.iter().map(|kind| kind.name).collect::<Vec<_>>().join(", "));
-    let kinds = kinds.as_deref().unwrap_or("all");
-    let live = if key.is_live { "yes" } else { "no" };
-    format!("| {}={} | {kinds} | {live} | {}", key.name, key.values.replace('|', "\\|"), key.help)
-}
-
+/// With `UPDATE_DOCS=1`, it writes the table.
 #[test]
 fn the_manual_has_each_key_as_it_is_declared() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/commands.md")).unwrap();
-    let rows = manual.lines().skip_while(|line| !line.starts_with("| key |")).skip(2);
-    let without_markup = |row: &str| {
-        let mut parts: Vec<_> = row.split("](").map(str::to_owned).collect();
-        for link in 1..parts.len() {
-            let text_start = parts[link - 1].rfind('[').unwrap();
-            parts[link - 1].remove(text_start);
-            parts[link] = parts[link].split_once(')').unwrap().1.to_owned();
-        }
-        parts.concat().replace('`', "")
+    const HEAD: &str = "| key | ports | live | meaning |\n|---|---|---|---|\n";
+    let row = |key: &KeyInfo| {
+        let live = if key.is_live { "yes" } else { "no" };
+        format!("| `{}={}` | {} | {live} | {} |\n", key.name, key.values.replace('|', "\\|"), kinds_of(key), key.help)
     };
-    let rows: Vec<_> = rows.take_while(|line| line.starts_with('|')).map(without_markup).collect();
-    for expected in all_keys().map(start_of_row) {
-        assert!(rows.iter().any(|row| row.starts_with(&expected)), "docs/commands.md needs the row:\n{expected} |");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/keys.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let generated = [page.split_once(HEAD).unwrap().0, HEAD, &all_keys().map(row).collect::<String>()].concat();
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return std::fs::write(path, generated).unwrap();
     }
-    assert_eq!(rows.len(), all_keys().count(), "docs/commands.md has a row that is no key's");
+    assert!(page == generated, "docs/keys.md is out of date; run this test with UPDATE_DOCS=1");
 }
 
 #[test]

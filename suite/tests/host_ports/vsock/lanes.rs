@@ -32,11 +32,11 @@ pub fn two_guests(switch: &TestSwitch, keys: &str) -> [LinuxGuest; 2] {
     guests
 }
 
-fn world(rig: &Rig, nat: &str) -> (GatewayWorld, [LinuxGuest; 2]) {
+fn world(rig: &Rig, nat: &str, keys: &str) -> (GatewayWorld, [LinuxGuest; 2]) {
     let mut world = GatewayWorld::around(rig.unstarted_switch(&[nat]));
     let state = world.file("state");
     world.switch.flags(&["--state", &state.to_string_lossy()]).start();
-    let guests = two_guests(&world.switch, "lanes=on");
+    let guests = two_guests(&world.switch, keys);
     (world, guests)
 }
 
@@ -50,7 +50,7 @@ pub fn path_of(guest: &LinuxGuest, connection: &str) -> String {
 }
 
 fn the_socket_cases_end_alike_on_the_nic_and_on_lanes(rig: &Rig) {
-    let (world, [a, b]) = world(rig, "nat");
+    let (world, [a, b]) = world(rig, "nat", "lanes=on");
     let _outside = world.outside(|| world.serve(7000, &format!("{} serve 7000", socket_cases().display())));
     b.start("server", &format!("{RUN} socket-cases serve 7000"));
     b.await_listener(7000);
@@ -66,11 +66,12 @@ fn the_socket_cases_end_alike_on_the_nic_and_on_lanes(rig: &Rig) {
         assert!(on_lanes == on_nic, "on the NIC:\n{on_nic}\n\non lanes to {server}:\n{on_lanes}");
         assert!(world.switch.port("a").rx_bytes - before < 100_000, "{}", a.run("vuswitch-guest status"));
     }
-    assert_eq!(world.switch.port("av").stat("vsock_refusals"), 0);
+    assert_eq!(world.switch.port("av").stat("vsock_refusals"), 2, "one case of each run is refused");
 }
 
 fn real_programs_run_on_lanes_under_the_gateways_rules(rig: &Rig) {
-    let (world, [a, b]) = world(rig, "nat,forward=6379:10.0.2.16:6379+7001:10.0.2.16:7001,lease=a:10.0.2.15");
+    let (world, [a, b]) =
+        world(rig, "nat,forward=6379:10.0.2.16:6379+7001:10.0.2.16:7001,lease=a:10.0.2.15", "lanes=on");
     let switch = &world.switch;
     let set = |keys: &str| switch.succeed(&["port", "set", "nat", keys]);
     set(&format!(
@@ -131,7 +132,7 @@ fn real_programs_run_on_lanes_under_the_gateways_rules(rig: &Rig) {
 }
 
 fn a_stream_outlasts_pauses_and_upgrades_and_gets_an_error_from_any_crash(rig: &Rig) {
-    let (mut world, [a, b]) = world(rig, "nat");
+    let (mut world, [a, b]) = world(rig, "nat", "lanes=on,socket=connect");
     let _outside = world.outside(|| world.serve(7000, &format!("{} serve 7000", socket_cases().display())));
     let flows = |switch: &TestSwitch| {
         let before = switch.wait_for_state("av", "up").tx_bytes;

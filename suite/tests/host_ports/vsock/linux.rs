@@ -96,7 +96,7 @@ fn streams_and_messages_flow_with_the_host_and_with_siblings_through_a_pause_and
     }
     a.start(
         "sibling",
-        "dd if=/dev/urandom of=/tmp/sent bs=1M count=4; socat -t 100 - VSOCK-CONNECT:4:7 </tmp/sent | cmp - /tmp/sent",
+        "dd if=/dev/urandom of=/tmp/sent bs=1M count=4; socat -t 100 - VSOCK-CONNECT:4:7,nonblock </tmp/sent | cmp - /tmp/sent",
     );
     upgrade(&switch);
     a.finish("sibling");

@@ -7,11 +7,14 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use rustix::fs::{Access, access};
 
-use super::nic::{NicConfig, NicProtocol};
+use super::device::{DeviceProtocol, GuestDevice};
 use crate::text::shell_word;
 
 /// In Mbit/s. It limits nothing, but a guest's bonding driver needs one.
 const LINK_SPEED: i32 = 10_000;
+
+pub const DEFAULT_MEMORY: &str = "1G";
+pub const NO_MIGRATION: &str = "QEMU will not migrate a guest that has a vsock device";
 
 const STREAM_RECONNECT: QemuVersion = QemuVersion(8, 0);
 const RECONNECT_MS: QemuVersion = QemuVersion(9, 2);
@@ -63,19 +66,43 @@ impl Qemu {
     }
 
     /// Lines of shell words.
-    pub fn flags(&self, nic: &NicConfig) -> Result<Vec<String>> {
-        let NicConfig { id, mac, .. } = nic;
+    pub fn flags(&self, devices: &[GuestDevice], memory: Option<&str>) -> Result<Vec<String>> {
+        let is_shared =
+            devices.iter().any(|it| matches!(it.protocol, DeviceProtocol::VhostUser | DeviceProtocol::Vsock));
+        let size = memory.unwrap_or(DEFAULT_MEMORY);
+        let mut lines = Vec::from_iter(match is_shared {
+            true => Some(format!(
+                "-m {size} -object memory-backend-memfd,id=ram,size={size},share=on -machine memory-backend=ram"
+            )),
+            false => memory.map(|size| format!("-m {size}")),
+        });
+        for device in devices {
+            lines.extend(self.device_flags(device)?);
+        }
+        Ok(lines)
+    }
+
+    fn device_flags(&self, nic: &GuestDevice) -> Result<Vec<String>> {
+        let GuestDevice { id, mac, .. } = nic;
         let path = nic.socket.replace(',', ",,");
+        let chardev = |role: &str| {
+            anyhow::Ok(format!("-chardev {}", shell_word(&format!("socket,id={id}-socket,path={path},{role}"))?))
+        };
         let mut lines = match nic.protocol {
-            NicProtocol::VhostUser => {
+            DeviceProtocol::VhostUser => {
                 let role = if nic.vmm_listens { "server=on,wait=off" } else { self.reconnect() };
-                vec![
-                    "-m 1G -object memory-backend-memfd,id=ram,size=1G,share=on -machine memory-backend=ram".to_owned(),
-                    format!("-chardev {}", shell_word(&format!("socket,id={id}-socket,path={path},{role}"))?),
-                    format!("-netdev vhost-user,id={id},chardev={id}-socket"),
-                ]
+                vec![chardev(role)?, format!("-netdev vhost-user,id={id},chardev={id}-socket")]
             }
-            NicProtocol::Stream => {
+            // Neither device waits for its socket, so the socket must be connected at once, which `reconnect` is not.
+            DeviceProtocol::Vsock => {
+                let vectors = if self.has_msix() { "" } else { ",vectors=0" };
+                let role = if nic.vmm_listens { "server=on" } else { "server=off" };
+                return Ok(vec![chardev(role)?, format!("-device vhost-user-vsock-pci,chardev={id}-socket{vectors}")]);
+            }
+            DeviceProtocol::Ivshmem => {
+                return Ok(vec![chardev("server=off")?, format!("-device ivshmem-doorbell,chardev={id}-socket")]);
+            }
+            DeviceProtocol::Stream => {
                 let role = match nic.vmm_listens {
                     true => "server=on".to_owned(),
                     false if self.version < STREAM_RECONNECT => "server=off".to_owned(),
@@ -98,26 +125,31 @@ impl Qemu {
     }
 
     /// What the flags cannot do for this NIC, or had to guess.
-    pub fn note(&self, nic: &NicConfig) -> Option<String> {
+    pub fn note(&self, nic: &GuestDevice) -> Option<String> {
         let QemuVersion(major, minor) = self.version;
         match nic.protocol {
-            NicProtocol::Stream if !nic.vmm_listens && self.version < STREAM_RECONNECT => Some(format!(
+            DeviceProtocol::Stream if !nic.vmm_listens && self.version < STREAM_RECONNECT => Some(format!(
                 "QEMU {major}.{minor} cannot reconnect to a stream port after the switch restarts; \
                  give the port socket=connect, and the switch will reconnect instead"
             )),
-            NicProtocol::VhostUser if !self.has_msix() && !self.is_accel_given => Some(format!(
+            DeviceProtocol::VhostUser if !self.has_msix() && !self.is_accel_given => Some(format!(
                 "you have no KVM here, so MSI-X is off, as QEMU {major}.{minor} then needs; \
                  if the guest will have KVM, add --accel kvm"
+            )),
+            DeviceProtocol::Vsock if nic.vmm_listens => Some(NO_MIGRATION.to_owned()),
+            DeviceProtocol::Vsock => Some(format!(
+                "{NO_MIGRATION}. Nor can it reconnect the device after the switch restarts; give the port \
+                 socket=connect, and the switch will reconnect instead"
             )),
             _ => None,
         }
     }
 
-    pub fn properties(&self, nic: &NicConfig) -> Vec<(&'static str, DeviceProperty)> {
+    pub fn properties(&self, nic: &GuestDevice) -> Vec<(&'static str, DeviceProperty)> {
         let mut properties =
             vec![("speed", DeviceProperty::Signed(LINK_SPEED)), ("duplex", DeviceProperty::Text("full"))];
         properties.extend(nic.mtu.map(|mtu| ("host_mtu", DeviceProperty::Unsigned(mtu))));
-        if nic.protocol == NicProtocol::VhostUser {
+        if nic.protocol == DeviceProtocol::VhostUser {
             // QEMU would let the guest turn receive offloads off, as XDP needs, and never tell the switch.
             properties.push(("ctrl_guest_offloads", DeviceProperty::Off));
             if !self.has_msix() {

@@ -2,15 +2,32 @@
 
 use anyhow::{Result, ensure};
 
-use super::nic::NicConfig;
+use super::device::GuestDevice;
 use super::qemu::{DeviceProperty, Qemu};
 use crate::text::{is_printable, shell_word};
 
 const VIRTIO_ID_NET: u32 = 1;
 
 /// Children of `<domain>`.
-pub fn libvirt(nic: &NicConfig, qemu: &Qemu) -> Result<String> {
-    let NicConfig { id, mac, .. } = nic;
+pub fn libvirt(nics: &[GuestDevice], qemu: &Qemu) -> Result<String> {
+    let (interfaces, overrides): (String, String) =
+        nics.iter().map(|nic| interface(nic, qemu)).collect::<Result<_>>()?;
+    Ok(format!(
+        "\
+<memoryBacking>
+  <source type='memfd'/>
+  <access mode='shared'/>
+</memoryBacking>
+<devices>{interfaces}
+</devices>
+<qemu:override xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>{overrides}
+</qemu:override>"
+    ))
+}
+
+/// Its element in `<devices>`, and that in `<qemu:override>`.
+fn interface(nic: &GuestDevice, qemu: &Qemu) -> Result<(String, String)> {
+    let GuestDevice { id, mac, .. } = nic;
     let path = xml_attribute(nic.vhost_user_socket()?)?;
     let source = match nic.vmm_listens {
         true => "mode='server'/>",
@@ -27,42 +44,43 @@ pub fn libvirt(nic: &NicConfig, qemu: &Qemu) -> Result<String> {
         format!("\n      <qemu:property name='{name}' type='{kind}' value='{value}'/>")
     });
     let properties: String = properties.collect();
-    Ok(format!(
-        "\
-<memoryBacking>
-  <source type='memfd'/>
-  <access mode='shared'/>
-</memoryBacking>
-<devices>
+    let interface = format!(
+        "
   <interface type='vhostuser'>
     <mac address='{mac}'/>
     <source type='unix' path='{path}' {source}
     <model type='virtio'/>
     <alias name='ua-{id}'/>
-  </interface>
-</devices>
-<qemu:override xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
+  </interface>"
+    );
+    let device = format!(
+        "
   <qemu:device alias='ua-{id}'>
     <qemu:frontend>{properties}
     </qemu:frontend>
-  </qemu:device>
-</qemu:override>"
-    ))
+  </qemu:device>"
+    );
+    Ok((interface, device))
 }
 
 /// Lines of shell words. Cloud Hypervisor reconnects unasked, and has no option for the link's speed.
-pub fn cloud_hypervisor(nic: &NicConfig) -> Result<Vec<String>> {
+pub fn cloud_hypervisor(nics: &[GuestDevice], memory: &str) -> Result<Vec<String>> {
+    let nets = nics.iter().map(cloud_hypervisor_net).collect::<Result<Vec<_>>>()?;
+    Ok(vec![format!("--memory size={memory},shared=on"), format!("--net {}", nets.join(" "))])
+}
+
+fn cloud_hypervisor_net(nic: &GuestDevice) -> Result<String> {
     let socket = nic.vhost_user_socket()?;
     ensure!(!socket.contains('"'), "Cloud Hypervisor cannot name a socket with a double quote; rename it");
     let quote = if socket.contains([',', '[', ']']) || socket.ends_with(char::is_whitespace) { "\"" } else { "" };
     let mode = if nic.vmm_listens { "server" } else { "client" };
     let mtu = nic.mtu.map(|mtu| format!(",mtu={mtu}")).unwrap_or_default();
     let net = format!("vhost_user=true,socket={quote}{socket}{quote},vhost_mode={mode},mac={}{mtu}", nic.mac);
-    Ok(vec!["--memory size=1G,shared=on".to_owned(), format!("--net {}", shell_word(&net)?)])
+    Ok(shell_word(&net)?)
 }
 
 /// One shell word, which is a parameter of the kernel.
-pub fn uml(nic: &NicConfig) -> Result<String> {
+pub fn uml(nic: &GuestDevice) -> Result<String> {
     let socket = nic.vhost_user_socket()?;
     ensure!(!nic.vmm_listens, "User-Mode Linux cannot listen; give the port socket=listen");
     ensure!(
@@ -77,9 +95,9 @@ pub fn uml(nic: &NicConfig) -> Result<String> {
     if is_plain { Ok(parameter) } else { Ok(shell_word(&parameter)?) }
 }
 
-pub fn uml_note(NicConfig { mac, .. }: &NicConfig) -> String {
+pub fn uml_note((index, GuestDevice { mac, .. }): (usize, &GuestDevice)) -> String {
     format!(
-        "User-Mode Linux picks a random address; to use the port's, run in the guest: ip link set eth0 address {mac}"
+        "User-Mode Linux picks a random address; to use the port's, run in the guest: ip link set eth{index} address {mac}"
     )
 }
 

@@ -17,7 +17,7 @@ use super::resources::{DaemonResources, hide_metrics};
 use crate::api::handover::{ImportedSwitch, SavedSwitch, import};
 use crate::api::{Switch, SwitchBuilder};
 use crate::config::{Config, Options, RunFlags};
-use crate::control::Answer;
+use crate::control::result_line;
 use crate::daemon::origins::PortOrigins;
 use crate::daemon::state::{SavedCommands, StateFile, spec_of_saved};
 use crate::keys::PortSpec;
@@ -112,9 +112,9 @@ impl UpgradeClient {
     pub fn report_success(mut self) {
         let version = env!("CARGO_PKG_VERSION");
         info!("version {version} has taken over, after a pause of {:.1?}", self.pause);
-        let answer = Answer::Result(json!({ "version": version, "pause_seconds": self.pause.as_secs_f64() }));
+        let answer = result_line(json!({ "version": version, "pause_seconds": self.pause.as_secs_f64() }));
         // The client may have left.
-        let _ = self.socket.write_all(answer.to_line().as_bytes());
+        let _ = self.socket.write_all(answer.as_bytes());
     }
 }
 

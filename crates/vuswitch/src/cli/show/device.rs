@@ -1,4 +1,4 @@
-//! The guest's NIC that suits a port.
+//! The guest's device that suits a port.
 
 use std::path::Path;
 
@@ -11,28 +11,30 @@ use crate::keys::{ALLOW_MAC, MAC, MTU, SOCKET, address_of_socket};
 const LONGEST_PATH: usize = 107;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum NicProtocol {
+pub(super) enum DeviceProtocol {
     VhostUser,
     Stream,
+    Vsock,
+    Ivshmem,
 }
 
-pub struct NicConfig {
-    pub(super) protocol: NicProtocol,
+pub struct GuestDevice {
+    pub(super) protocol: DeviceProtocol,
     pub(super) socket: String,
-    /// Tells this NIC from the guest's others in a VMM's configuration.
+    /// Tells this device from the guest's others in a VMM's configuration.
     pub(super) id: String,
     pub(super) mac: String,
     pub(super) vmm_listens: bool,
     pub(super) mtu: Option<u16>,
 }
 
-impl NicConfig {
+impl GuestDevice {
     /// For a port without keys.
     pub fn at(socket: &str) -> Result<Self> {
         let mac = address_of_socket(&std::path::absolute(socket)?).to_string();
         let digits = mac[2..].replace(':', "");
         Ok(Self {
-            protocol: NicProtocol::VhostUser,
+            protocol: DeviceProtocol::VhostUser,
             socket: socket.to_owned(),
             id: format!("vu{digits}"),
             mac,
@@ -44,9 +46,11 @@ impl NicConfig {
     /// For a row of the `ports` request.
     pub(super) fn of_port(port: &Value) -> Result<Self> {
         let target = port["socket"].as_str().unwrap_or_default();
-        let (protocol, socket) = match target.strip_prefix("stream:") {
-            Some(socket) => (NicProtocol::Stream, socket),
-            None => (NicProtocol::VhostUser, target),
+        let (protocol, socket) = match target.split_once(':') {
+            Some(("stream", socket)) => (DeviceProtocol::Stream, socket),
+            Some(("vsock", socket)) => (DeviceProtocol::Vsock, socket),
+            Some(("shared", socket)) => (DeviceProtocol::Ivshmem, socket),
+            _ => (DeviceProtocol::VhostUser, target),
         };
         ensure!(socket.starts_with('/'), "it has no socket, so no VMM can use it; name a guest's port");
         // JSON has put this character in place of any bytes of the folder's name that are not UTF-8.
@@ -71,8 +75,8 @@ impl NicConfig {
 
     pub(super) fn vhost_user_socket(&self) -> Result<&str> {
         ensure!(
-            self.protocol == NicProtocol::VhostUser,
-            "it is a stream port, which only --for qemu can use; add a port without stream: for this VMM"
+            self.protocol == DeviceProtocol::VhostUser,
+            "it is a stream, vsock or shared port, which only --for qemu can use; name a vhost-user port for this VMM"
         );
         Ok(&self.socket)
     }
@@ -86,14 +90,14 @@ mod tests {
 
     #[test]
     fn a_sockets_address_never_changes() {
-        assert_eq!(NicConfig::at("/run/vuswitch/a.sock").unwrap().mac, "02:d7:fe:a8:a6:59");
+        assert_eq!(GuestDevice::at("/run/vuswitch/a.sock").unwrap().mac, "02:d7:fe:a8:a6:59");
     }
 
     #[test]
     fn a_ports_keys_shape_the_nic_however_they_were_typed() {
         let settings =
             json!({ "socket": "Connect", "mtu": "1400", "allow-mac": "02-AB-00-00-00-01+02:ab:00:00:00:02" });
-        let nic = NicConfig::of_port(&json!({ "socket": "/a.sock", "settings": settings })).unwrap();
+        let nic = GuestDevice::of_port(&json!({ "socket": "/a.sock", "settings": settings })).unwrap();
         assert_eq!((&*nic.mac, nic.vmm_listens, nic.mtu), ("02:ab:00:00:00:01", true, Some(1400)));
     }
 }
