@@ -16,12 +16,22 @@ pub struct Debs {
 
 impl Debs {
     pub fn build(revision: u32, folder: &Path) -> Self {
-        let mut script = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../dist/build-debs"));
-        script.arg(binary()).args(["/dev/null", &revision.to_string()]).arg(folder);
-        let paths = output_of(script.env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
-        let (vuswitch, helper) = paths.trim_end().split_once('\n').expect("there are two packages");
-        Self { vuswitch: vuswitch.into(), helper: helper.into() }
+        let [vuswitch, helper] = build(revision, folder, None);
+        Self { vuswitch, helper }
     }
+
+    /// The package for guests.
+    pub fn build_guest(folder: &Path) -> PathBuf {
+        let [_, _, guest] = build(1, folder, crate::binary::guest_tools()[0].parent());
+        guest
+    }
+}
+
+fn build<const N: usize>(revision: u32, folder: &Path, guest_tools: Option<&Path>) -> [PathBuf; N] {
+    let mut script = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../dist/build-debs"));
+    script.arg(binary()).args(["/dev/null", &revision.to_string()]).arg(folder).args(guest_tools);
+    let paths = output_of(script.env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
+    Vec::from_iter(paths.lines().map(PathBuf::from)).try_into().expect("each package has a line")
 }
 
 /// `/proc` is still the outer one when the shell reads its id there.

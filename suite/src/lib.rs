@@ -19,6 +19,7 @@ pub mod soak;
 mod switch;
 pub mod testpmd;
 pub mod uml;
+pub mod vsock;
 mod wait;
 
 pub use binary::{binary, example, released_binary, with_binary};

@@ -14,11 +14,15 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use shell::RunCommand;
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
     /// Install what is missing, then run the lints and the tests
     Test(check::TestOptions),
+    /// Boot two small Linux guests on a switch with a gateway, and open a shell in one
+    Guests,
     /// Run the lints alone
     Lint,
     /// Check that no type name is defined twice, and that no files import each other in a circle
@@ -41,15 +45,22 @@ enum Task {
     ///
     /// VUSWITCH names the binary to soak; without it, one with debug assertions is built.
     Soak(soak::SoakOptions),
-    /// Build the Debian packages of the switch and of kvm-helper, in target/dist
+    /// Build the Debian packages of the switch, of the guests' tools and of kvm-helper, in target/dist
     ///
     /// VUSWITCH names the binary to pack; without it, the release binary is built.
     Dist(dist::DistOptions),
 }
 
+fn guests() -> anyhow::Result<()> {
+    packages::install(packages::FOR_GUESTS)?;
+    packages::require_lists()?;
+    shell::command("cargo run --package vuswitch-suite --bin guests").run()
+}
+
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(options) => check::test(&options),
+        Task::Guests => guests(),
         Task::Lint => check::lint(),
         Task::Structure => structure::check(Path::new(".")),
         Task::Loom => check::loom(),

@@ -37,15 +37,18 @@ pub const OPEN_VSWITCH: Package =
     package("openvswitch-switch-dpdk", "/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk");
 pub const IPROUTE: Package = package("iproute2", "ip");
 pub const VERBS_HEADERS: Package = package("libibverbs-dev", "/usr/include/infiniband/verbs.h");
+const QEMU: Package = package("qemu-system-x86", "qemu-system-x86_64");
+const CPIO: Package = package("cpio", "cpio");
+pub const FOR_GUESTS: &[Package] = &[QEMU, CPIO];
 pub const FOR_TESTS: &[Package] = &[
     C_COMPILER,
     DPKG_DEV,
     SPARSE,
     TESTPMD,
-    package("qemu-system-x86", "qemu-system-x86_64"),
+    QEMU,
     package("busybox-static", "busybox"),
     package("bind9-dnsutils", "dig"),
-    package("cpio", "cpio"),
+    CPIO,
     package("curl", "curl"),
     package("dnsmasq-base", "/usr/sbin/dnsmasq"),
     package("dropbear-bin", "/usr/sbin/dropbear"),

@@ -3,6 +3,7 @@
 //! `cargo bench -p vuswitch-benches --bench scenarios [WORD...]` runs those whose names have a word.
 
 mod costs;
+mod emulated;
 mod fairness;
 mod gateway;
 mod growth;
@@ -10,6 +11,7 @@ mod guards;
 mod links;
 mod linux;
 mod membership;
+mod paravirtual;
 mod scale;
 mod setters;
 mod tcp;
@@ -25,6 +27,9 @@ fn main() {
         costs::many_addresses,
         costs::broadcast,
         costs::two_workers,
+        emulated::instructions,
+        emulated::round_trips,
+        emulated::perftest,
         fairness::equal_senders,
         fairness::request_and_reply,
         fairness::send_rate,
@@ -50,6 +55,8 @@ fn main() {
         links::cost,
         linux::bulk_tcp,
         linux::requests,
+        paravirtual::lanes,
+        paravirtual::rdma,
         scale::idle,
         scale::idle_neighbours,
         scale::many_ports,

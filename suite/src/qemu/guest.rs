@@ -92,6 +92,17 @@ impl LinuxGuest {
         self.run(&format!("ifconfig eth{index} {} netmask 255.255.255.0 up", self.nics[index].ipv4()));
     }
 
+    /// Sets the first NIC up by DHCP. Returns its address, its router and its name server.
+    #[track_caller]
+    pub fn take_lease(&self) -> String {
+        let script = r#"[ $1 != bound ] || { ifconfig eth0 $ip netmask $subnet; route add default gw $router; echo $ip $router $dns >/tmp/lease; echo nameserver $dns >/etc/resolv.conf; }"#;
+        self.run(&format!(
+            "mkdir -p /etc; printf '#!/bin/sh\\n%s\\n' '{script}' >/tmp/bound; chmod +x /tmp/bound; ifconfig eth0 0 up"
+        ));
+        self.run_until_it_succeeds("udhcpc -f -q -n -T 1 -i eth0 -s /tmp/bound");
+        self.run("cat /tmp/lease")
+    }
+
     /// Unloads and loads the NICs' driver, which resets them, and brings up the first again.
     #[track_caller]
     pub fn reload_driver(&self) {

@@ -25,13 +25,17 @@ impl<'a> SoakOperator<'a> {
         self.switch.succeed(&["upgrade"]);
     }
 
+    pub fn command(&self, arguments: &[&str]) {
+        self.between_upgrades(|switch| switch.succeed(arguments));
+    }
+
     pub fn add_port(&self, name: &str, keys: &str) {
         let spec = format!("{},{keys}", self.switch.socket(name).display());
-        self.between_upgrades(|switch| switch.succeed(&["port", "add", &spec]));
+        self.command(&["port", "add", &spec]);
     }
 
     pub fn remove_port(&self, name: &str) {
-        self.between_upgrades(|switch| switch.succeed(&["port", "remove", name]));
+        self.command(&["port", "remove", name]);
     }
 
     /// Two rows of one listing.

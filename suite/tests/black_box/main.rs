@@ -65,6 +65,7 @@ mod reserves;
 mod restart;
 mod saved_ports;
 mod scene;
+mod scripts;
 mod sleep;
 mod snooping;
 mod sockets;
@@ -109,6 +110,7 @@ fn main() -> ExitCode {
         reserves::tests(),
         restart::tests(),
         saved_ports::tests(),
+        scripts::tests(),
         sleep::tests(),
         snooping::tests(),
         sockets::tests(),

@@ -1,9 +1,12 @@
 //! Metrics and JSON logs.
 
+use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::Stdio;
 
+use serde_json::json;
 use vuswitch_suite::{Rig, TestCase, promtool, tests};
 
 use crate::support::*;
@@ -43,11 +46,36 @@ fn promtool_accepts_the_metrics_whatever_a_port_is_called(rig: &Rig) {
     let mut check = promtool().args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
     check.stdin.take().unwrap().write_all(body.as_bytes()).unwrap();
     assert!(check.wait().unwrap().success());
+    check_monitoring(body, switch.folder());
 
     let lines: Vec<serde_json::Value> = switch.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(
         lines.iter().any(|line| line["message"] == format!("port {ODD_NAME}: connected") && line["level"] == "INFO")
     );
+}
+
+/// The alerts and the dashboard's queries are valid, and ask only for metrics and reasons that exist.
+fn check_monitoring(metrics: &str, folder: &Path) {
+    let shipped = Path::new(env!("CARGO_MANIFEST_DIR")).join("../dist/monitoring");
+    let [alerts, dashboard] =
+        ["alerts.yml", "dashboard.json"].map(|name| fs::read_to_string(shipped.join(name)).unwrap());
+    let panels = serde_json::from_str::<serde_json::Value>(&dashboard.replace("$__rate_interval", "1m")).unwrap();
+    let rule = |panel: &serde_json::Value| json!({ "record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"] });
+    let rules = Vec::from_iter(panels["panels"].as_array().unwrap().iter().map(rule));
+    fs::write(folder.join("panels"), json!({ "groups": [{ "name": "panels", "rules": rules }] }).to_string()).unwrap();
+    let verdict = promtool()
+        .args(["check", "rules"])
+        .arg(shipped.join("alerts.yml"))
+        .arg(folder.join("panels"))
+        .output()
+        .unwrap();
+    assert!(verdict.status.success(), "{verdict:?}");
+    let both = alerts + &dashboard;
+    let names = both.split(|it: char| !it.is_ascii_lowercase() && it != '_').filter(|it| it.starts_with("vuswitch_"));
+    let reasons = both.split("reason=~\"").skip(1).flat_map(|rest| rest.split('"').next().unwrap().split('|'));
+    for name in names.chain(reasons) {
+        assert!(metrics.contains(name.trim_end_matches(".*")), "{name}");
+    }
 }
 
 fn systemd_hears_of_readiness_once_the_sockets_exist(rig: &Rig) {

@@ -30,14 +30,6 @@ fn machine(switch: &TestSwitch, port: &str, number: u8) -> QemuMachine {
     QemuMachine::new([TestNic::new(switch.socket(port), number)])
 }
 
-/// Asks for an address, and returns it with the router and the name server.
-fn lease(guest: &LinuxGuest) -> String {
-    let script = r#"[ $1 != bound ] || { ifconfig eth0 $ip netmask $subnet; route add default gw $router; echo $ip $router $dns >/tmp/lease; }"#;
-    guest.run(&format!("printf '#!/bin/sh\\n%s\\n' '{script}' >/tmp/bound; chmod +x /tmp/bound; ifconfig eth0 0 up"));
-    guest.run_until_it_succeeds("udhcpc -f -q -n -T 1 -i eth0 -s /tmp/bound");
-    guest.run("cat /tmp/lease")
-}
-
 /// Gives `interface` the host's address, and serves one lease on it.
 fn serve_dhcp(switch: &TestSwitch, interface: &str) -> ChildConsole {
     sh(&format!("ip address add {HOST}/24 dev {interface}"));
@@ -86,7 +78,7 @@ fn a_guest_reaches_the_host_through_a_tap_and_then_on_a_wire(rig: &Rig) {
     isolate();
     let switch = rig.switch(&["a", "tap:t0"]);
     let ([guest], _dhcp) = (boot([machine(&switch, "a", 1)]), serve_dhcp(&switch, "t0"));
-    assert_eq!(lease(&guest), format!("192.0.2.50 {HOST}"));
+    assert_eq!(guest.take_lease(), format!("192.0.2.50 {HOST}"));
     transfer(&switch, &guest, || upgrade(&switch));
     use_redis(&switch, &guest);
 
@@ -102,7 +94,7 @@ fn a_guest_gets_its_lease_and_its_replies_behind_guards(rig: &Rig) {
     let switch = rig.switch(&[&guarded, "tap:t0,peer=a,direct=on"]);
     let [guest] = boot([machine(&switch, "a", 1)]);
     let _dhcp = serve_dhcp(&switch, "t0");
-    assert_eq!(lease(&guest), format!("192.0.2.50 {HOST}"));
+    assert_eq!(guest.take_lease(), format!("192.0.2.50 {HOST}"));
     transfer(&switch, &guest, || upgrade(&switch));
     let row = switch.port("a");
     assert_eq!(["ip_not_allowed", "in_not_allowed", "uncheckable"].map(|reason| row.dropped(reason)), [0; 3]);
@@ -125,7 +117,7 @@ fn an_emulated_nic_on_a_stream_port_reaches_the_host_through_xdp(rig: &Rig) {
     let [guest] =
         boot([QemuMachine::new([]).arguments(&["-netdev", &netdev, "-device", "virtio-net-pci,netdev=n,romfile="])]);
     let _dhcp = serve_dhcp(&switch, "far");
-    assert_eq!(lease(&guest), format!("192.0.2.50 {HOST}"));
+    assert_eq!(guest.take_lease(), format!("192.0.2.50 {HOST}"));
     transfer(&switch, &guest, || upgrade(&switch));
     use_redis(&switch, &guest);
     guest.assert_unharmed();
@@ -171,7 +163,7 @@ fn a_guest_reaches_the_host_through_nat_without_root(rig: &Rig) {
 
 fn use_nat(switch: &TestSwitch, guests: &[LinuxGuest]) {
     for (guest, number) in guests.iter().zip(15..) {
-        assert_eq!(lease(guest), format!("10.0.2.{number} 10.0.2.2 10.0.2.3"));
+        assert_eq!(guest.take_lease(), format!("10.0.2.{number} 10.0.2.2 10.0.2.3"));
         assert!(guest.run_until_it_succeeds("nslookup -type=a host.test 10.0.2.3").contains(HOST));
     }
     assert!(guests[0].run("nslookup -type=a a.internal 10.0.2.3").contains("10.0.2.15"));

@@ -14,6 +14,7 @@ mod operation;
 #[allow(dead_code)]
 #[path = "../black_box/packets.rs"]
 mod packets;
+mod recipes;
 mod stream;
 #[allow(dead_code)]
 #[path = "../black_box/support.rs"]
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
     }
     let modules = [
         vsock::all,
+        recipes::all,
         guests::all,
         evpn::all,
         tap::all,

@@ -8,6 +8,7 @@ use vuswitch_suite::{Debs, PrivateRoot, Rig, TestCase, eventually, tests};
 pub fn all() -> Vec<TestCase> {
     tests![
         the_package_installs_a_working_system_and_leaves_no_hook_behind,
+        the_guests_package_has_a_unit_and_finds_its_library,
         commands_look_for_a_switch_in_the_documented_order_and_the_hook_only_for_the_service,
         check_refuses_a_socket_that_the_service_could_not_make,
         after_a_crash_the_service_starts_from_the_config_that_it_last_accepted,
@@ -39,7 +40,8 @@ fn the_package_installs_a_working_system_and_leaves_no_hook_behind(_: &Rig) {
         "vuswitch check /etc/vuswitch/vuswitch.toml | grep 'with 0 ports'",
         "sed -n '3,$s/^# //p' /etc/vuswitch/vuswitch.toml >/tmp/example; vuswitch check /tmp/example | grep 'with 1 port'",
         "echo '<domain/>' | /etc/libvirt/hooks/qemu.d/vuswitch guest prepare begin -",
-        "zgrep '^.TH' /usr/share/man/man1/vuswitch.1.gz",
+        "zgrep '^.TH' /usr/share/man/man1/vuswitch.1.gz; zgrep '^.TH' /usr/share/man/man5/vuswitch.toml.5.gz",
+        "test -s /usr/share/vuswitch/alerts.yml -a -s /usr/share/doc/vuswitch/recipes/lab.md",
         "bash -c '. /usr/share/bash-completion/completions/vuswitch; complete -p vuswitch'",
         "cd /usr/share/doc/vuswitch; test -s copyright -a -s LICENSE-MIT -a -s LICENSE-APACHE",
         // A choice of the administrator's outlasts an upgrade.
@@ -48,6 +50,19 @@ fn the_package_installs_a_working_system_and_leaves_no_hook_behind(_: &Rig) {
         "dpkg --no-triggers --purge vuswitch; ! test -e /etc/vuswitch",
     ] {
         root.run(check, &[&debs.vuswitch]);
+    }
+}
+
+fn the_guests_package_has_a_unit_and_finds_its_library(_: &Rig) {
+    let folder = tempfile::tempdir().unwrap();
+    let root = PrivateRoot::new(&[folder.path()]);
+    root.run(INSTALL, &[&Debs::build_guest(folder.path())]);
+    for check in [
+        "systemd-analyze verify --man=no vuswitch-guest.service; systemctl is-enabled vuswitch-guest",
+        "vuswitch-guest run -- cat /proc/self/maps | grep /usr/lib/vuswitch-guest/libvuswitch_preload.so",
+        "dpkg --no-triggers --purge vuswitch-guest; ! test -L /etc/systemd/system/multi-user.target.wants/vuswitch-guest.service",
+    ] {
+        root.run(check, &[]);
     }
 }
 

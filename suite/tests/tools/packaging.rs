@@ -14,7 +14,7 @@ pub fn all() -> Vec<TestCase> {
         the_units_filter_allows_what_workers_setters_and_upgrades_call,
         log_lines_carry_their_priority_only_to_the_journal,
         checking_megabytes_of_mistakes_takes_little_memory,
-        bash_completes_a_subcommand_and_a_key,
+        bash_completes_a_subcommand_a_key_and_a_port,
         the_man_page_formats_cleanly_and_covers_nested_commands,
         a_closed_pipe_ends_the_generators_quietly,
     ]
@@ -77,7 +77,8 @@ fn checking_megabytes_of_mistakes_takes_little_memory(_: &Rig) {
     }
 }
 
-fn bash_completes_a_subcommand_and_a_key(_: &Rig) {
+fn bash_completes_a_subcommand_a_key_and_a_port(rig: &Rig) {
+    let switch = rig.switch(&["web", "db", "x,name=w$(echo eb2)"]);
     let script = r#"
         eval "$("$0" completions bash)"
         COMP_WORDS=(vuswitch port sh) COMP_CWORD=2
@@ -85,14 +86,23 @@ fn bash_completes_a_subcommand_and_a_key(_: &Rig) {
         echo "${COMPREPLY[@]}"
         COMP_WORDS=(vuswitch port set a send) COMP_CWORD=4
         _vuswitch vuswitch send a
+        echo "${COMPREPLY[@]}"
+        vuswitch() { "$0" "$@"; }
+        COMP_WORDS=(vuswitch doctor w) COMP_CWORD=2
+        _vuswitch vuswitch w doctor
         echo "${COMPREPLY[@]}""#;
-    assert_eq!(succeed(Command::new("bash").args(["-c", script]).arg(binary())), "show\nsend-rate=\n");
+    let mut bash = Command::new("bash");
+    bash.args(["-c", script]).arg(binary()).env("VUSWITCH_CONTROL", switch.control());
+    assert_eq!(succeed(&mut bash), "show\nsend-rate=\nweb\n");
 }
 
 fn the_man_page_formats_cleanly_and_covers_nested_commands(_: &Rig) {
-    let script = r#""$0" man | groff -man -Tutf8 -P-cbou -ww 2>&1"#;
+    let script = r#"for page in command config; do "$0" man $page | groff -man -Tutf8 -P-cbou -ww 2>&1; done"#;
     let page = succeed(Command::new("sh").args(["-c", script]).arg(binary()));
-    assert!(page.contains("vuswitch port show") && page.contains("libvirt"), "{page}");
+    for part in ["vuswitch port show", "libvirt", "EXIT STATUS", "VUSWITCH_CONTROL", "workers = N|auto", "send-rate = "]
+    {
+        assert!(page.contains(part), "{part} in {page}");
+    }
     assert!(!page.contains("troff:"), "{page}");
 }
 

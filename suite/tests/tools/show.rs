@@ -17,6 +17,7 @@ const AWKWARD: &str = "a b,c'<&>$HOME";
 pub fn all() -> Vec<TestCase> {
     tests![
         guests_booted_from_the_printed_flags_talk_and_outlast_a_restart,
+        a_guest_of_several_ports_gets_one_line_with_the_memory_that_is_asked_for,
         guests_booted_from_a_stream_ports_flags_talk_and_outlast_a_restart,
         the_flags_suit_the_installed_qemu_unless_another_is_named,
         user_mode_linux_boots_from_the_printed_parameter_or_is_told_why_not,
@@ -76,6 +77,21 @@ fn guests_booted_from_the_printed_flags_talk_and_outlast_a_restart(rig: &Rig) {
     switch.restart();
     a.run_until_it_succeeds("ping -c 1 -W 1 192.0.2.2");
     assert_eq!(words(&switch, "a", "qemu"), before);
+}
+
+/// The lab's recipe boots such a guest.
+fn a_guest_of_several_ports_gets_one_line_with_the_memory_that_is_asked_for(rig: &Rig) {
+    let switch = switch(rig);
+    let show = |vmm, memory| switch.succeed(&["port", "show", "a", "b", "a", "--for", vmm, "--memory", memory]);
+    for (typed, size) in [("4G", "4G"), ("1.5GiB", "1536M"), ("512", "512M")] {
+        let words = split(&show("qemu", typed));
+        assert_eq!(words[..4], ["-m", size, "-object", &format!("memory-backend-memfd,id=ram,size={size},share=on")]);
+        assert_eq!(["-m", "-device"].map(|flag| words.iter().filter(|&word| word == flag).count()), [1, 2]);
+    }
+    assert_eq!(show("cloud-hypervisor", "2G").matches("vhost_user=true").count(), 2);
+    let xml = switch.succeed(&["port", "show", "a", "b", "--for", "libvirt"]);
+    assert_eq!(["<devices>", "<interface ", "<qemu:device "].map(|tag| xml.matches(tag).count()), [1, 2, 2]);
+    assert!(switch.refuse(&["port", "show", "a", "--for", "qemu", "--memory", "much"]).contains("such as 16M"));
 }
 
 fn guests_booted_from_a_stream_ports_flags_talk_and_outlast_a_restart(rig: &Rig) {

@@ -39,8 +39,18 @@ pub fn run(options: &DistOptions) -> Result<()> {
             target_dir().join("release/vuswitch")
         }
     };
+    let has_guest_tools = cfg!(target_arch = "x86_64");
+    if has_guest_tools {
+        command("cargo build --locked --release -p vuswitch-guest").env("CARGO_TARGET_DIR", target_dir()).run()?;
+    }
     fs::create_dir_all(&folder)?;
     let notices = folder.join("THIRD-PARTY");
     fs::write(&notices, licences::notices(&workspace.dependencies)?)?;
-    command("sh").arg(root().join("dist/build-debs")).args([&binary, &notices]).arg(&options.revision).arg(folder).run()
+    command("sh")
+        .arg(root().join("dist/build-debs"))
+        .args([&binary, &notices])
+        .arg(&options.revision)
+        .arg(folder)
+        .args(has_guest_tools.then(|| target_dir().join("release")))
+        .run()
 }

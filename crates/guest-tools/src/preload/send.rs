@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
-use vuswitch_guest_abi::PAGE;
 use vuswitch_guest_abi::lane::{LONGEST_DATAGRAM, RECORD_PREFIX, RING_LEN, SwitchFlags};
 
 use crate::buffers::UserBuffers;
@@ -52,7 +51,7 @@ impl CarriedSocket {
             }
             if self.fill_ring(fd, buffers, done) {
                 // Or `poll` would promise room that a blocking write does not find.
-                return if self.rings.room() < PAGE { self.send_filler(fd) } else { Ok(()) };
+                return if self.rings.room() < RING_LEN / 8 { self.send_filler(fd) } else { Ok(()) };
             }
             let waits = *waits.get_or_insert_with(|| may_block(fd, flags));
             let has_room = || self.rings.room() >= RING_LEN / 4 + RECORD_PREFIX;

@@ -47,7 +47,7 @@ impl Cli {
 }
 
 fn keys_help() -> String {
-    let line = |key: &vuswitch_keys::KeyInfo| format!("\n  {:30}{}", format!("{}={}", key.name, key.values), key.help);
+    let line = |key: &vuswitch_keys::KeyInfo| format!("\n  {:29} {}", format!("{}={}", key.name, key.values), key.help);
     format!("Keys:{}", all_keys().map(line).collect::<String>())
 }
 

@@ -71,7 +71,8 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
         Command::Capture { name, write, count } => capture::run(control, name, &write, count),
         Command::Check { file } => {
             let flags = Options { custom_strategies: custom_strategies.to_vec(), ..Options::default() };
-            print(&format!("{file:?} is valid, with {} ports", Config::load(&file, &flags, &[])?.ports.len()))
+            let ports = Config::load(&file, &flags, &[])?.ports.len();
+            print(&format!("{file:?} is valid, with {ports} port{}", if ports == 1 { "" } else { "s" }))
         }
         Command::Upgrade { binary } => {
             let answer =

@@ -467,7 +467,6 @@ static void round_trips(void)
     printf("%ld", done);
 }
 
-// Under `-icount shift=0,sleep=off` the time that is printed counts the guest's instructions.
 static void bulk(int what)
 {
     static char bytes[CHUNK];

@@ -94,12 +94,11 @@ fn streams_and_messages_flow_with_the_host_and_with_siblings_through_a_pause_and
         set(keys);
         assert_eq!([reaches(&a, 4), reaches(&b, 3)], [is_reached; 2], "{keys:?}");
     }
-    a.start(
-        "sibling",
-        "dd if=/dev/urandom of=/tmp/sent bs=1M count=4; socat -t 100 - VSOCK-CONNECT:4:7,nonblock </tmp/sent | cmp - /tmp/sent",
-    );
+    b.start("sibling", "socat -u VSOCK-LISTEN:9 - | md5sum");
+    let sum = a.run("head -c 8000000 /dev/urandom | tee /tmp/sent | md5sum");
+    a.start("sibling", "socat -u /tmp/sent VSOCK-CONNECT:4:9,retry=100");
     upgrade(&switch);
-    a.finish("sibling");
+    assert_eq!(b.finish("sibling"), sum);
 
     let mut stream = call(&file("b"), SocketType::STREAM, 7);
     b.run("killall socat; sleep 0.2");

@@ -35,7 +35,13 @@ fn the_verbs_cases_end_alike_on_soft_roce_and_on_the_engine(rig: &Rig) {
         on_engine.contains("RDMA_WRITE 100 WRONG_RKEY: posted 0 [1 remote access error] state 6, memory as it was"),
         "{on_engine}"
     );
-    let differences: Vec<_> = on_rxe.lines().zip(on_engine.lines()).filter(|(rxe, engine)| rxe != engine).collect();
+    // Linux 6.1 reports these less exactly than the standard asks.
+    let as_in_rxe = |line: &str| {
+        let line = line.replace("local protection", "local QP operation").replace("local length", "local QP operation");
+        if line.contains("SHORT_RECEIVE") { line.replace("remote invalid request", "remote operation") } else { line }
+    };
+    let differs = |&(rxe, engine): &(&str, &str)| rxe != engine && rxe != as_in_rxe(engine);
+    let differences: Vec<_> = on_rxe.lines().zip(on_engine.lines()).filter(differs).collect();
     assert!(differences.is_empty() && on_rxe.lines().count() == on_engine.lines().count(), "{differences:#?}");
 
     // A pair whose peer is not under the library takes soft RoCE, with the receives that it has posted.

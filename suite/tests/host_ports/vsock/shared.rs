@@ -69,7 +69,7 @@ fn members_get_sealed_memory_and_each_others_doorbells_and_strangers_nothing_of_
 
 fn a_pipe_between_two_guests_finishes_while_the_daemon_is_stopped(rig: &Rig) {
     let switch = shared_switch(rig);
-    let flags = switch.succeed(&["port", "show", "pair", "--for", "qemu"]).replace('\\', " ");
+    let flags = switch.succeed(&["port", "show", "pair", "--for", "qemu"]).replace(['\\', '\''], " ");
     let [a, b] =
         boot([(); 2].map(|()| QemuMachine::new([]).with_tools().arguments(&Vec::from_iter(flags.split_whitespace()))));
     let sum = a.run("head -c 12000000 /dev/urandom | tee /tmp/file | md5sum");
