@@ -73,7 +73,9 @@ pub fn run_where(tests: Vec<TestCase>, applies: fn(&str, &str) -> bool) -> ExitC
             }
             let rig = Rig { strategy: strategy.to_owned() };
             let trial = Trial::test(format!("{strategy}::{name}"), move || {
-                body(&rig);
+                // On a thread of its own, so that its namespaces and mounts end with it.
+                let outcome = std::thread::spawn(move || body(&rig)).join();
+                outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 Ok(())
             });
             trials.push(trial.with_ignored_flag(name.ends_with(SLOW)));

@@ -158,6 +158,11 @@ impl GatewaySettings {
         self.subnets == other.subnets
     }
 
+    /// By the name of the guest's port.
+    pub fn fixed_leases(&self) -> &BTreeMap<String, Ipv4Addr> {
+        &self.fixed_leases
+    }
+
     pub fn forwards(&self) -> &[PortForward] {
         &self.forwards
     }

@@ -144,21 +144,16 @@ fn serve_names(switch: &TestSwitch) {
 
 /// Under copy, this is the README's three guests.
 fn a_guest_reaches_the_host_through_nat_without_root(rig: &Rig) {
-    // The thread ends with the test, and its mounts with it.
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            isolate();
-            sh(&format!("ip address add {HOST}/32 dev lo"));
-            let mut switch = rig.unstarted_switch(&["a", "b", "c", "nat,forward=2222:22,allow-host=all"]);
-            serve_names(&switch);
-            switch.run_by(UnixUser::unprivileged()).start();
-            let machine = |port, number| machine(&switch, port, number).run_by(UnixUser::unprivileged());
-            match &*rig.strategy {
-                "copy" => use_nat(&switch, &boot([machine("a", 1), machine("b", 2), machine("c", 3)])),
-                _ => use_nat(&switch, &boot([machine("a", 1)])),
-            }
-        });
-    });
+    isolate();
+    sh(&format!("ip address add {HOST}/32 dev lo"));
+    let mut switch = rig.unstarted_switch(&["a", "b", "c", "nat,forward=2222:22,allow-host=all"]);
+    serve_names(&switch);
+    switch.run_by(UnixUser::unprivileged()).start();
+    let machine = |port, number| machine(&switch, port, number).run_by(UnixUser::unprivileged());
+    match &*rig.strategy {
+        "copy" => use_nat(&switch, &boot([machine("a", 1), machine("b", 2), machine("c", 3)])),
+        _ => use_nat(&switch, &boot([machine("a", 1)])),
+    }
 }
 
 fn use_nat(switch: &TestSwitch, guests: &[LinuxGuest]) {

@@ -11,6 +11,7 @@ use vuswitch_gateway::{GATEWAY_MACS, Gateway};
 use vuswitch_host_ports::{FAR_END_CLOSED, OVER_PATH_MTU, STRANGER};
 use vuswitch_port_runtime::lock;
 
+use super::guest_nics::{GuestNics, key_passed_by};
 use super::port_set::PortSet;
 use super::reach::{self, Solitude};
 use super::reports::PortSnapshot;
@@ -26,6 +27,7 @@ pub fn examine(ports: &PortSet, snapshots: &[PortSnapshot], conflicts: Vec<Addre
     let rivals: HashMap<_, _> = reach::mixed_tenants(ports).into_iter().map(|[it, rival]| (&it.name, rival)).collect();
     let solitary = reach::solitary(ports);
     let wires = ports.wires();
+    let (nics, networks) = (GuestNics::of(ports), ports.gateways(&wires));
     let mut of_gateways: HashMap<_, Vec<_>> = HashMap::new();
     for (port, problem, message) in snapshots.iter().flat_map(|it| &it.gateway).flat_map(Gateway::problems) {
         of_gateways.entry(port).or_default().push((problem, message));
@@ -42,6 +44,7 @@ pub fn examine(ports: &PortSet, snapshots: &[PortSnapshot], conflicts: Vec<Addre
             problems.push(("no_peer", missing_peer(spec)));
         }
         problems.extend(missing_mirrored(spec, ports));
+        problems.extend(lanes(spec, nics.beside(spec), networks.serving(spec)));
         problems.extend(solitary.get(&*spec.name).map(solitude));
         problems.extend(rivals.get(&spec.name).map(|rival| ("mixed_tenants", reach::describe_mixed_tenants(rival))));
         problems
@@ -62,6 +65,19 @@ fn missing_peer(spec: &PortSpec) -> String {
          it as its peer, or say where it belongs, as `vuswitch port set {} network=none` does for the default network",
         as_argument(&spec.name)
     )
+}
+
+fn lanes(spec: &PortSpec, nic: Option<&PortSpec>, gateway: Option<&str>) -> Option<Problem> {
+    let address = std::net::Ipv4Addr::from(spec.attachment.kind.vsock().filter(|it| it.has_address())?.cid);
+    let Some(nic) = nic else {
+        let remedy = format!("give port {} lease=PORT:{address}, with the port of this guest's NIC", gateway?);
+        return Some(("no_fixed_address", format!("another guest may get {address}, which is its CID; {remedy}")));
+    };
+    let (key, name) = (key_passed_by(nic, spec)?, &nic.name);
+    let cause = format!(
+        "its guest's NIC, port {name}, has {key}=, which lanes and RDMA would pass by, so all stays on the NIC"
+    );
+    Some(("lanes_off", format!("{cause}; remove that key, or this port's lanes= and rdma=")))
 }
 
 fn missing_mirrored(spec: &PortSpec, ports: &PortSet) -> Option<Problem> {

@@ -11,6 +11,7 @@ mod doctor;
 mod error;
 mod events;
 mod frame_port;
+mod guest_nics;
 #[cfg(feature = "daemon")]
 pub mod handover;
 mod limits;

@@ -339,9 +339,15 @@ impl Switch {
     /// Starts to copy the frames that a port sends and receives.
     ///
     /// # Errors
-    /// If there is no such port.
+    /// If there is no such port, or it has no frames.
     pub fn capture(&self, name: &str) -> Result<Capture, Error> {
-        Ok(Capture::start(lock(&self.0.table).find(name)?))
+        let table = lock(&self.0.table);
+        if table.ports.get(name).is_some_and(|spec| !spec.attachment.kind.has_frames()) {
+            return Err(
+                Error::new(ErrorKind::Invalid, "it has no Ethernet frames to capture; name a NIC's port").in_port(name)
+            );
+        }
+        Ok(Capture::start(table.find(name)?))
     }
 
     /// Starts a stream of what happens to the ports. There may be any number of streams.

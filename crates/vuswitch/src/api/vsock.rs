@@ -7,6 +7,7 @@ use vuswitch_port_runtime::SocketProtocol;
 use vuswitch_vsock::{VsockDirectory, VsockOptions, VsockPlace, VsockProtocol, check_host_path};
 
 use super::error::Error;
+use super::guest_nics::{GuestNics, key_passed_by};
 use super::port_set::PortSet;
 use crate::keys::{LinkState, PortSpec, VsockSettings};
 
@@ -25,17 +26,24 @@ impl VsockPorts {
     }
 
     /// Puts in force whom each of them may reach.
-    pub fn place(&self, ports: &PortSet, gateways: &Gateways) {
+    pub fn place<'p>(&self, ports: &'p PortSet, gateways: &Gateways) {
         let networks = std::cell::LazyCell::new(|| ports.gateways(&ports.wires()));
-        let place = |spec: &PortSpec| {
+        let nics = std::cell::LazyCell::new(|| GuestNics::of(ports));
+        let place = |spec: &'p PortSpec| {
             let settings = spec.attachment.kind.vsock()?;
-            let nat = settings.has_lanes.then(|| ports.get(networks.serving(spec)?)).flatten();
+            let nic = nics.beside(spec);
+            let is_isolated = spec.policy.is_isolated || nic.is_some_and(|nic| nic.policy.is_isolated);
+            let network = spec.vsock_network().filter(|_| nic.and_then(|nic| key_passed_by(nic, spec)).is_none());
+            let nat = (settings.has_lanes && network.is_some()).then(|| ports.get(networks.serving(spec)?)).flatten();
             let place = VsockPlace {
                 cid: settings.cid,
-                network: spec.vsock_network(),
-                is_isolated: spec.policy.is_isolated,
+                network,
+                is_isolated,
                 is_down: spec.policy.link != LinkState::Up,
-                gateway: nat.filter(|nat| nat.lets_lanes_by(spec)).and_then(|nat| gateways.get(&nat.name)).cloned(),
+                gateway: nat
+                    .filter(|nat| nat.lets_lanes_by(is_isolated))
+                    .and_then(|nat| gateways.get(&nat.name))
+                    .cloned(),
             };
             Some((spec.name.clone(), place))
         };

@@ -119,11 +119,11 @@ impl PortSpec {
         has_joined.then(|| self.policy.network.clone())
     }
 
-    /// Whether the lanes of `guest` may use this `nat` port. They would pass by whatever works on its frames.
+    /// Whether the lanes of a guest may use this `nat` port. They would pass by whatever works on its frames.
     #[cfg(feature = "vsock")]
-    pub fn lets_lanes_by(&self, guest: &Self) -> bool {
+    pub fn lets_lanes_by(&self, is_guest_isolated: bool) -> bool {
         self.policy.link == LinkState::Up
-            && !(self.policy.is_isolated && guest.policy.is_isolated)
+            && !(self.policy.is_isolated && is_guest_isolated)
             && self.settings.send_rate.is_none()
             && self.feature_keys.values().all(|value| values::is_off(value))
     }

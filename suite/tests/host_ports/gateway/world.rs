@@ -28,16 +28,13 @@ pub struct GatewayWorld {
     outside: TestNamespace,
 }
 
-/// Runs a test on a thread of its own, whose mounts end with it. The switch has a stream port for each guest.
-pub fn in_world(rig: &Rig, guests: &[&str], gateway: &str, test: impl FnOnce(&mut GatewayWorld) + Send) {
-    let run = || {
-        let streams: Vec<_> = guests.iter().map(|guest| format!("stream:{guest}")).collect();
-        let ports: Vec<_> = streams.iter().map(String::as_str).chain([gateway]).filter(|it| !it.is_empty()).collect();
-        let mut world = GatewayWorld::around(rig.unstarted_switch(&ports));
-        world.switch.start();
-        test(&mut world);
-    };
-    thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+/// The switch has a stream port for each guest.
+pub fn in_world(rig: &Rig, guests: &[&str], gateway: &str, test: impl FnOnce(&mut GatewayWorld)) {
+    let streams: Vec<_> = guests.iter().map(|guest| format!("stream:{guest}")).collect();
+    let ports: Vec<_> = streams.iter().map(String::as_str).chain([gateway]).filter(|it| !it.is_empty()).collect();
+    let mut world = GatewayWorld::around(rig.unstarted_switch(&ports));
+    world.switch.start();
+    test(&mut world);
 }
 
 fn isolate_with_ipv6() -> TestNamespace {

@@ -1,7 +1,7 @@
 //! What a guest that lies or takes too much gets, with this process as the guests.
 
 use std::io::Read;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -11,7 +11,7 @@ use vuswitch_guest_abi::verbs::{RegionTerms, VerbsRefusal, VerbsRequest, opcode,
 use vuswitch_suite::vsock::{DriverPacket, TestAgent, TestLane, TestQueuePair, TestVsock, packet_op};
 use vuswitch_suite::{Rig, TestCase, TestSwitch, eventually, eventually_some, tests};
 
-use crate::host::upgrade;
+use crate::host::{diagnosis, isolate, upgrade};
 
 pub fn all() -> Vec<TestCase> {
     tests![
@@ -20,6 +20,7 @@ pub fn all() -> Vec<TestCase> {
         seeded_garbage_from_one_guest_leaves_two_others_lane_intact,
         a_lane_that_lies_is_reset_and_a_released_one_is_written_no_more,
         rdma_keeps_to_networks_and_quotas_and_stops_at_a_deregistration,
+        lanes_open_no_way_round_the_keys_of_their_guests_nic,
         keys_that_could_not_hold_are_refused,
     ]
 }
@@ -196,6 +197,33 @@ fn rdma_keeps_to_networks_and_quotas_and_stops_at_a_deregistration(rig: &Rig) {
     assert_eq!(taken.count(), 4096 - 2);
 }
 
+fn lanes_open_no_way_round_the_keys_of_their_guests_nic(rig: &Rig) {
+    isolate();
+    let switch = rig.switch(&["a,allow-ip=10.0.2.15/32", "b", "nat,allow-host=all"]);
+    let [mut a, mut b] = agents(&switch);
+    assert!(diagnosis(&switch).contains("port g1: another guest may get 10.0.2.16"));
+    let set = |port, keys| switch.succeed(&["port", "set", port, keys]);
+    set("nat", "lease=b:10.0.2.16");
+    set("a", "isolated=on");
+    let _server = TcpListener::bind("127.0.0.1:80").unwrap();
+    let [to_host, to_b] = ["10.0.2.2:80", "10.0.2.16:80"].map(|to| to.parse().unwrap());
+    for (key, value, reaches_host) in
+        [("isolated", "on", true), ("allow-out", "443", false), ("vlan", "5", false), ("delay", "1ms", false)]
+    {
+        let [lane, _] = a.open_lane_to(&mut b);
+        let outward = b.open_lane(to_host).unwrap();
+        set("b", format!("{key}={value}").leak());
+        a.vsock.until(lane.tuple, |socket| socket.is_reset);
+        assert!(a.open_lane(to_b).is_err(), "{key}");
+        if !reaches_host {
+            b.vsock.until(outward.tuple, |socket| socket.is_reset);
+            assert!(diagnosis(&switch).contains(&format!("port b, has {key}=")));
+        }
+        assert_eq!(b.open_lane(to_host).is_ok(), reaches_host, "{key}");
+        set("b", format!("{key}={}", if reaches_host { "off" } else { "none" }).leak());
+    }
+}
+
 fn keys_that_could_not_hold_are_refused(rig: &Rig) {
     let switch = rig.switch(&[]);
     add(&switch, "a", "cid=3,network=x");
@@ -214,6 +242,7 @@ fn keys_that_could_not_hold_are_refused(rig: &Rig) {
     assert!(s2h.refuse(&["port", "add", &format!("vsock:{}", s2h.socket("a").display())]).contains("strategy=copy"));
     add(&s2h, "a", "strategy=copy");
 
+    assert!(switch.refuse(&["capture", "a", "--write", "-"]).contains("no Ethernet frames"));
     let flags = switch.command(&["port", "show", "a", "--for", "qemu"]);
     assert!(String::from_utf8_lossy(&flags.stdout).contains("-device vhost-user-vsock-pci"));
     assert!(String::from_utf8_lossy(&flags.stderr).contains("will not migrate"));
