@@ -27,7 +27,10 @@ groups:
         annotations:
           summary: The guest of port {{ $labels.port }} takes its frames too slowly, and loses some.
       - alert: VuswitchForgedAddresses
-        expr: increase(vuswitch_port_drops_total{reason=~"address_taken|source_not_allowed"}[10m]) > 0
+        # A guard's reason has no series before its first drop.
+        expr: |
+          vuswitch_port_drops_total{reason=~"address_taken|source_not_allowed|ip_not_allowed"} > 0
+            unless vuswitch_port_drops_total == vuswitch_port_drops_total offset 10m
         labels: {severity: warning}
         annotations:
           summary: Port {{ $labels.port }} sends from an address that it may not use.

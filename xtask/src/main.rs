@@ -18,7 +18,7 @@ use shell::RunCommand;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
-enum Task {
+enum Chore {
     /// Install what is missing, then run the lints and the tests
     Test(check::TestOptions),
     /// Boot two small Linux guests on a switch with a gateway, and open a shell in one
@@ -58,16 +58,16 @@ fn guests() -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Task::parse() {
-        Task::Test(options) => check::test(&options),
-        Task::Guests => guests(),
-        Task::Lint => check::lint(),
-        Task::Structure => structure::check(Path::new(".")),
-        Task::Loom => check::loom(),
-        Task::Fuzz(options) => fuzz::run(&options),
-        Task::Race(options) => race::run(&options),
-        Task::Soak(options) => soak::run(&options),
-        Task::Dist(options) => dist::run(&options),
+    let outcome = match Chore::parse() {
+        Chore::Test(options) => check::test(&options),
+        Chore::Guests => guests(),
+        Chore::Lint => check::lint(),
+        Chore::Structure => structure::check(Path::new(".")),
+        Chore::Loom => check::loom(),
+        Chore::Fuzz(options) => fuzz::run(&options),
+        Chore::Race(options) => race::run(&options),
+        Chore::Soak(options) => soak::run(&options),
+        Chore::Dist(options) => dist::run(&options),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error:#}");

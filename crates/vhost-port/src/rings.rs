@@ -66,13 +66,6 @@ impl<D: VirtioDevice> Rings<D> {
             eventfds: eventfds.collect(),
             backend_channel: self.backend_channel.as_ref().map(|fd| exporter.keep(fd)),
             mtu: self.device.core().announced_mtu(),
-            connected_seconds: self
-                .device
-                .core()
-                .port()
-                .local_report()
-                .connection
-                .and_then(|it| it.age.as_secs().try_into().ok()),
             memory: self.memory.files().map(|(spec, file)| (spec.into(), exporter.keep(file))).collect(),
             log: self.log.as_ref().map(|it| (exporter.keep(&it.file), it.offset, it.size)),
         }
@@ -80,7 +73,6 @@ impl<D: VirtioDevice> Rings<D> {
 
     /// Call on new rings.
     pub fn restore(&mut self, saved: SavedRings, inherited: &mut InheritedFds) -> Result<(), MessageError> {
-        self.device.core().backdate(std::time::Duration::from_secs(saved.connected_seconds.map_or(0, u64::from)));
         self.memory.reserve_class = ReserveClass::Inherited;
         for (spec, file) in saved.memory {
             self.memory.add(spec.into(), inherited.claim(file)?)?;

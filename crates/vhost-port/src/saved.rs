@@ -26,8 +26,6 @@ pub(crate) struct SavedChannel {
 pub(crate) struct SavedRings {
     pub state: SavedState,
     pub mtu: Option<u16>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub connected_seconds: Option<std::num::NonZeroU64>,
     pub memory: Vec<(SavedRegion, SavedFd)>,
     /// The file, the offset and the size.
     pub log: Option<(SavedFd, u64, u64)>,

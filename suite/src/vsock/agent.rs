@@ -75,11 +75,13 @@ impl TestAgent {
     fn start_lane(&mut self, lane: &TestLane) -> Result<(), String> {
         loop {
             match self.hear() {
-                ToAgent::Admitted { .. } => return Ok(self.vsock.start_call(lane.tuple)),
+                ToAgent::Admitted { .. } => break,
                 ToAgent::Released { lane: number, .. } if number != u64::from(lane.tuple.0) => {}
                 other => return Err(format!("{other:?}")),
             }
         }
+        self.vsock.start_call(lane.tuple);
+        Ok(())
     }
 
     /// Through the gateway.

@@ -73,9 +73,9 @@ fn check_monitoring(metrics: &str, folder: &Path) {
     let both = alerts + &dashboard;
     let names = both.split(|it: char| !it.is_ascii_lowercase() && it != '_').filter(|it| it.starts_with("vuswitch_"));
     let reasons = both.split("reason=~\"").skip(1).flat_map(|rest| rest.split('"').next().unwrap().split('|'));
-    for name in names.chain(reasons) {
-        assert!(metrics.contains(name.trim_end_matches(".*")), "{name}");
-    }
+    names.for_each(|name| assert!(metrics.contains(name), "{name}"));
+    let documented = fs::read_to_string(shipped.join("../../docs/diagnosis.md")).unwrap();
+    reasons.for_each(|reason| assert!(documented.contains(&format!("`{}", reason.trim_end_matches(".*"))), "{reason}"));
 }
 
 fn systemd_hears_of_readiness_once_the_sockets_exist(rig: &Rig) {

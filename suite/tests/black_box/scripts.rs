@@ -18,6 +18,7 @@ pub fn tests() -> Vec<TestCase> {
         events_follow_a_port_through_an_upgrade_to_the_switchs_end,
         a_flush_forgets_addresses_but_not_their_owners,
         a_guest_is_shown_with_what_it_has_negotiated,
+        a_saved_port_that_cannot_start_is_a_problem,
         each_error_has_its_code,
     ]
 }
@@ -82,7 +83,7 @@ fn events_follow_a_port_through_an_upgrade_to_the_switchs_end(rig: &Rig) {
     let [plain, json] = ["events", "events --json"].map(|script| background(&switch, script));
     let tasks = || std::fs::read_dir(format!("/proc/{}/task", switch.pid().as_raw_pid())).unwrap().flatten();
     let is_reader =
-        |task: &std::fs::DirEntry| std::fs::read(task.path().join("comm")).is_ok_and(|it| it == b"events\n");
+        |task: &std::fs::DirEntry| std::fs::read(task.path().join("comm")).is_ok_and(|it| it == b"event streams\n");
     eventually("both listen", || tasks().filter(is_reader).count() == 2);
     switch.succeed(&["port", "add", &switch.socket("a").to_string_lossy()]);
     let _a = join(&switch, "a", split());
@@ -138,6 +139,20 @@ fn a_guest_is_shown_with_what_it_has_negotiated(rig: &Rig) {
         text.contains("ring_packed") && text.contains(&mac_text(a.mac)) && text.contains("connected       for "),
         "{text}"
     );
+}
+
+fn a_saved_port_that_cannot_start_is_a_problem(rig: &Rig) {
+    let mut switch = rig.unstarted_switch(&[]);
+    let [state, folder] = ["state", "gone"].map(|name| switch.folder().join(name));
+    switch.flags(&["--state", &state.to_string_lossy()]).start();
+    std::fs::create_dir(&folder).unwrap();
+    switch.succeed(&["port", "add", &folder.join("a").to_string_lossy()]);
+    std::fs::remove_dir_all(folder).unwrap();
+    switch.restart();
+    assert!(switch.succeed(&["status"]).contains("port a: it could not start"));
+    assert!(switch.refuse(&["doctor", "a"]).contains("problems found: 1"));
+    switch.succeed(&["port", "remove", "a"]);
+    switch.succeed(&["doctor"]);
 }
 
 fn each_error_has_its_code(rig: &Rig) {

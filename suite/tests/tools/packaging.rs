@@ -88,11 +88,11 @@ fn bash_completes_a_subcommand_a_key_and_a_port(rig: &Rig) {
         _vuswitch vuswitch send a
         echo "${COMPREPLY[@]}"
         vuswitch() { "$0" "$@"; }
-        COMP_WORDS=(vuswitch doctor w) COMP_CWORD=2
+        COMP_WORDS=(vuswitch doctor --control "$1" w) COMP_CWORD=4
         _vuswitch vuswitch w doctor
         echo "${COMPREPLY[@]}""#;
     let mut bash = Command::new("bash");
-    bash.args(["-c", script]).arg(binary()).env("VUSWITCH_CONTROL", switch.control());
+    bash.args(["-c", script]).arg(binary()).arg(switch.control());
     assert_eq!(succeed(&mut bash), "show\nsend-rate=\nweb\n");
 }
 

@@ -50,7 +50,7 @@ impl Feature for SourceGuard {
     const DROP_ADVICE: &'static [DropAdvice] = &[
         DropAdvice {
             reason: IpNotAllowed.name(),
-            cause: "spoke for an address that is not its own",
+            cause: "had a source address that allow-ip does not list",
             remedy: "if the guest is honest, add its addresses to allow-ip=, a link-local one too",
         },
         DropAdvice {

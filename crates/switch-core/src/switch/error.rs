@@ -14,7 +14,7 @@ pub enum SwitchError {
     TooManyNetworks,
     #[error("a switch has at most {MAX_WORKERS} workers")]
     TooManyWorkers,
-    #[error("there is no worker {0}; add one first, or name another")]
+    #[error("there is no worker {0}; name one that exists")]
     NoSuchWorker(WorkerId),
     #[error("worker {0} is the last one; add another first")]
     LastWorker(WorkerId),

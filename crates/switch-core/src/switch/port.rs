@@ -83,6 +83,13 @@ impl PortHandle {
         result
     }
 
+    /// For reports of a connection that another process began.
+    pub fn backdate(&self, age: Duration) {
+        if let Some((start, _)) = &mut self.switch().port(self.id()).connection {
+            *start = start.checked_sub(age).unwrap_or(*start);
+        }
+    }
+
     fn remote_half(&self) -> Option<Arc<dyn RemoteHalf>> {
         self.switch().port(self.id()).remote_half.clone()
     }

@@ -197,13 +197,6 @@ impl PortQueues {
         }
     }
 
-    /// For reports of a connection that another process began.
-    pub fn backdate(&self, age: Duration) {
-        if let Some((start, _)) = &mut self.port.switch().port(self.port.id()).connection {
-            *start = start.checked_sub(age).unwrap_or(*start);
-        }
-    }
-
     fn tell_observer(&self) {
         if let Some(observer) = &self.observer {
             observer.changed(self.announced_mtu());

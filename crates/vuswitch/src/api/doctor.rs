@@ -53,6 +53,11 @@ pub fn examine(ports: &PortSet, snapshots: &[PortSnapshot], conflicts: Vec<Addre
             findings.push(Finding { port: spec.name.clone(), problem: problem.to_owned(), message });
         }
     }
+    let message =
+        "it could not start, and the log says why; mend that and add it again, or reload if the config has it";
+    let unstarted =
+        |name: &String| Finding { port: name.clone(), problem: "not_started".into(), message: message.into() };
+    findings.extend(ports.left_out.keys().map(unstarted));
     findings
 }
 

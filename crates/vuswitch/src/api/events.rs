@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use vuswitch_core::PortEvent;
 use vuswitch_port_runtime::lock;
@@ -20,6 +20,8 @@ pub struct Event {
     pub port: String,
     /// What happened.
     pub kind: EventKind,
+    /// When it happened.
+    pub time: SystemTime,
 }
 
 /// What an [`Event`] says of its port.
@@ -84,7 +86,8 @@ impl Subscribers {
 
     /// It never waits for a reader, so workers may call it.
     pub fn publish(&self, port: &str, kind: &EventKind) {
-        lock(&self.0).retain(|it| match it.events.try_send(Event { port: port.to_owned(), kind: kind.clone() }) {
+        let event = || Event { port: port.to_owned(), kind: kind.clone(), time: SystemTime::now() };
+        lock(&self.0).retain(|it| match it.events.try_send(event()) {
             Ok(()) => true,
             Err(TrySendError::Full(_)) => {
                 it.lost.fetch_add(1, Relaxed);

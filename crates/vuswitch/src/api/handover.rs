@@ -72,6 +72,8 @@ pub struct SavedPort {
     backlog_bytes: usize,
     #[serde(default)]
     delayed_bytes: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    connected_for: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -212,6 +214,7 @@ fn save_port(
         sources: report.sources.iter().map(|&(queue, worker, _)| (queue, worker)).collect(),
         backlog_bytes: 0,
         delayed_bytes: 0,
+        connected_for: report.connection.map(|connection| connection.age),
     })
 }
 
@@ -317,6 +320,7 @@ impl PortImporter<'_> {
         failures.extend(table.replace(wanted, start, &mut PendingChange::default()));
         for (spec, port) in table.iter() {
             if let Some((backlog, saved)) = saved_ports.remove(&spec.name) {
+                port.handle.backdate(saved.connected_for.unwrap_or_default());
                 restore_traffic(self.switch, &port.handle, saved, backlog);
             }
         }

@@ -15,7 +15,7 @@ use crate::keys::{StrategyName, all_keys};
 #[derive(Parser)]
 #[command(version, after_help = "Start with: vuswitch demo")]
 pub struct Cli {
-    /// The switch's control socket [default: $VUSWITCH_CONTROL, one of this user's, or else the system service's]
+    /// The switch's control socket [default: $VUSWITCH_CONTROL, or else that of your switch or of the system service]
     #[arg(long, global = true, value_name = "PATH")]
     pub control: Option<PathBuf>,
     #[command(subcommand)]
@@ -152,7 +152,7 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// Asked by the completion scripts
     #[command(hide = true)]
-    CompletePorts,
+    CompletePorts { typed: Vec<String> },
     /// Print a man page
     #[command(after_help = manual::EXAMPLES)]
     Man {
@@ -163,7 +163,7 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum FdbCommand {
-    /// Forget the learned addresses; guests still own theirs
+    /// Forget the learned addresses; no guest can take another's address meanwhile
     Flush {
         /// Only those of this port
         #[arg(long, value_name = "NAME")]

@@ -113,7 +113,7 @@ fn run(Cli { control, command }: Cli, builder: SwitchBuilder) -> Result<()> {
         Command::Top => top::run(control),
         Command::LibvirtHook(hook) => libvirt_hook::run(control, &hook),
         Command::Completions { shell } => completions::script(Cli::command_with(custom_strategies), shell),
-        Command::CompletePorts => completions::port_names(control),
+        Command::CompletePorts { typed } => completions::port_names(control, &typed),
         Command::Man { page } => manual::run(Cli::command_with(custom_strategies), page),
     }
 }

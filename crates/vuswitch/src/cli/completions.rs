@@ -1,6 +1,7 @@
 //! Shell completions, made from the command line's definition. They ask the switch for its ports.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
@@ -19,7 +20,13 @@ Examples:
 
 /// The generator knows only fixed values, so this one stands for the ports until the script is written.
 const PORTS: &str = "@PORTS@";
-const ASK: &str = "vuswitch complete-ports 2>/dev/null";
+/// A shell waits no longer for a switch that is stopped.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// `words` is the shell's way to name what has been typed.
+fn ask(words: &str) -> String {
+    format!("vuswitch complete-ports -- {words} 2>/dev/null")
+}
 
 fn offer_values(command: Command) -> Command {
     let offer = |argument: Arg| match argument.get_id().as_str() {
@@ -40,24 +47,31 @@ pub fn script(command: Command, shell: Shell) -> Result<()> {
     clap_complete::generate(shell, &mut offer_values(command), "vuswitch", &mut script);
     let script = String::from_utf8(script)?;
     let script = match shell {
-        Shell::Zsh => script.replace(&format!("({PORTS})"), &format!("{{compadd -- $({ASK})}}")),
+        Shell::Zsh => script.replace(&format!("({PORTS})"), &format!("{{compadd -- $({})}}", ask("${(z)BUFFER}"))),
         Shell::Fish => {
             // Its generator leaves out positional arguments.
             let after = |commands, values| {
                 format!("complete -c vuswitch -f -n '__fish_seen_subcommand_from {commands}' -a '{values}'\n")
             };
-            script.replace(PORTS, &format!("({ASK})"))
-                + &after("wait ports doctor capture show set remove", format!("({ASK})"))
+            let ports = format!("({})", ask("(commandline -opc)"));
+            script.replace(PORTS, &ports)
+                + &after("wait ports doctor capture show set remove", ports.clone())
                 + &after("set", Vec::from_iter(keys()).join(" "))
         }
-        _ => script.replace(PORTS, &format!("$({ASK})")),
+        _ => script.replace(PORTS, &format!("$({})", ask(r#""${COMP_WORDS[@]}""#))),
     };
     print(script.trim_end())
 }
 
 /// Shells expand what they complete, so a name that could be more than text to them is left out.
-pub fn port_names(control: Option<&Path>) -> Result<()> {
+pub fn port_names(control: Option<&Path>, typed: &[String]) -> Result<()> {
+    std::thread::spawn(|| {
+        std::thread::sleep(PATIENCE);
+        std::process::exit(1)
+    });
+    let mut words = typed.iter().flat_map(|word| word.splitn(2, '=')).filter(|word| !word.is_empty());
+    let control = words.find(|&word| word == "--control").and_then(|_| words.next()).map(Path::new).or(control);
     let (ports, _): (Vec<PortRow>, _) = control::open(control, &Request::Ports)?;
-    let is_plain = |name: &String| name.chars().all(|it| it.is_alphanumeric() || "._-+".contains(it));
+    let is_plain = |name: &String| name.chars().all(|it| it.is_alphanumeric() || "._-+/@".contains(it));
     print(&Vec::from_iter(ports.into_iter().map(|port| port.name).filter(is_plain)).join("\n"))
 }

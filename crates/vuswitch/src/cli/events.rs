@@ -19,7 +19,7 @@ pub fn run(control: Option<&Path>, format: &OutputFormat) -> Result<()> {
         }
         // An upgrade closes every connection, and keeps the socket.
         ((), stream) = control::open(control, &Request::Events).ok().context("the switch has ended")?;
-        show(&serde_json::to_string(&EventLine::lost("the switch was upgraded or restarted"))?)?;
+        show(&serde_json::to_string(&EventLine::lost("the switch was upgraded"))?)?;
     }
 }
 

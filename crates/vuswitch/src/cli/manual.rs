@@ -1,6 +1,7 @@
 //! The man pages, made from the definitions of the command line and of the keys.
 
 use anyhow::{Context, Result};
+use clap::builder::StyledStr;
 use clap::{Command, ValueEnum};
 use clap_mangen::Man;
 
@@ -42,8 +43,20 @@ fn roff(text: &str) -> String {
 
 fn subsections(parent: &Command) -> String {
     let subsection = |command: &Command| {
-        let help = roff(&command.clone().render_help().to_string());
-        format!(".SS {}\n.nf\n{help}.fi\n{}", command.get_bin_name().unwrap_or_default(), subsections(command))
+        let text = |styled: Option<&StyledStr>| roff(&styled.map(ToString::to_string).unwrap_or_default());
+        let own = command.get_arguments().filter(|it| !it.is_global_set() && it.get_id() != "help");
+        let arguments: String =
+            own.map(|it| format!(".TP\n{}{}", roff(&it.to_string()), text(it.get_help()))).collect();
+        // The keys have a page of their own.
+        let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let examples = roff(examples.split("\n\nKeys:").next().unwrap_or_default());
+        format!(
+            ".SS {}\n{}.PP\n{}{arguments}.PP\n.nf\n{examples}.fi\n{}",
+            command.get_bin_name().unwrap_or_default(),
+            text(command.get_about()),
+            text(Some(&command.clone().render_usage())),
+            subsections(command)
+        )
     };
     parent.get_subcommands().filter(|command| !command.is_hide_set()).map(subsection).collect()
 }
@@ -68,7 +81,7 @@ fn options(command: &Command) -> Result<String> {
 
 fn keys() -> String {
     let describe = |key: &vuswitch_keys::KeyInfo| {
-        let live = if key.is_live { "" } else { " It cannot change under a connected guest." };
+        let live = if key.is_live { "" } else { " It cannot change while a guest is connected, if at all." };
         entry(key.name, key.values, &format!("{} Ports: {}.{live}", key.help, kinds_of(key)))
     };
     all_keys().map(describe).collect()

@@ -83,7 +83,9 @@ fn finding_line(finding: &Finding) -> String {
 pub fn doctor(control: Option<&Path>, PortSelection { names, format }: &PortSelection) -> Result<()> {
     let (mut rows, _): (Vec<Value>, _) = control::open(control, &Request::Doctor)?;
     if !names.is_empty() {
-        named_ports(control, names)?;
+        // A port that could not start has a finding, and no row.
+        let with_findings: HashSet<_> = rows.iter().map(|row| row["port"].as_str()).collect();
+        named_ports(control, &Vec::from_iter(names.iter().filter(|it| !with_findings.contains(&Some(it))).cloned()))?;
         let names: HashSet<_> = names.iter().map(|name| Some(name.as_str())).collect();
         rows.retain(|row| names.contains(&row["port"].as_str()));
     }
@@ -101,10 +103,9 @@ pub fn status(control: Option<&Path>, format: &OutputFormat) -> Result<()> {
     if format.json {
         return print_json(&answer);
     }
-    let SwitchStatus { version, pid, uptime_seconds, workers, networks, problems } =
+    let SwitchStatus { version, pid, uptime_seconds, workers, networks, waiting_for_vm, problems } =
         SwitchStatus::deserialize(answer).context(NOT_UNDERSTOOD)?;
     let uptime = humantime::format_duration(Duration::from_secs(uptime_seconds));
-    let (off, problems): (Vec<_>, Vec<_>) = problems.into_iter().partition(Finding::is_vm_off);
     let (all, up) = networks.iter().fold((0, 0), |(all, up), it| (all + it.ports, up + it.ports_up));
     let more = |count: usize, command| {
         (count > MOST_LINES).then(|| format!("and {} more; see `vuswitch {command}`", count - MOST_LINES))
@@ -113,7 +114,7 @@ pub fn status(control: Option<&Path>, format: &OutputFormat) -> Result<()> {
         format!("version   {version} (process {pid})"),
         format!("uptime    {uptime}"),
         format!("workers   {workers}"),
-        format!("ports     {all}, with {up} up and {} waiting for a VM\n", off.len()),
+        format!("ports     {all}, with {up} up and {waiting_for_vm} waiting for a VM\n"),
     ];
     if all > 0 {
         lines.push(tables::networks(&networks[..networks.len().min(MOST_LINES)]));

@@ -24,10 +24,10 @@ Examples:
 
 #[derive(Args)]
 pub struct WaitFlags {
-    /// The ports [default: none, or with --state all]
+    /// The ports to wait for; without any, it waits for the switch, and for every port if --state is given
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// A port that is up also counts as connected [default: up]
+    /// The state to wait for; a port that is up also counts as connected [default: up]
     #[arg(long, ignore_case = true, value_parser = ["up", "connected", "waiting", "faulted"])]
     state: Option<String>,
     /// Fail after this many seconds, or a time such as 500ms or 5m
@@ -49,7 +49,9 @@ pub fn run(control: Option<&Path>, flags: WaitFlags) -> Result<()> {
             let asked = Instant::now();
             match check(control.as_deref(), &flags) {
                 // The pause grows with the answer's cost, which a large switch would otherwise pay all the time.
-                Err(_) if start.elapsed() < timeout => std::thread::sleep(INTERVAL.max(asked.elapsed()).min(GRACE / 2)),
+                Err(_) if start.elapsed() < timeout => {
+                    std::thread::sleep((10 * asked.elapsed()).clamp(INTERVAL, GRACE / 2))
+                }
                 last => return sender.send(last),
             }
         }
@@ -76,6 +78,6 @@ fn check(control: Option<&Path>, WaitFlags { names, state, .. }: &WaitFlags) -> 
     });
     let mut causes = Vec::from_iter(late.by_ref().take(MOST_NAMED));
     causes.extend(Some(late.count()).filter(|&others| others > 0).map(|others| format!("and {others} more")));
-    ensure!(causes.is_empty(), "{}; see `vuswitch doctor`", causes.join("; "));
+    ensure!(causes.is_empty(), "{}; see `vuswitch status`", causes.join("; "));
     Ok(())
 }

@@ -80,7 +80,9 @@ fn connect(control: Option<&Path>) -> Result<(UnixStream, PathBuf)> {
         }
     }
     if let Some((path, error)) = refusal {
-        bail!("cannot reach the switch at {path:?}: {error}; only the user who runs it may");
+        let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
+        let remedy = if is_denied { "only the user who runs it may connect" } else { "check that path" };
+        bail!("cannot reach the switch at {path:?}: {error}; {remedy}");
     }
     let places: Vec<_> = places.iter().map(|path| format!("{path:?}")).collect();
     bail!(

@@ -17,6 +17,7 @@ pub enum Request {
     Ports,
     Fdb,
     FdbFlush {
+        #[serde(alias = "name")]
         port: Option<String>,
     },
     Status,
@@ -78,6 +79,8 @@ pub struct SwitchStatus {
     pub uptime_seconds: u64,
     pub workers: usize,
     pub networks: Vec<NetworkSummary>,
+    /// The ports whose VMs are off, which is not among the problems.
+    pub waiting_for_vm: usize,
     pub problems: Vec<Finding>,
 }
 
@@ -106,14 +109,14 @@ pub struct EventLine {
 }
 
 impl EventLine {
-    pub fn now(event: &str) -> Self {
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+    pub fn at(time: SystemTime, event: &str) -> Self {
+        let time = humantime::format_rfc3339_millis(time).to_string();
         Self { time, event: event.to_owned(), port: None, state: None, message: None }
     }
 
     /// Events may have been missed.
     pub fn lost(cause: &str) -> Self {
-        Self { message: Some(cause.to_owned()), ..Self::now("lost") }
+        Self { message: Some(cause.to_owned()), ..Self::at(SystemTime::now(), "lost") }
     }
 }
 

@@ -18,8 +18,9 @@ use vuswitch_port_runtime::receive_descriptor;
 
 use super::admission::RequestAdmission;
 use super::controller::Daemon;
-use super::event_stream::EventStreams;
-use super::threads::{JobQueue, SharedReport, in_background};
+use super::event_stream::{self, MOST_STREAMS};
+use super::recorder::{self, MOST_CAPTURES};
+use super::threads::{JobQueue, SharedReport, StreamThreads, in_background};
 use super::{metrics, status};
 use crate::api::Switch;
 use crate::control::{self, Reply, Request, RequestRefusal, accept_clients, result_line};
@@ -58,7 +59,8 @@ async fn serve_control(listener: UnixListener, switch: &Switch, queue: &JobQueue
         workers: SharedReport::new(switch, |switch| result_line(switch.workers())),
         findings: SharedReport::new(switch, |switch| result_line(switch.doctor())),
         status: SharedReport::new(switch, |switch| result_line(status::gather(switch))),
-        event_streams: EventStreams::default(),
+        event_streams: StreamThreads::default(),
+        captures: StreamThreads::default(),
         switch: switch.clone(),
         queue: queue.clone(),
         admission: admission.clone(),
@@ -123,7 +125,8 @@ struct RequestRouter {
     workers: SharedReport,
     findings: SharedReport,
     status: SharedReport,
-    event_streams: EventStreams,
+    event_streams: StreamThreads,
+    captures: StreamThreads,
     switch: Switch,
     queue: JobQueue,
     admission: RequestAdmission,
@@ -141,7 +144,9 @@ impl RequestRouter {
             Request::Doctor => return self.findings.get().await.map(Reply::Line),
             Request::Status => return self.status.get().await.map(Reply::Line),
             Request::Events => {
-                self.event_streams.start(self.switch.events(), client.try_clone_to_owned()?.into())?;
+                let events = self.switch.events();
+                let stream = move |client: &_| event_stream::stream(&events, client);
+                self.event_streams.start("event streams", MOST_STREAMS, client.try_clone_to_owned()?.into(), stream)?;
                 return Ok(Reply::HandedOn);
             }
             Request::FdbFlush { port } => {
@@ -172,8 +177,10 @@ impl RequestRouter {
             }
             Request::WorkersRemove { worker } => queue.run(move |daemon| daemon.remove_worker(worker)).await??,
             Request::Capture { name, count } => {
-                let client = client.try_clone_to_owned()?;
-                queue.run(move |daemon| daemon.capture(&name, count, client.into())).await??;
+                let port = name.clone();
+                let capture = queue.run(move |daemon| daemon.switch().capture(&port)).await??;
+                let stream = move |client: &_| recorder::stream(capture, &name, count.unwrap_or(u64::MAX), client);
+                self.captures.start("captures", MOST_CAPTURES, client.try_clone_to_owned()?.into(), stream)?;
                 return Ok(Reply::HandedOn);
             }
             Request::Upgrade { binary } => {

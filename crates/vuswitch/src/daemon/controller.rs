@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use super::origins::{PortOrigins, cannot_start};
-use super::recorder::Recorders;
 use super::state::{DiskFull, SavedCommands, StateFile};
 use super::upgrade::{self, DaemonResources};
 use crate::api::{Error, OnFailure, PendingChange, PortSet, Switch};
@@ -39,7 +38,6 @@ pub struct Daemon {
     sources: DaemonSources,
     origins: PortOrigins,
     resources: DaemonResources,
-    recorders: Recorders,
     /// It has been told to stop, and only finishes the requests that are under way.
     is_stopping: bool,
     has_ended: bool,
@@ -53,16 +51,7 @@ impl Daemon {
         origins: PortOrigins,
         resources: DaemonResources,
     ) -> Self {
-        Self {
-            switch,
-            options,
-            sources,
-            origins,
-            resources,
-            recorders: Recorders::default(),
-            is_stopping: false,
-            has_ended: false,
-        }
+        Self { switch, options, sources, origins, resources, is_stopping: false, has_ended: false }
     }
 
     pub fn switch(&self) -> Switch {
@@ -153,6 +142,9 @@ impl Daemon {
 
     pub fn remove_port(&mut self, name: &str) -> Result<Completion> {
         let pending = self.command(name, |ports| ports.remove(name))?;
+        if self.origins.is_configured(name) {
+            warn!("port {name}: it will be back after a restart, unless you also take it out of the config");
+        }
         Ok(self.complete_command(pending))
     }
 
@@ -197,7 +189,7 @@ impl Daemon {
         let mut failures: Vec<_> = change.failures().iter().map(|error| format!("\n{error}")).collect();
         if !has_all_options {
             failures.push(
-                "\nof the options above its tables, only strategy can change; restart the switch for the others".into(),
+                "\nworkers, poll, addresses-per-port, metrics and log-format cannot change in a reload; restart the switch for them".into(),
             );
         }
         let ports = self.switch.port_set();
@@ -245,10 +237,6 @@ impl Daemon {
         self.switch.remove_worker(worker)?;
         info!("removed worker {worker}");
         Ok(())
-    }
-
-    pub fn capture(&self, name: &str, count: Option<u64>, client: UnixStream) -> Result<()> {
-        self.recorders.start(&self.switch, name, count, client)
     }
 
     /// Returns only if the upgrade fails, with the switch running as before.

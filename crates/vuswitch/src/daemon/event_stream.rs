@@ -1,43 +1,20 @@
 //! Streams the switch's events to a client, from a thread of its own.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::api::{Event, EventKind, Events};
-use crate::control::{EventLine, RefusalCode, result_line, to_line};
+use crate::control::{EventLine, result_line, to_line};
 
-const MOST_STREAMS: usize = 32;
+pub const MOST_STREAMS: usize = 32;
 const HANG_UP_CHECK: Duration = Duration::from_millis(250);
 
-/// Each running stream has a clone of the counter.
-#[derive(Default)]
-pub struct EventStreams(Arc<()>);
-
-impl EventStreams {
-    pub fn start(&self, events: Events, client: UnixStream) -> Result<()> {
-        ensure!(
-            Arc::strong_count(&self.0) <= MOST_STREAMS,
-            RefusalCode::Limit
-                .because(format_args!("at most {MOST_STREAMS} clients can follow events at once; end one"))
-        );
-        client.set_nonblocking(false)?;
-        let counted = self.0.clone();
-        std::thread::Builder::new().name("events".to_owned()).spawn(move || {
-            // An error means that the client has left.
-            let _ = stream(&events, &client);
-            drop(counted);
-        })?;
-        Ok(())
-    }
-}
-
-fn stream(events: &Events, mut client: &UnixStream) -> io::Result<()> {
+pub fn stream(events: &Events, mut client: &UnixStream) -> Result<()> {
     client.write_all(result_line(()).as_bytes())?;
     let mut lost = 0;
     loop {
@@ -60,7 +37,7 @@ fn has_hung_up(client: &UnixStream) -> bool {
     poll(&mut [PollFd::new(client, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
 }
 
-fn line_of(Event { port, kind }: Event) -> EventLine {
+fn line_of(Event { port, kind, time }: Event) -> EventLine {
     let (event, state, message) = match kind {
         EventKind::Added => ("added", None, None),
         EventKind::Changed => ("changed", None, None),
@@ -68,5 +45,5 @@ fn line_of(Event { port, kind }: Event) -> EventLine {
         EventKind::State { state, fault } => ("state", Some(state.to_owned()), fault),
         EventKind::Warning(text) => ("warning", None, Some(text)),
     };
-    EventLine { port: Some(port), state, message, ..EventLine::now(event) }
+    EventLine { port: Some(port), state, message, ..EventLine::at(time, event) }
 }

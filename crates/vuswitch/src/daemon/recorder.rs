@@ -1,12 +1,10 @@
 //! Streams a port's frames to a client as pcapng, from a thread of its own.
 
 use std::io::{self, ErrorKind, Write};
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use pcap_file::DataLink;
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
@@ -14,41 +12,17 @@ use pcap_file::pcapng::blocks::interface_description::{InterfaceDescriptionBlock
 use pcap_file::pcapng::blocks::interface_statistics::{InterfaceStatisticsBlock, InterfaceStatisticsOption};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::api::{Capture, Switch};
-use crate::control::{RefusalCode, result_line};
+use crate::api::Capture;
+use crate::control::result_line;
 
 /// Each has three buffers of about 4 MiB.
-const MOST_CAPTURES: usize = 16;
+pub const MOST_CAPTURES: usize = 16;
 /// How long the reader of a removed port's capture may take nothing, before it is given up.
 const GRACE: Duration = Duration::from_secs(1);
 const HANG_UP_CHECK: Duration = Duration::from_millis(100);
 
-/// Each running capture has a clone of the counter.
-#[derive(Default)]
-pub struct Recorders(Arc<()>);
-
-impl Recorders {
-    pub fn start(&self, switch: &Switch, name: &str, count: Option<u64>, client: UnixStream) -> Result<()> {
-        ensure!(
-            Arc::strong_count(&self.0) <= MOST_CAPTURES,
-            RefusalCode::Limit.because(format_args!("at most {MOST_CAPTURES} captures can run at once; end one"))
-        );
-        let capture = switch.capture(name)?;
-        client.set_nonblocking(false)?;
-        client.set_write_timeout(Some(GRACE))?;
-        let name = name.to_owned();
-        let counted = self.0.clone();
-        std::thread::Builder::new().name("capture".to_owned()).spawn(move || {
-            // An error means that the client has left.
-            let _ = stream(capture, &name, count.unwrap_or(u64::MAX), &client);
-            drop(counted);
-            let _ = client.shutdown(Shutdown::Both);
-        })?;
-        Ok(())
-    }
-}
-
-fn stream(mut capture: Capture, name: &str, mut wanted: u64, client: &UnixStream) -> Result<()> {
+pub fn stream(mut capture: Capture, name: &str, mut wanted: u64, client: &UnixStream) -> Result<()> {
+    client.set_write_timeout(Some(GRACE))?;
     let mut out = PcapNgWriter::new(result_line(()).into_bytes())?;
     let options = vec![InterfaceDescriptionOption::IfName(name.into())];
     out.write_pcapng_block(InterfaceDescriptionBlock { linktype: DataLink::ETHERNET, snaplen: 0, options })?;

@@ -132,8 +132,10 @@ pub fn spec_of_saved(port: &StoredPort, context: &SpecContext) -> Result<PortSpe
     let mut without_accounts = port.clone();
     without_accounts.settings.remove(GROUP.info.name);
     without_accounts.settings.remove(OWNER.info.name);
-    let lenient =
-        SpecContext { default_strategy: StrategyName::S2h, defaults: DefaultKeys::default(), ..context.clone() };
+    // The default that refuses no key of the port.
+    let is_vsock = port.path.as_os_str().as_encoded_bytes().starts_with(b"vsock:");
+    let default_strategy = if is_vsock { StrategyName::Copy } else { StrategyName::S2h };
+    let lenient = SpecContext { default_strategy, defaults: DefaultKeys::default(), ..context.clone() };
     let mut spec = PortSpec::from_stored(&without_accounts, &lenient)?;
     spec.given.0.clone_from(&port.settings);
     Ok(spec)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustix::time::{ClockId, clock_gettime};
 use vuswitch_keys::PortKind;
 
-use crate::api::Switch;
+use crate::api::{Finding, Switch};
 use crate::control::{NetworkSummary, SwitchStatus};
 
 pub fn gather(switch: &Switch) -> SwitchStatus {
@@ -18,13 +18,15 @@ pub fn gather(switch: &Switch) -> SwitchStatus {
         network.dropped_frames = port.drops.into_values().fold(network.dropped_frames, u64::saturating_add);
         network.gateways.extend((port.strategy == PortKind::NAT.name).then_some(port.name));
     }
+    let (off, problems): (Vec<_>, _) = switch.doctor().into_iter().partition(Finding::is_vm_off);
     SwitchStatus {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         pid: std::process::id(),
         uptime_seconds: uptime_seconds().unwrap_or(0),
         workers: switch.workers().len(),
         networks: networks.into_values().collect(),
-        problems: switch.doctor(),
+        waiting_for_vm: off.len(),
+        problems,
     }
 }
 

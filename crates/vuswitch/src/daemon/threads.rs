@@ -1,12 +1,15 @@
 //! How the thread that serves the sockets has its work done elsewhere, so that it never waits.
 
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::{mpsc as queue, oneshot};
 
 use super::controller::{Completion, Daemon};
 use crate::api::Switch;
+use crate::control::RefusalCode;
 
 const STOPPING: &str = "the switch is stopping";
 
@@ -28,6 +31,32 @@ fn run_aside<Work: FnOnce() + Send + 'static>(work: Work) {
     });
     if let Err(mpsc::SendError(work)) = sender.send(work) {
         work();
+    }
+}
+
+/// Threads that each stream to one client.
+#[derive(Default)]
+pub struct StreamThreads(Arc<()>);
+
+impl StreamThreads {
+    /// `what` names them, in the plural. An error of `stream` means that the client has left.
+    pub fn start(
+        &self,
+        what: &str,
+        most: usize,
+        client: UnixStream,
+        stream: impl FnOnce(&UnixStream) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let counted = self.0.clone();
+        let refusal = || RefusalCode::Limit.because(format_args!("at most {most} {what} can run at once; end one"));
+        ensure!(Arc::strong_count(&counted) <= most + 1, refusal());
+        client.set_nonblocking(false)?;
+        std::thread::Builder::new().name(what.to_owned()).spawn(move || {
+            let _ = stream(&client);
+            drop(counted);
+            let _ = client.shutdown(Shutdown::Both);
+        })?;
+        Ok(())
     }
 }
 

@@ -46,13 +46,17 @@ type AttachmentKey = Key<Attachment>;
 
 pub(super) const WITH_SOCKET: &[PortKind] = &[PortKind::VHOST_USER, PortKind::STREAM, PortKind::VSOCK];
 
-pub const SOCKET: AttachmentKey =
-    AttachmentKey::new("socket", "listen|connect", "What the switch does. Default: listen.", |port, text| {
+pub const SOCKET: AttachmentKey = AttachmentKey::new(
+    "socket",
+    "listen|connect",
+    "Whether the switch listens on the socket, or connects to a VMM that does. Default: listen.",
+    |port, text| {
         port.role = values::choice(text, &[("listen", SocketRole::Listen), ("connect", SocketRole::Connect)])?;
         Ok(())
-    })
-    .only_for(WITH_SOCKET)
-    .not_live();
+    },
+)
+.only_for(WITH_SOCKET)
+.not_live();
 
 pub const GROUP: AttachmentKey =
     AttachmentKey::new("group", "GROUP", "Who besides the switch's user may connect to the socket.", |port, text| {

@@ -21,6 +21,7 @@ pub fn all() -> Vec<TestCase> {
         a_lane_that_lies_is_reset_and_a_released_one_is_written_no_more,
         rdma_keeps_to_networks_and_quotas_and_stops_at_a_deregistration,
         lanes_open_no_way_round_the_keys_of_their_guests_nic,
+        the_ports_are_saved_and_configured_as_any_others,
         keys_that_could_not_hold_are_refused,
     ]
 }
@@ -222,6 +223,28 @@ fn lanes_open_no_way_round_the_keys_of_their_guests_nic(rig: &Rig) {
         assert_eq!(b.open_lane(to_host).is_ok(), reaches_host, "{key}");
         set("b", format!("{key}={}", if reaches_host { "off" } else { "none" }).leak());
     }
+}
+
+fn the_ports_are_saved_and_configured_as_any_others(rig: &Rig) {
+    let mut switch = rig.unstarted_switch(&[]);
+    let [state, config] = ["state", "config"].map(|name| switch.folder().join(name).display().to_string());
+    let file = |host| {
+        format!(
+            "[[port]]\npath = 'vsock:c.sock'\ncid = 9\nhost = '{host}'\n[[port]]\npath = 'shared:d.sock'\nsize = '1M'"
+        )
+    };
+    std::fs::write(&config, file("first")).unwrap();
+    switch.flags(&["--state", &state, "--config", &config]).start();
+    add(&switch, "a", "cid=10.0.2.15,lanes=on,rdma=on");
+    switch.succeed(&["port", "add", &format!("shared:{}", switch.socket("b").display())]);
+    std::fs::write(&config, file("second")).unwrap();
+    switch.succeed(&["reload"]);
+    upgrade(&switch);
+    switch.restart();
+    assert_eq!(switch.ports().len(), 4);
+    TestAgent::connect(&switch.socket("a"), Ipv4Addr::new(10, 0, 2, 15), false);
+    let _listener = UnixListener::bind(switch.folder().join("second_7")).unwrap();
+    assert!(TestVsock::connect(&switch.socket("c"), 9, false).call((70, 2, 7)));
 }
 
 fn keys_that_could_not_hold_are_refused(rig: &Rig) {

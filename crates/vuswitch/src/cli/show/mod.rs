@@ -39,7 +39,7 @@ pub struct ShowFlags {
     /// Print only what to paste into this program's command line or XML
     #[arg(long = "for", value_enum, value_name = "VMM", ignore_case = true, conflicts_with = "json")]
     vmm: Option<Vmm>,
-    /// The size of the guest's memory [default: 1G]
+    /// The size of the guest's memory, such as 4G; a bare number is in MiB [default: 1G]
     #[arg(long, value_name = "SIZE", requires = "vmm", value_parser = memory_size)]
     memory: Option<String>,
     /// For QEMU and libvirt: how the guest will run [default: kvm if this host has it]
@@ -76,10 +76,20 @@ pub fn run(control: Option<&Path>, show: &ShowFlags) -> Result<()> {
             (_, true) => print_json(&ports),
         };
     };
-    let name = |port: &Value| format!("port {}", quoted(port["name"].as_str().unwrap_or_default()));
-    let devices = ports.iter().map(|port| GuestDevice::of_port(port).with_context(|| name(port)));
-    let (text, notes) = configuration(&devices.collect::<Result<Vec<_>>>()?, vmm, show)
-        .with_context(|| Vec::from_iter(ports.iter().map(name)).join(" or "))?;
+    ensure!(
+        !matches!(vmm, Vmm::Libvirt) || show.memory.is_none(),
+        "a domain's <memory> sets its size; leave out --memory"
+    );
+    let qemu = Qemu::new(show.qemu_version, show.accel);
+    // Each is first tried alone, so that an error names its port.
+    let device = |port: &Value| {
+        let checked = GuestDevice::of_port(port)
+            .map(|device| [device])
+            .and_then(|alone| configuration(&alone, vmm, show, &qemu).map(|_| alone));
+        checked.with_context(|| format!("port {}", quoted(port["name"].as_str().unwrap_or_default())))
+    };
+    let devices = ports.iter().map(device).collect::<Result<Vec<_>>>()?;
+    let (text, notes) = configuration(devices.as_flattened(), vmm, show, &qemu)?;
     for note in notes {
         writeln!(io::stderr(), "note: {note}")?;
     }
@@ -87,20 +97,17 @@ pub fn run(control: Option<&Path>, show: &ShowFlags) -> Result<()> {
 }
 
 /// What to paste, and what that leaves to the user.
-fn configuration(devices: &[GuestDevice], vmm: Vmm, show: &ShowFlags) -> Result<(String, BTreeSet<String>)> {
+fn configuration(
+    devices: &[GuestDevice],
+    vmm: Vmm,
+    show: &ShowFlags,
+    qemu: &Qemu,
+) -> Result<(String, BTreeSet<String>)> {
     let memory = show.memory.as_deref();
-    let qemu = || Qemu::new(show.qemu_version, show.accel);
-    let notes = |qemu: Qemu| devices.iter().filter_map(|device| qemu.note(device)).collect();
+    let notes = || devices.iter().filter_map(|device| qemu.note(device)).collect();
     Ok(match vmm {
-        Vmm::Qemu => {
-            let qemu = qemu();
-            (qemu.flags(devices, memory)?.join(" \\\n"), notes(qemu))
-        }
-        Vmm::Libvirt => {
-            ensure!(memory.is_none(), "a domain's <memory> sets its size; leave out --memory");
-            let qemu = qemu();
-            (vmm::libvirt(devices, &qemu)?, notes(qemu))
-        }
+        Vmm::Qemu => (qemu.flags(devices, memory)?.join(" \\\n"), notes()),
+        Vmm::Libvirt => (vmm::libvirt(devices, qemu)?, notes()),
         Vmm::CloudHypervisor => {
             (vmm::cloud_hypervisor(devices, memory.unwrap_or(DEFAULT_MEMORY))?.join(" \\\n"), BTreeSet::new())
         }

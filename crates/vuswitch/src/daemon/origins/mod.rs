@@ -86,6 +86,10 @@ impl PortOrigins {
         self.flags.values().map(|spec| PortSpec::clone(spec)).collect()
     }
 
+    pub fn is_configured(&self, name: &str) -> bool {
+        self.config.contains_key(name)
+    }
+
     pub fn is_commanded(&self, name: &str) -> bool {
         self.commands.contains_key(name)
     }
