@@ -41,6 +41,11 @@ pub trait Forwarder: Send {
         true
     }
 
+    /// Whether one flow may come from two of its ports in turn, so that a backlog must not serve each sender apart.
+    fn moves_flows_between_ports(&self) -> bool {
+        false
+    }
+
     /// Tells all handles that a port came or went.
     fn set_presence(&self, port: PortId, presence: Presence);
 

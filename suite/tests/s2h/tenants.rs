@@ -59,6 +59,28 @@ fn known_unicast_bypasses_the_switch_and_the_commands_show_the_same_as_without()
 }
 
 #[test]
+fn frames_that_wait_for_a_guests_buffers_are_not_overtaken_when_a_route_starts() {
+    let (switch, [mut a, mut b, _c]) = tenants(",tenant=t");
+    let mut flow = traffic::TrafficFlow::new(a.mac, b.mac, 60);
+    for round in 0..10 {
+        // It ends all routes.
+        set(&switch, "c", ["priority=low", "priority=normal"][round % 2]);
+        for _ in 0..6 {
+            flow.send(a.tx(), 255).unwrap();
+            a.wait_until_sent().unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(round as u64));
+            // A broadcast suspends the route, so the next frames go by the switch.
+            a.say(BROADCAST, 60);
+        }
+        let _ = std::iter::repeat_with(|| {
+            b.wait_for_used(&[0], std::time::Duration::from_millis(20)).and(flow.receive(b.rx()))
+        })
+        .find(Result::is_err);
+    }
+    assert!(flow.report().corrupt == 0 && flow.report().frames > 2560, "{:?}", flow.report());
+}
+
+#[test]
 fn no_frame_is_lost_or_overtaken_while_routes_start_and_end() {
     let (switch, [mut a, mut b, _c]) = tenants(",tenant=t");
     let traffic =

@@ -35,6 +35,11 @@ impl Forwarder for SetterForwarder {
         Box::new(self.clone())
     }
 
+    /// A flow comes from the uplink until its route starts, and again when that ends.
+    fn moves_flows_between_ports(&self) -> bool {
+        true
+    }
+
     fn set_presence(&self, port: PortId, presence: Presence) {
         if let Some(SetterPortRole::Guest { backpressure, .. }) = lock(&self.roles).get(&port) {
             backpressure.control.set_presence(presence);

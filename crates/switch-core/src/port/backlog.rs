@@ -65,10 +65,13 @@ impl Backlog {
     pub fn hold(&mut self, sender: PortId, frames: FrameGroup<'_>, elsewhere: usize, now: Tick) -> usize {
         let before = self.bytes();
         let limit = MOST_BYTES.min(before + self.share.allowance(before + elsewhere));
-        let own = self.queues.iter().position(|queue| queue.sender == sender).unwrap_or_else(|| {
-            self.queues.push_back(SenderQueue::new(sender));
-            self.queues.len() - 1
-        });
+        let own =
+            self.queues.iter().position(|queue| queue.sender == sender || self.share.is_in_order()).unwrap_or_else(
+                || {
+                    self.queues.push_back(SenderQueue::new(sender));
+                    self.queues.len() - 1
+                },
+            );
         let mut dropped = 0;
         let mut largest = None;
         for frame in frames {

@@ -17,22 +17,24 @@ pub(crate) enum BacklogOwner {
 
 pub(crate) struct BacklogPool {
     half: usize,
+    /// Each backlog is one queue for all senders.
+    is_in_order: bool,
     held: AtomicUsize,
     shares: Mutex<HashMap<BacklogOwner, Weak<BacklogShare>>>,
     share_count: AtomicUsize,
 }
 
 impl BacklogPool {
-    pub fn for_backlogs() -> Arc<Self> {
-        Self::of(128 << 20)
+    pub fn for_backlogs(is_in_order: bool) -> Arc<Self> {
+        Self::of(128 << 20, is_in_order)
     }
 
     pub fn for_delay_lines() -> Arc<Self> {
-        Self::of(512 << 20)
+        Self::of(512 << 20, false)
     }
 
-    fn of(bytes: usize) -> Arc<Self> {
-        Arc::new(Self { half: bytes / 2, held: 0.into(), shares: Mutex::default(), share_count: 0.into() })
+    fn of(bytes: usize, is_in_order: bool) -> Arc<Self> {
+        Arc::new(Self { half: bytes / 2, is_in_order, held: 0.into(), shares: Mutex::default(), share_count: 0.into() })
     }
 
     pub fn share_of(self: &Arc<Self>, owner: BacklogOwner) -> Arc<BacklogShare> {
@@ -53,6 +55,10 @@ pub(crate) struct BacklogShare {
 }
 
 impl BacklogShare {
+    pub fn is_in_order(&self) -> bool {
+        self.pool.is_in_order
+    }
+
     /// How much more a port that holds `held` bytes may take. It never holds more than stays free,
     /// so stuck receivers cannot use up what the others need for their bursts.
     pub fn allowance(&self, held: usize) -> usize {

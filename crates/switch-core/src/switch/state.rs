@@ -70,6 +70,7 @@ pub(super) struct SourceRecord {
 impl SwitchState {
     pub fn new(forwarder: Box<dyn Forwarder>) -> Self {
         Self {
+            pool: BacklogPool::for_backlogs(forwarder.moves_flows_between_ports()),
             forwarder,
             workers: BTreeMap::new(),
             ports: BTreeMap::new(),
@@ -79,7 +80,6 @@ impl SwitchState {
             free_ids: BTreeSet::new(),
             crowding: [0; MAX_WORKERS],
             route_caches: BTreeMap::new(),
-            pool: BacklogPool::for_backlogs(),
             delay_pool: BacklogPool::for_delay_lines(),
             copied_ports: CopiedPortCount::default(),
             networks: NetworkRegistry::default(),
