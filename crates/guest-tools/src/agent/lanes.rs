@@ -27,9 +27,9 @@ const CONNECT_PATIENCE: libc::timeval = libc::timeval { tv_sec: 130, tv_usec: 0 
 const SO_VM_SOCKETS_CONNECT_TIMEOUT: i32 = 6;
 /// A listener whose queue is full leaves the call to the NIC.
 const MARKER_PATIENCE: Duration = Duration::from_millis(200);
-/// How many times as long a program has to accept its first lane, and then any other.
+/// How many times as long a program has to claim a marker, and how often a later one is looked for in its queue.
 const FIRST_CLAIM_TIMES: usize = 5;
-const CLAIM_TIMES: usize = 300;
+const CLAIM_TIMES: usize = 25;
 
 /// A lane that the switch has admitted. It is reset unless it is handed over.
 struct AdmittedLane<'s> {
@@ -120,11 +120,14 @@ impl AgentState {
         let accept = |is_proven: bool| {
             let marker = MarkerConnection::open(self, local)?;
             // A program that accepts past the library must get its callers by the NIC.
-            let claim = if is_proven { None } else { Some(marker.await_claim(FIRST_CLAIM_TIMES)?) };
+            let claim = if is_proven { None } else { Some(marker.await_claim(0..FIRST_CLAIM_TIMES)?) };
             let ends = LaneEnds { protocol: LaneProtocol::Tcp, local, peer: from };
             let lane = self.open_lane(session, ends, None, |grant| FromAgent::Accept { offer, grant })?;
             lane.start(true)?;
-            let client = AgentClient::of(LocalSocket(claim.map_or_else(|| marker.await_claim(CLAIM_TIMES), Ok)?))?;
+            // The caller's bytes wait for as long as the program leaves it in its queue, as they would on the NIC.
+            let times =
+                (1..).take_while(|time| time % CLAIM_TIMES != 0 || marker.is_queued()).chain(0..FIRST_CLAIM_TIMES);
+            let client = AgentClient::of(LocalSocket(claim.map_or_else(|| marker.await_claim(times), Ok)?))?;
             let reason = if lane.is_sibling { "from a guest of the switch" } else { "through a forward" };
             lane.hand_over(&client, &format!("{} on port {port}", describe(LaneProtocol::Tcp, "from", from)), reason)
         };
@@ -219,14 +222,25 @@ impl<'a> MarkerConnection<'a> {
         Ok(marker)
     }
 
-    fn await_claim(&self, times: usize) -> Result<OwnedFd> {
+    /// The listener's end has no inode until it is accepted.
+    fn is_queued(&self) -> bool {
+        let ours = format!("{:08X}:{:04X}", u32::from_ne_bytes(MARKER_ADDRESS.octets()), self.key.0);
+        let is_it = |row: &str| {
+            let mut fields = row.split_whitespace();
+            fields.nth(2).is_some_and(|remote| remote.ends_with(&ours)) && fields.nth(6) == Some("0")
+        };
+        let mut tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(std::fs::read_to_string);
+        tables.any(|table| table.lines().any(is_it))
+    }
+
+    fn await_claim(&self, times: impl Iterator<Item = usize>) -> Result<OwnedFd> {
         let is_untouched = |_: &usize| {
             let peeked = self
                 .socket
                 .recv_with_flags(&mut [std::mem::MaybeUninit::uninit()], libc::MSG_PEEK | libc::MSG_DONTWAIT);
             peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
         };
-        let claim = (0..times).take_while(is_untouched).find_map(|_| self.claims.recv_timeout(MARKER_PATIENCE).ok());
+        let claim = times.take_while(is_untouched).find_map(|_| self.claims.recv_timeout(MARKER_PATIENCE).ok());
         let mut listeners = lock(&self.agent.listeners);
         match claim {
             Some(_) => listeners.prove(self.key.1.port()),

@@ -68,12 +68,12 @@ before!(start_program: execve, execv, execvp, execvpe, execl, execlp, execle, fe
 before!(start_program: posix_spawn, posix_spawnp, system, popen);
 before!(use_second: posix_spawn_file_actions_adddup2);
 before!(use_first: fdopen, dprintf, vdprintf, __dprintf_chk, __vdprintf_chk, sendfile, sendfile64);
-before!(use_first: sendmmsg, recvmmsg, preadv2, pwritev2, preadv64v2, pwritev64v2);
+before!(use_first: preadv2, pwritev2, preadv64v2, pwritev64v2);
 before!(use_first_and_third: splice);
 before!(use_request: aio_read, aio_write, aio_read64, aio_write64);
 before!(system_call: syscall);
 
-fn escape(fd: c_long) {
+pub fn escape(fd: c_long) {
     if table::has(fd as c_int, mark::CARRIED | mark::FRESH) {
         table::unmark(fd as c_int, mark::FRESH);
         leave_lane(fd as c_int, "its program uses it by a call that lanes lack");

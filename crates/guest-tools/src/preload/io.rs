@@ -1,11 +1,13 @@
 //! The C library's many ways to read and to write.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
+use std::time::{Duration, Instant};
 
-use libc::{iovec, msghdr, sockaddr, socklen_t};
+use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 
 use crate::buffers::{UserBuffers, one_buffer};
 use crate::carried::CarriedSocket;
+use crate::escapes::escape;
 use crate::names::{GivenName, WantedName, as_v4};
 use crate::next::{CallResult, to_c};
 use crate::opening::note_unconnected;
@@ -191,4 +193,47 @@ fn release_passed(message: &msghdr) {
         // SAFETY: as above.
         header = unsafe { libc::CMSG_NXTHDR(message, header) };
     }
+}
+
+/// Transfers messages one by one, as `sendmmsg` and `recvmmsg` do.
+fn each_message(list: *mut mmsghdr, count: c_uint, mut transfer: impl FnMut(usize, &mut msghdr) -> isize) -> c_int {
+    for index in 0..count.min(libc::UIO_MAXIOV as c_uint) as usize {
+        // SAFETY: the program vouches for its list.
+        let message = unsafe { &mut *list.add(index) };
+        match transfer(index, &mut message.msg_hdr) {
+            len @ 0.. => message.msg_len = len as c_uint,
+            _ => return if index == 0 { -1 } else { index as c_int },
+        }
+    }
+    count.min(libc::UIO_MAXIOV as c_uint) as c_int
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn sendmmsg(fd: c_int, list: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
+    if !table::carried(fd).is_some_and(|socket| socket.is_udp()) {
+        escape(fd.into());
+        return next!(sendmmsg(fd, list, count, flags));
+    }
+    each_message(list, count, |_, message| sendmsg(fd, Some(message), flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn recvmmsg(
+    fd: c_int,
+    list: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: Option<&mut libc::timespec>,
+) -> c_int {
+    if !table::carried(fd).is_some_and(|socket| socket.is_udp()) {
+        escape(fd.into());
+        return next!(recvmmsg(fd, list, count, flags, timeout));
+    }
+    // As in Linux, the time is looked at only between datagrams.
+    let start = Instant::now();
+    let time = timeout.map(|it| Duration::new(it.tv_sec as u64, it.tv_nsec as u32 % 1_000_000_000));
+    each_message(list, count, |index, message| {
+        let hurries = index > 0 && (flags & libc::MSG_WAITFORONE != 0 || time.is_some_and(|it| start.elapsed() >= it));
+        recvmsg(fd, Some(message), flags & !libc::MSG_WAITFORONE | if hurries { libc::MSG_DONTWAIT } else { 0 })
+    })
 }

@@ -6,9 +6,10 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use libc::{sockaddr, socklen_t};
-use rustix::io::Errno;
+use rustix::io::{Errno, fcntl_dupfd_cloexec, fcntl_getfd};
 use rustix::net::sockopt::{ipv6_v6only, socket_acceptconn};
 use rustix::net::{SocketAddrAny, getsockname};
+use rustix::process::{Resource, getrlimit};
 use vuswitch_guest_abi::agent::LaneProtocol;
 use vuswitch_guest_abi::local::{AgentReply, MARKER_ADDRESS, ProgramRequest};
 
@@ -179,6 +180,15 @@ extern "C-unwind" fn listen(fd: c_int, backlog: c_int) -> c_int {
     result
 }
 
+/// A claim takes four descriptors for a moment. Its caller would be lost if it were accepted without them.
+fn lacks_descriptors(listener: c_int) -> bool {
+    const NEEDED: usize = 4;
+    let limit = getrlimit(Resource::Nofile).current.and_then(|limit| c_int::try_from(limit).ok()).unwrap_or(c_int::MAX);
+    let is_near = (limit - NEEDED as c_int..limit).any(|fd| fd < 0 || fcntl_getfd(borrow(fd)).is_ok());
+    let spare = || [(); NEEDED].map(|()| fcntl_dupfd_cloexec(borrow(listener), 0));
+    is_near && local_address(listener).is_some_and(leaves_guest) && spare().iter().any(Result::is_err)
+}
+
 #[unsafe(no_mangle)]
 extern "C-unwind" fn accept(listener: c_int, name: *mut sockaddr, len: *mut socklen_t) -> c_int {
     accept4(listener, name, len, 0)
@@ -191,6 +201,9 @@ extern "C-unwind" fn accept4(listener: c_int, name: *mut sockaddr, len: *mut soc
         announce(listener, true);
     }
     loop {
+        if lacks_descriptors(listener) {
+            return to_c(Err(Errno::MFILE));
+        }
         // SAFETY: all zeroes are a valid address.
         let mut storage: libc::sockaddr_storage = unsafe { std::mem::zeroed() };
         let mut stored = size_of_val(&storage) as socklen_t;

@@ -19,13 +19,16 @@ use crate::table::{self, mark};
 type OptionName = (c_int, c_int);
 
 /// A connection has these as its program's socket had them.
-const INHERITED: [OptionName; 6] = [
+const INHERITED: [OptionName; 9] = [
     (SOL_SOCKET, libc::SO_SNDBUF),
     (SOL_SOCKET, libc::SO_RCVBUF),
     (SOL_SOCKET, libc::SO_KEEPALIVE),
     (SOL_SOCKET, libc::SO_REUSEADDR),
     (SOL_SOCKET, libc::SO_LINGER),
     (IPPROTO_TCP, libc::TCP_NODELAY),
+    (IPPROTO_TCP, libc::TCP_KEEPIDLE),
+    (IPPROTO_TCP, libc::TCP_KEEPINTVL),
+    (IPPROTO_TCP, libc::TCP_KEEPCNT),
 ];
 /// The vsock has these itself.
 const OF_VSOCK: [OptionName; 3] =
@@ -91,9 +94,13 @@ impl CarriedSocket {
         match name {
             (SOL_SOCKET, libc::SO_ERROR) => {
                 let error = read_option(fd, name)?;
-                let has_failed = error != [0; 4] && !self.rings.switch_flags().contains(SwitchFlags::CONNECTED);
-                if has_failed { number(self.connect_error().raw_os_error()) } else { Ok(error) }
+                match self.rings.switch_flags().contains(SwitchFlags::CONNECTED) {
+                    true => number(self.take_error(fd).map_or(0, Errno::raw_os_error)),
+                    false if error != [0; 4] => number(self.connect_error().raw_os_error()),
+                    false => Ok(error),
+                }
             }
+            (SOL_SOCKET, libc::SO_TYPE) => number(if self.is_udp() { libc::SOCK_DGRAM } else { libc::SOCK_STREAM }),
             (IPPROTO_TCP, libc::TCP_MAXSEG) if !self.is_udp() => number(SEGMENT_LEN),
             (libc::IPPROTO_IP, libc::IP_MTU) => number(SEGMENT_LEN + 40),
             _ => {
@@ -157,7 +164,11 @@ extern "C-unwind" fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *co
             return Err(Errno::OPNOTSUPP);
         }
         // The kernel checks the value, and says how it would read.
-        let scratch = kernel_socket(&socket)?;
+        let Ok(scratch) = kernel_socket(&socket) else {
+            // SAFETY: the program vouches for that many bytes.
+            socket.store(&(option, unsafe { std::slice::from_raw_parts(value.cast(), len as usize) }.to_vec()));
+            return Ok(0);
+        };
         let result: c_int = next!(setsockopt(scratch.as_raw_fd(), level, name, value, len));
         if result != 0 {
             return Err(errno());

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv, recvmsg};
 use vuswitch_guest_abi::lane::{GuestFlags, RECORD_ERROR, RECORD_PREFIX, RING_LEN, ReceiveState, SwitchFlags};
@@ -12,6 +13,10 @@ use crate::carried::{CarriedSocket, RECEIVING};
 use crate::next::{CallResult, borrow, from_c};
 use crate::spin::{may_block, spin_for, spin_time};
 use crate::table;
+
+fn is_edge_triggered(fd: c_int) -> bool {
+    table::entries(fd).is_some_and(|all| all.iter().any(|it| it.events & libc::EPOLLET as u32 != 0))
+}
 
 impl CarriedSocket {
     /// Returns a datagram's whole length, even if less of it has fitted.
@@ -26,9 +31,8 @@ impl CarriedSocket {
         let wanted = buffers.len();
         let wants_all = flags & libc::MSG_WAITALL != 0 && !self.is_udp();
         // Such programs wait for more while they leave bytes unread, and a token does not come twice.
-        let is_edge_triggered =
-            || table::entries(fd).is_some_and(|all| all.iter().any(|it| it.events & libc::EPOLLET as u32 != 0));
-        if flags & libc::MSG_PEEK != 0 && !self.is_udp() && (wants_all || self.has_ring_data() && is_edge_triggered()) {
+        if flags & libc::MSG_PEEK != 0 && !self.is_udp() && (wants_all || self.has_ring_data() && is_edge_triggered(fd))
+        {
             self.go_plain(fd, "its program waits for more while it peeks");
         }
         let mut done = 0;
@@ -86,6 +90,18 @@ impl CarriedSocket {
         }
     }
 
+    /// For `SO_ERROR` of a connection that has been open.
+    pub fn take_error(&self, fd: c_int) -> Option<Errno> {
+        let _lock = self.lock(fd, RECEIVING).ok()?;
+        if self.is_udp() && self.has_ring_data() {
+            self.first_record().err()?;
+            // SAFETY: the list is empty.
+            return self.read_ring(fd, unsafe { UserBuffers::new([].as_ptr(), 0) }, 0, false)?.err();
+        }
+        let mut ended = [PollFd::from_borrowed_fd(borrow(fd), PollFlags::RDHUP)];
+        (poll(&mut ended, Some(&Timespec::default())) == Ok(1)).then(|| self.judge_end(0).err())?
+    }
+
     /// A vsock that is reset seems to end cleanly.
     fn judge_end(&self, len: usize) -> CallResult<usize> {
         let is_clean =
@@ -113,8 +129,8 @@ impl CarriedSocket {
             if self.rings.consume(prefix + len) {
                 self.ring(fd);
             }
-            // Even if more has come meanwhile: a program that has found the end expects another edge.
-            if prefix + len == unread {
+            // Even if bytes are left or have come meanwhile: the next token is the edge that the program expects.
+            if prefix + len == unread || self.rings.state().contains(ReceiveState::TOKEN) && is_edge_triggered(fd) {
                 self.take_token(fd);
             }
         }

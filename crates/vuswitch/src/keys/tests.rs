@@ -107,8 +107,8 @@ fn each_mistake_is_named_with_its_remedy() {
         ("stream:", "socket's path"),
         ("nat:x", "name=NAME"),
         ("tap:t,queues=65", "from 1 to 64"),
-        ("tap:t,strategy=copy", "a key of vhost-user ports, and not of tap ports"),
-        ("nat,group=0", "a key of vhost-user and stream ports"),
+        ("tap:t,strategy=copy", "a key of vhost-user and vsock ports, and not of tap ports"),
+        ("nat,group=0", "shared ports, and not of nat ports"),
         ("a,forward=1:2", "a key of nat ports"),
         ("nat,forward=22", "such as 2222:22"),
         ("nat,forward=80:80+0.0.0.0:80:81", "earlier forward"),
@@ -185,8 +185,8 @@ fn each_key_has_a_name_of_its_own_in_normal_form() {
 /// A running switch goes by the attachment, and the manual by the declaration.
 #[test]
 fn a_key_is_live_exactly_if_it_leaves_the_attachment_alone() {
-    let ports =
-        ["a", "tap:t", "xdp:x", "nat", "netns:/n", "vxlan:192.0.2.1,vni=1"].map(|target| parse(target).unwrap());
+    let ports = ["a", "tap:t", "xdp:x", "nat", "netns:/n", "vxlan:192.0.2.1,vni=1", "vsock:v", "shared:s,size=1M"]
+        .map(|target| parse(target).unwrap());
     for key in all_keys().filter(|key| key.name != NAME.info.name) {
         let values = key.values.split('|').chain(["2", "1000", "02:00:00:00:00:01", "192.0.2.9"]);
         let changes_attachment = |(port, value): (&PortSpec, &str)| {

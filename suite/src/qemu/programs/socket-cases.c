@@ -446,6 +446,40 @@ static void datagrams(void)
     printf("%zd", recv(fd, bytes, 10, 0));
 }
 
+static void many_datagrams(void)
+{
+    char bytes[2][100];
+    struct iovec pieces[] = {{bytes[0], 100}, {bytes[1], 50}};
+    struct mmsghdr messages[] = {{.msg_hdr = {.msg_iov = pieces, .msg_iovlen = 1}}, {.msg_hdr = {.msg_iov = pieces + 1, .msg_iovlen = 1}}};
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    connect_to(fd, server), send(fd, pattern, 7, 0), usleep(200000);
+    printf("%d ", recvmmsg(fd, messages, 2, MSG_WAITFORONE, NULL));
+    printf("%u ", messages[0].msg_len);
+    printf("%d ", sendmmsg(fd, messages, 2, 0));
+    printf("%d ", recvmmsg(fd, messages, 2, 0, NULL));
+    printf("%u", messages[1].msg_len);
+}
+
+static void edge_after_partial_read(void)
+{
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
+    int fd = warm_echo(), epoll = epoll_create1(0);
+    epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event);
+    for (long at = 0; at < 3; at++) {
+        put(fd, 2 * at, 2 * at + 2);
+        printf("%d ", epoll_wait(epoll, &event, 1, 20000));
+        printf("%ld ", get(fd, at, at + 1));
+    }
+}
+
+static void error_of_a_reset(void)
+{
+    int fd = ask(RESET, 0, 0), error = 0;
+    poll(&(struct pollfd){fd, POLLIN, 0}, 1, 20000);
+    getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    printf("%s", strerrorname_np(error));
+}
+
 // The cases from here on are run only by name.
 static void endless_echo(void)
 {
@@ -485,7 +519,8 @@ static const struct { const char *name; void (*run)(void); } cases[] = {
     CASE(download), CASE(slow_download), CASE(half_close), CASE(poll_upload), CASE(level_epoll), CASE(edge_epoll),
     CASE(no_false_readiness), CASE(refused), CASE(timeouts_and_signals), CASE(threads), CASE(forked), CASE(killed_sharer),
     CASE(exec_midway), CASE(inetd), CASE(copies), CASE(stdio_and_sendfile), CASE(passed), CASE(past_the_library),
-    CASE(peeks_and_vectors), CASE(names_and_options), CASE(ends), CASE(datagrams),
+    CASE(peeks_and_vectors), CASE(names_and_options), CASE(ends), CASE(datagrams), CASE(many_datagrams),
+    CASE(edge_after_partial_read), CASE(error_of_a_reset),
     CASE(endless_echo), CASE(round_trips), CASE(bulk_down), CASE(bulk_up),
 };
 

@@ -124,6 +124,12 @@ fn real_programs_run_on_lanes_under_the_gateways_rules(rig: &Rig) {
     assert_eq!(path_of(&a, ":7001"), "nic: no program listens there under vuswitch-guest");
     assert_eq!(sh("echo hello | socat -t 20 - TCP:127.0.0.1:7001"), "hello");
 
+    // A caller is not lost while its server is stopped.
+    b.run("killall -STOP redis-server");
+    a.start("late", &format!("{RUN} redis-cli -h {} ping", ADDRESSES[1]));
+    b.run("sleep 12; killall -CONT redis-server");
+    assert_eq!(a.finish("late"), "PONG");
+
     set("allow-to=none");
     a.start("cut", &format!("! {RUN} iperf3 -c {SERVER} -t 1000 -b 1M"));
     a.run("until [ $(vuswitch-guest status | grep -c ' lane ') = 2 ]; do usleep 100000; done");
