@@ -1,10 +1,11 @@
 //! One guest's regions and queues, which its siblings' workers use too.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use foldhash::HashMap;
 use vuswitch_guest_abi::verbs::{EntryLayout, MOST_PINNED, VerbsRefusal, VerbsRequest, WorkCompletion, status};
 use vuswitch_port_runtime::lock;
 use vuswitch_virtqueue::{GuestMemory, MemoryGate, PinnedPages};
@@ -75,7 +76,8 @@ impl AdapterTables {
                 admit(self.queues.contains_key(&(owner, queue)), self.queues.len(), MOST_QUEUES)?;
                 let layout = EntryLayout::of_completions(entries).filter(|layout| layout.end() <= len);
                 let layout = layout.ok_or(VerbsRefusal::Invalid)?;
-                self.queues.insert((owner, queue), CompletionQueue { pages, layout, produced: 0 });
+                self.queues
+                    .insert((owner, queue), CompletionQueue { pages, layout, produced: 0, seen_consumed: None.into() });
                 self.pinned += len;
             }
             VerbsRequest::AddPair(terms) => {

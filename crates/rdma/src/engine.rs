@@ -1,11 +1,12 @@
 //! One guest's queue pairs, as its port's task polls them.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use vuswitch_core::{Budget, TaskProgress, Tick};
 use vuswitch_guest_abi::verbs::{VerbsRefusal, VerbsRequest, WorkCompletion, opcode, send_flag, status};
 use vuswitch_virtqueue::{GuestMemory, PinnedPages};

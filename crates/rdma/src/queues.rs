@@ -1,5 +1,6 @@
 //! Work queues and completion queues in a guest's memory. The engine keeps its own positions, and never reads them back.
 
+use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
@@ -18,6 +19,8 @@ pub struct CompletionQueue {
     pub pages: PinnedPages,
     pub layout: EntryLayout,
     pub produced: u32,
+    /// The guest's position when it was last read, which costs a cache miss.
+    pub seen_consumed: Cell<Option<u32>>,
 }
 
 impl CompletionQueue {
@@ -27,8 +30,12 @@ impl CompletionQueue {
     }
 
     pub fn has_room(&self, memory: &GuestMemory) -> bool {
-        // Acquire: pairs with the guest's store after it has read those entries.
-        self.header(memory).is_ok_and(|it| self.produced.wrapping_sub(it.consumed.load(Acquire)) < self.layout.count)
+        let has_room = || self.seen_consumed.get().is_some_and(|it| self.produced.wrapping_sub(it) < self.layout.count);
+        has_room() || {
+            // Acquire: pairs with the guest's store after it has read those entries.
+            self.seen_consumed.set(self.header(memory).ok().map(|it| it.consumed.load(Acquire)));
+            has_room()
+        }
     }
 
     /// Says whether an event is due.
@@ -57,6 +64,8 @@ pub struct QueuePair {
     pub peer: Option<(Ipv4Addr, u32)>,
     pub has_failed: bool,
     pub consumed: [u32; 2],
+    /// How many entries are known to wait in each queue.
+    waiting: [Cell<u32>; 2],
     /// How many bytes have moved of its own first request, and of its peer's.
     pub moved: [usize; 2],
     /// Why its first request cannot go on, by the status that it will end with, and since when.
@@ -91,6 +100,7 @@ impl QueuePair {
             peer: None,
             has_failed: false,
             consumed: [0; 2],
+            waiting: Default::default(),
             moved: [0; 2],
             blocked: None,
         })
@@ -103,9 +113,13 @@ impl QueuePair {
 
     /// A queue whose position has run ahead counts as empty.
     pub fn has_entry(&self, memory: &GuestMemory, queue: usize) -> bool {
-        // SeqCst: pairs with the guest's store before it looks whether to ring.
-        let waiting = |headers: &PairHeaders| headers[queue].produced.load(SeqCst).wrapping_sub(self.consumed[queue]);
-        self.headers(memory).is_some_and(|headers| (1..=self.layouts[queue].count).contains(&waiting(headers)))
+        if self.waiting[queue].get() == 0 {
+            // SeqCst: pairs with the guest's store before it looks whether to ring.
+            let waiting =
+                self.headers(memory).map(|it| it[queue].produced.load(SeqCst).wrapping_sub(self.consumed[queue]));
+            self.waiting[queue].set(waiting.filter(|&count| count <= self.layouts[queue].count).unwrap_or(0));
+        }
+        self.waiting[queue].get() > 0
     }
 
     pub fn first(&self, memory: &GuestMemory, queue: usize) -> Option<PostedRequest> {
@@ -113,6 +127,13 @@ impl QueuePair {
         let offset = layout.offset(self.consumed[queue]);
         let mut bytes = [0; _];
         self.pages.read(memory, offset, &mut bytes[..layout.entry_len]).ok()?;
+        // The next one's lines come while this one's bytes are copied.
+        if self.waiting[queue].get() > 1
+            && let Ok(next) =
+                self.pages.piece(memory, layout.offset(self.consumed[queue].wrapping_add(1)), layout.entry_len)
+        {
+            next.as_readable().prefetch();
+        }
         let (request, _) = WorkRequest::read_from_prefix(&bytes).ok()?;
         let tail_room = layout.entry_len - size_of::<WorkRequest>();
         Some(PostedRequest { request, tail_offset: offset + size_of::<WorkRequest>(), tail_room, bytes })
@@ -120,6 +141,7 @@ impl QueuePair {
 
     pub fn pop(&mut self, memory: &GuestMemory, queue: usize) {
         self.consumed[queue] = self.consumed[queue].wrapping_add(1);
+        self.waiting[queue].update(|count| count.saturating_sub(1));
         if let Some(headers) = self.headers(memory) {
             headers[queue].consumed.store(self.consumed[queue], Release);
         }

@@ -1,9 +1,9 @@
 //! Memory regions, and the checked way to their bytes.
 
-use std::collections::HashMap;
 use std::sync::atomic::{Ordering, fence};
 
 use arrayvec::ArrayVec;
+use foldhash::HashMap;
 use vuswitch_guest_abi::PAGE;
 use vuswitch_guest_abi::verbs::{GatherEntry, LONGEST_TAIL, RegionTerms};
 use vuswitch_virtqueue::{GuestMemory, OutsideMemory, PinnedPages};

@@ -67,14 +67,15 @@ pub fn advance(
     };
     let request = posted.request;
     let takes_receive = matches!(request.opcode, opcode::WRITE_WITH_IMMEDIATE..=opcode::SEND_WITH_IMMEDIATE);
-    let receive = peer.first(side.memory, RECEIVES).filter(|_| side.tables.can_complete(peer, side.memory, RECEIVES));
+    let receive = (takes_receive && side.tables.can_complete(peer, side.memory, RECEIVES))
+        .then(|| peer.first(side.memory, RECEIVES))
+        .flatten();
     if takes_receive && receive.is_none() {
         let patience = rnr_time(pair.attributes.rnr_retries, peer.attributes.rnr_timer);
         return TransferEnd::Blocked(status::RNR_RETRY_EXCEEDED, patience);
     }
     let len = local.len();
-    let response =
-        Response { side, peer, request, receive: receive.filter(|_| takes_receive), len, from: pair.terms.number };
+    let response = Response { side, peer, request, receive, len, from: pair.terms.number };
     let remote = match response.remote_bytes() {
         Ok(remote) => remote,
         Err(end) => return end,

@@ -75,6 +75,7 @@ impl PinnedPages {
     }
 
     /// The first piece of the `len` bytes at `offset`.
+    #[inline]
     pub fn piece<'m>(
         &self,
         memory: &'m GuestMemory,

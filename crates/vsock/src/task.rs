@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustix::event::epoll;
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
@@ -27,6 +28,8 @@ const MOST_RESETS: usize = 256;
 const ALWAYS_POLLED: usize = 16;
 const IDLE_LOOKS: u32 = 64;
 const LOOKS_OF_A_TURN: usize = 64;
+/// While its turns are full, a task makes the system call for its sockets' events only this often.
+const BUSY_EVENT_INTERVAL: Duration = Duration::from_micros(30);
 /// A request may take a look at every connection.
 const REQUEST_COST: usize = 16 << 10;
 
@@ -35,27 +38,40 @@ pub struct VsockTask {
     epoll: Arc<OwnedFd>,
     /// The worker would sleep, so the next turn leaves nothing to polling.
     is_parking: bool,
+    /// Before this, a turn does not ask the kernel what is new.
+    events_due: Tick,
     interrupts: Vec<InterruptLine>,
 }
 
 impl VsockTask {
     pub fn boxed(device: &Arc<Mutex<VsockDevice>>) -> Box<Self> {
         let epoll = lock(device).epoll.clone();
-        Box::new(Self { device: device.clone(), epoll, is_parking: false, interrupts: Vec::new() })
+        Box::new(Self { device: device.clone(), epoll, is_parking: false, events_due: Tick(0), interrupts: Vec::new() })
     }
 }
 
 impl Task for VsockTask {
     fn run(&mut self, budget: Budget, now: Tick) -> Result<TaskProgress, Fault> {
         let mut device = lock(&self.device);
-        let mut turn =
-            DeviceTurn { budget, now, is_parking: std::mem::take(&mut self.is_parking), done: TaskProgress::default() };
+        let mut turn = DeviceTurn {
+            budget,
+            now,
+            is_parking: std::mem::take(&mut self.is_parking),
+            events_due: self.events_due,
+            done: TaskProgress::default(),
+        };
         if let Err(fault) = device.run(&mut turn, &mut self.interrupts) {
             device.give_up();
             return Err(fault);
         }
         turn.done.steps = turn.done.steps.max(self.interrupts.len());
-        Ok(TaskProgress { has_more: turn.done.room(budget) == 0, ..turn.done })
+        let has_more = turn.done.room(budget) == 0;
+        if !has_more {
+            self.events_due = Tick(0);
+        } else if now >= self.events_due {
+            self.events_due = now + BUSY_EVENT_INTERVAL;
+        }
+        Ok(TaskProgress { has_more, ..turn.done })
     }
 }
 
@@ -83,6 +99,7 @@ struct DeviceTurn {
     budget: Budget,
     now: Tick,
     is_parking: bool,
+    events_due: Tick,
     done: TaskProgress,
 }
 
@@ -100,7 +117,9 @@ impl DeviceTurn {
 impl VsockDevice {
     fn run(&mut self, turn: &mut DeviceTurn, interrupts: &mut Vec<InterruptLine>) -> Result<(), Fault> {
         self.read_mail();
-        self.read_events();
+        if turn.now >= turn.events_due {
+            self.read_events();
+        }
         self.hear_gateway(turn.share(1), turn.now, &mut turn.done);
         if let Some(queue) = self.queues[FROM_GUEST].as_ref().filter(|_| self.is_running) {
             let memory = queue.setup().memory.clone();
