@@ -128,6 +128,8 @@ pub struct VsockDevice {
     pub is_running: bool,
     /// A back end before this one may have left the guest without them.
     pub may_owe_interrupts: bool,
+    /// How many doorbells have been taken since the guest was last interrupted for its packets. Any other counts fully.
+    pub unsignalled: usize,
     pub is_down: bool,
     pub table: StreamTable,
     /// Packets of connections that are gone.
@@ -174,6 +176,7 @@ impl VsockDevice {
             hook: None,
             is_running: false,
             may_owe_interrupts: false,
+            unsignalled: 0,
             is_down: false,
             table: StreamTable::default(),
             resets: VecDeque::new(),

@@ -28,6 +28,8 @@ const MOST_RESETS: usize = 256;
 const ALWAYS_POLLED: usize = 16;
 const IDLE_LOOKS: u32 = 64;
 const LOOKS_OF_A_TURN: usize = 64;
+/// A guest only frees a doorbell that comes back, so one interrupt serves for so many.
+const MOST_UNSIGNALLED: usize = 16;
 /// While its turns are full, a task makes the system call for its sockets' events only this often.
 const BUSY_EVENT_INTERVAL: Duration = Duration::from_micros(30);
 /// A request may take a look at every connection.
@@ -240,6 +242,8 @@ impl VsockDevice {
                 Err(error) => break Err(error.in_queue(FROM_GUEST as u16)),
             };
             turn.done.walk(descriptors);
+            let is_doorbell = PacketHeader::read_from_bytes(&room[..len]).is_ok_and(|it| it.op == op::CREDIT_UPDATE);
+            self.unsignalled += if is_doorbell { 1 } else { MOST_UNSIGNALLED };
             let Ok((header, rest)) = PacketHeader::read_from_prefix(&room[..len]) else {
                 turn.done.step(0);
                 self.counters.refuse(VsockRefusal::BadStream);
@@ -342,8 +346,14 @@ impl VsockDevice {
 
     fn publish(&mut self, interrupts: &mut Vec<InterruptLine>) {
         let may_owe = std::mem::take(&mut self.may_owe_interrupts);
-        for queue in self.queues.iter_mut().flatten() {
-            if queue.publish() || may_owe {
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            let Some(queue) = queue else { continue };
+            let is_due =
+                index == TO_GUEST || self.unsignalled >= MOST_UNSIGNALLED.min(queue.setup().layout.size as usize / 4);
+            if queue.publish() && is_due || may_owe {
+                if index == FROM_GUEST {
+                    self.unsignalled = 0;
+                }
                 // Pairs with a driver's fence between asking for an interrupt and looking again.
                 fence(SeqCst);
                 interrupts.extend(queue.wants_interrupt().then(|| queue.setup().call.clone()).flatten());
