@@ -15,6 +15,7 @@ use crate::support::*;
 pub fn tests() -> Vec<TestCase> {
     let both = over_layouts![no_frame_is_lost_and_nothing_leaks];
     let others = tests![
+        frames_that_wait_through_an_upgrade_are_not_overtaken,
         the_table_counters_settings_and_workers_carry_over,
         frames_in_a_backlog_carry_over,
         half_a_message_and_a_dirty_log_carry_over,
@@ -187,4 +188,25 @@ fn a_peer_that_never_existed_is_no_wires_end_afterwards(rig: &Rig) {
     switch.succeed(&["port", "add", switch.socket("e").to_str().unwrap()]);
     let [mut b, mut e] = ["b", "e"].map(|port| join(&switch, port, split()));
     b.reach(&mut e);
+}
+
+fn frames_that_wait_through_an_upgrade_are_not_overtaken(rig: &Rig) {
+    let (switch, [mut a, mut b]) = network(rig, [split(), split()]);
+    let mut flow = vuswitch_guest_driver::traffic::TrafficFlow::new(a.mac, b.mac, 60);
+    for _ in 0..5 {
+        let sender = BackgroundThread::start(move |go_on| {
+            while go_on() {
+                flow.send(a.tx(), 16).unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            (flow, a)
+        });
+        eventually("frames wait", || switch.ports().iter().any(|port| port.backlog_frames > 100));
+        switch.succeed(&["upgrade"]);
+        (flow, a) = sender.stop();
+        while b.wait_for_used(&[0], std::time::Duration::from_millis(30)).is_ok() {
+            flow.receive(b.rx()).unwrap();
+        }
+    }
+    assert!(flow.report().corrupt == 0 && flow.report().frames > 1000, "{:?}", flow.report());
 }

@@ -1,7 +1,8 @@
 //! Private copies of the frames that a receiver had no room for.
 //!
 //! Each sender has a queue of its own, and they are served in turn, so a flood neither crowds out a quiet sender's
-//! frames nor makes them wait until they expire.
+//! frames nor makes them wait until they expire. Frames that an upgrade has carried over have the receiver itself as their
+//! sender. They go first, or their true senders' later frames would overtake them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(100);
 const QUEUE_CHARGE: usize = 512;
 
 pub(crate) struct Backlog {
+    receiver: PortId,
     /// None is empty. It is the first one's turn.
     queues: VecDeque<SenderQueue>,
     /// For the frames of all queues.
@@ -28,13 +30,13 @@ pub(crate) struct Backlog {
 }
 
 impl Backlog {
-    pub fn new(share: Arc<BacklogShare>) -> Self {
-        Self { queues: VecDeque::new(), charged: 0, share }
+    pub fn new(receiver: PortId, share: Arc<BacklogShare>) -> Self {
+        Self { receiver, queues: VecDeque::new(), charged: 0, share }
     }
 
     /// Moves the frames out, and leaves this backlog empty.
     pub fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::new(self.share.clone()))
+        std::mem::replace(self, Self::new(self.receiver, self.share.clone()))
     }
 
     pub fn set_share(&mut self, share: Arc<BacklogShare>) {
@@ -68,8 +70,9 @@ impl Backlog {
         let own =
             self.queues.iter().position(|queue| queue.sender == sender || self.share.is_in_order()).unwrap_or_else(
                 || {
-                    self.queues.push_back(SenderQueue::new(sender));
-                    self.queues.len() - 1
+                    let place = if sender == self.receiver { 0 } else { self.queues.len() };
+                    self.queues.insert(place, SenderQueue::new(sender));
+                    place
                 },
             );
         let mut dropped = 0;
@@ -105,9 +108,15 @@ impl Backlog {
     pub fn iter(&self) -> impl Iterator<Item = (PortId, Offload, &[u8])> {
         let mut first_round = self.queues.iter().map(|queue| (queue, 0));
         let mut later = VecDeque::new();
+        let mut again = None;
         std::iter::from_fn(move || {
-            let (queue, index) = first_round.next().or_else(|| later.pop_front())?;
-            later.extend((index + 1 < queue.frames.len()).then_some((queue, index + 1)));
+            let (queue, index) = again.take().or_else(|| first_round.next()).or_else(|| later.pop_front())?;
+            let next = (index + 1 < queue.frames.len()).then_some((queue, index + 1));
+            if queue.sender == self.receiver {
+                again = next
+            } else {
+                later.extend(next)
+            }
             let (offload, frame) = queue.frames.get(index);
             Some((queue.sender, offload, frame))
         })
@@ -132,7 +141,11 @@ impl Backlog {
         for _ in 0..count {
             let Some(queue) = self.queues.front_mut() else { break };
             self.charged -= queue.frames.pop();
-            if queue.frames.is_empty() { drop(self.queues.pop_front()) } else { self.queues.rotate_left(1) }
+            if queue.frames.is_empty() {
+                self.queues.pop_front();
+            } else if queue.sender != self.receiver {
+                self.queues.rotate_left(1);
+            }
         }
         self.settle(before);
     }

@@ -61,8 +61,14 @@ pub(crate) struct MeteredSink {
 }
 
 impl OutputQueue {
-    pub fn new(queue: u16, share: Arc<BacklogShare>) -> Self {
-        Self { queue, sink: MeteredSink::default(), backlog: Backlog::new(share), drainer: None, is_in_use: false }
+    pub fn new(port: PortId, queue: u16, share: Arc<BacklogShare>) -> Self {
+        Self {
+            queue,
+            sink: MeteredSink::default(),
+            backlog: Backlog::new(port, share),
+            drainer: None,
+            is_in_use: false,
+        }
     }
 
     /// Delivers frames that the sink accepts as they are, behind any that already wait.

@@ -154,7 +154,7 @@ impl PortReceiver {
     /// Adds a queue, or resumes a paused one.
     pub fn start(&mut self, queue: u16, sink: Box<dyn Sink>) {
         if self.output(queue).is_none() {
-            self.outputs.push(OutputQueue::new(queue, self.share.clone()));
+            self.outputs.push(OutputQueue::new(self.port, queue, self.share.clone()));
             self.steer_anew(None);
         }
         if let Some(output) = self.output(queue) {
