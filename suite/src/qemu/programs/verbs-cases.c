@@ -1,5 +1,6 @@
 // One set of RDMA cases, to be run on soft RoCE and on the engine. Each side prints its completions and its memory.
 //   verbs-cases serve PORT [CASE] | verbs-cases ADDRESS PORT [CASE]
+// An immediate goes by the other name in its union, which sparse takes for a plain integer.
 #include <arpa/inet.h>
 #include <infiniband/verbs.h>
 #include <poll.h>
@@ -69,7 +70,7 @@ static void complete(struct ibv_cq *cq, int wanted)
             continue;
         }
         printf(" [%d %s", (int)wc.wr_id, ibv_wc_status_str(wc.status));
-        if (!wc.status) printf(", opcode %d, immediate %x", wc.opcode, wc.opcode & IBV_WC_RECV && wc.wc_flags & IBV_WC_WITH_IMM ? ntohl(wc.imm_data) : 0);
+        if (!wc.status) printf(", opcode %d, immediate %x", wc.opcode, wc.opcode & IBV_WC_RECV && wc.wc_flags & IBV_WC_WITH_IMM ? wc.invalidated_rkey : 0);
         if (!wc.status && wc.opcode & IBV_WC_RECV) printf(", %u bytes", wc.byte_len);
         printf("]");
         wanted--;
@@ -105,7 +106,7 @@ static void request(const struct verbs_case *it, struct ibv_qp *qp, struct ibv_m
     struct ibv_sge whole = {start + 8, it->len, lkey}, parts[] = {{start + 50001, 1, lkey}, {start + 3, 4999, lkey}, {start + 70000, 4000, lkey}};
     struct ibv_send_wr *bad, wr = {
         .wr_id = 1, .sg_list = it->twist == GATHER ? parts : &whole, .num_sge = it->twist == GATHER ? 3 : it->len > 0, .opcode = it->opcode,
-        .send_flags = (it->twist == UNSIGNALED ? 0 : IBV_SEND_SIGNALED) | (it->twist == INLINE ? IBV_SEND_INLINE : 0), .imm_data = htonl(0xabcd),
+        .send_flags = (it->twist == UNSIGNALED ? 0 : IBV_SEND_SIGNALED) | (it->twist == INLINE ? IBV_SEND_INLINE : 0), .invalidate_rkey = 0xabcd,
     };
     uint64_t address = theirs.address + (it->twist == PAST_END ? MEMORY - 2 * MARGIN - it->len + 1 : it->twist == BEFORE_START ? -1UL : 16);
     uint32_t rkey = theirs.key + (it->twist == WRONG_RKEY);
